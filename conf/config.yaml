@@ -1,0 +1,53 @@
+defaults:
+  - _self_
+  - data: digits
+  - model: mlp
+  - task: classification
+  - optim: sgd
+  - schedule: constant
+  - engine: local
+
+name: run
+seed: 1111
+output_dir: outputs
+launcher: ray
+reload: null
+eval_only: false
+vars: {}
+
+train:
+  epochs: 10
+  batch_size: 64
+  eval_batch_size: 256
+  clip_norm: null
+  patience: null
+  precision: auto
+
+objective:
+  metric: neg_loss
+  mode: auto
+
+checkpoint:
+  keep_last: 2
+
+resources:
+  cpus: null
+  gpus: null
+  workers: 1
+
+cluster:
+  address: null
+  max_restarts: 3
+
+tracking:
+  uri: null
+  experiment: orchestrator
+
+sweep:
+  space: {}
+  search: null
+  scheduler: null
+  trials: null
+  seeds: 1
+  confirm: 0
+  fuse: auto

@@ -1,0 +1,4 @@
+name: arrays
+path: null
+test_path: null
+limit: null

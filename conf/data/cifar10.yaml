@@ -1,0 +1,7 @@
+name: cifar10
+path: null
+download: true
+limit: null
+augment:
+  flip: true
+  crop: 2

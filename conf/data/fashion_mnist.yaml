@@ -1,0 +1,4 @@
+name: fashion_mnist
+path: null
+download: true
+limit: null

@@ -1,0 +1,4 @@
+name: image_folder
+path: null
+test_path: null
+limit: null

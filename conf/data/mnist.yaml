@@ -1,0 +1,4 @@
+name: mnist
+path: null
+download: true
+limit: null

@@ -1,0 +1,8 @@
+layers:
+  - {type: flatten}
+  - {type: fc, nop: 128}
+  - {type: relu}
+  - {type: fc, nop: 16}
+  - {type: fc, nop: 128}
+  - {type: relu}
+  - {type: fc, nop: auto}

@@ -1,0 +1,4 @@
+name: adamw
+lr: 1.0e-3
+momentum: 0.9
+weight_decay: 0.01

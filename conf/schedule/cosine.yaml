@@ -1,0 +1,3 @@
+name: cosine
+warmup_epochs: 0
+final: 0.0

@@ -1,0 +1,11 @@
+# @package _global_
+name: digits
+sweep:
+  suggested:
+    search: tpe
+    scheduler: asha
+    trials: 24
+    space:
+      optim.lr: tag(log, interval(1e-3, 0.3))
+      optim.weight_decay: tag(log, interval(1e-6, 1e-2))
+      model.layers.1.nop: choice(32, 64, 128, 256)

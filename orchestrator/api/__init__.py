@@ -1,0 +1,1 @@
+"""Each verb as a function. Nothing here prints; progress goes to a listener."""

@@ -1,0 +1,23 @@
+"""`report`: a sweep as one HTML page."""
+
+from pathlib import Path
+
+from orchestrator.api.results import SweepResult
+from orchestrator.store.files import replace_file
+
+REPORT_FILE = "report.html"
+
+
+def write_report(result: SweepResult, path: Path) -> None:
+    from orchestrator.reporting.page import report_page
+
+    page = report_page(
+        result.name,
+        result.standings,
+        result.space,
+        result.objective,
+        result.verdict,
+        result.lineage,
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    replace_file(path, page.encode(errors="replace"))

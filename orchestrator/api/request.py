@@ -1,0 +1,105 @@
+"""What the user asked for: overrides and config folders, composed on demand."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from orchestrator.api.results import model_checkpoint
+from orchestrator.compose.composer import OPERATIONAL_KEYS, Composer, resolve
+from orchestrator.compose.overrides import Override
+from orchestrator.errors import BadInput, nearest
+from orchestrator.redact import MASK
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.lookup import Store, run_of
+from orchestrator.tracking.target import Target
+from orchestrator.trees import Tree
+
+_LOCATION_KEYS = ("output_dir", "reload", "tracking")
+
+
+@dataclass(frozen=True)
+class Request:
+    override_texts: Sequence[str] = ()
+    config_dirs: Sequence[Path] = ()
+    # Recorded with the run.
+    command: Sequence[str] = ()
+
+    @cached_property
+    def composer(self) -> Composer:
+        return Composer(self.config_dirs)
+
+    @cached_property
+    def overrides(self) -> list[Override]:
+        return self.composer.parse(self.override_texts)
+
+    @property
+    def fixed(self) -> list[Override]:
+        return [override for override in self.overrides if override.dimension is None]
+
+    def tree(self, extra: Sequence[Override] = ()) -> Tree:
+        """The unresolved config, without the overrides that sweep."""
+        overrides = [*self.fixed, *extra]
+        location = self._location(overrides)
+        if location["reload"] is None:
+            return self.composer.compose(overrides)
+        checkpoint = model_checkpoint(_store(location).find(str(location["reload"])))
+        tree = self.composer.compose(overrides, _reload_base(checkpoint))
+        return {**tree, "reload": str(checkpoint.path)}
+
+    def single_tree(self) -> Tree:
+        for override in self.overrides:
+            if override.dimension:
+                raise BadInput(
+                    f"{override.key}={override.value} is several values. Add -m to sweep over "
+                    "them, write [a,b] for a list, or quote text that has commas."
+                )
+        return self.tree()
+
+    def store(self) -> Store:
+        return _store(self._location(self.fixed))
+
+    def target(self) -> Target:
+        location = self._location(self.fixed)
+        return Target.of(_store(location).path, (location["tracking"] or {}).get("uri"))
+
+    def require_only_location(self, verb: str) -> None:
+        """For verbs that read a store, where any other override would do nothing."""
+        for override in self.overrides:
+            root = override.key.split(".")[0]
+            if override.dimension or not (override.is_group or root in (*OPERATIONAL_KEYS, "vars")):
+                guess = nearest(override.key, ("output_dir", "tracking.uri"))
+                raise BadInput(
+                    f"{override.key}: `{verb}` has no use for it. "
+                    + (f"Did you mean {guess}?" if guess else "It takes output_dir=DIR.")
+                )
+
+    def _location(self, overrides: Sequence[Override]) -> Tree:
+        """Other overrides may make sense only on top of a saved config, which this finds."""
+        roots = (*_LOCATION_KEYS, "vars", "name")
+        relevant = [o for o in overrides if o.is_group or o.key.split(".")[0] in roots]
+        # A saved config may be what defines a variable.
+        relevant = [Override(o.key, o.value, o.prefix or "++", o.is_group) for o in relevant]
+        tree = resolve(self.composer.compose(relevant), _LOCATION_KEYS)
+        return dict.fromkeys(_LOCATION_KEYS) | tree
+
+
+def _store(location: Tree) -> Store:
+    output_dir: Any = location["output_dir"]
+    if type(output_dir) not in (str, int) or "://" in str(output_dir):
+        raise BadInput(f"output_dir: should be the path of a folder, found {output_dir!r}.")
+    return Store(Path(os.path.abspath(os.path.expanduser(str(output_dir)))))
+
+
+def _reload_base(checkpoint: Checkpoint) -> Tree:
+    """The saved config. Where it ran carries over only while the checkpoint lies in its store."""
+    saved = checkpoint.manifest.config
+    base = {k: v for k, v in saved.items() if k not in (*OPERATIONAL_KEYS, "reload", "eval_only")}
+    run = run_of(checkpoint)
+    if run and run.output_dir:
+        latest = run.record().config
+        base |= {"output_dir": str(run.output_dir), "launcher": latest["launcher"]}
+        base["tracking"] = {k: v for k, v in latest["tracking"].items() if MASK not in str(v)}
+    return base

@@ -1,0 +1,188 @@
+"""What a run or a sweep came to, read from its folder."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from orchestrator.errors import BadInput
+from orchestrator.search.settings import Objective, SweepConfig
+from orchestrator.search.space import Dimension, Point
+from orchestrator.search.standings import (
+    Estimate,
+    Stage,
+    Standing,
+    Trial,
+    lineage,
+    rank,
+    verdict,
+    winner,
+)
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.folders import Status
+from orchestrator.store.lookup import Stored
+from orchestrator.store.runs import EpochLine, RunFolder
+from orchestrator.store.sweeps import SweepFolder
+from orchestrator.trees import Tree
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run: str
+    name: str
+    mlflow_run: str | None
+    dir: Path
+    status: Status
+    reason: str | None
+    traceback: str | None
+    epochs: int
+    best_epoch: int | None
+    metrics: dict[str, float | None]
+    best_checkpoint: Path | None
+    last_checkpoint: Path | None
+    # The swept values, for a sweep's trial.
+    params: Point | None
+    config: Tree
+    history: list[EpochLine]
+    created: float
+
+    @classmethod
+    def of(cls, run: Trial) -> Self:
+        folder, outcome = run.folder, run.outcome
+        best, last = folder.best_and_last(run.history)
+        best_epoch = run.best_epoch
+        if run.record.config["eval_only"] and best:
+            best_epoch = Checkpoint.open(best).manifest.epoch
+        return cls(
+            run=folder.id,
+            name=run.record.name,
+            mlflow_run=folder.mlflow_run,
+            dir=folder.path,
+            status=outcome.status if outcome else folder.status(),
+            reason=outcome.reason if outcome else None,
+            traceback=outcome.traceback if outcome else None,
+            epochs=len(run.history),
+            best_epoch=best_epoch,
+            metrics=run.metrics,
+            best_checkpoint=best,
+            last_checkpoint=last,
+            params=run.params if run.record.trial else None,
+            config=run.record.config,
+            history=run.history,
+            created=run.record.created,
+        )
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        return cls.of(Trial.read(folder))
+
+    def to_json(self) -> dict[str, Any]:
+        checkpoints = {"best": self.best_checkpoint, "last": self.last_checkpoint}
+        return {
+            "run": self.run,
+            "name": self.name,
+            "mlflow_run": self.mlflow_run,
+            "dir": str(self.dir),
+            "status": self.status,
+            "reason": self.reason,
+            "epochs": self.epochs,
+            "best_epoch": self.best_epoch,
+            "metrics": self.metrics,
+            "checkpoints": {kind: path and str(path) for kind, path in checkpoints.items()},
+            **({} if self.params is None else {"params": self.params, "seed": self.config["seed"]}),
+        }
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    sweep: str
+    name: str
+    mlflow_run: str | None
+    dir: Path
+    status: Status
+    objective: Objective
+    space: list[Dimension]
+    # In the order in which they were created.
+    trials: list[RunResult]
+    standings: list[Standing]
+    best: RunResult | None
+    verdict: str
+    # How the winner was trained, under population-based training.
+    lineage: list[Stage]
+    created: float
+
+    @classmethod
+    def read(cls, folder: SweepFolder) -> Self:
+        record = folder.record()
+        objective = Objective.parse(record.config["objective"])
+        settings = SweepConfig.parse(record.config["sweep"])
+        trials = sorted(map(Trial.read, folder.trials()), key=lambda trial: trial.info.number)
+        standings = rank(trials, objective, settings.confirm)
+        best = winner(standings, objective)
+        evolved = settings.scheduler == "pbt"
+        return cls(
+            sweep=folder.id,
+            name=record.name,
+            mlflow_run=folder.mlflow_run,
+            dir=folder.path,
+            status=folder.status(),
+            objective=objective,
+            space=[Dimension.parse(dimension) for dimension in record.space],
+            trials=[RunResult.of(trial) for trial in trials],
+            standings=standings,
+            best=RunResult.of(best) if best else None,
+            verdict=verdict(standings, objective, can_confirm=not evolved),
+            lineage=lineage(best, trials) if best and evolved else [],
+            created=record.created,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "sweep": self.sweep,
+            "name": self.name,
+            "mlflow_run": self.mlflow_run,
+            "dir": str(self.dir),
+            "status": self.status,
+            "objective": {
+                "metric": self.objective.metric,
+                "mode": "max" if self.objective.sign > 0 else "min",
+            },
+            "best": self.best and self.best.run,
+            "verdict": self.verdict,
+            "ranking": [
+                {
+                    "params": standing.trials[0].params,
+                    "runs": [trial.folder.id for trial in standing.trials],
+                    "search": _estimate_json(standing.search),
+                    "confirmed": _estimate_json(standing.confirmed),
+                }
+                for standing in self.standings
+            ],
+            "lineage": [asdict(stage) for stage in self.lineage],
+            "trials": [trial.to_json() for trial in self.trials],
+        }
+
+
+def _estimate_json(estimate: Estimate | None) -> dict[str, Any] | None:
+    if estimate is None:
+        return None
+    mean, margin = estimate.mean, estimate.margin
+    interval = None if margin is None else [mean - margin, mean + margin]
+    return {"mean": mean, "interval": interval, "seeds": len(estimate.values)}
+
+
+def result_of(folder: Stored) -> RunResult | SweepResult:
+    return RunResult.read(folder) if isinstance(folder, RunFolder) else SweepResult.read(folder)
+
+
+def model_checkpoint(found: Stored | Checkpoint) -> Checkpoint:
+    """A run stands for its best checkpoint, and a sweep for its best trial."""
+    if isinstance(found, Checkpoint):
+        return found
+    result = result_of(found)
+    run = result.best if isinstance(result, SweepResult) else result
+    if run is None:
+        raise BadInput(f"Sweep {found.id} has no trial with a result, and so no model.")
+    if run.best_checkpoint is None:
+        why = "it was removed (see sweep.max_disk_gb)" if run.epochs else "no epoch was finished"
+        raise BadInput(f"Run {run.run} has no best checkpoint: {why}.")
+    return Checkpoint.open(run.best_checkpoint)

@@ -1,0 +1,131 @@
+"""From a request to a sweep's space and settings, checked before anything runs."""
+
+import itertools
+import os
+from dataclasses import dataclass
+
+from orchestrator.api.request import Request
+from orchestrator.api.training import check_here
+from orchestrator.compose.composer import OPERATIONAL_KEYS, require_declared, resolve
+from orchestrator.compose.overrides import Override
+from orchestrator.config import RunConfig
+from orchestrator.errors import BadInput
+from orchestrator.search.settings import SweepConfig
+from orchestrator.search.space import Dimension, Space, Template, Variant, conditions_last
+from orchestrator.sweeping.pbt import require_exchangeable
+from orchestrator.sweeping.points import Candidate, PointChecker
+from orchestrator.tracking.target import chosen_uri
+from orchestrator.trees import Tree
+
+_DEFAULT_TRIALS = 20
+_DEFAULT_POPULATION = 8
+_MOST_VARIANTS = 256
+
+
+@dataclass(frozen=True)
+class Design:
+    space: Space
+    # The valid ones among the points that were checked.
+    candidates: list[Candidate]
+    # Names the others, where sweep.skip_invalid lets the sweep go on.
+    faults: str | None
+
+    @property
+    def config(self) -> RunConfig:
+        """Any point's config has the settings that the whole sweep shares."""
+        return self.candidates[0].config
+
+
+def design_sweep(request: Request) -> Design:
+    dimensions, settings = _dimensions_and_settings(request)
+    variants = _variants(request, dimensions, settings)
+    space = Space(dimensions, Template(variants=variants, directory=os.getcwd()))
+    points = space.grid() if settings.search == "grid" else space.probes()
+    candidates, faults = PointChecker(space).check_all(points if dimensions else [{}])
+    if faults and not (settings.skip_invalid and candidates):
+        raise BadInput(f"{faults}\nMend the space, or let them fail alone: sweep.skip_invalid=true")
+    if settings.scheduler == "pbt":
+        require_exchangeable(candidates)
+    design = Design(space, candidates, faults)
+    check_here(design.config)
+    return design
+
+
+def _dimensions_and_settings(request: Request) -> tuple[list[Dimension], SweepConfig]:
+    swept = {o.key: o.dimension for o in request.overrides if o.dimension}
+    first = [_choice(d, d.extremes()[0]) for d in swept.values() if d.selects_files]
+    given = resolve(request.tree(first), ["sweep"]).get("sweep") or {}
+    settings = SweepConfig.parse(given, "sweep")
+    if not swept and not settings.space and settings.suggested:
+        explicit = {key: value for key, value in given.items() if value not in (None, {})}
+        settings = SweepConfig.parse(settings.suggested | explicit, "sweep")
+    # A single value on the command line pins a key that the YAML sweeps.
+    pinned = {override.key for override in request.fixed}
+    declared = {
+        d.key: d for d in request.composer.parse_space(settings.space) if d.key not in pinned
+    }
+    dimensions = conditions_last(list((declared | swept).values()))
+    _refuse_unsweepable(dimensions, settings)
+    return dimensions, _with_defaults(settings, dimensions)
+
+
+def _refuse_unsweepable(dimensions: list[Dimension], settings: SweepConfig) -> None:
+    for dimension in dimensions:
+        if dimension.key.split(".")[0] in (*OPERATIONAL_KEYS, "objective"):
+            raise BadInput(f"{dimension.key}: a sweep's trials share it, so it cannot be swept.")
+        if dimension.key == "seed" and (settings.seeds > 1 or settings.confirm):
+            raise BadInput("seed: sweep.seeds and sweep.confirm choose the seeds. Give just one.")
+
+
+def _with_defaults(settings: SweepConfig, dimensions: list[Dimension]) -> SweepConfig:
+    only_lists = all(dimension.choices is not None for dimension in dimensions)
+    search = settings.search or ("grid" if only_lists else "random")
+    trials = settings.trials
+    # A time budget alone says when to stop, except for a population, which is drawn up front.
+    if trials is None and search != "grid":
+        if settings.scheduler == "pbt":
+            trials = _DEFAULT_POPULATION
+        elif settings.max_minutes is None:
+            trials = _DEFAULT_TRIALS
+    decided = {"search": search, "scheduler": settings.scheduler or "none", "trials": trials}
+    return settings.model_copy(update=decided | {"space": {}, "suggested": None})
+
+
+def _choice(dimension: Dimension, value: object) -> Override:
+    return Override(dimension.key, value, is_group=dimension.is_group)
+
+
+def _variants(
+    request: Request, dimensions: list[Dimension], settings: SweepConfig
+) -> list[Variant]:
+    selectors = [dimension for dimension in dimensions if dimension.selects_files]
+    # None stands for a condition that fails, which leaves the group at its default.
+    options = [[*dimension.extremes(), *[None] * bool(dimension.when)] for dimension in selectors]
+    combinations = list(itertools.islice(itertools.product(*options), _MOST_VARIANTS + 1))
+    if len(combinations) > _MOST_VARIANTS:
+        raise BadInput(f"The swept config groups make more than {_MOST_VARIANTS} combinations.")
+    variants: list[Variant] = []
+    for values in combinations:
+        chosen = [
+            (d, value) for d, value in zip(selectors, values, strict=True) if value is not None
+        ]
+        tree = request.tree([_choice(dimension, value) for dimension, value in chosen])
+        _refuse_unknown_variables(request, tree)
+        shared = variants[0].tree if variants else _shared_sections(tree, settings)
+        tree |= {key: shared[key] for key in (*OPERATIONAL_KEYS, "objective") if key in shared}
+        variants.append(Variant(choices={d.key: value for d, value in chosen}, tree=tree))
+    return variants
+
+
+def _refuse_unknown_variables(request: Request, tree: Tree) -> None:
+    for override in request.overrides:
+        if override.dimension:
+            require_declared(tree, override)
+
+
+def _shared_sections(tree: Tree, settings: SweepConfig) -> Tree:
+    shared = resolve(tree, (*OPERATIONAL_KEYS, "objective")) | {"sweep": settings.to_tree()}
+    tracking = shared.get("tracking")
+    if isinstance(tracking, dict) and isinstance(tracking.get("uri"), str | None):
+        tracking["uri"] = chosen_uri(tracking.get("uri"))
+    return shared

@@ -1,0 +1,119 @@
+"""`sweep`: many runs."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.api.driver import Listener, Started, drive, silent, tracked
+from orchestrator.api.reports import REPORT_FILE, write_report
+from orchestrator.api.request import Request
+from orchestrator.api.results import SweepResult
+from orchestrator.api.sweep_design import design_sweep
+from orchestrator.compose.composer import to_yaml
+from orchestrator.config import RunConfig
+from orchestrator.scheduling.launcher import Launcher
+from orchestrator.scheduling.resources import Grant, choose_grant
+from orchestrator.search.space import MAX_GRID_POINTS, Space
+from orchestrator.store.folders import new_id
+from orchestrator.store.lookup import Store
+from orchestrator.store.sweeps import SweepFolder, SweepOutcome, SweepRecord
+from orchestrator.sweeping.plan import SweepPlan
+from orchestrator.sweeping.points import PointChecker
+from orchestrator.sweeping.roster import Roster
+from orchestrator.tracking.provenance import gather_provenance
+from orchestrator.tracking.target import Target
+from orchestrator.trial.events import Notice
+
+
+def sweep(request: Request, listener: Listener = silent) -> SweepResult:
+    design = design_sweep(request)
+    config, space = design.config, design.space
+    if design.faults:
+        listener(Notice(design.faults))
+    with Launcher(config) as launcher:
+        grant = sweep_grant(config, space, launcher)
+        provenance, files = gather_provenance(list(request.command))
+        sweep_id = new_id()
+        record = SweepRecord(
+            id=sweep_id,
+            name=f"sweep-{config.name}-{sweep_id}",
+            created=time.time(),
+            config=config.to_tree(),
+            provenance=provenance,
+            threads=grant.threads,
+            space=[dimension.to_tree() for dimension in space.dimensions],
+            template=space.template.to_tree(),
+        )
+        files["space.yaml"] = to_yaml({d.key: d.describe() for d in space.dimensions})
+        starts = {
+            c.config.reload: c.start for c in design.candidates if c.config.reload and c.start
+        }
+        folder = SweepFolder.create(
+            Store(Path(config.output_dir)).sweeps_path, record, files, starts
+        )
+        del design
+        with folder.owned():
+            return sweep_to_end(Started(folder, config, grant), space, launcher, listener, new=True)
+
+
+def sweep_grant(
+    config: RunConfig, space: Space, launcher: Launcher, earlier_threads: int | None = None
+) -> Grant:
+    points = config.sweep.trials or MAX_GRID_POINTS
+    if space.finite:
+        points = sum(1 for _ in zip(range(min(points, 4096)), space.points(), strict=False))
+    return choose_grant(config, launcher.machines(), points * config.sweep.seeds, earlier_threads)
+
+
+def sweep_to_end(
+    started: Started, space: Space, launcher: Launcher, listener: Listener, new: bool
+) -> SweepResult:
+    """The caller owns the folder."""
+    folder, config = started.folder, started.config
+    assert isinstance(folder, SweepFolder)
+    target = Target(Path(config.output_dir), config.tracking.uri)
+    with tracked(folder, target, listener, new) as tracker, launcher:
+        checker = PointChecker(space, folder.start_path)
+        roster = Roster(folder, config, checker, lambda t: tracker.touch(t.folder, new=True))
+        for trial in folder.trials():
+            if not trial.is_tracked_in_full():
+                tracker.touch(trial)
+        plan = SweepPlan(roster, tracker.touch)
+        try:
+            drive(plan, replace(started, roster=roster), launcher, tracker, listener)
+        finally:
+            plan.save_clock()
+        for text in _remarks(roster, plan):
+            listener(Notice(text))
+        _conclude(folder, stopped=plan.ended_by is not None)
+        tracker.touch(folder)
+        tracker.finish()
+    return SweepResult.read(folder)
+
+
+def _remarks(roster: Roster, plan: SweepPlan) -> list[str]:
+    settings, remarks = roster.config.sweep, []
+    if plan.ended_by:
+        remarks.append(f"Stopped: {plan.ended_by}.")
+    elif roster.exhausted and settings.trials:
+        remarks.append(f"The space has only {roster.points} distinct configuration(s).")
+    if plan.removed_checkpoints:
+        remarks.append(
+            f"Removed the checkpoints of the {plan.removed_checkpoints} worst trial(s), to stay "
+            f"within sweep.max_disk_gb={settings.max_disk_gb:g}."
+        )
+    return remarks
+
+
+def _conclude(folder: SweepFolder, stopped: bool) -> None:
+    result = SweepResult.read(folder)
+    best = result.best
+    write_report(result, folder.artifacts / REPORT_FILE)
+    SweepOutcome(
+        status="stopped" if stopped else "finished" if best else "failed",
+        time=time.time(),
+        best=best and best.run,
+        best_params=(best and best.params) or {},
+        best_metrics=best.metrics if best else {},
+        verdict=result.verdict,
+    ).write(folder.path)

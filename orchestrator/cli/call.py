@@ -1,0 +1,96 @@
+"""One invocation of a verb: what was typed, and where its output goes."""
+
+import argparse
+import json
+import math
+import os
+import shlex
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from rich.console import Console
+
+from orchestrator.errors import BadInput
+from orchestrator.redact import redact, redact_text
+
+if TYPE_CHECKING:
+    from orchestrator.api.request import Request
+    from orchestrator.store.checkpoints import Checkpoint
+
+
+def plain_console(file: TextIO) -> Console:
+    """Never reads users' text as markup, and never wraps lines that go to a file."""
+    width = None if file.isatty() else 10_000
+    return Console(file=file, markup=False, emoji=False, highlight=False, width=width)
+
+
+@dataclass
+class Call:
+    verb: str
+    options: argparse.Namespace
+    operands: list[str]
+    overrides: list[str]
+    argv: list[str]
+    # The real standard output. Under --json, everything else has been sent to standard error.
+    stdout: TextIO
+
+    @cached_property
+    def console(self) -> Console:
+        return plain_console(sys.stderr if self.options.json else self.stdout)
+
+    def say(self, text: str = "", style: str | None = None) -> None:
+        self.console.print(redact_text(text), style=style, soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        print(redact_text(text), file=sys.stderr, flush=True)
+
+    def emit(self, value: Any) -> None:
+        """The one JSON value, if it was asked for."""
+        if self.options.json:
+            print(json.dumps(_finite(redact(value)), indent=2), file=self.stdout, flush=True)
+
+    def request(self, *extra_overrides: str) -> "Request":
+        from orchestrator.api.request import Request
+
+        folders = [Path(folder).expanduser() for folder in self.options.config_dir]
+        return Request([*self.overrides, *extra_overrides], folders, ["orchestrator", *self.argv])
+
+    def take_operands(self, *names: str, optional: bool = False) -> list[str]:
+        if len(self.operands) > len(names):
+            raise BadInput(
+                f"'{self.operands[len(names)]}' is neither an operand of `{self.verb}` nor an "
+                "override, which is written KEY=VALUE with no spaces."
+            )
+        if len(self.operands) < len(names) and not optional:
+            raise BadInput(
+                f"Usage: orchestrator {self.verb} {' '.join(names)}. RUN is a run id, a folder "
+                "or 'last'; `orchestrator runs` lists the ids."
+            )
+        return self.operands
+
+    def find_model(self, reference: str) -> "Checkpoint":
+        """For verbs that read a model and take no override but its location."""
+        from orchestrator.api.results import model_checkpoint
+
+        request = self.request()
+        request.require_only_location(self.verb)
+        return model_checkpoint(request.store().find(reference))
+
+    def command(self, output_dir: Path | None, *words: str) -> str:
+        """A command line that finds the same store again."""
+        program = os.environ.get("ORCHESTRATOR_COMMAND") or (
+            "python -m orchestrator" if sys.argv[0].endswith("__main__.py") else "orchestrator"
+        )
+        elsewhere = output_dir is not None and output_dir != Path("outputs").absolute()
+        return f"{program} {shlex.join([*words, *[f'output_dir={output_dir}'] * elsewhere])}"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,129 @@
+"""`orchestrator [VERB] [OPERANDS] [OVERRIDES] [--FLAGS]`."""
+
+import argparse
+import atexit
+import gc
+import importlib
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import ModuleType
+from typing import NoReturn, TextIO
+
+from orchestrator import __version__
+from orchestrator.cli import verbs
+from orchestrator.cli.call import Call
+from orchestrator.errors import BadInput, OrchestratorError, suggest
+from orchestrator.redact import redact_text
+from orchestrator.scheduling.interrupts import install_handlers, last_signal
+
+_OVERRIDE = re.compile(r"[+~]{0,2}[\w.@\-/]+=.*|~[\w.]+", re.DOTALL)
+_SHARED_FLAGS_WITH_VALUES = ("--config-dir", "-cd", "--cfg", "-c")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}. See `{self.prog} --help`.")
+
+
+def verb_modules() -> dict[str, ModuleType]:
+    names = [module.name for module in pkgutil.iter_modules(verbs.__path__)]
+    return {n.rstrip("_"): importlib.import_module(f"{verbs.__name__}.{n}") for n in names}
+
+
+def _split_verb(argv: list[str], known: list[str]) -> tuple[str | None, list[str]]:
+    """The verb is the first word, not counting flags."""
+    for position, word in enumerate(argv):
+        if word.startswith("-") or (position and argv[position - 1] in _SHARED_FLAGS_WITH_VALUES):
+            continue
+        if word in known:
+            return word, argv[:position] + argv[position + 1 :]
+        if not _OVERRIDE.fullmatch(word):
+            raise BadInput(f"'{word}' is no verb, and no KEY=VALUE. {suggest(word, known)}")
+    return None, argv
+
+
+def _parser(verb: str, module: ModuleType) -> argparse.ArgumentParser:
+    parser = _Parser(f"orchestrator {verb}", description=module.__doc__, allow_abbrev=False)
+    parser.add_argument("words", nargs="*", metavar="OPERAND | KEY=VALUE")
+    parser.add_argument("--json", action="store_true", help="print exactly one JSON value")
+    parser.add_argument(
+        "--config-dir",
+        "-cd",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="your own configs, such as DIR/exp/NAME.yaml",
+    )
+    module.add_arguments(parser)
+    return parser
+
+
+def _is_override(word: str) -> bool:
+    # A folder's name may hold '=' too.
+    return bool(_OVERRIDE.fullmatch(word)) and not os.path.isdir(word)
+
+
+def _run(argv: list[str]) -> int:
+    if argv == ["--version"]:
+        print(f"orchestrator {__version__}")
+        return 0
+    modules = verb_modules()
+    given, rest = _split_verb(argv, list(modules))
+    wants_overview = given is None and bool({"-h", "--help"} & set(rest))
+    verb = given or "train"
+    rest = [word for word in rest if not (wants_overview and word in ("-h", "--help"))]
+    options = _parser(verb, modules[verb]).parse_intermixed_args(rest)
+    operands = [word for word in options.words if not _is_override(word)]
+    overrides = [word for word in options.words if _is_override(word)]
+    with _standard_output(reserved=options.json) as stdout:
+        call = Call(verb, options, operands, overrides, argv, stdout)
+        if wants_overview:
+            from orchestrator.cli.overview import print_overview
+
+            return print_overview(call, modules)
+        return int(modules[verb].run(call))
+
+
+@contextmanager
+def _standard_output(reserved: bool) -> Iterator[TextIO]:
+    """When reserved, whatever a library or a child process prints goes to standard error."""
+    if not reserved:
+        yield sys.stdout
+        return
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w") as real:
+        os.dup2(2, 1)
+        try:
+            yield real
+        finally:
+            sys.stdout.flush()
+            os.dup2(real.fileno(), 1)
+
+
+def main(argv: list[str]) -> int:
+    try:
+        return _run(argv)
+    except BrokenPipeError:
+        return 128 + 13
+    except (OrchestratorError, OSError) as error:
+        print(f"error: {redact_text(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, BadInput) else 1
+    except KeyboardInterrupt:
+        return 128 + last_signal()
+
+
+def entry_point() -> NoReturn:
+    install_handlers()
+    # Importing PyTorch makes some million objects, which the collector would keep rescanning.
+    gc.set_threshold(100_000)
+    status = main(sys.argv[1:])
+    # Exit handlers run, but taking the interpreter apart would cost another half second.
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)

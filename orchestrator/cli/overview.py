@@ -1,0 +1,56 @@
+"""`--help` and `--cfg job`, as Hydra's users know them."""
+
+import argparse
+from types import ModuleType
+
+from orchestrator.cli.call import Call
+from orchestrator.redact import redact
+
+_USAGE = """\
+Usage: orchestrator [VERB] [OPERANDS] [KEY=VALUE ...] [--FLAGS]
+
+  orchestrator +exp=digits                        train
+  orchestrator -m +exp=digits optim.lr=0.01,0.1   sweep
+  orchestrator resume last train.epochs=20        go on
+"""
+_FLAGS = """\
+  -m, --multirun      sweep
+  --json              print exactly one JSON value
+  --config-dir DIR    your own configs, such as DIR/exp/NAME.yaml
+  --cfg job           print the config and exit; --resolve fills in interpolations
+  VERB --help         a verb's own flags
+"""
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and exit")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations")
+
+
+def print_config(call: Call, *extra_overrides: str) -> int:
+    from orchestrator.compose.composer import resolve, to_yaml
+
+    request = call.request(*extra_overrides)
+    tree = request.tree() if call.options.multirun else request.single_tree()
+    tree = redact(resolve(tree) if call.options.resolve else tree)
+    if call.options.json:
+        call.emit(tree)
+    else:
+        call.stdout.write(to_yaml(tree))
+    return 0
+
+
+def print_overview(call: Call, verbs: dict[str, ModuleType]) -> int:
+    call.say(_USAGE)
+    call.say("== Verbs ==", "bold")
+    for name, module in verbs.items():
+        call.say(f"  {name:<9} {(module.__doc__ or '').splitlines()[0]}")
+    call.say("\n== Flags ==", "bold")
+    call.say(_FLAGS)
+    call.say("== Configuration groups ==", "bold")
+    for group, options in call.request().composer.groups().items():
+        if group != "builtin":
+            call.say(f"  {'+exp' if group == 'exp' else group}: {', '.join(options)}")
+    call.say("\n== Config ==", "bold")
+    return print_config(call)

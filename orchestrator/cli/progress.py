@@ -1,0 +1,134 @@
+"""What is shown while a run or a sweep trains: live in a terminal, plain lines elsewhere."""
+
+import time
+from contextlib import ExitStack
+
+from rich.console import Group
+from rich.live import Live
+from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
+from rich.progress import Progress as ProgressBar
+from rich.text import Text
+
+from orchestrator.api.driver import Started
+from orchestrator.cli.call import Call
+from orchestrator.cli.tables import cell, leaderboard, tally, trial_status
+from orchestrator.store.runs import EpochLine, RunFolder, metrics_of
+from orchestrator.sweeping.roster import Roster
+from orchestrator.trial.events import EpochSaved, Event, Notice, Progress, RunEnded
+
+_LIVE_ROWS = 12
+_NOT_ON_THE_LINE = ("neg_loss", "train_err5", "val_err5", "epoch_seconds", "samples_per_second")
+
+
+class Display(ExitStack):
+    """A listener. It remembers what started, for the summary after an interruption."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._call = call
+        self._view: _RunView | _SweepView | None = None
+        self.started: Started | None = None
+
+    def __call__(self, event: Event | Started) -> None:
+        if isinstance(event, Notice):
+            self._call.say(event.text, "yellow")
+        elif isinstance(event, Started):
+            self.started = event
+            self._announce(event)
+            if event.roster:
+                self._view = _SweepView(self._call, event.roster, self)
+            else:
+                self._view = _RunView(self._call, event, self)
+        elif self._view:
+            self._view.show(event)
+
+    def _announce(self, started: Started) -> None:
+        config, grant = started.config, started.grant
+        where = f"{grant.threads} thread(s)" + (f" and {grant.gpus:g} GPU" if grant.gpus else "")
+        launcher = "Ray Tune" if config.launcher == "ray" else "this process"
+        what = f"Run {started.folder.id}: {config.name} on {config.data.name}"
+        if started.roster:
+            settings = config.sweep
+            scheduler = "" if settings.scheduler == "none" else f" with {settings.scheduler}"
+            what = f"Sweep {started.folder.id}: {config.name}, {settings.search} search{scheduler}"
+            where = f"{grant.slots} at a time, each on {where}"
+        self._call.say(f"{what}; {where}, in {launcher}", "bold")
+
+
+class _RunView:
+    def __init__(self, call: Call, started: Started, stack: ExitStack) -> None:
+        assert isinstance(started.folder, RunFolder)
+        self._call, self._epochs = call, started.config.train.epochs
+        self._earlier = started.folder.history()[-1:]
+        self._bar = ProgressBar(
+            "{task.description}",
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            console=call.console,
+            transient=True,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("starting", total=None)
+        if call.console.is_terminal:
+            stack.enter_context(self._bar)
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            label = f"epoch {event.epoch}/{self._epochs}"
+            self._bar.update(self._task, description=label, completed=event.done, total=event.total)
+        elif isinstance(event, EpochSaved) and event.line not in self._earlier:
+            self._call.say(self._line(event.line))
+            self._bar.reset(self._task)
+        elif isinstance(event, RunEnded):
+            self._bar.update(self._task, visible=False)
+
+    def _line(self, line: EpochLine) -> str:
+        shown = {k: v for k, v in metrics_of(line).items() if k not in _NOT_ON_THE_LINE}
+        rate = shown.pop("lr", None)
+        values = [
+            f"{name} {value:5.2f}"
+            if "_err" in name and value is not None
+            else f"{name} {_fixed(value)}"
+            for name, value in shown.items()
+        ]
+        count = f"epoch {line['epoch']:>{len(str(self._epochs))}}/{self._epochs}"
+        speed = f"{line['epoch_seconds']:.1f}s"
+        mark = " *" if line["best_epoch"] == line["epoch"] else ""
+        return (
+            "  ".join([count, *values, *([] if rate is None else [f"lr {rate:.3g}"]), speed]) + mark
+        )
+
+
+def _fixed(value: float | None) -> str:
+    return f"{value:.4f}" if value is not None and abs(value) < 1e4 else cell(value)
+
+
+class _SweepView:
+    def __init__(self, call: Call, roster: Roster, stack: ExitStack) -> None:
+        self._call, self._roster, self._drawn = call, roster, 0.0
+        self._live = None
+        if call.console.is_terminal:
+            live = Live("starting", console=call.console, transient=True, auto_refresh=False)
+            self._live = stack.enter_context(live)
+            live.refresh()
+
+    def show(self, event: Event) -> None:
+        roster, objective = self._roster, self._roster.config.objective
+        if self._live and time.monotonic() - self._drawn > 0.5:
+            counts = tally(trial_status(trial, "running") for trial in roster.trials.values())
+            standings = roster.standings()
+            shown = [s for place, s in enumerate(standings) if place < _LIVE_ROWS or not s.settled]
+            top = leaderboard(shown[: _LIVE_ROWS + 6], objective, "running")
+            self._live.update(Group(top, Text(counts)), refresh=True)
+            self._drawn = time.monotonic()
+        if isinstance(event, RunEnded):
+            trial = roster.trials[event.run]
+            if trial.outcome and (trial.broken or not self._live):
+                value = cell(trial.metrics.get(objective.metric))
+                score = f"  {objective.metric} {value}" if value else ""
+                reason = f" ({trial.outcome.reason})" if trial.outcome.reason else ""
+                self._call.say(
+                    f"trial {trial.folder.id}  {trial.record.name[:200]}{score}  "
+                    f"{trial.outcome.status} after {len(trial.history)} epoch(s){reason}"
+                )

@@ -1,0 +1,97 @@
+"""Runs a verb that trains, and prints how it ended and what can be done next."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from orchestrator.api.driver import Listener
+from orchestrator.api.results import RunResult, SweepResult, result_of
+from orchestrator.cli.call import Call
+from orchestrator.cli.progress import Display
+from orchestrator.cli.tables import cell, leaderboard, say_conclusion, tally
+from orchestrator.redact import MASK
+from orchestrator.scheduling.interrupts import last_signal
+from orchestrator.store.lookup import stored_at
+
+_LEADERS = 10
+
+
+def train_and_summarise(call: Call, action: Callable[[Listener], RunResult | SweepResult]) -> int:
+    display, status = Display(call), None
+    try:
+        with display:
+            result = action(display)
+    except KeyboardInterrupt:
+        if display.started is None:
+            raise
+        result, status = result_of(display.started.folder), 128 + last_signal()
+    if isinstance(result, RunResult):
+        _summarise_run(call, result)
+        failed = result.status not in ("finished", "stopped")
+    else:
+        _summarise_sweep(call, result)
+        failed = result.best is None
+    call.emit(result.to_json())
+    return status or int(failed)
+
+
+def _summarise_run(call: Call, result: RunResult) -> None:
+    evaluated = result.config["eval_only"]
+    reason = f": {result.reason}" if result.reason else "."
+    length = "" if evaluated else f" after {result.epochs} epoch(s)"
+    if result.traceback:
+        call.warn(result.traceback)
+    call.say(f"\nRun {result.run} {result.status}{length}{reason}", "bold")
+    if result.metrics:
+        call.say(f"{'Checkpoint of' if evaluated else 'Best'} epoch {result.best_epoch}:")
+        _say_metrics(call, result.metrics)
+    steps = {"View": ["ui"]}
+    if result.status == "diverged" and result.best_checkpoint:
+        steps["Retry"] = [f"reload={result.run}", f"optim.lr={result.config['optim']['lr'] / 10:g}"]
+    elif result.status in ("interrupted", "failed"):
+        steps["Resume"] = ["resume", result.run]
+    elif not evaluated and result.status != "diverged":
+        steps["Resume"] = [
+            "resume",
+            result.run,
+            f"train.epochs={2 * result.config['train']['epochs']}",
+        ]
+    if result.best_checkpoint and not evaluated:
+        steps["Evaluate"] = ["eval", result.run]
+    _say_next(call, result.dir, steps)
+
+
+def _summarise_sweep(call: Call, result: SweepResult) -> None:
+    counts = tally(trial.status for trial in result.trials) or "no trials"
+    call.say(f"\nSweep {result.sweep} {result.status}: {counts}", "bold")
+    if result.standings:
+        call.console.print(
+            leaderboard(result.standings[:_LEADERS], result.objective, "interrupted")
+        )
+    traceback = next((trial.traceback for trial in result.trials if trial.traceback), None)
+    if traceback:
+        call.warn(f"The first failure:\n{traceback}")
+    say_conclusion(call, result)
+    steps = {"View": ["ui"], "List": ["runs", result.sweep], "Report": ["report", result.sweep]}
+    if result.status == "interrupted":
+        steps["Resume"] = ["resume", result.sweep]
+    if result.best:
+        steps["Evaluate"] = ["eval", result.sweep]
+    _say_next(call, result.dir, steps)
+
+
+def _say_metrics(call: Call, metrics: dict[str, float | None]) -> None:
+    for prefix in ("val_", "test_"):
+        if values := [f"{k} {cell(v)}" for k, v in metrics.items() if k.startswith(prefix)]:
+            call.say("  " + "  ".join(values))
+
+
+def _say_next(call: Call, path: Path, steps: dict[str, list[str]]) -> None:
+    folder = stored_at(path)
+    uri = folder.record().config["tracking"]["uri"]
+    call.say(f"\n  Folder:   {path}")
+    for name, words in steps.items():
+        if name == "View" and uri and uri.startswith("http"):
+            call.say(f"  View:     {uri.replace(f'{MASK}@', '')}")
+            continue
+        elsewhere = [f"tracking.uri={uri}"] if name == "View" and uri else []
+        call.say(f"  {name + ':':<9} {call.command(folder.output_dir, *words, *elsewhere)}")

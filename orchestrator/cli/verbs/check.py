@@ -1,0 +1,72 @@
+"""Validate the config and the data, and print the network's layers."""
+
+import argparse
+from typing import Any
+
+from orchestrator.cli.call import Call
+from orchestrator.cli.overview import add_config_flags, print_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_flags(parser)
+
+
+def run(call: Call) -> int:
+    call.take_operands()
+    if call.options.cfg:
+        return print_config(call)
+
+    from orchestrator.api.sweep_design import design_sweep
+    from orchestrator.api.training import check
+    from orchestrator.cli.tables import table
+    from orchestrator.nets.shapes import describe, shape_to_json
+
+    design = design_sweep(call.request()) if call.options.multirun else None
+    checked = design.candidates[0] if design else check(call.request())
+    network, dataset = checked.network, checked.dataset
+    splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
+    sizes = {name: len(split) for name, split in splits.items() if split is not None}
+    classes = f", {len(dataset.info.classes)} classes" if dataset.info.classes else ""
+    counts = ", ".join(f"{size:,} {name}" for name, size in sizes.items())
+    call.say(
+        f"Data: {checked.config.data.name}, {describe(network.input_shape)}{classes}; {counts}\n"
+    )
+    call.console.print(
+        table(
+            [
+                {
+                    "layer": row.path,
+                    "type": "  " * row.depth + row.type,
+                    "output": describe(row.output_shape),
+                    "parameters": f"{row.parameters:,}" if row.parameters else None,
+                }
+                for row in network.rows
+            ]
+        )
+    )
+    call.say(f"\n{network.parameters:,} parameters, output {describe(network.output_shape)}")
+    report: dict[str, Any] = {
+        "parameters": network.parameters,
+        "input_shape": shape_to_json(network.input_shape),
+        "output_shape": shape_to_json(network.output_shape),
+        "examples": sizes,
+        "layers": [
+            {
+                "path": row.path,
+                "type": row.type,
+                "output_shape": shape_to_json(row.output_shape),
+                "parameters": row.parameters,
+            }
+            for row in network.rows
+        ],
+    }
+    if design:
+        report["space"] = {d.key: d.describe() for d in design.space.dimensions}
+        call.say(
+            f"\nSpace ({design.config.sweep.search} search; the network above is one point's):"
+        )
+        for key, text in report["space"].items():
+            call.say(f"  {key}: {text}")
+        call.say(design.faults or f"All {len(design.candidates)} checked points are valid.")
+    call.emit(report)
+    return 0

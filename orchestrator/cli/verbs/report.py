@@ -1,0 +1,33 @@
+"""Write SWEEP's report, one HTML page that works offline."""
+
+import argparse
+from pathlib import Path
+
+from orchestrator.cli.call import Call
+from orchestrator.errors import BadInput
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="default: in the sweep's folder"
+    )
+
+
+def run(call: Call) -> int:
+    from orchestrator.api.reports import REPORT_FILE, write_report
+    from orchestrator.api.results import SweepResult
+    from orchestrator.store.sweeps import SweepFolder
+
+    (reference,) = call.take_operands("SWEEP")
+    request = call.request()
+    request.require_only_location("report")
+    folder = request.store().find(reference)
+    if not isinstance(folder, SweepFolder):
+        raise BadInput(f"'{reference}' is not a sweep. `orchestrator runs` lists runs and sweeps.")
+    path = (call.options.output or folder.artifacts).absolute()
+    if path.is_dir():
+        path /= REPORT_FILE
+    write_report(SweepResult.read(folder), path)
+    call.say(f"Wrote {path}")
+    call.emit({"sweep": folder.id, "report": str(path)})
+    return 0

@@ -1,0 +1,28 @@
+"""Train one run (the default)."""
+
+import argparse
+
+from orchestrator.cli.call import Call
+from orchestrator.cli.overview import add_config_flags, print_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_flags(parser)
+
+
+def run(call: Call) -> int:
+    call.take_operands()
+    return launch(call)
+
+
+def launch(call: Call, *extra_overrides: str) -> int:
+    if call.options.cfg:
+        return print_config(call, *extra_overrides)
+    request = call.request(*extra_overrides)
+
+    from orchestrator.api.sweeping import sweep
+    from orchestrator.api.training import train
+    from orchestrator.cli.summary import train_and_summarise
+
+    action = sweep if call.options.multirun else train
+    return train_and_summarise(call, lambda listener: action(request, listener))

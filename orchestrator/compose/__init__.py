@@ -1,0 +1,1 @@
+"""YAML files and overrides become plain data. No DictConfig leaves this package."""

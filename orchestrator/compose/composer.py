@@ -1,0 +1,158 @@
+"""Hydra chooses and merges the files; values from the command line go on top.
+
+Values are set on plain data, not through Hydra, so that a key with a default needs no `+`,
+a typo meets the schema and its suggestions, and a sweep composes its files only once.
+"""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.object_type import ObjectType
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from orchestrator.compose.overrides import Override, parse_overrides
+from orchestrator.compose.sources import config_loader
+from orchestrator.compose.space import parse_space
+from orchestrator.errors import BadInput, suggest
+from orchestrator.search.space import Dimension
+from orchestrator.trees import ABSENT, Tree, assign, flatten, lookup, merged
+
+# These say where and how a run executes, and leave its results alone.
+OPERATIONAL_KEYS = ("output_dir", "launcher", "resources", "cluster", "tracking", "sweep")
+_SECTION_GROUPS = ("data", "model", "task", "optim", "schedule", "engine")
+
+
+class Composer:
+    def __init__(self, config_dirs: Sequence[Path] = ()) -> None:
+        self._loader = config_loader(config_dirs)
+        found = self._loader.get_group_options("", ObjectType.GROUP)
+        self._composed: dict[tuple[str, ...], Tree] = {}
+        self._groups = {
+            group for group in (*found, "exp") if group != "hydra" and self.options(group)
+        }
+
+    def options(self, group: str) -> list[str]:
+        return self._loader.get_group_options(group)
+
+    def groups(self) -> dict[str, list[str]]:
+        return {group: self.options(group) for group in sorted(self._groups)}
+
+    def parse(self, texts: Sequence[str]) -> list[Override]:
+        return parse_overrides(list(texts), self._loader, self._groups)
+
+    def parse_space(self, space: dict[str, Any]) -> list[Dimension]:
+        return list(parse_space(space, self._loader, self._groups))
+
+    def compose(self, overrides: Sequence[Override], saved: Tree | None = None) -> Tree:
+        """The config with its interpolations unresolved. `saved` stands in for the defaults."""
+        if saved is None:
+            tree = self._files("config", overrides)
+        else:
+            tree = _on_top_of(self._files("config", []), escaped(saved), keep_nulls=True)
+            tree = _on_top_of(tree, self._files("reload", overrides), keep_nulls=False)
+        for override in overrides:
+            if not override.is_group:
+                apply_value(tree, override)
+        return tree
+
+    def _files(self, primary: str, overrides: Sequence[Override]) -> Tree:
+        choices = {o.key: o for o in overrides if o.is_group}
+        texts = [self._group_override(override) for override in choices.values()]
+        if (key := (primary, *texts)) not in self._composed:
+            self._composed[key] = self._load(primary, texts)
+        return copy.deepcopy(self._composed[key])
+
+    def _load(self, primary: str, texts: list[str]) -> Tree:
+        try:
+            config = self._loader.load_configuration(primary, texts, RunMode.RUN)
+        except MissingConfigException as error:
+            raise BadInput(str(error).partition("Config search path")[0].strip()) from None
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise BadInput(f"{error}\n{error.__cause__ or ''}".strip()) from None
+        except RecursionError:
+            raise BadInput("Some config files inherit from each other in a circle.") from None
+        OmegaConf.set_struct(config, False)
+        del config["hydra"]
+        return cast(Tree, OmegaConf.to_container(config))
+
+    def _group_override(self, override: Override) -> str:
+        group, options = override.key, self.options(override.key)
+        if override.prefix == "~":
+            return f"~{group}"
+        choice = str(override.value).removesuffix(".yaml")
+        if not self._loader.repository.config_exists(f"{group}/{choice}"):
+            raise BadInput(f"{group}: there is no '{choice}'. {suggest(choice, options)}")
+        return f"{'' if group in _SECTION_GROUPS else '+'}{group}='{choice}'"
+
+
+def apply_value(tree: Tree, override: Override) -> None:
+    require_declared(tree, override)
+    assign(tree, override.key, ABSENT if override.prefix == "~" else override.value)
+
+
+def require_declared(tree: Tree, override: Override) -> None:
+    """Catches the typos that no schema can."""
+    key = override.key
+    if lookup(tree, key) is ABSENT:
+        if override.prefix == "~":
+            raise BadInput(f"~{key}: there is no such key to remove.")
+        if key.startswith("vars.") and not override.prefix:
+            known = flatten(tree.get("vars") or {}, "vars").keys() - {"vars"}
+            hint = suggest(key, known) if known else ""
+            raise BadInput(f"{key}: unknown key; add it with +{key}=... {hint}")
+
+
+def _on_top_of(base: Tree, given: Tree, keep_nulls: bool) -> Tree:
+    """A section of another kind replaces the base's; one of the same kind is merged into it."""
+    tree = dict(base)
+    for key, section in given.items():
+        if key in _SECTION_GROUPS and isinstance(section, dict):
+            name = base[key].get("name")
+            if keep_nulls or section.get("name", name) != name:
+                tree[key] = section
+                continue
+            # A group file's nulls are placeholders, which must not wipe a saved value.
+            section = {k: value for k, value in section.items() if value is not None}
+        tree[key] = merged(base.get(key), section)
+    return tree
+
+
+def escaped(value: Any) -> Any:
+    """A saved config is resolved already, and must not be able to read the environment."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    if isinstance(value, str) and "${" in value:
+        *heads, tail = value.split("${")
+        doubled = (head + head[len(head.rstrip("\\")) :] for head in heads)
+        return "".join(head + "\\${" for head in doubled) + tail
+    return value
+
+
+def resolve(tree: Tree, only: Sequence[str] | None = None) -> Tree:
+    """A copy with every interpolation filled in. `only` picks top-level keys."""
+    wanted = tree if only is None else {key: tree[key] for key in only if key in tree}
+    if "${" not in (text := repr(wanted)) and "???" not in text:
+        return copy.deepcopy(wanted)
+    try:
+        config = OmegaConf.create(tree)
+        values = {key: config[key] for key in wanted}
+        return {
+            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(value)
+            else value
+            for key, value in values.items()
+        }
+    except OmegaConfBaseException as error:
+        key = str(error.full_key).replace("[", ".").replace("]", "")
+        raise BadInput(f"{key}: {str(error).splitlines()[0]}") from None
+
+
+def to_yaml(tree: Tree) -> str:
+    return OmegaConf.to_yaml(tree)

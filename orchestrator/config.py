@@ -1,0 +1,110 @@
+"""The validated config of a run. Sections with behaviour are defined beside it."""
+
+import os
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from orchestrator.data.dataset import AnyData
+from orchestrator.errors import suggest
+from orchestrator.nets.network import ModelConfig
+from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, Text
+from orchestrator.search.settings import Objective, SweepConfig
+from orchestrator.training.engine import AnyEngine, TrainConfig
+from orchestrator.training.optim import AnyOptim
+from orchestrator.training.schedule import AnySchedule
+from orchestrator.training.task import AnyTask
+from orchestrator.trees import Tree
+
+
+class CheckpointConfig(Config):
+    # Besides the best. The one before the last is what a resume falls back on.
+    keep_last: Count = 2
+
+
+class ResourcesConfig(Config):
+    cpus: Positive | None = None
+    gpus: NonNegative | None = None
+    workers: Count = 1
+
+    @field_validator("gpus")
+    @classmethod
+    def _whole_or_fraction(cls, gpus: float | None) -> float | None:
+        if gpus is not None and gpus > 1:
+            raise ValueError(f"a worker trains on at most one GPU, found {gpus:g}.")
+        return gpus
+
+
+class ClusterConfig(Config):
+    address: str | None = None
+    # How often a trial goes on from its last epoch after its worker died.
+    max_restarts: Natural = 3
+
+
+class TrackingConfig(Config):
+    uri: str | None = None
+    experiment: Text = Field(default="orchestrator", min_length=1, max_length=250)
+
+
+class RunConfig(Config):
+    # What the run is called in MLflow; an experiment sets its own name.
+    name: Text = "run"
+    seed: int = 1111
+    output_dir: Text = "outputs"
+    launcher: Literal["ray", "local"] = "ray"
+    reload: Text | None = None
+    eval_only: bool = False
+    # The user's own values, for interpolations.
+    vars: dict[str, Any] = {}
+
+    data: AnyData
+    model: ModelConfig
+    task: AnyTask
+    optim: AnyOptim
+    schedule: AnySchedule
+    train: TrainConfig
+    engine: AnyEngine
+    objective: Objective = Field(default_factory=Objective)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    resources: ResourcesConfig = Field(default_factory=ResourcesConfig)
+    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    tracking: TrackingConfig = Field(default_factory=TrackingConfig)
+    sweep: SweepConfig = Field(default_factory=SweepConfig)
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.eval_only and self.reload is None:
+            raise ValueError("eval_only: there is no model to evaluate. Add reload=RUN.")
+        metric = self.objective.metric
+        if metric.startswith("test_"):
+            raise ValueError("objective.metric: test data never chooses. Use a val_* metric.")
+        if metric not in self.epoch_metrics:
+            raise ValueError(
+                f"objective.metric: this task records no '{metric}'. "
+                + suggest(metric, self.epoch_metrics)
+            )
+        return self
+
+    @property
+    def epoch_metrics(self) -> list[str]:
+        by_split = [f"{split}_{name}" for split in ("train", "val") for name in self.task.METRICS]
+        return [*by_split, "neg_loss", "lr", "epoch_seconds", "samples_per_second"]
+
+
+def with_absolute_paths(tree: Tree, base: str) -> Tree:
+    """Relative paths mean what they meant in `base`, in a worker and after a resume too."""
+
+    def absolute(section: Any, is_path: Any) -> Any:
+        if not isinstance(section, dict):
+            return section
+        return {
+            key: os.path.abspath(os.path.join(base, os.path.expanduser(str(value))))
+            if is_path(str(key)) and type(value) in (str, int) and "://" not in str(value)
+            else value
+            for key, value in section.items()
+        }
+
+    anchored: Tree = absolute(tree, lambda key: key == "output_dir")
+    if "data" in tree:
+        anchored["data"] = absolute(tree["data"], lambda key: key.split("_")[-1] == "path")
+    return anchored

@@ -1,0 +1,1 @@
+"""Datasets: where they come from, how they are split, and how they become batches."""

@@ -1,0 +1,151 @@
+"""The user's own arrays: an .npz file, a folder of .npy files, or one .npy file."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.data.cache import Decoded, decode_once
+from orchestrator.data.dataset import DATASETS, DataInfo
+from orchestrator.data.in_memory import InMemoryData
+from orchestrator.data.npy import read_npy, read_npz, require_numbers
+from orchestrator.errors import BadInput
+from orchestrator.schema import Text
+
+Arrays = dict[str, NDArray[Any]]
+
+_INPUT_NAMES = ("x", "images", "inputs", "data", "features", "arr_0")
+_LABEL_NAMES = ("y", "labels", "label", "targets", "target", "arr_1")
+_SPLIT_NAMES = {"train": ("train", ""), "val": ("val", "valid"), "test": ("test",)}
+_RANKS = {"nchw": 4, "nhwc": 4, "nhw": 3, "ntc": 3}
+
+
+@DATASETS.register("arrays")
+class ArraysData(InMemoryData):
+    test_path: Text | None = None
+    # The names of the arrays, where they are not the usual ones.
+    input: Text | None = None
+    label: Text | None = None
+    layout: Literal["auto", "nchw", "nhwc", "nhw", "ntc"] = "auto"
+
+    def decode(self, fitted: DataInfo | None) -> Decoded:
+        if self.path is None:
+            raise BadInput("data.path: give an .npz file, or a folder with x.npy and y.npy.")
+        files = self._files(self.path, "path")
+        test_files = self._files(self.test_path, "test_path") if self.test_path else []
+        identity = (self.name, self.path, self.test_path, self.input, self.label, self.layout)
+        return decode_once(identity, files + test_files, lambda: self._read(files, test_files))
+
+    def _files(self, given: str, key: str) -> list[Path]:
+        path = Path(given)
+        if not path.exists():
+            raise BadInput(f"data.{key}: {path} does not exist.")
+        if path.is_file():
+            if path.suffix.lower() != ".npy":
+                return [path]
+            # x_train.npy has its labels in y_train.npy.
+            stems = {path.stem.lower().replace(a, b, 1) for a in _INPUT_NAMES for b in self._labels}
+            stems = (stems | {(self.label or "").lower()}) - {path.stem.lower()}
+            return [
+                path,
+                *(p for p in sorted(path.parent.glob("*.npy")) if p.stem.lower() in stems),
+            ]
+        files = sorted(path.glob("[!.]*.npy")) or sorted(path.glob("[!.]*.npz"))
+        if not files or (files[0].suffix == ".npz" and len(files) > 1):
+            raise BadInput(f"data.{key}: {path} should hold .npy files or exactly one .npz file.")
+        return files
+
+    @property
+    def _labels(self) -> tuple[str, ...]:
+        return (self.label.lower(),) if self.label else _LABEL_NAMES
+
+    def _read(self, files: list[Path], test_files: list[Path]) -> Decoded:
+        pairs = self._pairs(files, self.path)
+        if test_files:
+            extra = self._pairs(test_files, self.test_path)
+            pairs["test"] = extra.get("test") or extra["train"]
+        if "train" not in pairs:
+            raise BadInput(f"{self.path} has no training array, such as x or x_train.")
+        inputs = {split: self._channels_last(x) for split, (x, _) in pairs.items()}
+        if len({x.shape[1:] for x in inputs.values()}) > 1:
+            shapes = {split: x.shape[1:] for split, (x, _) in pairs.items()}
+            raise BadInput(f"{self.path}: the splits' examples differ in shape: {shapes}.")
+        labels = {split: y for split, (_, y) in pairs.items() if y is not None}
+        if labels and len(labels) < len(pairs):
+            raise BadInput(f"{self.path}: only {', '.join(labels)} has labels. Give every split's.")
+        targets, classes = _number_classes(labels, self.path)
+        arrays = {f"{split}_x": x for split, x in inputs.items()}
+        arrays |= {f"{s}_y": targets.get(s, np.zeros(len(x), np.int64)) for s, x in inputs.items()}
+        return Decoded(arrays, {"classes": classes})
+
+    def _pairs(self, files: list[Path], source: object) -> dict[str, tuple[Any, Any]]:
+        """Inputs and labels (or None) by split."""
+        if files[0].suffix.lower() == ".npy":
+            found = {path.stem.lower(): read_npy(path) for path in files}
+        else:
+            found = {name.lower(): array for name, array in read_npz(files[0]).items()}
+        names = (self.input.lower(),) if self.input else _INPUT_NAMES
+        if len(found) == 1 and not self.input:
+            found = {names[0]: next(iter(found.values()))}
+        pairs = {}
+        for split in _SPLIT_NAMES:
+            x, y = _pick(found, names, split), _pick(found, self._labels, split)
+            if x is None:
+                continue
+            require_numbers(x, f"{source} ({split} inputs)")
+            if y is None and self.label:
+                raise BadInput(f"data.label: {source} has no '{self.label}', only {sorted(found)}.")
+            if y is not None and y.shape[:1] != x.shape[:1]:
+                raise BadInput(f"{source}: {len(x)} {split} inputs, but labels shaped {y.shape}.")
+            pairs[split] = (x, y)
+        if not pairs:
+            raise BadInput(
+                f"{source} holds {sorted(found)}, but x and y (or x_train, y_train, x_test, "
+                "y_test) are needed. Name yours with data.input= and data.label=."
+            )
+        return pairs
+
+    def _channels_last(self, x: NDArray[Any]) -> NDArray[Any]:
+        layout: str = self.layout
+        if x.ndim > 4 or x.ndim != _RANKS.get(layout, x.ndim):
+            raise BadInput(f"data.layout: inputs shaped {x.shape} do not fit '{layout}'.")
+        if layout == "auto" and x.ndim == 4:
+            layout = "nhwc" if x.shape[3] in (1, 3, 4) and x.shape[1] not in (1, 3) else "nchw"
+        elif layout == "auto" and x.ndim == 3 and x.dtype == np.uint8:
+            layout = "nhw"
+        if layout == "nchw":
+            x = x.transpose(0, 2, 3, 1)
+        elif layout == "nhw" or x.ndim == 1:
+            x = x[..., None]
+        return x if x.dtype == np.uint8 else x.astype(np.float32, copy=False)
+
+
+def _pick(found: Arrays, names: tuple[str, ...], split: str) -> NDArray[Any] | None:
+    for name in names:
+        for word in _SPLIT_NAMES[split]:
+            for key in (f"{name}_{word}", f"{word}_{name}") if word else (name,):
+                if key in found:
+                    return found[key]
+    return None
+
+
+def _number_classes(labels: Arrays, source: object) -> tuple[Arrays, list[str] | None]:
+    """Labels as class numbers, and the classes' names. Other targets stay as they are."""
+    flat = {}
+    for split, y in labels.items():
+        if y.dtype.kind not in "SU":
+            require_numbers(y, f"{source} ({split} labels)")
+        one_hot = (
+            y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all()
+        )
+        flat[split] = y.argmax(1) if one_hot else y.reshape(-1) if y.size == len(y) else y
+    if any(y.ndim > 1 or (y.dtype.kind == "f" and (y % 1).any()) for y in flat.values()):
+        return {split: y.astype(np.float32) for split, y in flat.items()}, None
+    if not flat:
+        return {}, None
+    flat = {s: y.astype(str if y.dtype.kind in "SU" else np.int64) for s, y in flat.items()}
+    if len({y.dtype.kind for y in flat.values()}) > 1:
+        raise BadInput(f"{source}: some splits' labels are text and others numbers.")
+    values = np.unique(np.concatenate(list(flat.values())))
+    return {s: np.searchsorted(values, y) for s, y in flat.items()}, [str(v) for v in values]

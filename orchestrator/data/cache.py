@@ -1,0 +1,94 @@
+"""Data is decoded into the user's cache once, then memory-mapped by every trial."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from orchestrator.errors import BadInput
+from orchestrator.locations import cache_dir
+
+# Part of every key: raise it when a decoder's output changes.
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Decoded:
+    arrays: dict[str, NDArray[Any]]
+    # Small JSON data, such as class names.
+    notes: dict[str, Any] = field(default_factory=dict)
+    fingerprint: str = ""
+
+    def fingerprinted(self) -> "Decoded":
+        digest = hashlib.sha256(json.dumps(self.notes, sort_keys=True).encode())
+        for name, array in sorted(self.arrays.items()):
+            digest.update(f"{name}{array.dtype.str}{array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return Decoded(self.arrays, self.notes, digest.hexdigest())
+
+
+def decode_once(
+    identity: object, sources: Iterable[Path], decode: Callable[[], Decoded]
+) -> Decoded:
+    """`decode()`, from the cache unless a source file has changed.
+
+    `identity` holds the location and the options. Each has one entry, which a change replaces.
+    """
+    entry = cache_dir() / "decoded" / _digest((_VERSION, identity))
+    stamp = _digest([_stamp(path) for path in sources])
+    try:
+        entry.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry / "lock"):
+            if (cached := _read(entry, stamp)) is None:
+                _write(entry, stamp, decode().fingerprinted())
+                cached = _read(entry, stamp)
+    except OSError as error:
+        raise BadInput(
+            f"The data could not be decoded into {entry}: {error}. If that folder is the "
+            "problem, set ORCHESTRATOR_CACHE to a writable one with room."
+        ) from None
+    assert cached is not None
+    return cached
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()[:24]
+
+
+def _stamp(path: Path) -> tuple[object, ...]:
+    status = path.stat()
+    # ctime also shows an edit that put the old mtime back.
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _read(entry: Path, stamp: str) -> Decoded | None:
+    try:
+        index = json.loads((entry / "index.json").read_bytes())
+        if index["stamp"] != stamp:
+            return None
+        # Copy-on-write: the pages are shared by every process, yet PyTorch may wrap them.
+        arrays = {n: np.load(entry / f"{n}.npy", mmap_mode="c") for n in index["arrays"]}
+        return Decoded({n: np.asarray(a) for n, a in arrays.items()}, *index["content"])
+    except (FileNotFoundError, ValueError, KeyError, EOFError):
+        return None
+
+
+def _write(entry: Path, stamp: str, decoded: Decoded) -> None:
+    # Unlinking first leaves a running trial its mapping of the old content.
+    for stale in (entry / "index.json", *entry.glob("*.npy")):
+        stale.unlink(missing_ok=True)
+    for name, array in decoded.arrays.items():
+        with (entry / f"{name}.npy").open("wb") as file:
+            np.save(file, np.ascontiguousarray(array), allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+    content = [decoded.notes, decoded.fingerprint]
+    index = {"stamp": stamp, "arrays": list(decoded.arrays), "content": content}
+    (entry / "index.json").write_text(json.dumps(index))

@@ -1,0 +1,156 @@
+"""Datasets that are a few arrays: splitting, standardising and batching them."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor
+
+from orchestrator.data.augment import Augment
+from orchestrator.data.cache import Decoded
+from orchestrator.data.dataset import Batch, DataConfig, DataInfo, Dataset, Split
+from orchestrator.data.preprocessing import Standardise
+from orchestrator.data.splitting import Indices, hold_out, limited
+
+# Small batches are prepared several at a time, up to this many values.
+_BLOCK_VALUES = 1 << 19
+
+
+@dataclass
+class ArraySplit(Split):
+    """The rows `indices` of arrays that other splits share. Images are N,H,W,C."""
+
+    inputs: NDArray[Any]
+    targets: NDArray[Any]
+    indices: Indices
+    standardise: Standardise = field(default_factory=Standardise)
+    augment: Augment = field(default_factory=Augment)
+    _resident: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def steps(self, batch_size: int) -> int:
+        return len(batch_sizes(len(self), batch_size))
+
+    def train_batches(self, batch_size: int, seed: int, device: torch.device) -> Iterator[Batch]:
+        generator = torch.Generator().manual_seed(seed)
+        order = torch.from_numpy(self.indices)[torch.randperm(len(self), generator=generator)]
+        draws = self.augment.draw(len(self), generator) if self.augment.active else None
+        return self._batches(order, batch_sizes(len(self), batch_size), draws, device)
+
+    def eval_batches(self, batch_size: int, device: torch.device) -> Iterator[Batch]:
+        sizes = batch_sizes(len(self), batch_size)
+        return self._batches(torch.from_numpy(self.indices), sizes, None, device)
+
+    def _batches(
+        self, order: Tensor, sizes: list[int], draws: Tensor | None, device: torch.device
+    ) -> Iterator[Batch]:
+        inputs = self._inputs_near(device)
+        targets = torch.from_numpy(self.targets)[order].to(device)
+        order = order.to(inputs.device)
+        draws = None if draws is None else draws.to(inputs.device)
+        mean_colour = torch.tensor(self.standardise.mean).to(inputs)
+        transform = self.standardise.transform(device)
+        per_block = max(_BLOCK_VALUES // (sizes[0] * self.inputs[0].size), 1)
+        stop = 0
+        for first in range(0, len(sizes), per_block):
+            block = sizes[first : first + per_block]
+            rows = slice(stop, stop := stop + sum(block))
+            if draws is None:
+                raw = inputs.index_select(0, order[rows])
+            else:
+                raw = self.augment.gather(inputs, order[rows], draws[rows], mean_colour)
+            ready = transform((raw.permute(0, 3, 1, 2) if raw.dim() == 4 else raw).to(device))
+            yield from map(Batch, ready.split(block), targets[rows].split(block))
+
+    def _inputs_near(self, device: torch.device) -> Tensor:
+        """On the GPU if they fit there easily."""
+        if device not in self._resident:
+            inputs = torch.from_numpy(self.inputs)
+            fits = device.type == "cuda" and inputs.nbytes < torch.cuda.mem_get_info(device)[0] / 8
+            self._resident[device] = inputs.to(device) if fits else inputs
+        return self._resident[device]
+
+
+def batch_sizes(count: int, batch_size: int) -> list[int]:
+    """A lone last example joins the batch before it, since batch norm cannot train on one."""
+    full, rest = divmod(count, batch_size)
+    if rest == 1 and full:
+        return [batch_size] * (full - 1) + [batch_size + 1]
+    return [batch_size] * full + [rest] * bool(rest)
+
+
+class InMemoryData(DataConfig):
+    WHITE: ClassVar[float] = 255.0
+
+    standardise: bool = True
+    augment: Augment = Field(default_factory=Augment)
+
+    @abstractmethod
+    def decode(self, fitted: DataInfo | None) -> Decoded:
+        """`train_x` and `train_y`, the same for `val` and `test` if any, and the note `classes`."""
+
+    def load(self, fitted: DataInfo | None = None) -> Dataset:
+        decoded = self.decode(fitted)
+        arrays, classes = dict(decoded.arrays), decoded.notes["classes"]
+        example = arrays["train_x"].shape[1:]
+        self.augment.check(example)
+        parts = self._parts(arrays, stratify=classes is not None)
+        input_shape = [example[2], *example[:2]] if len(example) == 3 else list(example)
+
+        if fitted and fitted.input_shape == input_shape:
+            standardise = fitted.preprocessing
+        elif self.standardise:
+            standardise = Standardise.fit(arrays["train_x"], parts["train"][1], self.WHITE)
+        else:
+            standardise = Standardise(white=self.WHITE)
+        if not isinstance(standardise, Standardise):
+            return self.load()
+        if fitted and (renumbered := match_classes(classes, fitted.classes)) is not None:
+            classes = fitted.classes
+            arrays.update({name: renumbered[y] for name, y in arrays.items() if name[-2:] == "_y"})
+
+        splits = {
+            name: ArraySplit(arrays[f"{source}_x"], arrays[f"{source}_y"], indices, standardise)
+            for name, (source, indices) in parts.items()
+        }
+        splits["train"].augment = self.augment
+        info = DataInfo(input_shape=input_shape, classes=classes, preprocessing=standardise)
+        return Dataset(
+            info, splits["train"], splits["val"], splits.get("test"), decoded.fingerprint
+        )
+
+    def _parts(
+        self, arrays: dict[str, NDArray[Any]], stratify: bool
+    ) -> dict[str, tuple[str, Indices]]:
+        """For each split, the arrays that it draws on and its rows in them."""
+        strata = {
+            name[:-2]: y if stratify else np.zeros(len(y))
+            for name, y in arrays.items()
+            if name.endswith("_y")
+        }
+        parts = {name: (name, np.arange(len(labels))) for name, labels in strata.items()}
+        if "val" not in parts:
+            train, val = hold_out(strata["train"], self.val_fraction, self.split_seed)
+            parts.update(train=("train", train), val=("train", val))
+        return {
+            name: (source, limited(rows, strata[source], self.limit, self.split_seed))
+            for name, (source, rows) in parts.items()
+        }
+
+
+def match_classes(found: list[str] | None, known: list[str] | None) -> Indices | None:
+    """The model's number for each class of the data: by name, or else for numerals by position."""
+    if found is None or known is None:
+        return None
+    for names in (known, [str(position) for position in range(len(known))]):
+        number = {name: position for position, name in enumerate(names)}
+        if all(name in number for name in found):
+            return np.array([number[name] for name in found])
+    return None

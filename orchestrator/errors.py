@@ -1,0 +1,28 @@
+"""Exceptions whose message is written for the user."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OrchestratorError(Exception):
+    """Something failed, and the message says all there is to know. Exit status 1."""
+
+
+class BadInput(OrchestratorError):
+    """The user has something to correct. Exit status 2."""
+
+
+class CorruptCheckpoint(BadInput):
+    """A checkpoint is incomplete or does not match its checksums."""
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The sentences that follow an unknown name: the nearest one, then all of them."""
+    names = sorted(choices)
+    guess = nearest(word, names)
+    return (f"Did you mean '{guess}'? " if guess else "") + f"Choose from: {', '.join(names)}."

@@ -1,0 +1,29 @@
+"""Removes credentials from URIs before they are stored or shown."""
+
+import re
+from typing import Any
+
+MASK = "***"
+# A password may hold an unescaped '@' or '/', so take everything up to the last '@'.
+_USER_INFO = re.compile(r"(?<=://)(?:[^\s/:]*:\S*|[^\s/]+)@")
+_SECRET_QUERY = re.compile(
+    r"([?&;][\w.-]{0,40}(?:password|passwd|pwd|token|secret|key|signature|credential|sig)=)[^&;\s'\"]+",
+    re.IGNORECASE,
+)
+
+
+def redact_text(text: str) -> str:
+    if "://" not in text:
+        return text
+    return _SECRET_QUERY.sub(rf"\g<1>{MASK}", _USER_INFO.sub(f"{MASK}@", text))
+
+
+def redact(value: Any) -> Any:
+    """A copy of JSON-like data with every string redacted."""
+    if isinstance(value, str):
+        return redact_text(value)
+    if isinstance(value, dict):
+        return {key: redact(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redact(item) for item in value]
+    return value

@@ -1,0 +1,1 @@
+"""Results as files for people: CSV tables and a sweep's HTML page. Users' text stays text."""

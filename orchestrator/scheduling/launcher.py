@@ -1,0 +1,54 @@
+"""Chooses between Ray and this process. Ray is imported and started only when it is needed."""
+
+import os
+import sys
+from contextlib import ExitStack
+
+from orchestrator.config import RunConfig
+from orchestrator.scheduling.dispatch import Dispatcher
+from orchestrator.scheduling.resources import Grant, Machine, this_machine
+from orchestrator.trial.worker import work
+
+
+class Launcher(ExitStack):
+    """Leaving it ends the Ray session that it opened."""
+
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__()
+        self._uses_ray = config.launcher == "ray"
+        address = config.cluster.address or os.environ.get("RAY_ADDRESS")
+        self._address = None if address == "local" else address
+        self._connected = False
+
+    @property
+    def joins_cluster(self) -> bool:
+        ray = sys.modules.get("ray")
+        return self._uses_ray and bool(self._address or (ray and ray.is_initialized()))
+
+    def machines(self) -> list[Machine]:
+        """Starts no Ray of its own, so that a request can be refused first."""
+        if not self.joins_cluster:
+            return [this_machine()]
+        self._connect()
+        from orchestrator.scheduling.session import cluster_machines
+
+        return cluster_machines()
+
+    def run(self, dispatcher: Dispatcher, grant: Grant) -> None:
+        if not self._uses_ray:
+            while job := dispatcher.take():
+                for event in work(job, grant.threads, grant.gpus > 0):
+                    dispatcher.report(event)
+                dispatcher.done()
+        elif dispatcher.has_work():
+            self._connect()
+            from orchestrator.scheduling.tune import run_on_tune
+
+            run_on_tune(dispatcher, grant)
+
+    def _connect(self) -> None:
+        if not self._connected:
+            from orchestrator.scheduling.session import ray_session
+
+            self.enter_context(ray_session(self._address))
+            self._connected = True

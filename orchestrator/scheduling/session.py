@@ -1,0 +1,116 @@
+"""Starts a private Ray that stays on loopback, or joins a cluster."""
+
+import logging
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+
+from orchestrator.errors import BadInput
+from orchestrator.scheduling.interrupts import handlers_kept
+from orchestrator.scheduling.resources import Machine, this_machine
+
+_PRIVATE_RAY = {
+    # Makes every Ray process bind to, and advertise, loopback.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    # By default Ray lets every other process on the machine starve its workers.
+    "RAY_worker_niceness": "0",
+    "RAY_enable_metrics_collection": "0",
+}
+# Jobs and events are small, and datasets are memory-mapped files.
+_OBJECT_STORE_BYTES = 512 << 20
+# Ray adds 67 bytes to this path for its sockets, whose paths can have 107.
+_LONGEST_TEMP_ROOT = 20
+
+
+@contextmanager
+def ray_session(address: str | None) -> Iterator[None]:
+    """A Ray that the caller has already started is used, and left running."""
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as stack:
+        with handlers_kept():
+            if address:
+                stack.callback(ray.shutdown)
+                _join(address)
+            else:
+                _start_private(stack)
+        yield
+
+
+def cluster_machines() -> list[Machine]:
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [Machine(node.get("CPU", 0), node.get("GPU", 0)) for node in resources]
+
+
+def _join(address: str) -> None:
+    host, _, port = address.rpartition("://")[2].rpartition(":")
+    try:
+        # Ray itself would retry an address that is down for minutes.
+        if port.isdecimal():
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError, OverflowError, ray.exceptions.AuthenticationError) as error:
+        raise BadInput(f"cluster.address: cannot join the Ray at {address}: {error}") from None
+
+
+def _start_private(stack: ExitStack) -> None:
+    root = tempfile.gettempdir()
+    short = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
+    temp_dir = tempfile.mkdtemp(prefix="ray-", dir=root if short else "/tmp")
+    stack.callback(shutil.rmtree, temp_dir, ignore_errors=True)
+    stack.callback(_shut_down, set(psutil.Process().children()))
+    machine = this_machine()
+    with _loopback_only():
+        ray.init(
+            "local",
+            num_cpus=int(machine.cpus),
+            num_gpus=int(machine.gpus),
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+            _temp_dir=temp_dir,
+        )
+
+
+@contextmanager
+def _loopback_only() -> Iterator[None]:
+    """All that this project does to Ray's private parts. tests/test_isolation.py checks it.
+
+    The API server calls the cloud metadata address, even with usage statistics off, and the
+    autoscaler's monitor has nothing to do on one machine.
+    """
+    with (
+        mock.patch.dict(os.environ, _PRIVATE_RAY),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(Node, "start_api_server", lambda *_, **__: None),
+        mock.patch.object(Node, "start_monitor", lambda *_, **__: None),
+    ):
+        yield
+
+
+def _shut_down(earlier_children: set[psutil.Process]) -> None:
+    """`ray.shutdown` returns while workers and agents are still alive."""
+    started = set(psutil.Process().children()) - earlier_children
+    ours: list[psutil.Process] = []
+    for child in started:
+        with suppress(psutil.Error):
+            if any(f"{os.sep}ray{os.sep}" in word for word in child.cmdline()[:3]):
+                ours += [child, *child.children(recursive=True)]
+    try:
+        ray.shutdown()
+    finally:
+        for process in ours:
+            with suppress(psutil.Error):
+                process.kill()

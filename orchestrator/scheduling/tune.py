@@ -1,0 +1,114 @@
+"""Runs a dispatcher's jobs as Ray Tune trials on reused actors."""
+
+import logging
+import os
+import pickle
+import tempfile
+import warnings
+from typing import Any
+from unittest import mock
+
+from ray import tune
+from ray.tune.experiment import Trial
+from ray.tune.search import Searcher
+
+from orchestrator.scheduling.dispatch import Dispatcher
+from orchestrator.scheduling.interrupts import raise_if_interrupted
+from orchestrator.scheduling.resources import Grant
+from orchestrator.scheduling.trainable import JobTrainable
+from orchestrator.trial.events import Job
+
+# The run folders are the record, so Tune's own logs and snapshots would only cost time.
+_LEAN_TUNE = {
+    "RAY_AIR_NEW_OUTPUT": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
+    "TUNE_RESULT_BUFFER_LENGTH": "1",
+}
+
+
+class _JobSource(Searcher):
+    """Asks for a job only when a slot is free, so that the plan knows as much as it can."""
+
+    def __init__(self, dispatcher: Dispatcher, grant: Grant, jobs: dict[str, Job]) -> None:
+        super().__init__()
+        self._dispatcher, self._grant, self._jobs = dispatcher, grant, jobs
+
+    def suggest(self, trial_id: str) -> Any:
+        if self._dispatcher.running >= self._grant.slots:
+            return None
+        if (job := self._dispatcher.take()) is None:
+            return None if self._dispatcher.running else Searcher.FINISHED
+        self._jobs[trial_id] = job
+        return {"order": pickle.dumps((job, self._grant.threads, self._grant.gpus > 0))}
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        pass
+
+    def save(self, checkpoint_path: str) -> None:
+        pass
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles its searcher for a restore that never comes."""
+        return {}
+
+
+class _Relay(tune.Callback):
+    def __init__(self, dispatcher: Dispatcher, jobs: dict[str, Job]) -> None:
+        self._dispatcher, self._jobs = dispatcher, jobs
+        self._error: Exception | None = None
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
+    ) -> None:
+        try:
+            for event in pickle.loads(result.pop("events")):
+                self._dispatcher.report(event)
+        except Exception as error:  # Tune would log it and carry on.
+            self._error = error
+
+    def on_trial_complete(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        del self._jobs[trial.trial_id]
+        self._dispatcher.done()
+
+    def on_trial_error(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        cause = str(trial.get_error() or "unknown cause").strip().splitlines()[-1]
+        self._dispatcher.lost(self._jobs.pop(trial.trial_id), cause)
+
+    def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        raise_if_interrupted()
+        if self._error:
+            raise self._error
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+def run_on_tune(dispatcher: Dispatcher, grant: Grant) -> None:
+    jobs: dict[str, Job] = {}
+    settings = _LEAN_TUNE | {"TUNE_MAX_PENDING_TRIALS_PG": str(grant.slots)}
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    with (
+        tempfile.TemporaryDirectory(prefix="tune-", ignore_cleanup_errors=True) as scratch,
+        mock.patch.dict(os.environ, settings),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", module=r"ray\.")
+        tune.run(
+            JobTrainable,
+            name="orchestrator",
+            search_alg=_JobSource(dispatcher, grant, jobs),
+            num_samples=-1,
+            resources_per_trial={"cpu": grant.cpus, "gpu": grant.gpus},
+            reuse_actors=True,
+            callbacks=[_Relay(dispatcher, jobs)],
+            storage_path=scratch,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+            raise_on_failed_trial=False,
+            verbose=0,
+        )

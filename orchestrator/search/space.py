@@ -1,0 +1,186 @@
+"""A search space, and the configs that its points stand for."""
+
+import copy
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeAlias
+
+from orchestrator.errors import BadInput
+from orchestrator.schema import Config
+from orchestrator.trees import ABSENT, Tree, as_text, assign, lookup
+
+MAX_GRID_POINTS = 100_000
+# Dotted key to value. A conditional key is absent where its condition fails.
+Point: TypeAlias = dict[str, Any]
+
+
+def label(params: Point) -> str:
+    return " ".join(
+        f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={as_text(value)}"
+        for key, value in params.items()
+    )
+
+
+class Dimension(Config):
+    key: str
+    choices: list[Any] | None = None
+    # Neighbouring choices are alike, as those of range() are.
+    ordered: bool = False
+    low: float = 0.0
+    high: float = 0.0
+    log: bool = False
+    integer: bool = False
+    is_group: bool = False
+    when: dict[str, list[Any]] = {}
+
+    @property
+    def selects_files(self) -> bool:
+        """Each value has a composed config of its own."""
+        return self.is_group or self.key == "reload"
+
+    def describe(self) -> str:
+        """In Hydra's grammar."""
+        if self.choices is not None:
+            text = f"choice({', '.join(map(as_text, self.choices))})"
+        else:
+            text = f"interval({self.low:g}, {self.high:g})"
+            text = f"int({text})" if self.integer else text
+            text = f"tag(log, {text})" if self.log else text
+        return f"{text} when {as_text(self.when)}" if self.when else text
+
+    def values(self) -> list[Any] | None:
+        """All of them, if they can be listed."""
+        if self.integer and self.high - self.low < MAX_GRID_POINTS:
+            return list(range(int(self.low), int(self.high) + 1))
+        return self.choices
+
+    def extremes(self) -> list[Any]:
+        return self.choices or [self.clipped(self.low), self.clipped(self.high)]
+
+    def sample(self, rng: random.Random) -> Any:
+        if self.choices is not None:
+            return self.choices[int(rng.random() * len(self.choices))]
+        margin = 0.499 * self.integer
+        low, high = self.low - margin, self.high + margin
+        if self.log:
+            return self.clipped(math.exp(rng.uniform(math.log(low), math.log(high))))
+        return self.clipped(rng.uniform(low, high))
+
+    def clipped(self, value: float) -> float:
+        value = min(max(value, self.low), self.high)
+        return round(value) if self.integer else value
+
+
+class Variant(Config):
+    choices: Point
+    tree: Tree
+
+
+class Template(Config):
+    """The unresolved config for each combination of swept config groups."""
+
+    variants: list[Variant]
+    # Where the command was typed.
+    directory: str
+
+
+@dataclass(frozen=True)
+class Space:
+    # Conditions refer only to dimensions before them.
+    dimensions: list[Dimension]
+    template: Template
+
+    @property
+    def finite(self) -> bool:
+        return all(dimension.values() is not None for dimension in self.dimensions)
+
+    def tree(self, point: Point) -> Tree:
+        """The point's config, with its interpolations still to be resolved."""
+        tree = copy.deepcopy(self._variant(point))
+        for dimension in self.dimensions:
+            if dimension.key in point and not dimension.selects_files:
+                assign(tree, dimension.key, point[dimension.key])
+        return tree
+
+    def draw(self, choose: Callable[[Dimension], Any]) -> Point:
+        point: Point = {}
+        for dimension in self.dimensions:
+            if self._applies(dimension, point):
+                point[dimension.key] = choose(dimension)
+        return point
+
+    def sample(self, rng: random.Random) -> Point:
+        return self.draw(lambda dimension: dimension.sample(rng))
+
+    def grid(self) -> list[Point]:
+        """Every point, with the last key changing fastest, as in Hydra."""
+        if endless := [d.key for d in self.dimensions if d.values() is None]:
+            raise BadInput(
+                f"{endless[0]}: an interval has no grid. List its values, or use "
+                "sweep.search=random or tpe."
+            )
+        points = list(islice(self.points(), MAX_GRID_POINTS + 1))
+        if len(points) > MAX_GRID_POINTS:
+            raise BadInput(
+                f"The grid has more than {MAX_GRID_POINTS:,} points. Shrink it, or sample it with "
+                "sweep.search=random sweep.trials=N."
+            )
+        return points
+
+    def points(self, point: Point | None = None, depth: int = 0) -> Iterator[Point]:
+        """The grid of a finite space, lazily."""
+        point = point or {}
+        if depth == len(self.dimensions):
+            yield point
+        elif self._applies(dimension := self.dimensions[depth], point):
+            for value in dimension.values() or ():
+                yield from self.points({**point, dimension.key: value}, depth + 1)
+        else:
+            yield from self.points(point, depth + 1)
+
+    def probes(self, samples: int = 32) -> Iterator[Point]:
+        """Points that are likely to show a fault: each extreme value, corners, and a sample."""
+        rng = random.Random(0)
+        for pinned in self.dimensions:
+            for value in pinned.extremes()[:100]:
+
+                def choose(d: Dimension, key: str = pinned.key, value: Any = value) -> Any:
+                    return value if d.key == key else rng.choice(d.extremes())
+
+                yield self.draw(choose)
+        for _ in range(samples):
+            yield self.draw(lambda dimension: rng.choice(dimension.extremes()))
+            yield self.sample(rng)
+
+    def _variant(self, point: Point) -> Tree:
+        keys = [d.key for d in self.dimensions if d.selects_files and d.key in point]
+        fitting = [
+            v for v in self.template.variants if all(v.choices.get(k) == point[k] for k in keys)
+        ]
+        return min(fitting, key=lambda variant: len(variant.choices)).tree
+
+    def _applies(self, dimension: Dimension, point: Point) -> bool:
+        for key, allowed in dimension.when.items():
+            value = point[key] if key in point else lookup(self.tree(point), key)
+            if value is ABSENT and all(key != d.key for d in self.dimensions):
+                raise BadInput(f"sweep.space.{dimension.key}: `when` names no known key: {key}.")
+            if (value.get("name") if isinstance(value, dict) else value) not in allowed:
+                return False
+        return True
+
+
+def conditions_last(dimensions: list[Dimension]) -> list[Dimension]:
+    """The order in which each condition can be decided."""
+    ordered: list[Dimension] = []
+    waiting = sorted(dimensions, key=lambda dimension: bool(dimension.when))
+    while waiting:
+        undecided = {dimension.key for dimension in waiting}
+        ready = next((d for d in waiting if not undecided & d.when.keys()), None)
+        if ready is None:
+            raise BadInput(f"sweep.space: the conditions of {sorted(undecided)} form a circle.")
+        ordered.append(ready)
+        waiting.remove(ready)
+    return ordered

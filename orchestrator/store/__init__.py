@@ -1,0 +1,1 @@
+"""Run folders, sweep folders and checkpoints: the truth, of which MLflow is a view."""

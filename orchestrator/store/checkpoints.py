@@ -1,0 +1,118 @@
+"""A checkpoint is a folder of safetensors files and a manifest. Loading one unpickles nothing."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from orchestrator.errors import CorruptCheckpoint
+from orchestrator.store.files import staged_folder, write_synced
+from orchestrator.store.records import Record
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+WEIGHTS = "model.safetensors"
+TRAINING_STATE = "state.safetensors"
+
+
+class Manifest(Record):
+    FILE = "manifest.json"
+    DAMAGED = CorruptCheckpoint
+
+    config: dict[str, Any]
+    # The input shape, class names and preprocessing: see `data.dataset.DataInfo`.
+    data: dict[str, Any]
+    # What `nop: auto` stood for.
+    auto_size: int | None = None
+    data_fingerprint: str | None = None
+    run: str | None = None
+    epoch: int = 0
+    # This epoch's line of metrics.jsonl, which is appended only after the checkpoint exists.
+    metrics: dict[str, Any] = {}
+    checksums: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        return cls(path, Manifest.read(path))
+
+    @classmethod
+    def save(
+        cls,
+        path: Path,
+        manifest: Manifest,
+        weights: Mapping[str, "Tensor"],
+        training_state: Mapping[str, "Tensor"] | None = None,
+    ) -> Self:
+        checksums = {}
+        with staged_folder(path) as aside:
+            for name, tensors in ((WEIGHTS, weights), (TRAINING_STATE, training_state)):
+                if tensors is not None:
+                    content = _serialise(tensors)
+                    checksums[name] = hashlib.sha256(content).hexdigest()
+                    write_synced(aside / name, content)
+            manifest = manifest.model_copy(update={"checksums": checksums})
+            write_synced(aside / Manifest.FILE, manifest.encode())
+        return cls(path, manifest)
+
+    def weights(self) -> dict[str, "Tensor"]:
+        return self._tensors(WEIGHTS)
+
+    def training_state(self) -> dict[str, "Tensor"]:
+        return self._tensors(TRAINING_STATE)
+
+    def verify(self) -> None:
+        for name in (WEIGHTS, TRAINING_STATE):
+            if name == WEIGHTS or name in self.manifest.checksums:
+                self._verified_bytes(name)
+
+    def copy_to(self, path: Path) -> None:
+        """Takes no space where hard links work; checkpoint files never change."""
+        with staged_folder(path) as aside:
+            for name in (Manifest.FILE, WEIGHTS, TRAINING_STATE):
+                if (self.path / name).exists():
+                    try:
+                        os.link(self.path / name, aside / name)
+                    except OSError:
+                        write_synced(aside / name, (self.path / name).read_bytes())
+
+    def _tensors(self, name: str) -> dict[str, "Tensor"]:
+        from safetensors import SafetensorError
+        from safetensors.torch import load
+
+        try:
+            return load(self._verified_bytes(name))
+        except SafetensorError as error:
+            raise CorruptCheckpoint(f"{self.path / name} cannot be read: {error}.") from None
+
+    def _verified_bytes(self, name: str) -> bytes:
+        path = self.path / name
+        if not path.is_file():
+            raise CorruptCheckpoint(f"{path} is missing.")
+        content = path.read_bytes()
+        if hashlib.sha256(content).hexdigest() != self.manifest.checksums.get(name):
+            raise CorruptCheckpoint(
+                f"{path} is cut or corrupt: its checksum is not the manifest's."
+            )
+        return content
+
+
+def _serialise(tensors: Mapping[str, "Tensor"]) -> bytes:
+    import torch
+    from safetensors.torch import save
+
+    # The copy also parts tied weights, which safetensors refuses.
+    return save(
+        {
+            name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, tensor in tensors.items()
+        }
+    )

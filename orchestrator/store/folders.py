@@ -1,0 +1,127 @@
+"""What run folders and sweep folders have in common."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias
+
+from orchestrator.redact import redact_text
+from orchestrator.store.files import staged_folder, write_synced
+from orchestrator.store.locks import exclusive, is_held
+from orchestrator.store.records import Part, Record
+
+Ending: TypeAlias = Literal["finished", "stopped", "diverged", "failed"]
+Status: TypeAlias = Literal[Ending, "interrupted", "running"]
+
+# No vowels and no leading digit, so that YAML and Hydra never read an id as anything but text.
+_ID_LETTERS = "ghjkmnpqrstvwxz"
+_ID_CHARACTERS = _ID_LETTERS + "bcdf23456789"
+
+
+def new_id() -> str:
+    return secrets.choice(_ID_LETTERS) + "".join(secrets.choice(_ID_CHARACTERS) for _ in range(9))
+
+
+class Provenance(Part):
+    command: str = ""
+    user: str | None = None
+    git_commit: str | None = None
+    git_dirty: bool = False
+    versions: dict[str, str] = {}
+
+
+class FolderRecord(Record):
+    """Written by the driver alone."""
+
+    id: str
+    name: str
+    created: float
+    config: dict[str, Any]
+    provenance: Provenance
+    # CPU results depend on the thread count, so a resume asks for the same again.
+    threads: int
+
+
+class FolderOutcome(Record):
+    """Exists once the run or sweep has ended."""
+
+    FILE = "outcome.json"
+
+    status: Ending
+    time: float
+
+
+class TrackingLink(Record):
+    FILE = "mlflow.json"
+
+    run_id: str
+    # The `time` of the outcome that MLflow has been told about in full.
+    settled: float | None = None
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @classmethod
+    @contextmanager
+    def staged(cls, parent: Path, record: FolderRecord, files: dict[str, str]) -> Iterator[Self]:
+        """A new folder that appears when the block ends. `files` are its first artifacts."""
+        with staged_folder(parent / record.id) as aside:
+            folder = cls(aside)
+            write_synced(aside / record.FILE, record.encode())
+            folder.artifacts.mkdir()
+            for name, text in files.items():
+                (folder.artifacts / name).write_bytes(redact_text(text).encode(errors="replace"))
+            yield folder
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def artifacts(self) -> Path:
+        """Every file in here is copied to MLflow."""
+        return self.path / "artifacts"
+
+    @property
+    def mlflow_run(self) -> str | None:
+        link = TrackingLink.read_if_present(self.path)
+        return link.run_id if link else None
+
+    @property
+    def owner(self) -> "Folder":
+        """The folder whose lock covers this one."""
+        return self
+
+    @property
+    def output_dir(self) -> Path | None:
+        """Where this folder lives now, unless it was copied out on its own."""
+        parent = self.owner.path.parent
+        return parent.parent if parent.name in ("runs", "sweeps") else None
+
+    def owned(self) -> AbstractContextManager[None]:
+        """Held by the driver for as long as it works on this folder."""
+        refusal = f"{self.owner.id} is being run by another process. Wait for it, or stop it."
+        # The short wait outlasts a reader that is only looking at the lock.
+        return exclusive(self.owner.path / "driver.lock", refusal, wait_seconds=0.5)
+
+    def is_owned(self) -> bool:
+        return is_held(self.owner.path / "driver.lock")
+
+    def status(self) -> Status:
+        owned = self.is_owned()
+        if outcome := FolderOutcome.read_if_present(self.path):
+            return outcome.status
+        return "running" if owned else "interrupted"
+
+    def is_tracked_in_full(self) -> bool:
+        link = TrackingLink.read_if_present(self.path)
+        outcome = FolderOutcome.read_if_present(self.path)
+        return bool(link and outcome and link.settled == outcome.time)
+
+    def reopen(self) -> None:
+        """Lets something that has ended go on."""
+        (self.path / FolderOutcome.FILE).unlink(missing_ok=True)

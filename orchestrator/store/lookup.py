@@ -1,0 +1,87 @@
+"""Finds what the user means by RUN."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from orchestrator.errors import BadInput
+from orchestrator.store.checkpoints import Checkpoint, Manifest
+from orchestrator.store.runs import RunFolder, RunRecord
+from orchestrator.store.sweeps import SweepFolder, SweepRecord
+
+Stored: TypeAlias = RunFolder | SweepFolder
+
+
+@dataclass(frozen=True)
+class Store:
+    """An `output_dir`."""
+
+    path: Path
+
+    @property
+    def runs_path(self) -> Path:
+        return self.path / "runs"
+
+    @property
+    def sweeps_path(self) -> Path:
+        return self.path / "sweeps"
+
+    def top_level(self) -> list[Stored]:
+        """Runs and sweeps, without the sweeps' trials."""
+        runs = self.runs_path.glob(f"[!.]*/{RunRecord.FILE}")
+        sweeps = self.sweeps_path.glob(f"[!.]*/{SweepRecord.FILE}")
+        return [*(RunFolder(p.parent) for p in runs), *(SweepFolder(p.parent) for p in sweeps)]
+
+    def everything(self) -> list[Stored]:
+        top = self.top_level()
+        return top + [
+            t for folder in top if isinstance(folder, SweepFolder) for t in folder.trials()
+        ]
+
+    def find(self, reference: str) -> Stored | Checkpoint:
+        if reference == "last":
+            return self._last()
+        if not reference:
+            raise BadInput("RUN is empty. Give a run id, a folder or 'last'.")
+        if found := _at_path(Path(reference).expanduser().resolve()):
+            return found
+        folders = self.everything()
+        matches = [folder for folder in folders if folder.id.startswith(reference)] or [
+            folder for folder in folders if (folder.mlflow_run or "").startswith(reference)
+        ]
+        if len(matches) > 1:
+            ids = ", ".join(sorted(folder.id for folder in matches)[:10])
+            raise BadInput(f"'{reference}' matches {len(matches)} runs ({ids}). Type more of it.")
+        if not matches:
+            raise BadInput(
+                f"'{reference}' is no run or checkpoint folder, and no run in {self.path} has "
+                "that id. `orchestrator runs` lists them; output_dir=DIR looks elsewhere."
+            )
+        return matches[0]
+
+    def _last(self) -> Stored:
+        records = [(folder.record(), folder) for folder in self.top_level()]
+        trained = [pair for pair in records if not pair[0].config.get("eval_only")]
+        if not trained:
+            raise BadInput(f"'last': {self.path} has no runs. output_dir=DIR looks elsewhere.")
+        return max(trained, key=lambda pair: pair[0].created)[1]
+
+
+def run_of(checkpoint: Checkpoint) -> RunFolder | None:
+    """The run whose folder holds this checkpoint."""
+    folder = checkpoint.path.parent.parent
+    return RunFolder(folder) if (folder / RunRecord.FILE).is_file() else None
+
+
+def _at_path(path: Path) -> Stored | Checkpoint | None:
+    if (path / RunRecord.FILE).is_file():
+        return RunFolder(path)
+    if (path / SweepRecord.FILE).is_file():
+        return SweepFolder(path)
+    if (path / Manifest.FILE).is_file():
+        return Checkpoint.open(path)
+    return None
+
+
+def stored_at(path: Path) -> Stored:
+    return SweepFolder(path) if (path / SweepRecord.FILE).is_file() else RunFolder(path)

@@ -1,0 +1,170 @@
+"""A run's folder: its records, per-epoch metrics and checkpoints."""
+
+import json
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+from orchestrator.errors import BadInput, CorruptCheckpoint
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.files import remove_folder, replace_file, write_synced
+from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
+from orchestrator.store.locks import exclusive
+from orchestrator.store.records import Part, Record
+
+# A line of metrics.jsonl: the metrics, and the keys in BOOKKEEPING.
+EpochLine: TypeAlias = dict[str, Any]
+BOOKKEEPING = ("epoch", "time", "best_epoch")
+
+
+class Adoption(Part):
+    """Population-based training gave a trial another's weights, and new values."""
+
+    epoch: int
+    donor: str
+    params: dict[str, Any]
+
+
+class TrialInfo(Part):
+    sweep: str
+    number: int
+    # Trials of one point differ only in their seed.
+    point: int
+    params: dict[str, Any]
+    confirms: bool = False
+    adoptions: list[Adoption] = []
+
+
+class RunRecord(FolderRecord):
+    FILE = "run.json"
+
+    data_fingerprint: str | None
+    trial: TrialInfo | None = None
+
+
+class Outcome(FolderOutcome):
+    # Computed once, from the best checkpoint.
+    metrics: dict[str, float | None] = {}
+    reason: str | None = None
+    traceback: str | None = None
+    fused_with: int = 0
+
+
+class StopRequest(Record):
+    """The driver's word to the worker, read before each epoch."""
+
+    FILE = "stop.json"
+
+    reason: str
+
+
+def metrics_of(line: EpochLine) -> dict[str, float | None]:
+    return {key: value for key, value in line.items() if key not in BOOKKEEPING}
+
+
+class RunFolder(Folder):
+    @classmethod
+    def create(
+        cls,
+        parent: Path,
+        record: RunRecord,
+        files: dict[str, str],
+        start: Checkpoint | None = None,
+        outcome: Outcome | None = None,
+    ) -> Self:
+        """`start` is copied in, since its source may go before this run is resumed."""
+        with cls.staged(parent, record, files) as staged:
+            if start:
+                start.copy_to(staged.start_path)
+            if outcome:
+                outcome.write(staged.path)
+        return cls(parent / record.id)
+
+    @property
+    def owner(self) -> Folder:
+        return Folder(self.path.parent.parent) if self.path.parent.name == "trials" else self
+
+    def record(self) -> RunRecord:
+        return RunRecord.read(self.path)
+
+    def outcome(self) -> Outcome | None:
+        return Outcome.read_if_present(self.path)
+
+    def reopen(self) -> None:
+        (self.path / StopRequest.FILE).unlink(missing_ok=True)
+        super().reopen()
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Held by the worker, which can outlive a killed driver by a few seconds."""
+        refusal = f"A worker is still writing to {self.path}. Try again when it has ended."
+        return exclusive(self.path / "worker.lock", refusal, wait_seconds=60)
+
+    def history(self) -> list[EpochLine]:
+        """A line that a crash cut short is left out; its checkpoint still has it."""
+        path = self.path / "metrics.jsonl"
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            raise BadInput(f"{path} is damaged ({error}). Restore it from a copy.") from None
+
+    def append_history(self, line: EpochLine) -> None:
+        write_synced(self.path / "metrics.jsonl", _encode([line]), "ab")
+
+    def rewrite_history(self, lines: list[EpochLine]) -> None:
+        replace_file(self.path / "metrics.jsonl", _encode(lines))
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def start_path(self) -> Path:
+        """The checkpoint that `reload=` named."""
+        return self.checkpoints / "start"
+
+    def epoch_path(self, epoch: int) -> Path:
+        return self.checkpoints / f"epoch-{epoch:04d}"
+
+    def adopted_path(self, epoch: int) -> Path:
+        return self.checkpoints / f"adopted-{epoch:04d}"
+
+    def saved_epochs(self) -> list[int]:
+        names = (path.name.removeprefix("epoch-") for path in self.checkpoints.glob("epoch-*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def resume_point(self) -> tuple[Checkpoint | None, list[str]]:
+        """The newest checkpoint that the run can go on from, and what is wrong with newer ones.
+
+        The checkpoint that it names as the best must be whole too, since the run may end on it.
+        """
+        faults: list[str] = []
+        for epoch in reversed(self.saved_epochs()):
+            try:
+                checkpoint = Checkpoint.open(self.epoch_path(epoch))
+                for needed in {epoch, checkpoint.manifest.metrics.get("best_epoch", epoch)}:
+                    Checkpoint.open(self.epoch_path(needed)).verify()
+            except CorruptCheckpoint as error:
+                faults.append(str(error))
+            else:
+                return checkpoint, faults
+        return None, faults
+
+    def best_and_last(self, history: list[EpochLine]) -> tuple[Path | None, Path | None]:
+        """The checkpoints that exist. A run that has trained nothing has what it reloaded."""
+        if history:
+            best = self.epoch_path(history[-1]["best_epoch"])
+            last = self.epoch_path(history[-1]["epoch"])
+        else:
+            best = last = self.start_path
+        return (best if best.is_dir() else None), (last if last.is_dir() else None)
+
+    def keep_only(self, epochs: Collection[int]) -> None:
+        for epoch in self.saved_epochs():
+            if epoch not in epochs:
+                remove_folder(self.epoch_path(epoch))
+
+
+def _encode(lines: list[EpochLine]) -> bytes:
+    return "".join(json.dumps(line) + "\n" for line in lines).encode()

@@ -1,0 +1,56 @@
+"""A sweep's folder: its record, and a run folder per trial."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
+from orchestrator.store.runs import RunFolder, RunRecord
+
+
+class SweepRecord(FolderRecord):
+    FILE = "sweep.json"
+
+    # Everything needed to propose more trials, so that a resume reads none of the user's YAML.
+    space: list[dict[str, Any]]
+    template: dict[str, Any]
+    # Wall time so far, across resumes.
+    seconds: float = 0.0
+
+
+class SweepOutcome(FolderOutcome):
+    best: str | None
+    best_params: dict[str, Any]
+    best_metrics: dict[str, float | None]
+    verdict: str
+
+
+class SweepFolder(Folder):
+    @classmethod
+    def create(
+        cls, parent: Path, record: SweepRecord, files: dict[str, str], starts: dict[str, Checkpoint]
+    ) -> Self:
+        with cls.staged(parent, record, files) as staged:
+            for reload, checkpoint in starts.items():
+                checkpoint.copy_to(staged.start_path(reload))
+        return cls(parent / record.id)
+
+    @property
+    def trials_path(self) -> Path:
+        return self.path / "trials"
+
+    def start_path(self, reload: str) -> Path:
+        """The sweep's own copy of a checkpoint that its trials reload."""
+        return self.path / "starts" / hashlib.sha256(os.fsencode(reload)).hexdigest()[:16]
+
+    def record(self) -> SweepRecord:
+        return SweepRecord.read(self.path)
+
+    def outcome(self) -> SweepOutcome | None:
+        return SweepOutcome.read_if_present(self.path)
+
+    def trials(self) -> list[RunFolder]:
+        """In no particular order."""
+        return [RunFolder(p.parent) for p in self.trials_path.glob(f"[!.]*/{RunRecord.FILE}")]

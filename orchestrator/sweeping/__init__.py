@@ -1,0 +1,1 @@
+"""A sweep at work: which trials to create, prune, evolve and keep."""

@@ -1,0 +1,136 @@
+"""What a sweep trains next, and what it does about each result."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from orchestrator.scheduling.dispatch import Plan
+from orchestrator.search.standings import Trial
+from orchestrator.store.folders import Folder
+from orchestrator.store.runs import EpochLine, StopRequest
+from orchestrator.sweeping.pbt import evolve
+from orchestrator.sweeping.retention import Retention
+from orchestrator.sweeping.roster import Roster
+from orchestrator.trial.events import Assignment, EpochSaved, Event, Job, RunEnded
+
+OUT_OF_TIME = "the sweep's time ran out (sweep.max_minutes)"
+TARGET_REACHED = "the sweep reached its target (sweep.target)"
+_PRUNED = "pruned by ASHA"
+_CLOCK_SAVE_SECONDS = 5
+
+
+class SweepPlan(Plan):
+    def __init__(self, roster: Roster, on_changed: Callable[[Folder], None]) -> None:
+        self._roster, self._on_changed = roster, on_changed
+        self._settings, self._objective = roster.config.sweep, roster.config.objective
+        self._record = roster.folder.record()
+        self._began = self._clock_saved = time.monotonic()
+        self._retention = Retention(roster)
+        self._pause_at: int | None = None
+        self._asha = None
+        self.ended_by: str | None = None
+        self.removed_checkpoints = 0
+        if self._settings.scheduler == "asha":
+            from orchestrator.scheduling.asha import Asha
+
+            self._asha = Asha(self._settings.asha, roster.config.train.epochs)
+        roster.complete_seeds()
+        self._replay()
+        self._queue = deque[Trial]() if self._settings.scheduler == "pbt" else deque(self._live())
+
+    def next_job(self, running: int) -> Job | None:
+        self._check_clock()
+        if self._settings.scheduler == "pbt":
+            if not self._queue and not running:
+                self._next_generation()
+        else:
+            while not self._queue and self._propose():
+                pass
+            if not self._queue and not running and self.ended_by != OUT_OF_TIME:
+                self._enqueue(self._roster.add_confirmations())
+        if not self._queue:
+            return None
+        trial = self._queue.popleft()
+        runs = (Assignment(trial.folder, trial.record.config),)
+        return Job(runs, self._pause_at, lockstep=self._asha is not None)
+
+    def observe(self, event: Event) -> None:
+        if isinstance(event, EpochSaved):
+            trial = self._roster.trials[event.run]
+            trial.history[event.line["epoch"] - 1 :] = [event.line]
+            self._judge(trial, event.line)
+        elif isinstance(event, RunEnded):
+            trial = self._roster.trials[event.run]
+            trial.outcome, trial.history = event.run.outcome(), event.run.history()
+            self._retention.count(trial)
+            self.removed_checkpoints += self._retention.enforce()
+        self._check_clock()
+
+    def save_clock(self) -> None:
+        self._clock_saved = time.monotonic()
+        self._record.model_copy(update={"seconds": self._seconds}).write(self._roster.folder.path)
+
+    def _live(self) -> list[Trial]:
+        return [trial for trial in self._roster.trials.values() if trial.outcome is None]
+
+    def _propose(self) -> bool:
+        added = [] if self.ended_by else self._roster.add_point()
+        self._enqueue(added)
+        return bool(added)
+
+    def _enqueue(self, trials: list[Trial]) -> None:
+        self._queue.extend(trial for trial in trials if trial.outcome is None)
+
+    def _next_generation(self) -> None:
+        while self._propose():
+            pass
+        self._queue.clear()
+        if not (live := self._live()):
+            return
+        every, epoch = self._settings.pbt.every, min(len(trial.history) for trial in live)
+        level = all(len(trial.history) == epoch for trial in live)
+        if level and epoch % every == 0 and 0 < epoch < self._roster.config.train.epochs:
+            for member in evolve(self._roster, live, epoch) if not self.ended_by else ():
+                self._on_changed(member.folder)
+        self._pause_at = (epoch // every + 1) * every
+        self._enqueue(live)
+
+    def _replay(self) -> None:
+        """Tells ASHA and the target what happened before a resume, in the order that it did."""
+        trials = self._roster.trials.values()
+        saved = [(trial, line) for trial in trials for line in trial.history]
+        for trial, line in sorted(saved, key=lambda pair: pair[1]["time"]):
+            self._judge(trial, line)
+        for trial in trials:
+            if trial.outcome:
+                self._retention.count(trial)
+        self.removed_checkpoints += self._retention.enforce()
+
+    def _judge(self, trial: Trial, line: EpochLine) -> None:
+        if trial.info.confirms:
+            return
+        best = self._objective.score(trial.history[line["best_epoch"] - 1])
+        pruned = self._asha and self._asha.prunes(trial.folder.id, line["epoch"], best)
+        if pruned and line["epoch"] == len(trial.history) and trial.outcome is None:
+            StopRequest(reason=_PRUNED).write(trial.folder.path)
+        target = self._settings.target
+        if target is not None and best >= self._objective.sign * target and not self.ended_by:
+            self._end(TARGET_REACHED)
+
+    @property
+    def _seconds(self) -> float:
+        return self._record.seconds + time.monotonic() - self._began
+
+    def _check_clock(self) -> None:
+        if time.monotonic() - self._clock_saved > _CLOCK_SAVE_SECONDS:
+            self.save_clock()
+        minutes = self._settings.max_minutes
+        if minutes and self._seconds > 60 * minutes and self.ended_by != OUT_OF_TIME:
+            self._end(OUT_OF_TIME)
+
+    def _end(self, reason: str) -> None:
+        self.ended_by = reason
+        for trial in self._live():
+            spared = trial.info.confirms and reason == TARGET_REACHED
+            if not spared and StopRequest.read_if_present(trial.folder.path) is None:
+                StopRequest(reason=reason).write(trial.folder.path)

@@ -1,0 +1,70 @@
+"""Opens an MLflow store, creating a SQLite one safely and following it when it has moved."""
+
+import os
+import sqlite3
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from orchestrator.locations import cache_dir
+from orchestrator.store.files import replace_file
+from orchestrator.tracking.target import QUIET_MLFLOW, Target
+
+# MLflow reads these when it is imported.
+os.environ.update(QUIET_MLFLOW)
+
+from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from mlflow.tracking import MlflowClient
+from mlflow.version import VERSION
+
+
+def connect(target: Target) -> MlflowClient:
+    database, root = target.sqlite_file, target.artifact_root
+    if database and root:
+        database.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(database.with_name(f".{database.name}.lock")):
+            if not database.exists():
+                _create(database, root)
+            if target.chosen is None:
+                _follow_move(database, root)
+    return MlflowClient(target.uri)
+
+
+def _create(database: Path, root: Path) -> None:
+    """Built aside: a store whose migrations were cut short could never be opened again."""
+    # The migrations take seconds, so their result is kept for the next store.
+    template = cache_dir() / f"mlflow-{VERSION}-empty.db"
+    if template.is_file():
+        content = template.read_bytes()
+    else:
+        with tempfile.TemporaryDirectory() as aside:
+            blank = Target(Path(aside))
+            SqlAlchemyStore(blank.uri, Path(aside, root.name).as_uri()).engine.dispose()
+            content = Path(aside, "mlflow.db").read_bytes()
+        with suppress(OSError):
+            template.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(template, content)
+    replace_file(database, content)
+    _follow_move(database, root)
+
+
+def _follow_move(database: Path, root: Path) -> None:
+    """MLflow stores artifact folders as absolute paths, and has no call that changes them."""
+    new = root.as_uri()
+    with closing(sqlite3.connect(database, timeout=30)) as connection, connection:
+        for (location,) in connection.execute(
+            "SELECT artifact_location FROM experiments"
+        ).fetchall():
+            head, found, _ = (location or "").rpartition(f"/{root.name}")
+            if found and head.startswith("file:") and (old := head + found) != new:
+                for table, column in (
+                    ("experiments", "artifact_location"),
+                    ("runs", "artifact_uri"),
+                ):
+                    connection.execute(
+                        f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                        f"WHERE substr({column}, 1, length(:old)) = :old",
+                        {"old": old, "new": new},
+                    )

@@ -1,0 +1,130 @@
+"""What MLflow should show for a folder. Nothing here talks to MLflow."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from orchestrator.search.settings import Objective
+from orchestrator.search.space import Dimension
+from orchestrator.search.standings import Trial
+from orchestrator.store.folders import FolderOutcome, FolderRecord
+from orchestrator.store.lookup import Stored
+from orchestrator.store.runs import RunFolder, metrics_of
+from orchestrator.store.sweeps import SweepFolder
+from orchestrator.trees import as_text, flatten
+
+ID_TAG = "orchestrator.id"
+_MAX_KEY, _MAX_VALUE, _MAX_NAME = 240, 6000, 240
+
+
+class Point(NamedTuple):
+    name: str
+    value: float
+    step: int
+    time: float
+
+
+@dataclass(frozen=True)
+class View:
+    record: FolderRecord
+    outcome: FolderOutcome | None
+    params: dict[str, str]
+    tags: dict[str, str]
+    # Logged once per step.
+    epochs: list[Point]
+    # Logged when the run ends.
+    summary: list[Point]
+
+    @property
+    def name(self) -> str:
+        return self.record.name[:_MAX_NAME]
+
+    @property
+    def experiment(self) -> str:
+        return str(self.record.config["tracking"]["experiment"])
+
+
+def view_of(folder: Stored) -> View:
+    return _run_view(folder) if isinstance(folder, RunFolder) else _sweep_view(folder)
+
+
+def _run_view(folder: RunFolder) -> View:
+    run = Trial.read(folder)
+    record, outcome = run.record, run.outcome
+    tags = _common_tags(record) | {"orchestrator.data_fingerprint": record.data_fingerprint}
+    params = flatten({key: value for key, value in record.config.items() if key != "sweep"})
+    if record.trial:
+        # A config group's choice is no leaf of the config.
+        params |= {key: value for key, value in record.trial.params.items() if key not in params}
+        tags |= {
+            "orchestrator.sweep": record.trial.sweep,
+            "orchestrator.trial": record.trial.number,
+        }
+        if record.trial.adoptions:
+            adoptions = [adoption.model_dump() for adoption in record.trial.adoptions]
+            tags["orchestrator.adoptions"] = adoptions
+    epochs = [
+        point
+        for line in run.history
+        for point in _points(metrics_of(line), line["epoch"], line["time"])
+    ]
+    summary = []
+    if outcome:
+        tags |= {
+            "orchestrator.reason": outcome.reason,
+            "orchestrator.fused_with": outcome.fused_with,
+        }
+        final = dict(outcome.metrics)
+        if run.best_epoch and not run.broken:
+            # MLflow's table shows a metric's last value, but a run is judged by its best.
+            objective = Objective.parse(record.config["objective"]).metric
+            final |= {"best_epoch": run.best_epoch, f"best_{objective}": run.metrics.get(objective)}
+        summary = _points(final, len(run.history), outcome.time)
+    return View(record, outcome, _texts(params), _texts(tags, nulls=False), epochs, summary)
+
+
+def _sweep_view(folder: SweepFolder) -> View:
+    record, outcome = folder.record(), folder.outcome()
+    dimensions = [Dimension.parse(dimension) for dimension in record.space]
+    settings = {
+        key: v for key, v in record.config["sweep"].items() if key not in ("space", "suggested")
+    }
+    params = flatten({"sweep": settings, "objective": record.config["objective"]})
+    params |= {f"space.{dimension.key}": dimension.describe() for dimension in dimensions}
+    tags, summary = _common_tags(record), []
+    if outcome:
+        tags |= {"orchestrator.best": outcome.best, "mlflow.note.content": outcome.verdict}
+        tags |= {f"best.{key}": value for key, value in outcome.best_params.items()}
+        best = {f"best_{name}": value for name, value in outcome.best_metrics.items()}
+        summary = _points(best, 0, outcome.time)
+    return View(record, outcome, _texts(params), _texts(tags, nulls=False), [], summary)
+
+
+def _common_tags(record: FolderRecord) -> dict[str, Any]:
+    provenance = record.provenance
+    return {
+        ID_TAG: record.id,
+        "mlflow.user": provenance.user,
+        "mlflow.source.name": "orchestrator",
+        "mlflow.source.git.commit": provenance.git_commit,
+        "orchestrator.git_dirty": provenance.git_dirty if provenance.git_commit else None,
+        "orchestrator.command": provenance.command or None,
+        "orchestrator.threads": record.threads,
+        **{f"version.{name}": version for name, version in provenance.versions.items()},
+    }
+
+
+def _points(metrics: dict[str, Any], step: int, time: float) -> list[Point]:
+    return [
+        Point(_key(name), float("nan") if value is None else value, step, time)
+        for name, value in metrics.items()
+    ]
+
+
+def _key(name: str) -> str:
+    """MLflow takes few characters in a name, and nothing that looks like a path upwards."""
+    return re.sub(r"[^\w.\- ]|^\.", "_", name)[:_MAX_KEY]
+
+
+def _texts(values: dict[str, Any], nulls: bool = True) -> dict[str, str]:
+    return {_key(k): as_text(v)[:_MAX_VALUE] for k, v in values.items() if nulls or v is not None}

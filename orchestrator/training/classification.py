@@ -1,0 +1,101 @@
+"""Cross-entropy, with top-1 and top-5 error."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orchestrator.data.dataset import Batch, DataInfo, Dataset
+from orchestrator.errors import BadInput
+from orchestrator.nets.shapes import Shape, describe
+from orchestrator.schema import Fraction
+from orchestrator.training.pictures import confusion_picture
+from orchestrator.training.task import TASKS, MeanLoss, Pass, Task
+
+# Errors are counted for several batches at once, up to this many scores.
+_PENDING_SCORES = 1 << 18
+
+
+@TASKS.register("classification")
+class Classification(Task):
+    METRICS = ("loss", "err1", "err5")
+
+    # For training only, so that validation losses compare across settings.
+    label_smoothing: Fraction = 0.0
+
+    def auto_size(self, info: DataInfo) -> int:
+        if info.classes is None:
+            raise BadInput(
+                "task: classification needs class labels, and the data has none. "
+                "Add labels, or choose another task, such as +exp=autoencoder."
+            )
+        return len(info.classes)
+
+    def check_output(self, shape: Shape, info: DataInfo) -> None:
+        classes = self.auto_size(info)
+        if shape != (classes,):
+            raise BadInput(
+                f"model.layers: the output is {describe(shape)}, but {classes} scores are needed, "
+                "one per class. End the network with {type: fc, nop: auto} on a flat input."
+            )
+
+    def start(self, model: nn.Module, training: bool) -> Pass:
+        return ClassificationPass(scorer(model), self.label_smoothing * training)
+
+    def artifacts(
+        self, model: nn.Module, dataset: Dataset, device: torch.device
+    ) -> dict[str, bytes]:
+        classes = dataset.info.classes or []
+        if len(classes) > 1000:
+            return {}
+        counts = torch.zeros(len(classes) ** 2, dtype=torch.long, device=device)
+        for inputs, targets in dataset.val.eval_batches(128, device):
+            cells = targets * len(classes) + model(inputs).argmax(1)
+            counts += torch.bincount(cells, minlength=len(counts))
+        matrix = counts.view(len(classes), -1).cpu().numpy()
+        return {"confusion_matrix.png": confusion_picture(matrix, classes)}
+
+
+def scorer(model: nn.Module) -> nn.Module:
+    """The model without a final softmax, so that it trains bit for bit the same either way."""
+    if type(model) is nn.Sequential and len(model):
+        last = model[-1]
+        head = scorer(last)
+        if isinstance(last, nn.LogSoftmax | nn.Softmax):
+            return nn.Sequential(*list(model)[:-1])
+        if head is not last:
+            return nn.Sequential(*list(model)[:-1], head)
+    return model
+
+
+def top_misses(scores: Tensor, targets: Tensor) -> Tensor:
+    """How many targets are not first, and not in the first five. Examples are on axis -2."""
+    first = scores.argmax(-1) == targets
+    leading = scores.topk(min(5, scores.shape[-1]), sorted=False).indices
+    in_five = first | (leading == targets.unsqueeze(-1)).any(-1)
+    return torch.stack([(~first).sum(-1), (~in_five).sum(-1)], -1)
+
+
+class ClassificationPass(Pass):
+    def __init__(self, model: nn.Module, label_smoothing: float) -> None:
+        self._model, self._label_smoothing = model, label_smoothing
+        self._loss = MeanLoss()
+        self._pending: list[tuple[Tensor, Tensor]] = []
+        self._misses: Tensor | int = 0
+
+    def step(self, batch: Batch) -> Tensor:
+        scores = self._model(batch.inputs).float()
+        loss = F.cross_entropy(scores, batch.targets, label_smoothing=self._label_smoothing)
+        if len(self._pending) * scores.numel() > _PENDING_SCORES:
+            self._misses = self._count_misses()
+        self._pending.append((scores.detach(), batch.targets))
+        return self._loss.add(loss, scores.shape[0])
+
+    def result(self) -> dict[str, float]:
+        self._misses = self._count_misses()
+        err1, err5 = (100 * misses / self._loss.count for misses in self._misses.tolist())
+        return {"loss": self._loss.value(), "err1": err1, "err5": err5}
+
+    def _count_misses(self) -> Tensor:
+        scores, targets = map(torch.cat, zip(*self._pending, strict=True))
+        self._pending = []
+        return top_misses(scores, targets) + self._misses

@@ -1,0 +1,79 @@
+"""Nested dicts and lists, addressed by dotted keys such as `model.layers.4.nop`."""
+
+import copy
+import json
+from typing import Any
+
+from orchestrator.errors import BadInput
+
+Tree = dict[str, Any]
+ABSENT: Any = object()
+
+
+def flatten(value: Any, prefix: str = "", *, lists: bool = True) -> Tree:
+    """The leaves by dotted key. With `lists=False` a list is a leaf."""
+    if isinstance(value, dict) and value:
+        children = list(value.items())
+    elif lists and isinstance(value, list) and any(isinstance(v, dict | list) for v in value):
+        children = list(enumerate(value))
+    else:
+        return {prefix: value} if prefix else {}
+    leaves: Tree = {}
+    for key, child in children:
+        leaves.update(flatten(child, f"{prefix}.{key}" if prefix else str(key), lists=lists))
+    return leaves
+
+
+def merged(base: Any, update: Any) -> Any:
+    """Dicts merge key by key; anything else is replaced."""
+    if not (isinstance(base, dict) and isinstance(update, dict)):
+        return copy.deepcopy(update)
+    return {**base, **{key: merged(base.get(key), value) for key, value in update.items()}}
+
+
+def lookup(tree: Any, key: str) -> Any:
+    """The value at `key`, or ABSENT."""
+    for part in key.split("."):
+        if isinstance(tree, dict) and part in tree:
+            tree = tree[part]
+        elif isinstance(tree, list) and _is_index(part, tree):
+            tree = tree[int(part)]
+        else:
+            return ABSENT
+    return tree
+
+
+def assign(tree: Tree, key: str, value: Any) -> None:
+    """Sets `key` in place, making the dicts on the way. ABSENT deletes it."""
+    *parents, last = key.split(".")
+    node: Any = tree
+    for depth, part in enumerate(parents):
+        slot = _slot(node, part, key, parents[:depth])
+        if isinstance(node, dict) and node.get(slot) is None:
+            node[slot] = {}
+        node = node[slot]
+    slot = _slot(node, last, key, parents)
+    if value is ABSENT:
+        del node[slot]
+    else:
+        node[slot] = merged(lookup(node, last), value)
+
+
+def as_text(value: Any) -> str:
+    """A leaf as it is typed in an override."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _is_index(part: str, items: list[Any]) -> bool:
+    return part.removeprefix("-").isdecimal() and -len(items) <= int(part) < len(items)
+
+
+def _slot(node: Any, part: str, key: str, above: list[str]) -> Any:
+    if isinstance(node, dict):
+        return part
+    parent = ".".join(above)
+    if not isinstance(node, list):
+        raise BadInput(f"{key}: {parent} is the single value {node!r} and has no keys.")
+    if not _is_index(part, node):
+        raise BadInput(f"{key}: {parent} is a list with entries 0 to {len(node) - 1}.")
+    return int(part)

@@ -1,0 +1,1 @@
+"""The wiring of one run: build, restore, train, save, report."""

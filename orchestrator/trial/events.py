@@ -1,0 +1,54 @@
+"""What the driver asks of a worker, and what the worker tells it."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from orchestrator.store.runs import EpochLine, RunFolder
+from orchestrator.trees import Tree
+
+
+@dataclass(frozen=True)
+class Assignment:
+    folder: RunFolder
+    # The folder's copy has had its credentials removed.
+    config: Tree
+
+
+@dataclass(frozen=True)
+class Job:
+    """One Tune trial's work: a run, or several that train as one stacked model."""
+
+    runs: tuple[Assignment, ...]
+    # Pause after this epoch, without ending the runs.
+    until_epoch: int | None = None
+    # The driver sees each epoch before the next one starts, and may ask for a stop.
+    lockstep: bool = False
+
+
+@dataclass(frozen=True)
+class Progress:
+    run: RunFolder
+    epoch: int
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class EpochSaved:
+    run: RunFolder
+    line: EpochLine
+
+
+@dataclass(frozen=True)
+class RunEnded:
+    """The run's folder has an outcome."""
+
+    run: RunFolder
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+Event: TypeAlias = Progress | EpochSaved | RunEnded | Notice

@@ -1,0 +1,172 @@
+"""Trains one run from wherever its folder stands."""
+
+import math
+import time
+import traceback
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+
+import torch
+
+from orchestrator.config import RunConfig
+from orchestrator.data.dataset import Dataset
+from orchestrator.errors import OrchestratorError
+from orchestrator.store.files import replace_file
+from orchestrator.store.folders import Ending
+from orchestrator.store.runs import Outcome, RunFolder
+from orchestrator.training.engine import Engine, Metrics, Step
+from orchestrator.trial.build import build_setup, load_dataset, require_same_data
+from orchestrator.trial.events import Assignment, EpochSaved, Event, Notice, Progress, RunEnded
+from orchestrator.trial.ledger import Ledger
+
+_PROGRESS_SECONDS = 0.25
+# A reused worker keeps the last dataset for its next trial.
+_loaded: dict[str, Dataset] = {}
+
+
+def train_run(run: Assignment, device: torch.device, until_epoch: int | None) -> Iterator[Event]:
+    """Never raises: whatever goes wrong becomes the run's outcome."""
+    try:
+        with run.folder.writing():
+            if run.folder.outcome() is None:
+                yield from _train(
+                    Ledger(run.folder, RunConfig.parse(run.config)), device, until_epoch
+                )
+    except Exception as error:
+        yield from record_failure(run.folder, error)
+    else:
+        if run.folder.outcome():
+            yield RunEnded(run.folder)
+
+
+def _train(ledger: Ledger, device: torch.device, until_epoch: int | None) -> Iterator[Event]:
+    config, dataset = ledger.config, dataset_of(ledger)
+    with closing(config.engine.build(build_setup(config, dataset, device))) as engine:
+        yield from restore(ledger, engine)
+        while (ending := ledger.reason_to_end()) is None:
+            if until_epoch is not None and ledger.epoch >= until_epoch:
+                return
+            trained, seconds = yield from timed(engine.train_epoch(ledger.epoch + 1), ledger)
+            metrics = validated(trained, seconds, engine, dataset)
+            if ending := divergence(metrics, ledger):
+                break
+            line = ledger.save_epoch(metrics, dataset, engine.weights(), engine.training_state())
+            yield EpochSaved(ledger.folder, line)
+        yield from conclude(ledger, engine, dataset, device, ending)
+
+
+def dataset_of(ledger: Ledger) -> Dataset:
+    config, fingerprint = ledger.config, ledger.record.data_fingerprint
+    fitted = ledger.start.manifest.data if ledger.start else None
+    key = repr((config.data.to_tree(), fitted, fingerprint))
+    if key not in _loaded:
+        _loaded.clear()
+        dataset = load_dataset(config, ledger.start)
+        require_same_data(dataset, fingerprint, config)
+        _loaded[key] = dataset
+    return _loaded[key]
+
+
+def restore(ledger: Ledger, engine: Engine) -> Iterator[Event]:
+    checkpoint, went_back = ledger.recover()
+    if went_back:
+        yield Notice(went_back)
+    if checkpoint:
+        engine.restore(checkpoint.weights(), checkpoint.training_state())
+        yield EpochSaved(ledger.folder, ledger.history[-1])
+    elif ledger.start:
+        engine.restore(ledger.start.weights())
+
+
+def timed(
+    steps: Generator[Step, None, Metrics], ledger: Ledger
+) -> Generator[Event, None, tuple[Metrics, float]]:
+    """Runs an epoch, reporting progress now and then. The clock starts at its first `Step`."""
+    began = reported = None
+    while True:
+        try:
+            step = next(steps)
+        except StopIteration as end:
+            return end.value, max(time.perf_counter() - (began or 0), 1e-9)
+        now = time.perf_counter()
+        began = began or now
+        if now - (reported or began) > _PROGRESS_SECONDS:
+            reported = now
+            yield Progress(ledger.folder, ledger.epoch + 1, *step)
+
+
+def validated(trained: Metrics, seconds: float, engine: Engine, dataset: Dataset) -> Metrics:
+    """All of an epoch's metrics, given those of its training."""
+    began = time.perf_counter()
+    validation = _validation(engine, dataset) if math.isfinite(trained["train_loss"]) else {}
+    return {
+        **trained,
+        **validation,
+        "epoch_seconds": seconds + time.perf_counter() - began,
+        "samples_per_second": len(dataset.train) / seconds,
+    }
+
+
+def _validation(engine: Engine, dataset: Dataset) -> Metrics:
+    metrics = {f"val_{name}": value for name, value in engine.evaluate(dataset.val).items()}
+    return {**metrics, "neg_loss": -metrics["val_loss"]}
+
+
+def divergence(metrics: Metrics, ledger: Ledger) -> tuple[Ending, str] | None:
+    for name in ("train_loss", "val_loss"):
+        if not math.isfinite(metrics[name]):
+            return "diverged", f"{name} became {metrics[name]} in epoch {ledger.epoch + 1}"
+    return None
+
+
+def conclude(
+    ledger: Ledger,
+    engine: Engine,
+    dataset: Dataset,
+    device: torch.device,
+    ending: tuple[Ending, str | None],
+    fused_with: int = 0,
+) -> Iterator[Event]:
+    """Tests the best checkpoint, as it is on disk, and ends the run."""
+    metrics: Metrics = {}
+    best = ledger.best_checkpoint()
+    if best and ending[0] != "diverged":
+        engine.restore(best.weights())
+        if ledger.config.eval_only:
+            metrics = _validation(engine, dataset)
+        if dataset.test is not None:
+            metrics |= {f"test_{name}": v for name, v in engine.evaluate(dataset.test).items()}
+        # Drawing takes longer than a small trial does; `eval` draws a trial's pictures.
+        if ledger.record.trial is None:
+            yield from _save_artifacts(ledger, engine, dataset, device)
+    ledger.end(*ending, metrics, fused_with)
+
+
+def _save_artifacts(
+    ledger: Ledger, engine: Engine, dataset: Dataset, device: torch.device
+) -> Iterator[Event]:
+    try:
+        with torch.no_grad():
+            files = ledger.config.task.artifacts(engine.model.eval(), dataset, device)
+    except ImportError as error:
+        yield Notice(f"No pictures were drawn: {error}.")
+        return
+    for name, content in files.items():
+        replace_file(ledger.folder.artifacts / name, content)
+
+
+def record_failure(folder: RunFolder, error: Exception) -> Iterator[Event]:
+    reason, trace = f"{type(error).__name__}: {error}", None
+    if isinstance(error, OrchestratorError):
+        reason = str(error)
+    elif isinstance(error, torch.OutOfMemoryError | MemoryError):
+        reason = f"Out of memory. Lower train.batch_size, or shrink the model. ({reason})"
+    else:
+        trace = "".join(traceback.format_exception(error))
+    with suppress(OSError):
+        Outcome(status="failed", time=time.time(), reason=reason, traceback=trace).write(
+            folder.path
+        )
+        yield RunEnded(folder)
+        return
+    yield Notice(f"Run {folder.id} failed, and not even that could be saved. {reason}")

@@ -1,0 +1,13 @@
+"""What a worker does with a job."""
+
+from collections.abc import Iterator
+
+from orchestrator.training.hardware import claim
+from orchestrator.trial.events import Event, Job
+from orchestrator.trial.run import train_run
+
+
+def work(job: Job, threads: int, gpu: bool) -> Iterator[Event]:
+    device = claim(threads, gpu)
+    for run in job.runs:
+        yield from train_run(run, device, job.until_epoch)

@@ -1,0 +1,83 @@
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from orchestrator.cli.main import main
+from orchestrator.tracking.target import QUIET_MLFLOW
+from tests.support import ROOT, Done, ProcessRunner, Runner
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """No test sees the user's cache, cluster or tracking server."""
+    with mock.patch.dict(os.environ, QUIET_MLFLOW):
+        os.environ["ORCHESTRATOR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+        os.environ["PYTHONPATH"] = str(ROOT)
+        for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "ORCHESTRATOR_COMMAND", "FORCE_COLOR"):
+            os.environ.pop(name, None)
+        yield
+
+
+class InProcessRunner(Runner):
+    def __init__(self, capfd):
+        self._capfd = capfd
+
+    def __call__(self, *words):
+        self._capfd.readouterr()
+        status = main([str(word) for word in words])
+        return Done(status, *self._capfd.readouterr())
+
+
+@pytest.fixture
+def tracked_cli(tmp_path, monkeypatch, capfd):
+    """The command line in this process, in an empty folder. Add launcher=local or `shared_ray`."""
+    monkeypatch.chdir(tmp_path)
+    return InProcessRunner(capfd)
+
+
+@pytest.fixture
+def cli(tracked_cli, monkeypatch):
+    """The same without the MLflow writer, whose start takes longer than most tests do."""
+    tracker = mock.MagicMock()
+    tracker.return_value.__exit__.return_value = False
+    monkeypatch.setattr("orchestrator.api.driver.Tracker", tracker)
+    return tracked_cli
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """The command line as real processes, in an empty folder."""
+    runner = ProcessRunner(tmp_path)
+    yield runner
+    runner.close()
+
+
+@pytest.fixture(scope="module")
+def shared_ray():
+    """One Ray for a module, which `cli` and `tracked_cli` then use."""
+    from orchestrator.scheduling.session import ray_session
+
+    with ray_session(None):
+        yield
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    """The folder of public files that are not part of the project."""
+    folder = os.environ.get("ORCHESTRATOR_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("ORCHESTRATOR_TEST_DATA names no folder of outside test files")
+    return Path(folder)

@@ -1,0 +1,139 @@
+"""Helpers that tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).resolve().parent.parent
+TIMINGS = ("time", "epoch_seconds", "samples_per_second")
+
+
+@dataclass
+class Done:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class Runner:
+    """Runs the command line. `__call__` is the subclass's."""
+
+    def ok(self, *words):
+        """The --json result of a command that must succeed."""
+        done = self(*words, "--json")
+        assert done.status == 0, done.err
+        return done.json
+
+    def refused(self, *words):
+        """The message of a command that must be refused as bad input."""
+        done = self(*words)
+        assert done.status == 2, done
+        assert "Traceback" not in done.err
+        return done.err
+
+
+class ProcessRunner(Runner):
+    """Real processes, with real MLflow and whichever launcher the command names."""
+
+    def __init__(self, folder):
+        self.folder, self._started = folder, []
+
+    def start(self, *words, prefix=(), env=None):
+        log = self.folder / f"process-{len(self._started)}"
+        with log.with_suffix(".out").open("w") as out, log.with_suffix(".err").open("w") as err:
+            process = psutil.Popen(
+                [*prefix, sys.executable, "-m", "orchestrator", *map(str, words)],
+                cwd=self.folder,
+                env=os.environ | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+            )
+        self._started.append((process, log))
+        return process
+
+    def finish(self, process):
+        status = process.wait(500)
+        log = next(log for started, log in self._started if started is process)
+        return Done(status, *(log.with_suffix(end).read_text() for end in (".out", ".err")))
+
+    def __call__(self, *words, **options):
+        return self.finish(self.start(*words, **options))
+
+    def close(self):
+        for process, _ in self._started:
+            if process.poll() is None:
+                for member in [*process.children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+                process.wait()
+
+
+def wait_until(condition, process=None, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert process is None or process.poll() is None, "the process ended first"
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return value
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def saved_epochs(output_dir):
+    """How many epochs all the runs under a folder have recorded."""
+    files = [
+        *output_dir.glob("runs/*/metrics.jsonl"),
+        *output_dir.glob("sweeps/*/trials/*/metrics.jsonl"),
+    ]
+    return sum(path.read_bytes().count(b"\n") for path in files)
+
+
+def history(result, timings=False):
+    lines = map(json.loads, Path(result["dir"], "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in line.items() if timings or k not in TIMINGS} for line in lines]
+
+
+def weights(result, which="last"):
+    return load_file(Path(result["checkpoints"][which], "model.safetensors"))
+
+
+def assert_same_run(first, second):
+    """Bit for bit."""
+    assert history(first) == history(second)
+    for which in ("best", "last"):
+        torch.testing.assert_close(weights(first, which), weights(second, which), rtol=0, atol=0)
+
+
+def mlflow_client(output_dir):
+    from orchestrator.tracking.connection import MlflowClient
+    from orchestrator.tracking.target import Target
+
+    return MlflowClient(Target(Path(output_dir)).uri)
+
+
+def mlflow_runs(client):
+    return client.search_runs(
+        [experiment.experiment_id for experiment in client.search_experiments()]
+    )
+
+
+def logged_steps(client, run_id, metric="neg_loss"):
+    return sorted(point.step for point in client.get_metric_history(run_id, metric))
