@@ -16,6 +16,10 @@ class CorruptCheckpoint(BadInput):
     """A checkpoint is incomplete or does not match its checksums."""
 
 
+class WorkerLost(OrchestratorError):
+    """A process that an engine relies on has died. The run goes on from its last checkpoint."""
+
+
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
     return matches[0] if matches else None

@@ -155,7 +155,7 @@ def _explain_unknown(parent: str, word: str, known: list[str], given: Any) -> st
         return f"{parent}.{name}" if parent else name
 
     sibling = nearest(word, known)
-    misplaced = (k for k in flatten(given, lists=False) if k.endswith(f".{word}"))
+    misplaced = sorted((k for k in flatten(given, lists=False) if k.endswith(f".{word}")), key=len)
     guess = dotted(sibling) if sibling else next((k for k in misplaced if k != dotted(word)), None)
     hint = f" Did you mean {guess}?" if guess else ""
     return (

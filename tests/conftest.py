@@ -81,3 +81,10 @@ def outside_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("ORCHESTRATOR_TEST_DATA names no folder of outside test files")
     return Path(folder)
+
+
+@pytest.fixture
+def without_charts(monkeypatch):
+    """For sweeps whose report is not what is tested, since drawing takes longer than they do."""
+    monkeypatch.setattr("orchestrator.reporting.page.draw_charts", lambda *_: {})
+    monkeypatch.setattr("orchestrator.reporting.page.parameter_importance", lambda *_: {})

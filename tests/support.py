@@ -1,13 +1,17 @@
 """Helpers that tests share."""
 
+import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
+import textwrap
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -137,3 +141,46 @@ def mlflow_runs(client):
 
 def logged_steps(client, run_id, metric="neg_loss"):
     return sorted(point.step for point in client.get_metric_history(run_id, metric))
+
+
+QUICK = ("+exp=digits", "launcher=local", "resources.cpus=1", "data.limit=200", "train.epochs=3")
+# Everything that is random, or has state, at once.
+NOISY = (
+    "+exp=digits",
+    "resources.cpus=1",
+    "model.layers=[{type:conv,nop:4,kw:3},{type:spatialbn},{type:relu},{type:dropout,ratio:0.2},"
+    "{type:maxp,kw:2,dw:2},{type:reshape,dir:'4-2'},{type:fc,nop:auto}]",
+    "data.augment={flip:true,crop:1,cutout:2}",
+    "schedule=one_cycle",
+    "train.clip_norm=2",
+)
+
+
+@contextmanager
+def crash_states(folder, destination, every=1):
+    """Copies `folder` before each step that changes the disk: what a kill there would leave."""
+    states, copying, steps = [], False, itertools.count()
+
+    def copy_first(step):
+        def wrapper(*arguments, **options):
+            nonlocal copying
+            if not copying and folder.exists() and next(steps) % every == 0:
+                copying = True
+                states.append(shutil.copytree(folder, destination / str(len(states))))
+                copying = False
+            return step(*arguments, **options)
+
+        return wrapper
+
+    with ExitStack() as stack:
+        for name in ("fsync", "rename", "replace", "rmdir"):
+            stack.enter_context(mock.patch.object(os, name, copy_first(getattr(os, name))))
+        yield states
+
+
+def write_experiment(folder, name, text):
+    """Returns the words that select it."""
+    path = folder / "configs" / "exp" / f"{name}.yaml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text))
+    return "--config-dir", folder / "configs", f"+exp={name}"

@@ -21,7 +21,7 @@ from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Status
 from orchestrator.store.lookup import Stored
 from orchestrator.store.runs import EpochLine, RunFolder
-from orchestrator.store.sweeps import SweepFolder
+from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.trees import Tree
 
 
@@ -108,6 +108,7 @@ class SweepResult:
     verdict: str
     # How the winner was trained, under population-based training.
     lineage: list[Stage]
+    fusion: Fusion
     created: float
 
     @classmethod
@@ -132,6 +133,7 @@ class SweepResult:
             best=RunResult.of(best) if best else None,
             verdict=verdict(standings, objective, can_confirm=not evolved),
             lineage=lineage(best, trials) if best and evolved else [],
+            fusion=record.fusion,
             created=record.created,
         )
 
@@ -158,6 +160,7 @@ class SweepResult:
                 for standing in self.standings
             ],
             "lineage": [asdict(stage) for stage in self.lineage],
+            "fusion": self.fusion.model_dump(),
             "trials": [trial.to_json() for trial in self.trials],
         }
 

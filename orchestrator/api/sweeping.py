@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from orchestrator.api.driver import Listener, Started, drive, silent, tracked
@@ -13,16 +14,19 @@ from orchestrator.compose.composer import to_yaml
 from orchestrator.config import RunConfig
 from orchestrator.scheduling.launcher import Launcher
 from orchestrator.scheduling.resources import Grant, choose_grant
-from orchestrator.search.space import MAX_GRID_POINTS, Space
+from orchestrator.search.space import Space
 from orchestrator.store.folders import new_id
 from orchestrator.store.lookup import Store
 from orchestrator.store.sweeps import SweepFolder, SweepOutcome, SweepRecord
+from orchestrator.sweeping.fusion import decide_fusion
 from orchestrator.sweeping.plan import SweepPlan
 from orchestrator.sweeping.points import PointChecker
 from orchestrator.sweeping.roster import Roster
 from orchestrator.tracking.provenance import gather_provenance
 from orchestrator.tracking.target import Target
 from orchestrator.trial.events import Notice
+
+_MANY_POINTS = 4096
 
 
 def sweep(request: Request, listener: Listener = silent) -> SweepResult:
@@ -43,6 +47,7 @@ def sweep(request: Request, listener: Listener = silent) -> SweepResult:
             threads=grant.threads,
             space=[dimension.to_tree() for dimension in space.dimensions],
             template=space.template.to_tree(),
+            fusion=decide_fusion(design.candidates, _planned_points(config, space), grant),
         )
         files["space.yaml"] = to_yaml({d.key: d.describe() for d in space.dimensions})
         starts = {
@@ -59,10 +64,14 @@ def sweep(request: Request, listener: Listener = silent) -> SweepResult:
 def sweep_grant(
     config: RunConfig, space: Space, launcher: Launcher, earlier_threads: int | None = None
 ) -> Grant:
-    points = config.sweep.trials or MAX_GRID_POINTS
-    if space.finite:
-        points = sum(1 for _ in zip(range(min(points, 4096)), space.points(), strict=False))
-    return choose_grant(config, launcher.machines(), points * config.sweep.seeds, earlier_threads)
+    jobs = _planned_points(config, space) * config.sweep.seeds
+    return choose_grant(config, launcher.machines(), jobs, earlier_threads)
+
+
+def _planned_points(config: RunConfig, space: Space) -> int:
+    """Counted only as far as it matters for sharing out the machines."""
+    most = min(config.sweep.trials or _MANY_POINTS, _MANY_POINTS)
+    return sum(1 for _ in islice(space.points(), most)) if space.finite else most
 
 
 def sweep_to_end(

@@ -53,6 +53,8 @@ class Display(ExitStack):
             what = f"Sweep {started.folder.id}: {config.name}, {settings.search} search{scheduler}"
             where = f"{grant.slots} at a time, each on {where}"
         self._call.say(f"{what}; {where}, in {launcher}", "bold")
+        if started.roster and (fusion := started.roster.folder.record().fusion).width > 1:
+            self._call.say(f"Fusion: {fusion.reason}")
 
 
 class _RunView:

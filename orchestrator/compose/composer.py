@@ -5,10 +5,12 @@ a typo meets the schema and its suggestions, and a sweep composes its files only
 """
 
 import copy
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from hydra.core.object_type import ObjectType
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
@@ -154,5 +156,18 @@ def resolve(tree: Tree, only: Sequence[str] | None = None) -> Tree:
         raise BadInput(f"{key}: {str(error).splitlines()[0]}") from None
 
 
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    """Ten times as fast as OmegaConf's, which counts where each trial gets a config.yaml."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+# OmegaConf reads 1e3 as a number, so as text it needs quotes.
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d_.]+[eE][-+]?\d+$"), list("-+0123456789.")
+)
+
+
 def to_yaml(tree: Tree) -> str:
-    return OmegaConf.to_yaml(tree)
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

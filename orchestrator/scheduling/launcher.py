@@ -36,6 +36,8 @@ class Launcher(ExitStack):
 
     def run(self, dispatcher: Dispatcher, grant: Grant) -> None:
         if not self._uses_ray:
+            if grant.actors:
+                self._connect()
             while job := dispatcher.take():
                 for event in work(job, grant.threads, grant.gpus > 0):
                     dispatcher.report(event)

@@ -29,6 +29,8 @@ class Grant:
     gpus: float
     # How many trials run at once.
     slots: int
+    # The CPUs of each of the engine's actors. If there are any, the trial itself takes none.
+    actors: tuple[float, ...] = ()
 
     @property
     def threads(self) -> int:
@@ -51,6 +53,9 @@ def choose_grant(
     asked = config.resources
     if asked.workers > 1:
         raise BadInput(f"resources.workers: a model trains on one worker, not {asked.workers}.")
+    jobs = 1 if config.launcher == "local" else min(jobs, config.sweep.max_concurrent or jobs)
+    if actors := tuple(config.engine.actors()):
+        return _grant_for_actors(actors, machines, jobs)
     gpus = float(any(m.gpus >= 1 for m in machines)) if asked.gpus is None else asked.gpus
     fitting = [m for m in machines if m.gpus >= gpus and m.cpus >= (asked.cpus or 1)]
     if not fitting:
@@ -59,10 +64,30 @@ def choose_grant(
             f"resources.{key}: a trial asks for {Machine(asked.cpus or 1, gpus)}, but there is "
             f"only {'; '.join(dict.fromkeys(map(str, machines)))}. Ask for less."
         )
-    jobs = 1 if config.launcher == "local" else min(jobs, config.sweep.max_concurrent or jobs)
     if gpus:
         jobs = min(jobs, sum(int(machine.gpus / gpus + 1e-9) for machine in fitting))
     largest = max(machine.cpus for machine in fitting)
     share = max(sum(machine.cpus for machine in fitting) // jobs, 1)
     cpus = asked.cpus or min(earlier_threads or min(share, _MOST_AUTO_CPUS), largest)
     return Grant(cpus, gpus, min(jobs, sum(int(m.cpus / cpus + 1e-9) for m in fitting)))
+
+
+def _grant_for_actors(actors: tuple[float, ...], machines: list[Machine], jobs: int) -> Grant:
+    free, slots = [machine.cpus for machine in machines], 0
+    while slots < jobs and _place(actors, free):
+        slots += 1
+    if not slots:
+        raise BadInput(
+            f"engine: its {len(actors)} processes need {sum(actors):g} CPU(s) together, but there "
+            f"is only {'; '.join(map(str, machines))}. Lower engine.workers."
+        )
+    return Grant(0, 0, slots, actors)
+
+
+def _place(actors: tuple[float, ...], free: list[float]) -> bool:
+    for cpus in sorted(actors, reverse=True):
+        roomiest = free.index(max(free))
+        if free[roomiest] + 1e-9 < cpus:
+            return False
+        free[roomiest] -= cpus
+    return True

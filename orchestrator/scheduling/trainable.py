@@ -29,9 +29,9 @@ class JobTrainable(tune.Trainable):
         deadline, done = time.monotonic() + _REPORT_SECONDS, True
         for event in self._events:
             events.append(event)
-            awaits_verdict = self._job.lockstep and isinstance(event, EpochSaved)
+            epoch_over = isinstance(event, EpochSaved) and not event.more_follow
             late = isinstance(event, Progress | EpochSaved) and time.monotonic() > deadline
-            if awaits_verdict or late:
+            if (epoch_over and self._job.lockstep) or late:
                 done = False
                 break
         # As bytes, which Tune neither flattens nor copies piece by piece.

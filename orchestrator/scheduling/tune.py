@@ -89,6 +89,11 @@ class _Relay(tune.Callback):
         return {}
 
 
+def _bundles(grant: Grant) -> tune.PlacementGroupFactory:
+    own = {name: amount for name, amount in (("CPU", grant.cpus), ("GPU", grant.gpus)) if amount}
+    return tune.PlacementGroupFactory([own, *({"CPU": cpus} for cpus in grant.actors if cpus)])
+
+
 def run_on_tune(dispatcher: Dispatcher, grant: Grant) -> None:
     jobs: dict[str, Job] = {}
     settings = _LEAN_TUNE | {"TUNE_MAX_PENDING_TRIALS_PG": str(grant.slots)}
@@ -104,7 +109,7 @@ def run_on_tune(dispatcher: Dispatcher, grant: Grant) -> None:
             name="orchestrator",
             search_alg=_JobSource(dispatcher, grant, jobs),
             num_samples=-1,
-            resources_per_trial={"cpu": grant.cpus, "gpu": grant.gpus},
+            resources_per_trial=_bundles(grant),
             reuse_actors=True,
             callbacks=[_Relay(dispatcher, jobs)],
             storage_path=scratch,

@@ -33,6 +33,8 @@ class TrialInfo(Part):
     point: int
     params: dict[str, Any]
     confirms: bool = False
+    # It trains in a stacked model with others.
+    fused: bool = False
     adoptions: list[Adoption] = []
 
 
@@ -48,7 +50,6 @@ class Outcome(FolderOutcome):
     metrics: dict[str, float | None] = {}
     reason: str | None = None
     traceback: str | None = None
-    fused_with: int = 0
 
 
 class StopRequest(Record):

@@ -7,7 +7,16 @@ from typing import Any, Self
 
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
+from orchestrator.store.records import Part
 from orchestrator.store.runs import RunFolder, RunRecord
+
+
+class Fusion(Part):
+    """What `sweep.fuse` decided when the sweep began."""
+
+    # The most trials in one stacked model; 1 is no fusion.
+    width: int = 1
+    reason: str = ""
 
 
 class SweepRecord(FolderRecord):
@@ -16,6 +25,7 @@ class SweepRecord(FolderRecord):
     # Everything needed to propose more trials, so that a resume reads none of the user's YAML.
     space: list[dict[str, Any]]
     template: dict[str, Any]
+    fusion: Fusion = Fusion()
     # Wall time so far, across resumes.
     seconds: float = 0.0
 

@@ -8,6 +8,7 @@ from orchestrator.scheduling.dispatch import Plan
 from orchestrator.search.standings import Trial
 from orchestrator.store.folders import Folder
 from orchestrator.store.runs import EpochLine, StopRequest
+from orchestrator.sweeping.fusion import frame
 from orchestrator.sweeping.pbt import evolve
 from orchestrator.sweeping.retention import Retention
 from orchestrator.sweeping.roster import Roster
@@ -17,6 +18,7 @@ OUT_OF_TIME = "the sweep's time ran out (sweep.max_minutes)"
 TARGET_REACHED = "the sweep reached its target (sweep.target)"
 _PRUNED = "pruned by ASHA"
 _CLOCK_SAVE_SECONDS = 5
+_MOST_SET_ASIDE = 256
 
 
 class SweepPlan(Plan):
@@ -50,9 +52,10 @@ class SweepPlan(Plan):
                 self._enqueue(self._roster.add_confirmations())
         if not self._queue:
             return None
-        trial = self._queue.popleft()
-        runs = (Assignment(trial.folder, trial.record.config),)
-        return Job(runs, self._pause_at, lockstep=self._asha is not None)
+        first = self._queue.popleft()
+        members = self._stack_around(first) if first.info.fused else [first]
+        runs = tuple(Assignment(trial.folder, trial.record.config) for trial in members)
+        return Job(runs, self._pause_at, lockstep=self._asha is not None, fused=first.info.fused)
 
     def observe(self, event: Event) -> None:
         if isinstance(event, EpochSaved):
@@ -72,6 +75,21 @@ class SweepPlan(Plan):
 
     def _live(self) -> list[Trial]:
         return [trial for trial in self._roster.trials.values() if trial.outcome is None]
+
+    def _stack_around(self, first: Trial) -> list[Trial]:
+        """Takes from the queue the trials that can train as one model with `first`."""
+        members, others, shared = [first], list[Trial](), frame(first.record.config)
+        # TPE should know all it can before each point, so only a point's own seeds share a stack.
+        looks_ahead = self._settings.search != "tpe"
+        while len(members) < self._record.fusion.width and len(others) < _MOST_SET_ASIDE:
+            if self._queue:
+                trial = self._queue.popleft()
+                alike = trial.info.fused and frame(trial.record.config) == shared
+                (members if alike else others).append(trial)
+            elif not (looks_ahead and self._propose()):
+                break
+        self._queue.extendleft(reversed(others))
+        return members
 
     def _propose(self) -> bool:
         added = [] if self.ended_by else self._roster.add_point()

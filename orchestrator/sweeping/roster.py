@@ -12,8 +12,8 @@ from orchestrator.search.standings import Standing, Trial, rank
 from orchestrator.store.folders import new_id
 from orchestrator.store.runs import Outcome, RunFolder, RunRecord, TrialInfo
 from orchestrator.store.sweeps import SweepFolder
+from orchestrator.sweeping.fusion import obstacle
 from orchestrator.sweeping.points import PointChecker, identity
-from orchestrator.trees import Tree
 
 
 class Roster:
@@ -88,13 +88,14 @@ class Roster:
         return [self._add(point, params, first + n, confirms) for n in range(existing, count)]
 
     def _add(self, point: int, params: Point, seed_offset: int, confirms: bool) -> Trial:
-        config: Tree = self.config.to_tree()
-        fingerprint, start, outcome = None, None, None
+        fingerprint, start, outcome, fused = None, None, None, False
         try:
             candidate = self.checker.check(params)
             fingerprint, start = candidate.dataset.fingerprint, candidate.start
             config = candidate.config.to_tree()
+            fused = self._record.fusion.width > 1 and not confirms and not obstacle(candidate)
         except BadInput as error:
+            config = self.config.to_tree()
             outcome = Outcome(status="failed", time=time.time(), reason=str(error))
         config["seed"] += seed_offset
         repeated = confirms or self.config.sweep.seeds > 1
@@ -104,6 +105,7 @@ class Roster:
             point=point,
             params=params,
             confirms=confirms,
+            fused=fused,
         )
         record = RunRecord(
             id=new_id(),

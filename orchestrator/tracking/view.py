@@ -60,6 +60,7 @@ def _run_view(folder: RunFolder) -> View:
             "orchestrator.sweep": record.trial.sweep,
             "orchestrator.trial": record.trial.number,
         }
+        tags["orchestrator.fused"] = record.trial.fused
         if record.trial.adoptions:
             adoptions = [adoption.model_dump() for adoption in record.trial.adoptions]
             tags["orchestrator.adoptions"] = adoptions
@@ -70,10 +71,7 @@ def _run_view(folder: RunFolder) -> View:
     ]
     summary = []
     if outcome:
-        tags |= {
-            "orchestrator.reason": outcome.reason,
-            "orchestrator.fused_with": outcome.fused_with,
-        }
+        tags["orchestrator.reason"] = outcome.reason
         final = dict(outcome.metrics)
         if run.best_epoch and not run.broken:
             # MLflow's table shows a metric's last value, but a run is judged by its best.
@@ -91,7 +89,7 @@ def _sweep_view(folder: SweepFolder) -> View:
     }
     params = flatten({"sweep": settings, "objective": record.config["objective"]})
     params |= {f"space.{dimension.key}": dimension.describe() for dimension in dimensions}
-    tags, summary = _common_tags(record), []
+    tags, summary = _common_tags(record) | {"orchestrator.fusion": record.fusion.reason}, []
     if outcome:
         tags |= {"orchestrator.best": outcome.best, "mlflow.note.content": outcome.verdict}
         tags |= {f"best.{key}": value for key, value in outcome.best_params.items()}

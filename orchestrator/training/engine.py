@@ -10,6 +10,7 @@ from pydantic import PlainValidator, SerializeAsAny
 from torch import Tensor, nn
 
 from orchestrator.data.dataset import Dataset, Split
+from orchestrator.nets.network import Network
 from orchestrator.schema import Config, Count, Kinds, Positive
 from orchestrator.training.optim import OptimConfig
 from orchestrator.training.schedule import Schedule
@@ -84,6 +85,13 @@ class EngineConfig(Config):
 
     @abstractmethod
     def build(self, setup: Setup) -> Engine: ...
+
+    def actors(self) -> list[float]:
+        """The CPUs of each Ray actor that the engine starts. They are reserved with the trial."""
+        return []
+
+    def check(self, network: Network, dataset: Dataset, task: Task) -> None:
+        """Refuses, before anything starts, what the engine cannot train."""
 
 
 ENGINES: Kinds[EngineConfig] = Kinds("engine", "name", __package__)

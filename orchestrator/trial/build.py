@@ -62,7 +62,8 @@ def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> 
     if start:
         require_fit(network.module, start)
     if not config.eval_only:
-        if not network.parameters:
+        config.engine.check(network, dataset, config.task)
+        if not network.parameters and not _growing(network.module):
             raise BadInput("model.layers: no layer has weights, so there is nothing to train.")
         if min(config.train.batch_size, len(dataset.train)) == 1:
             _refuse_batch_norm_of_one(network)
@@ -78,6 +79,13 @@ def _refuse_batch_norm_of_one(network: Network) -> None:
             )
 
 
+def _growing(model: nn.Module) -> tuple[str, ...]:
+    """The state-dict prefixes of modules, such as sparse tables, whose size is not fixed."""
+    return tuple(
+        f"{name}." for name, part in model.named_modules() if getattr(part, "grows", False)
+    )
+
+
 def require_fit(model: nn.Module, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     """The checkpoint's weights, if they are exactly the model's."""
     weights = checkpoint.weights()
@@ -87,6 +95,7 @@ def require_fit(model: nn.Module, checkpoint: Checkpoint) -> dict[str, torch.Ten
         f"  {name}: {saved.get(name, 'absent')} saved, {needed.get(name, 'absent')} here"
         for name in saved | needed
         if saved.get(name) != needed.get(name)
+        and not (name in saved and name in needed and name.startswith(_growing(model)))
     ]
     if differences:
         raise BadInput(

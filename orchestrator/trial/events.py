@@ -23,6 +23,7 @@ class Job:
     until_epoch: int | None = None
     # The driver sees each epoch before the next one starts, and may ask for a stop.
     lockstep: bool = False
+    fused: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Progress:
 class EpochSaved:
     run: RunFolder
     line: EpochLine
+    # Other members of a stacked model are about to report the same epoch.
+    more_follow: bool = False
 
 
 @dataclass(frozen=True)

@@ -110,13 +110,10 @@ class Ledger:
             Checkpoint.open(self.folder.epoch_path(self.best_epoch)) if self.epoch else self.start
         )
 
-    def end(
-        self, status: Ending, reason: str | None, metrics: Metrics, fused_with: int = 0
-    ) -> None:
+    def end(self, status: Ending, reason: str | None, metrics: Metrics) -> None:
         Outcome(
             status=status,
             time=time.time(),
             reason=reason,
             metrics=finite_or_none(metrics),
-            fused_with=fused_with,
         ).write(self.folder.path)

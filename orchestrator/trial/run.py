@@ -5,12 +5,14 @@ import time
 import traceback
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
+from typing import TypeVar
 
 import torch
 
 from orchestrator.config import RunConfig
 from orchestrator.data.dataset import Dataset
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import OrchestratorError, WorkerLost
+from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Ending
 from orchestrator.store.runs import Outcome, RunFolder
@@ -18,6 +20,8 @@ from orchestrator.training.engine import Engine, Metrics, Step
 from orchestrator.trial.build import build_setup, load_dataset, require_same_data
 from orchestrator.trial.events import Assignment, EpochSaved, Event, Notice, Progress, RunEnded
 from orchestrator.trial.ledger import Ledger
+
+ResultT = TypeVar("ResultT")
 
 _PROGRESS_SECONDS = 0.25
 # A reused worker keeps the last dataset for its next trial.
@@ -29,9 +33,7 @@ def train_run(run: Assignment, device: torch.device, until_epoch: int | None) ->
     try:
         with run.folder.writing():
             if run.folder.outcome() is None:
-                yield from _train(
-                    Ledger(run.folder, RunConfig.parse(run.config)), device, until_epoch
-                )
+                yield from _train_with_restarts(run, device, until_epoch)
     except Exception as error:
         yield from record_failure(run.folder, error)
     else:
@@ -39,10 +41,27 @@ def train_run(run: Assignment, device: torch.device, until_epoch: int | None) ->
             yield RunEnded(run.folder)
 
 
+def _train_with_restarts(
+    run: Assignment, device: torch.device, until_epoch: int | None
+) -> Iterator[Event]:
+    config = RunConfig.parse(run.config)
+    for restarts_left in range(config.cluster.max_restarts, -1, -1):
+        try:
+            yield from _train(Ledger(run.folder, config), device, until_epoch)
+            return
+        except WorkerLost as error:
+            if not restarts_left:
+                raise
+            yield Notice(f"{error} Run {run.folder.id} goes on from its last checkpoint.")
+
+
 def _train(ledger: Ledger, device: torch.device, until_epoch: int | None) -> Iterator[Event]:
     config, dataset = ledger.config, dataset_of(ledger)
     with closing(config.engine.build(build_setup(config, dataset, device))) as engine:
-        yield from restore(ledger, engine)
+        if checkpoint := (yield from recovered(ledger)):
+            engine.restore(checkpoint.weights(), checkpoint.training_state())
+        elif ledger.start:
+            engine.restore(ledger.start.weights())
         while (ending := ledger.reason_to_end()) is None:
             if until_epoch is not None and ledger.epoch >= until_epoch:
                 return
@@ -67,20 +86,19 @@ def dataset_of(ledger: Ledger) -> Dataset:
     return _loaded[key]
 
 
-def restore(ledger: Ledger, engine: Engine) -> Iterator[Event]:
+def recovered(ledger: Ledger) -> Generator[Event, None, Checkpoint | None]:
     checkpoint, went_back = ledger.recover()
     if went_back:
         yield Notice(went_back)
     if checkpoint:
-        engine.restore(checkpoint.weights(), checkpoint.training_state())
+        # A crash may have come between saving this epoch and reporting it.
         yield EpochSaved(ledger.folder, ledger.history[-1])
-    elif ledger.start:
-        engine.restore(ledger.start.weights())
+    return checkpoint
 
 
 def timed(
-    steps: Generator[Step, None, Metrics], ledger: Ledger
-) -> Generator[Event, None, tuple[Metrics, float]]:
+    steps: Generator[Step, None, ResultT], ledger: Ledger
+) -> Generator[Event, None, tuple[ResultT, float]]:
     """Runs an epoch, reporting progress now and then. The clock starts at its first `Step`."""
     began = reported = None
     while True:
@@ -125,7 +143,6 @@ def conclude(
     dataset: Dataset,
     device: torch.device,
     ending: tuple[Ending, str | None],
-    fused_with: int = 0,
 ) -> Iterator[Event]:
     """Tests the best checkpoint, as it is on disk, and ends the run."""
     metrics: Metrics = {}
@@ -139,7 +156,7 @@ def conclude(
         # Drawing takes longer than a small trial does; `eval` draws a trial's pictures.
         if ledger.record.trial is None:
             yield from _save_artifacts(ledger, engine, dataset, device)
-    ledger.end(*ending, metrics, fused_with)
+    ledger.end(*ending, metrics)
 
 
 def _save_artifacts(

@@ -4,10 +4,13 @@ from collections.abc import Iterator
 
 from orchestrator.training.hardware import claim
 from orchestrator.trial.events import Event, Job
+from orchestrator.trial.fused import train_fused
 from orchestrator.trial.run import train_run
 
 
 def work(job: Job, threads: int, gpu: bool) -> Iterator[Event]:
     device = claim(threads, gpu)
+    if job.fused and (yield from train_fused(job, device)):
+        return
     for run in job.runs:
         yield from train_run(run, device, job.until_epoch)
