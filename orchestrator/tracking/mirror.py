@@ -139,7 +139,7 @@ class Mirror:
         }
         wanted = view.tags | changed | {"orchestrator.status": status}
         tags = {key: value for key, value in wanted.items() if shown.tags.get(key) != value}
-        batches = _whole_epochs([point for point in view.epochs if point.step > shown.last_epoch])
+        batches = _whole_epochs([point for point in view.epochs if point.epoch > shown.last_epoch])
         # A summary point carries the outcome's time, and MLflow drops an exact repeat.
         batches[-1] += view.summary
         for number, points in enumerate(batches):
@@ -154,7 +154,7 @@ class Mirror:
                 )
         shown.params |= params
         shown.tags |= tags
-        shown.last_epoch = max([shown.last_epoch, *(point.step for point in view.epochs[-1:])])
+        shown.last_epoch = max([shown.last_epoch, *(point.epoch for point in view.epochs[-1:])])
 
     def _upload(self, shown: _Shown, folder: Stored) -> None:
         for path in folder.artifacts.glob("[!.]*"):
@@ -166,7 +166,7 @@ class Mirror:
 def _whole_epochs(points: list[Point]) -> list[list[Point]]:
     """Batches that never split an epoch, with `train_loss` last, as it marks the epoch logged."""
     batches: list[list[Point]] = [[]]
-    for _, epoch in itertools.groupby(points, key=lambda point: point.step):
+    for _, epoch in itertools.groupby(points, key=lambda point: point.epoch):
         if len(batches[-1]) > _POINTS_PER_CALL:
             batches.append([])
         batches[-1] += sorted(epoch, key=lambda point: point.name == "train_loss")

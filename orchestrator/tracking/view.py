@@ -22,6 +22,8 @@ class Point(NamedTuple):
     value: float
     step: int
     time: float
+    # The epoch that it came with, which for a per-epoch metric is its step.
+    epoch: int
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ def _common_tags(record: FolderRecord) -> dict[str, Any]:
 
 def _points(metrics: dict[str, Any], step: int, time: float) -> list[Point]:
     return [
-        Point(_key(name), float("nan") if value is None else value, step, time)
+        Point(_key(name), float("nan") if value is None else value, step, time, epoch=step)
         for name, value in metrics.items()
     ]
 

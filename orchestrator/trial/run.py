@@ -1,5 +1,6 @@
 """Trains one run from wherever its folder stands."""
 
+import errno
 import math
 import time
 import traceback
@@ -178,6 +179,8 @@ def record_failure(folder: RunFolder, error: Exception) -> Iterator[Event]:
         reason = str(error)
     elif isinstance(error, torch.OutOfMemoryError | MemoryError):
         reason = f"Out of memory. Lower train.batch_size, or shrink the model. ({reason})"
+    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        reason = f"{error.strerror}. The last checkpoint is whole: free some space, then resume."
     else:
         trace = "".join(traceback.format_exception(error))
     with suppress(OSError):
