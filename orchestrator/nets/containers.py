@@ -109,5 +109,5 @@ def _projection(source: Dims, target: Dims, site: Site) -> nn.Module:
 
 def _stride(side: int, wanted: int) -> int | None:
     """The stride at which a 1x1 convolution leaves `wanted` positions."""
-    candidates = (round(side / wanted), -(-side // wanted))
-    return next((s for s in candidates if s and (side - 1) // s + 1 == wanted), None)
+    stride = -(-side // wanted)
+    return stride if (side - 1) // stride + 1 == wanted else None

@@ -55,6 +55,8 @@ class Reshape(Layer):
     def _one_form(self) -> Self:
         if [self.dir in ("4-2", "3-2"), bool(self.wo), bool(self.shape)].count(True) != 1:
             raise ValueError("reshape takes exactly one of dir: 4-2, dir: 3-2, wo or shape.")
+        if self.ho and not self.wo:
+            raise ValueError("ho is the height of an image, and needs its width, wo.")
         return self
 
     def build(self, shape: Shape, site: Site) -> Built:

@@ -114,9 +114,10 @@ class Deconv(Convolution):
         overlap = [max(k - d, 0) for k, d in zip(self.span, self.stride, strict=True)]
         pad = self.padding(((overlap[0] + 1) // 2, (overlap[1] + 1) // 2))
         extra, sides = [], []
-        for axis, (given, padded) in enumerate([(self.adjh, self.ph), (self.adjw, self.pw)]):
+        adjh = self.adjw if self.adjh is None else self.adjh
+        for axis, (given, padded) in enumerate([(adjh, self.ph), (self.adjw, self.pw)]):
             stride = self.stride[axis]
-            default = overlap[axis] % 2 if padded is None and stride > 1 else 0
+            default = (2 * pad[axis] - self.span[axis]) % stride if padded is None else 0
             extra.append(default if given is None else given)
             if extra[axis] >= max(stride, self.dilation):
                 site.fail(f"must be smaller than the stride ({stride}).", ("adjh", "adjw")[axis])
@@ -185,4 +186,6 @@ class Upsample(ImageLayer):
             site.fail(f"needs a square image, but {describe(dims)} came in.")
         if self.wo % width:
             site.fail(f"{self.wo} is not a whole multiple of the side of {describe(dims)}.", "wo")
-        return nn.Upsample(scale_factor=self.wo // width), (channels, self.wo, self.wo)
+        # Plain "nearest" rounds to the wrong pixel for some factors, such as 41.
+        module = nn.Upsample(scale_factor=self.wo // width, mode="nearest-exact")
+        return module, (channels, self.wo, self.wo)

@@ -17,6 +17,8 @@ class Norm(Layer):
 @LAYERS.register("bn", "spatialbn")
 class BatchNorm(Norm):
     momentum: float = Field(default=0.1, ge=0, le=1)
+    wi: Count | None = None
+    hi: Count | None = None
 
     def build(self, shape: Shape, site: Site) -> Built:
         spatial = self.type == "spatialbn"
@@ -26,8 +28,8 @@ class BatchNorm(Norm):
                 "spatialbn takes N,C,H,W.",
                 "type",
             )
-        channels = site.tensor(shape, "C,H,W" if spatial else "F")[0]
-        site.agree(shape, nip=(self.nip, channels))
+        channels, height, width, *_ = *site.tensor(shape, "C,H,W" if spatial else "F"), 1, 1
+        site.agree(shape, nip=(self.nip, channels), hi=(self.hi, height), wi=(self.wi, width))
         kind = nn.BatchNorm2d if spatial else nn.BatchNorm1d
         return kind(channels, self.eps, self.momentum, self.affine), shape
 
