@@ -178,14 +178,18 @@ class GlobalPool(ImageLayer):
 
 @LAYERS.register("usample")
 class Upsample(ImageLayer):
-    wo: Count
+    wo: Count | None = None
+    factor: Count | None = None
 
     def build(self, shape: Shape, site: Site) -> Built:
         channels, height, width = dims = self.image(shape, site)
-        if height != width:
-            site.fail(f"needs a square image, but {describe(dims)} came in.")
-        if self.wo % width:
+        if (self.wo is None) == (self.factor is None):
+            site.fail("usample takes either wo, the output's side, or factor.")
+        if self.wo and height != width:
+            site.fail(f"needs a square image, but {describe(dims)} came in. Use factor.", "wo")
+        if self.wo and self.wo % width:
             site.fail(f"{self.wo} is not a whole multiple of the side of {describe(dims)}.", "wo")
+        factor = self.factor or (self.wo or width) // width
         # Plain "nearest" rounds to the wrong pixel for some factors, such as 41.
-        module = nn.Upsample(scale_factor=self.wo // width, mode="nearest-exact")
-        return module, (channels, self.wo, self.wo)
+        module = nn.Upsample(scale_factor=factor, mode="nearest-exact")
+        return module, (channels, height * factor, width * factor)
