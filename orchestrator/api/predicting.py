@@ -1,14 +1,18 @@
 """`predict`: a stored model on new inputs."""
 
 import io
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from orchestrator.data.image_files import images_under
+from orchestrator.data.preprocessing import Inputs
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import describe
 from orchestrator.reporting.spreadsheet import to_csv
@@ -20,37 +24,76 @@ from orchestrator.trial.build import data_info, load_network
 _BATCH_SIZE = 256
 
 
+class Predictor:
+    """A checkpoint's model and preprocessing, loaded once.
+
+    Inputs are a path, an array, a tensor or a data frame; a list of paths; or, for a network with
+    several inputs, a list with an array for each.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.network, self.info = load_network(checkpoint), data_info(checkpoint)
+        self._task = checkpoint.manifest.config.get("task", {}).get("name", "classification")
+        if isinstance(shape := self.network.output_shape, list):
+            raise BadInput(
+                f"The model gives a list of outputs, {describe(shape)}, and predict takes one."
+            )
+
+    def outputs(self, inputs: Any) -> NDArray[Any]:
+        """The network's output, with a row for each example."""
+        return self._apply(self.network.module, self._read(inputs)).contiguous().numpy()
+
+    def rows(self, inputs: Any, top_k: int = 5) -> list[dict[str, object]]:
+        """For each example, the likeliest labels and their probabilities."""
+        if len(self.network.output_shape) != 1 or self._task != "classification":
+            raise BadInput("--output: this model gives no class scores. Use a .npy file.")
+        examples = self._read(inputs)
+        scores = self._apply(scorer(self.network.module), examples)
+        return _top_labels(scores, examples.names, self.info.classes, top_k)
+
+    def _read(self, inputs: Any) -> Inputs:
+        preprocessing, shape = self.info.preprocessing, self.info.shape
+        several = isinstance(inputs, list | tuple)
+        given = list(inputs) if several else [inputs]
+        if not given:
+            raise BadInput("There are no inputs to predict from.")
+        if all(isinstance(item, str | os.PathLike) for item in given):
+            files = _expanded([Path(item).expanduser() for item in given])
+            return preprocessing.read(files, shape, _BATCH_SIZE)
+        values = given if isinstance(shape, list) else [inputs]
+        return preprocessing.take(values, shape, _BATCH_SIZE)
+
+    def _apply(self, model: nn.Module, examples: Inputs) -> Tensor:
+        with torch.no_grad():
+            return torch.cat([model(batch) for batch in examples.batches])
+
+
+def predict_outputs(checkpoint: Checkpoint, inputs: Any) -> NDArray[Any]:
+    """See `Predictor`, which is the better choice for more than one call."""
+    return Predictor(checkpoint).outputs(inputs)
+
+
 def predict_to_file(
     checkpoint: Checkpoint, inputs: Sequence[Path], output: Path, top_k: int
 ) -> int:
     """Writes the network's output (.npy) or its top labels (.csv). Returns how many examples."""
-    wants_labels = output.suffix.lower() == ".csv"
-    if not wants_labels and output.suffix.lower() != ".npy":
+    if output.suffix.lower() not in (".csv", ".npy") or output.is_dir():
         raise BadInput(f"--output: {output} should end in .npy (outputs) or .csv (top labels).")
     if output.resolve() in [path.resolve() for path in inputs]:
         raise BadInput(f"--output: {output} is also an input. Choose another name.")
-    network, info = load_network(checkpoint), data_info(checkpoint)
-    shape = network.output_shape
-    if isinstance(shape, list):
-        raise BadInput(
-            f"The model gives a list of outputs, {describe(shape)}, and a file takes one."
-        )
-    task = checkpoint.manifest.config.get("task", {}).get("name", "classification")
-    if wants_labels and (len(shape) != 1 or task != "classification"):
-        raise BadInput(f"--output: this model gives no class scores. Use {output.stem}.npy.")
-
-    batches = info.preprocessing.read(_expanded(inputs), info.shape, _BATCH_SIZE)
-    model = scorer(network.module) if wants_labels else network.module
-    with torch.no_grad():
-        outputs = torch.cat([model(batch) for batch in batches.batches])
-    output.parent.mkdir(parents=True, exist_ok=True)
-    if wants_labels:
-        replace_file(output, _top_labels(outputs, batches.names, info.classes, top_k).encode())
+    if output.suffix.lower() == ".csv":
+        rows = Predictor(checkpoint).rows(list(inputs), top_k)
+        count, content = len(rows), to_csv(rows).encode()
     else:
-        buffer = io.BytesIO()
-        np.save(buffer, outputs.contiguous().numpy())
-        replace_file(output, buffer.getvalue())
-    return len(outputs)
+        outputs, buffer = predict_outputs(checkpoint, list(inputs)), io.BytesIO()
+        np.save(buffer, outputs)
+        count, content = len(outputs), buffer.getvalue()
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(output, content)
+    except OSError as error:
+        raise BadInput(f"--output: {output} cannot be written ({error.strerror}).") from None
+    return count
 
 
 def _expanded(inputs: Sequence[Path]) -> list[Path]:
@@ -65,7 +108,9 @@ def _expanded(inputs: Sequence[Path]) -> list[Path]:
     return files
 
 
-def _top_labels(scores: Tensor, names: list[str], classes: list[str] | None, top_k: int) -> str:
+def _top_labels(
+    scores: Tensor, names: list[str], classes: list[str] | None, top_k: int
+) -> list[dict[str, object]]:
     top = scores.softmax(1).topk(min(top_k, scores.shape[1]))
     rows = []
     for name, chances, numbers in zip(
@@ -76,4 +121,4 @@ def _top_labels(scores: Tensor, names: list[str], classes: list[str] | None, top
             row[f"label_{place}"] = classes[number] if classes else number
             row[f"probability_{place}"] = round(chance, 6)
         rows.append(row)
-    return to_csv(rows)
+    return rows

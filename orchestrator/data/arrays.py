@@ -64,7 +64,7 @@ class ArraysData(InMemoryData):
         pairs = self._pairs(files, self.path)
         if test_files:
             extra = self._pairs(test_files, self.test_path)
-            pairs["test"] = extra.get("test") or extra["train"]
+            pairs["test"] = extra.get("test") or next(iter(extra.values()))
         if "train" not in pairs:
             raise BadInput(f"{self.path} has no training array, such as x or x_train.")
         inputs = {split: self._channels_last(x) for split, (x, _) in pairs.items()}
@@ -130,22 +130,31 @@ def _pick(found: Arrays, names: tuple[str, ...], split: str) -> NDArray[Any] | N
     return None
 
 
+def _is_one_hot(y: NDArray[Any]) -> bool:
+    return y.ndim == 2 and bool(np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all())
+
+
 def _number_classes(labels: Arrays, source: object) -> tuple[Arrays, list[str] | None]:
     """Labels as class numbers, and the classes' names. Other targets stay as they are."""
     flat = {}
     for split, y in labels.items():
-        if y.dtype.kind not in "SU":
+        if y.dtype.kind not in "SU" or y.size != len(y):
             require_numbers(y, f"{source} ({split} labels)")
-        one_hot = (
-            y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all()
-        )
-        flat[split] = y.argmax(1) if one_hot else y.reshape(-1) if y.size == len(y) else y
+        flat[split] = y.reshape(-1) if y.size == len(y) else y
+    if all(y.ndim == 1 or _is_one_hot(y) for y in flat.values()):
+        flat = {split: y if y.ndim == 1 else y.argmax(1) for split, y in flat.items()}
+    if len({y.shape[1:] for y in flat.values()}) > 1:
+        raise BadInput(f"{source}: the splits' labels differ in shape.")
+    flat = {
+        s: np.strings.decode(y, errors="replace") if y.dtype.kind == "S" else y
+        for s, y in flat.items()
+    }
+    if len({y.dtype.kind == "U" for y in flat.values()}) > 1:
+        raise BadInput(f"{source}: some splits' labels are text and others numbers.")
     if any(y.ndim > 1 or (y.dtype.kind == "f" and (y % 1).any()) for y in flat.values()):
         return {split: y.astype(np.float32) for split, y in flat.items()}, None
     if not flat:
         return {}, None
-    flat = {s: y.astype(str if y.dtype.kind in "SU" else np.int64) for s, y in flat.items()}
-    if len({y.dtype.kind for y in flat.values()}) > 1:
-        raise BadInput(f"{source}: some splits' labels are text and others numbers.")
+    flat = {s: y if y.dtype.kind == "U" else y.astype(np.int64) for s, y in flat.items()}
     values = np.unique(np.concatenate(list(flat.values())))
     return {s: np.searchsorted(values, y) for s, y in flat.items()}, [str(v) for v in values]

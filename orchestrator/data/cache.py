@@ -2,21 +2,27 @@
 
 import hashlib
 import json
+import math
 import os
+import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from orchestrator.errors import BadInput
 from orchestrator.locations import cache_dir
 
 # Part of every key: raise it when a decoder's output changes.
-_VERSION = 1
+_VERSION = 2
+
+# Takes a name, a shape and a dtype, and gives an array that lies in the cache's own file.
+Allocate = Callable[[str, tuple[int, ...], DTypeLike], NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -41,13 +47,25 @@ def decode_once(
 
     `identity` holds the location and the options. Each has one entry, which a change replaces.
     """
+    return decode_in_place(identity, sources, lambda _: decode())
+
+
+def decode_in_place(
+    identity: object, sources: Iterable[Path], decode: Callable[[Allocate], Decoded]
+) -> Decoded:
+    """`decode_once` for a decoder that fills the cache's arrays, which may exceed the memory."""
     entry = cache_dir() / "decoded" / _digest((_VERSION, identity))
     stamp = _digest([_stamp(path) for path in sources])
     try:
         entry.mkdir(parents=True, exist_ok=True)
         with FileLock(entry / "lock"):
             if (cached := _read(entry, stamp)) is None:
-                _write(entry, stamp, decode().fingerprinted())
+                _clear(entry)
+                try:
+                    _write(entry, stamp, decode(partial(_allocate, entry)).fingerprinted())
+                except BaseException:
+                    _clear(entry)
+                    raise
                 cached = _read(entry, stamp)
     except OSError as error:
         raise BadInput(
@@ -80,14 +98,26 @@ def _read(entry: Path, stamp: str) -> Decoded | None:
         return None
 
 
-def _write(entry: Path, stamp: str, decoded: Decoded) -> None:
-    # Unlinking first leaves a running trial its mapping of the old content.
+def _clear(entry: Path) -> None:
+    # Unlinking leaves a running trial its mapping of the old content.
     for stale in (entry / "index.json", *entry.glob("*.npy")):
         stale.unlink(missing_ok=True)
+
+
+def _allocate(entry: Path, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    # A write to a mapping on a full disk would kill the process.
+    size, free = math.prod(shape) * np.dtype(dtype).itemsize, shutil.disk_usage(entry).free
+    if size > free:
+        raise OSError(f"it takes {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
+    return np.lib.format.open_memmap(entry / f"{name}.npy", "w+", dtype, shape)
+
+
+def _write(entry: Path, stamp: str, decoded: Decoded) -> None:
     for name, array in decoded.arrays.items():
-        with (entry / f"{name}.npy").open("wb") as file:
-            np.save(file, np.ascontiguousarray(array), allow_pickle=False)
-            file.flush()
+        with (entry / f"{name}.npy").open("ab") as file:
+            if file.tell() == 0:  # Otherwise it was allocated there.
+                np.save(file, np.ascontiguousarray(array), allow_pickle=False)
+                file.flush()
             os.fsync(file.fileno())
     content = [decoded.notes, decoded.fingerprint]
     index = {"stamp": stamp, "arrays": list(decoded.arrays), "content": content}

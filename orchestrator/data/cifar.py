@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from orchestrator.data.cache import Decoded
 from orchestrator.data.dataset import DATASETS
 from orchestrator.data.download import RemoteFile
+from orchestrator.data.limits import require_unpackable
 from orchestrator.data.published import PublishedData
 from orchestrator.data.safe_pickle import load_plain
 from orchestrator.errors import BadInput
 
 _MIRRORS = ("https://www.cs.toronto.edu/~kriz/", "https://cave.cs.toronto.edu/kriz/")
 _PIXELS = 3 * 32 * 32
-# The largest official member has 155 MB.
-_MAX_MEMBER_BYTES = 1 << 30
+_ARCHIVE_ENDINGS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
 
 
@@ -93,7 +93,8 @@ class Cifar(PublishedData):
             files = sorted(folder / n for n in self._file_names if (folder / n).is_file())
             if files:
                 return files
-        return sorted(place.glob(f"{stem}-*.t[ag][rz]*"))[:1] or None
+        archives = (p for p in place.glob(f"{stem}-*") if p.name.endswith(_ARCHIVE_ENDINGS))
+        return sorted(archives)[:1] or None
 
     def read(self, files: list[Path]) -> Decoded:
         edition = self._edition
@@ -101,11 +102,11 @@ class Cifar(PublishedData):
             place, content = files[0].parent, {path.name: path.read_bytes() for path in files}
         else:
             place, content = files[0], self._unpack(files[0])
-        binary = any(name.endswith(".bin") for name in content) or edition.names_text in content
-        members = edition.members(".bin" if binary else "")
+        layouts = edition.members(".bin"), edition.members("")
+        members = max(layouts, key=lambda names: sum(name in content for name in names))
         if missing := [name for name in members if name not in content]:
             raise BadInput(f"{place} lacks {', '.join(missing)} of {self.name}. Get it again.")
-        parse = self._parse_binary if binary else self._parse_pickle
+        parse = self._parse_binary if members[0].endswith(".bin") else self._parse_pickle
         batches = [self._checked(*parse(content.pop(n), place / n), place / n) for n in members]
         self._require_equal_lengths(members, batches, place)
         arrays = {
@@ -118,13 +119,13 @@ class Cifar(PublishedData):
 
     def _unpack(self, path: Path) -> dict[str, bytes]:
         """Into memory, so that a member's name never becomes a path."""
-        content = {}
+        content, unpacked = {}, 0
         try:
             with tarfile.open(path) as archive:
                 for member in archive:
                     name = PurePosixPath(member.name).name
-                    if member.size > _MAX_MEMBER_BYTES:
-                        raise BadInput(f"{path}: {name} unpacks to over 1 GiB. This is not CIFAR.")
+                    unpacked += tarfile.BLOCKSIZE + member.size
+                    require_unpackable(unpacked, path, "This is not CIFAR.")
                     if member.isfile() and name in self._file_names:
                         content[name] = archive.extractfile(member).read()  # type: ignore[union-attr]
                 # The compressor's checksum is checked only at the end of the stream.

@@ -12,6 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from orchestrator.data.limits import MAX_UNPACKED_BYTES
 from orchestrator.redact import redact_text
 
 _CONNECT_SECONDS = 4
@@ -49,7 +50,7 @@ class RemoteFile:
                     failures.append(redact_text(f"  {url}: {getattr(error, 'reason', error)}"))
                 finally:
                     partial.unlink(missing_ok=True)
-            raise DownloadFailed("\n".join(failures))
+            raise DownloadFailed("\n".join(failures) or "  data.mirrors is empty")
 
     def _save(self, url: str, path: Path) -> None:
         from rich.console import Console
@@ -62,8 +63,8 @@ class RemoteFile:
             path.open("wb") as file,
             Progress(*columns, console=Console(stderr=True)) as progress,
         ):
-            bar = progress.add_task(self.name, total=response.length)
-            while chunk := response.read(1 << 18):
+            bar = progress.add_task(self.name, total=getattr(response, "length", None))
+            while file.tell() <= MAX_UNPACKED_BYTES and (chunk := response.read(1 << 18)):
                 file.write(chunk)
                 digest.update(chunk)
                 progress.advance(bar, len(chunk))

@@ -1,5 +1,6 @@
 """Decodes image files to one size and number of channels."""
 
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,15 +9,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.data.limits import MAX_IMAGE_PIXELS
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Dims
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+# HEIC cannot be read. It is here so that such photos are named, not passed over as stray files.
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".ppm", ".pgm", ".pbm", ".heic", ".heif"),
+}
 # Pillow can also hand a file to outside programs (EPS), which must never happen.
-_FORMATS = ["JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]
+_FORMATS = ["JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF"]
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
@@ -33,12 +39,23 @@ def images_under(folder: Path) -> list[Path]:
 
 @contextmanager
 def open_image(path: Path) -> Iterator["Image"]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
+    Image.init()
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise Image.DecompressionBombError
             yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise BadInput(
+            f"{path} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down."
+        ) from None
+    except UnidentifiedImageError:
+        raise BadInput(
+            f"{path} is not a readable image ({', '.join(_FORMATS)}). Convert or remove it."
+        ) from None
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
         raise BadInput(f"{path} is not a readable image ({error}). Replace or remove it.") from None
 
 
@@ -50,7 +67,11 @@ def read_image(path: Path, shape: Dims) -> NDArray[np.uint8]:
     if channels not in _MODES:
         raise BadInput(f"{path}: an image file cannot fill {channels} channels. Use a .npy batch.")
     with open_image(path) as opened:
+        # A large JPEG decodes several times as fast at a fraction of its size.
+        opened.draft(None, (2 * max(height, width),) * 2)
         image = ImageOps.exif_transpose(opened)
+        if image.mode == "F":
+            raise ValueError("its pixels are floats, with no fixed white")
         if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data and channels in (1, 3):

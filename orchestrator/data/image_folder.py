@@ -1,19 +1,23 @@
 """A folder of images per class, optionally under train/, val/ and test/."""
 
+import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
 
-from orchestrator.data.cache import Decoded, decode_once
+from orchestrator.data.cache import Allocate, Decoded, decode_in_place
 from orchestrator.data.dataset import DATASETS, DataInfo
 from orchestrator.data.image_files import images_under, open_image, read_image
 from orchestrator.data.in_memory import InMemoryData
+from orchestrator.data.limits import MAX_IMAGE_SIDE
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Dims
-from orchestrator.schema import Count, Text
+from orchestrator.schema import Text
 
 _SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -21,6 +25,8 @@ _SPLIT_NAMES = {
     "test": ("test", "testing"),
 }
 _LARGEST_AUTO_SIDE = 224
+_IMAGES_PER_JOB = 32
+_MOST_THREADS = 8
 
 Listing = dict[str, list[Path]]
 
@@ -29,7 +35,7 @@ Listing = dict[str, list[Path]]
 class ImageFolder(InMemoryData):
     test_path: Text | None = None
     # Images become squares of this side. By default they take their commonest size.
-    size: Count | None = None
+    size: int | None = Field(default=None, ge=1, le=MAX_IMAGE_SIDE)
     channels: Literal[1, 3] | None = None
 
     def decode(self, fitted: DataInfo | None) -> Decoded:
@@ -48,16 +54,18 @@ class ImageFolder(InMemoryData):
         }
         shape = self._shape(files["train"], fitted)
 
-        def read() -> Decoded:
+        def read(allocate: Allocate) -> Decoded:
             arrays: dict[str, Any] = {}
             for split, listing in listings.items():
                 labels = [classes.index(name) for name in listing]
                 arrays[f"{split}_y"] = np.repeat(labels, [len(ps) for ps in listing.values()])
-                arrays[f"{split}_x"] = _read_all(files[split], shape)
+                name, size = f"{split}_x", (len(files[split]), *shape[1:], shape[0])
+                arrays[name] = allocate(name, size, np.uint8)
+                _read_into(arrays[name], files[split], shape)
             return Decoded(arrays, {"classes": classes})
 
         sources = [path for paths in files.values() for path in paths]
-        return decode_once((self.name, folders, shape), sources, read)
+        return decode_in_place((self.name, folders, shape), sources, read)
 
     def _shape(self, files: list[Path], fitted: DataInfo | None) -> Dims:
         if fitted and isinstance(fitted.shape, tuple) and len(fitted.shape) == 3:
@@ -103,9 +111,10 @@ def _list_classes(folder: Path) -> Listing:
     return listing
 
 
-def _read_all(files: list[Path], shape: Dims) -> Any:
-    images = np.empty((len(files), *shape[1:], shape[0]), np.uint8)
-    with ThreadPoolExecutor() as pool:
-        for row, image in enumerate(pool.map(lambda path: read_image(path, shape), files)):
-            images[row] = image
-    return images
+def _read_into(images: NDArray[np.uint8], files: list[Path], shape: Dims) -> None:
+    def read_from(start: int) -> None:
+        for row, path in enumerate(files[start : start + _IMAGES_PER_JOB], start):
+            images[row] = read_image(path, shape)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        list(pool.map(read_from, range(0, len(files), _IMAGES_PER_JOB)))

@@ -114,7 +114,7 @@ class InMemoryData(DataConfig):
             return self.load()
         if fitted and (renumbered := match_classes(classes, fitted.classes)) is not None:
             classes = fitted.classes
-            arrays.update({name: renumbered[y] for name, y in arrays.items() if name[-2:] == "_y"})
+            arrays |= {name: renumbered[y] for name, y in arrays.items() if name.endswith("_y")}
 
         splits = {
             name: ArraySplit(arrays[f"{source}_x"], arrays[f"{source}_y"], indices, standardise)
@@ -146,10 +146,15 @@ class InMemoryData(DataConfig):
 
 
 def match_classes(found: list[str] | None, known: list[str] | None) -> Indices | None:
-    """The model's number for each class of the data: by name, or else for numerals by position."""
+    """The model's number for each class of the data.
+
+    Classes match by name. Numerals are positions only if the model's own classes are words.
+    """
     if found is None or known is None:
         return None
-    for names in (known, [str(position) for position in range(len(known))]):
+    positions = [str(position) for position in range(len(known))]
+    numerals = all(name.removeprefix("-").isdigit() for name in known)
+    for names in [known] if numerals else [known, positions]:
         number = {name: position for position, name in enumerate(names)}
         if all(name in number for name in found):
             return np.array([number[name] for name in found])

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from orchestrator.data.cache import Decoded
 from orchestrator.data.dataset import DATASETS
 from orchestrator.data.download import RemoteFile
+from orchestrator.data.limits import require_unpackable
 from orchestrator.data.published import PublishedData
 from orchestrator.errors import BadInput
 
@@ -50,7 +51,6 @@ _CLASSES = {
     "mnist": "0,1,2,3,4,5,6,7,8,9",
     "fashion_mnist": "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot",
 }
-_MAX_IDX_BYTES = 8 << 30
 
 
 @DATASETS.register(*_MIRRORS)
@@ -103,9 +103,13 @@ def _read_idx(path: Path, rank: int) -> NDArray[np.uint8]:
         with opener(path, "rb") as file:
             magic, *shape = struct.unpack(f">{rank + 1}I", file.read(4 * (rank + 1)))
             size = math.prod(shape)
-            if magic != 0x0800 + rank or not 0 < size <= _MAX_IDX_BYTES:
+            if magic != 0x0800 + rank or size == 0:
                 raise BadInput(f"{path} is no IDX file of bytes with {rank} dimension(s).")
-            content = file.read(size + 1)
+            require_unpackable(size, path, "Its header is corrupt. Get it again.")
+            # In pieces, since one read would reserve all that a corrupt header promises.
+            content = bytearray()
+            while len(content) <= size and (piece := file.read(1 << 24)):
+                content += piece
     except (struct.error, EOFError, OSError, zlib.error) as error:
         raise BadInput(f"{path} is cut or corrupt ({error}). Get it again.") from None
     if len(content) != size:

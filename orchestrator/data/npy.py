@@ -4,15 +4,29 @@ import math
 import zipfile
 import zlib
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.data.limits import require_unpackable
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, describe
 
-_UNREADABLE = (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error)
+# zipfile raises RuntimeError for a password or an unknown compression.
+_UNREADABLE = (
+    ValueError,
+    OSError,
+    EOFError,
+    MemoryError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def read_npy(path: Path) -> NDArray[Any]:
@@ -25,6 +39,8 @@ def read_npy(path: Path) -> NDArray[Any]:
 def read_npz(path: Path) -> dict[str, NDArray[Any]]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+            require_unpackable(size, path, "Unzip it, and give the folder of .npy files.")
             return {name: np.asarray(archive[name]) for name in archive.files}
     except _UNREADABLE as error:
         raise _unreadable(path, error) from None
@@ -43,12 +59,19 @@ def require_numbers(array: NDArray[Any], source: object) -> None:
         raise BadInput(f"{source} holds {array.dtype} values, but real numbers are needed.")
     if array.ndim == 0 or array.size == 0:
         raise BadInput(f"{source} has the shape {array.shape}, which holds no examples.")
-    if array.dtype.kind == "f" and not (np.isfinite(array.min()) and np.isfinite(array.max())):
-        row = int(np.argwhere(~np.isfinite(array))[0][0])
-        raise BadInput(f"{source}: example {row} holds NaN or infinity. Fill it in or drop it.")
+    if array.dtype.kind == "f" and not _fits_float32(array):
+        row = next(row for row, example in enumerate(array) if not _fits_float32(example))
+        raise BadInput(
+            f"{source}: example {row} holds NaN, infinity or a number too large for float32. "
+            "Fill it in or drop it."
+        )
 
 
-def conform_batch(array: NDArray[Any], shape: Shape, source: Path) -> NDArray[Any]:
+def _fits_float32(array: NDArray[Any]) -> bool:
+    return all(abs(float(end)) <= _LARGEST_FLOAT32 for end in (array.min(), array.max()))
+
+
+def conform_batch(array: NDArray[Any], shape: Shape, source: object) -> NDArray[Any]:
     """Also takes channels last, no channel axis, flat rows, or one example with no batch axis."""
     require_numbers(array, source)
     if not isinstance(shape, list):

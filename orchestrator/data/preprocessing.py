@@ -28,6 +28,11 @@ class Inputs:
     names: list[str]
     batches: Iterator[Any]
 
+    @classmethod
+    def sliced(cls, names: list[str], batch: Callable[[slice], Any], batch_size: int) -> Self:
+        starts = range(0, len(names), batch_size)
+        return cls(names, (batch(slice(start, start + batch_size)) for start in starts))
+
 
 class Preprocessing(Config):
     name: str
@@ -35,6 +40,10 @@ class Preprocessing(Config):
     @abstractmethod
     def read(self, paths: list[Path], shape: Shape, batch_size: int) -> Inputs:
         """The user's files as batches that are ready for a network with this input shape."""
+
+    def take(self, values: list[Any], shape: Shape, batch_size: int) -> Inputs:
+        """The same for arrays or data frames in memory, one for each of the network's inputs."""
+        raise BadInput(f"A model with {self.name} preprocessing predicts from files. Give a path.")
 
 
 PREPROCESSINGS: Kinds[Preprocessing] = Kinds("preprocessing", "name", __package__)
@@ -75,36 +84,47 @@ class Standardise(Preprocessing):
         return standardised
 
     def read(self, paths: list[Path], shape: Shape, batch_size: int) -> Inputs:
-        transform = self.transform(torch.device("cpu"))
         if isinstance(shape, list) or any(path.suffix.lower() == ".npy" for path in paths):
-            arrays = _read_batches(paths, shape if isinstance(shape, list) else [shape])
-            names = [str(row) for row in range(len(arrays[0]))]
+            return self._from_arrays([(p, read_npy(p)) for p in paths], shape, batch_size)
+        if len(shape) != 3:
+            raise BadInput(f"{paths[0]}: this model takes a .npy batch of {describe(shape)}.")
+        transform = self.transform(torch.device("cpu"))
 
-            def batch(rows: slice) -> Any:
-                parts = [transform(torch.from_numpy(a[rows].astype(np.float32))) for a in arrays]
-                return parts if isinstance(shape, list) else parts[0]
-        else:
-            if len(shape) != 3:
-                raise BadInput(f"{paths[0]}: this model takes a .npy batch of {describe(shape)}.")
-            names, dims = [str(path) for path in paths], shape
+        def batch(rows: slice) -> Tensor:
+            images = torch.from_numpy(np.stack([read_image(path, shape) for path in paths[rows]]))
+            return transform(images.permute(0, 3, 1, 2) * (self.white / 255))
 
-            def batch(rows: slice) -> Any:
-                images = torch.from_numpy(
-                    np.stack([read_image(path, dims) for path in paths[rows]])
-                )
-                return transform(images.permute(0, 3, 1, 2) * (self.white / 255))
+        return Inputs.sliced([str(path) for path in paths], batch, batch_size)
 
-        starts = range(0, len(names), batch_size)
-        return Inputs(names, (batch(slice(start, start + batch_size)) for start in starts))
+    def take(self, values: list[Any], shape: Shape, batch_size: int) -> Inputs:
+        given = [(f"Input {n}", _as_array(value)) for n, value in enumerate(values, 1)]
+        return self._from_arrays(given, shape, batch_size)
+
+    def _from_arrays(
+        self, given: list[tuple[Any, NDArray[Any]]], shape: Shape, batch_size: int
+    ) -> Inputs:
+        shapes: list[Shape] = shape if isinstance(shape, list) else [shape]
+        if len(given) != len(shapes):
+            raise BadInput(
+                f"The model takes {len(shapes)} array(s) or .npy file(s), shaped "
+                f"{describe(shapes)}, but {len(given)} were given."
+            )
+        arrays = [conform_batch(a, s, name) for (name, a), s in zip(given, shapes, strict=True)]
+        if len({len(array) for array in arrays}) > 1:
+            raise BadInput(f"The inputs differ in length: {[len(array) for array in arrays]}.")
+        transform = self.transform(torch.device("cpu"))
+
+        def batch(rows: slice) -> Any:
+            parts = [transform(torch.from_numpy(a[rows].astype(np.float32))) for a in arrays]
+            return parts if isinstance(shape, list) else parts[0]
+
+        return Inputs.sliced([str(row) for row in range(len(arrays[0]))], batch, batch_size)
 
 
-def _read_batches(paths: list[Path], shapes: list[Shape]) -> list[NDArray[Any]]:
-    if len(paths) != len(shapes):
-        raise BadInput(
-            f"--input: the model takes {len(shapes)} .npy file(s), shaped {describe(shapes)}, "
-            f"but {len(paths)} were given."
-        )
-    arrays = [conform_batch(read_npy(p), s, p) for p, s in zip(paths, shapes, strict=True)]
-    if len({len(array) for array in arrays}) > 1:
-        raise BadInput(f"--input: the files differ in length: {[len(a) for a in arrays]}.")
-    return arrays
+def _as_array(value: Any) -> NDArray[Any]:
+    if isinstance(value, Tensor):
+        return value.float().numpy(force=True)
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise BadInput(f"The input is not an array of numbers: {error}") from None

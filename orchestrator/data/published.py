@@ -37,8 +37,9 @@ class PublishedData(InMemoryData):
         return decode_once((self.name, place), files, lambda: self.read(files))
 
     def _remote(self) -> list[RemoteFile]:
-        mirrors = tuple(self.mirrors or ())
-        return [replace(file, mirrors=mirrors or file.mirrors) for file in self.remote_files()]
+        if self.mirrors is None:
+            return self.remote_files()
+        return [replace(file, mirrors=tuple(self.mirrors)) for file in self.remote_files()]
 
     def _downloaded(self) -> Path:
         folder = cache_dir() / "downloads" / self.name
@@ -63,7 +64,7 @@ class PublishedData(InMemoryData):
         return folder
 
     def _advice(self, folder: Path | None) -> str:
-        files = self._remote()
+        files = self.remote_files()
         where = folder if folder and not folder.is_file() else "a folder"
         return (
             f"Put {', '.join(file.name for file in files)} (from {files[0].mirrors[0]}) in "

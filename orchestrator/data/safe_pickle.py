@@ -41,6 +41,7 @@ def _from_buffer(content: bytes, dtype: _Dtype, shape: Any = (), order: Any = "C
 
 
 _ALLOWED: dict[str, Any] = {
+    "__builtin__.bytes": lambda: b"",  # how protocols up to 2 write empty bytes
     "_codecs.encode": _as_bytes,
     "numpy.dtype": _Dtype,
     "numpy.ndarray": None,  # only ever an argument of _reconstruct
