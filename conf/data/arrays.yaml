@@ -2,3 +2,4 @@ name: arrays
 path: null
 test_path: null
 limit: null
+task: ${oc.select:task.name,null}

@@ -40,12 +40,17 @@ class Predictor:
             )
 
     def outputs(self, inputs: Any) -> NDArray[Any]:
-        """The network's output, with a row for each example."""
-        return self._apply(self.network.module, self._read(inputs)).contiguous().numpy()
+        """The network's output for each example. A regression's is in the label's own units."""
+        return self._outputs(self._read(inputs)).contiguous().numpy()
 
     def rows(self, inputs: Any, top_k: int = 5) -> list[dict[str, object]]:
-        """For each example, the likeliest labels and their probabilities."""
-        if len(self.network.output_shape) != 1 or self._task != "classification":
+        """For each example, the likeliest labels and their probabilities, or else its values."""
+        if label := self.info.preprocessing.label:
+            examples = self._read(inputs)
+            columns = ["input", *(f"predicted_{name}" for name in label.names)]
+            found = zip(examples.names, self._outputs(examples).tolist(), strict=True)
+            return [dict(zip(columns, [name, *values], strict=True)) for name, values in found]
+        if len(self.network.output_shape) != 1 or self._task not in ("classification", "auto"):
             raise BadInput("--output: this model gives no class scores. Use a .npy file.")
         examples = self._read(inputs)
         scores = self._apply(scorer(self.network.module), examples)
@@ -62,6 +67,10 @@ class Predictor:
             return preprocessing.read(files, shape, _BATCH_SIZE)
         values = given if isinstance(shape, list) else [inputs]
         return preprocessing.take(values, shape, _BATCH_SIZE)
+
+    def _outputs(self, examples: Inputs) -> Tensor:
+        outputs, label = self._apply(self.network.module, examples), self.info.preprocessing.label
+        return label.restore(outputs) if label else outputs
 
     def _apply(self, model: nn.Module, examples: Inputs) -> Tensor:
         with torch.no_grad():

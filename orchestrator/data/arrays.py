@@ -28,13 +28,23 @@ class ArraysData(InMemoryData):
     input: Text | None = None
     label: Text | None = None
     layout: Literal["auto", "nchw", "nhwc", "nhw", "ntc"] = "auto"
+    # Follows task.name. For regression, whole numbers are not classes, and labels are scaled.
+    task: str | None = None
 
     def decode(self, fitted: DataInfo | None) -> Decoded:
         if self.path is None:
             raise BadInput("data.path: give an .npz file, or a folder with x.npy and y.npy.")
         files = self._files(self.path, "path")
         test_files = self._files(self.test_path, "test_path") if self.test_path else []
-        identity = (self.name, self.path, self.test_path, self.input, self.label, self.layout)
+        identity = (
+            self.name,
+            self.path,
+            self.test_path,
+            self.input,
+            self.label,
+            self.layout,
+            self.task,
+        )
         return decode_once(identity, files + test_files, lambda: self._read(files, test_files))
 
     def _files(self, given: str, key: str) -> list[Path]:
@@ -74,10 +84,23 @@ class ArraysData(InMemoryData):
         labels = {split: y for split, (_, y) in pairs.items() if y is not None}
         if labels and len(labels) < len(pairs):
             raise BadInput(f"{self.path}: only {', '.join(labels)} has labels. Give every split's.")
-        targets, classes = _number_classes(labels, self.path)
+        targets, notes = self._targets(labels)
         arrays = {f"{split}_x": x for split, x in inputs.items()}
         arrays |= {f"{s}_y": targets.get(s, np.zeros(len(x), np.int64)) for s, x in inputs.items()}
-        return Decoded(arrays, {"classes": classes})
+        return Decoded(arrays, notes)
+
+    def _targets(self, labels: Arrays) -> tuple[Arrays, dict[str, Any]]:
+        targets, classes = _number_classes(labels, self.path)
+        if labels and classes is None and self.task == "classification":
+            raise BadInput(f"{self.path}: the labels are not classes. Add task=regression.")
+        if self.task != "regression" and not (self.task == "auto" and labels and classes is None):
+            return targets, {"classes": classes}
+        if not labels or labels["train"].dtype.kind in "SU":
+            raise BadInput(
+                f"{self.path}: regression needs an array of numbers as labels, such as y."
+            )
+        targets = {split: y.reshape(len(y), -1).astype(np.float64) for split, y in labels.items()}
+        return targets, {"classes": None, "measured": self.label or "y"}
 
     def _pairs(self, files: list[Path], source: object) -> dict[str, tuple[Any, Any]]:
         """Inputs and labels (or None) by split."""

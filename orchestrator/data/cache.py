@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,13 +31,15 @@ class Decoded:
     # Small JSON data, such as class names.
     notes: dict[str, Any] = field(default_factory=dict)
     fingerprint: str = ""
+    # For the user. They are no part of the fingerprint, so a release may reword them.
+    remarks: list[str] = field(default_factory=list)
 
     def fingerprinted(self) -> "Decoded":
         digest = hashlib.sha256(json.dumps(self.notes, sort_keys=True).encode())
         for name, array in sorted(self.arrays.items()):
             digest.update(f"{name}{array.dtype.str}{array.shape}".encode())
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return Decoded(self.arrays, self.notes, digest.hexdigest())
+        return replace(self, fingerprint=digest.hexdigest())
 
 
 def decode_once(
@@ -119,6 +121,6 @@ def _write(entry: Path, stamp: str, decoded: Decoded) -> None:
                 np.save(file, np.ascontiguousarray(array), allow_pickle=False)
                 file.flush()
             os.fsync(file.fileno())
-    content = [decoded.notes, decoded.fingerprint]
+    content = [decoded.notes, decoded.fingerprint, decoded.remarks]
     index = {"stamp": stamp, "arrays": list(decoded.arrays), "content": content}
     (entry / "index.json").write_text(json.dumps(index))

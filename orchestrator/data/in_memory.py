@@ -1,7 +1,7 @@
 """Datasets that are a few arrays: splitting, standardising and batching them."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from orchestrator.data.augment import Augment
 from orchestrator.data.cache import Decoded
 from orchestrator.data.dataset import Batch, DataConfig, DataInfo, Dataset, Split
-from orchestrator.data.preprocessing import Standardise
+from orchestrator.data.preprocessing import LabelScale, Standardise
 from orchestrator.data.splitting import Indices, hold_out, limited
 
 # Small batches are prepared several at a time, up to this many values.
@@ -30,6 +30,10 @@ class ArraySplit(Split):
     indices: Indices
     standardise: Standardise = field(default_factory=Standardise)
     augment: Augment = field(default_factory=Augment)
+    # With one, a batch's targets are the list that `LabelScale.targets` gives.
+    label: LabelScale | None = None
+    # Turns a batch of rows that are stored compactly into the network's input.
+    expand: Callable[[Tensor], Tensor] | None = None
     _resident: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
@@ -52,7 +56,8 @@ class ArraySplit(Split):
         self, order: Tensor, sizes: list[int], draws: Tensor | None, device: torch.device
     ) -> Iterator[Batch]:
         inputs = self._inputs_near(device)
-        targets = torch.from_numpy(self.targets)[order].to(device)
+        labels = torch.from_numpy(self.targets)[order]
+        targets = [t.to(device) for t in (self.label.targets(labels) if self.label else [labels])]
         order = order.to(inputs.device)
         draws = None if draws is None else draws.to(inputs.device)
         mean_colour = torch.tensor(self.standardise.mean).to(inputs)
@@ -67,7 +72,10 @@ class ArraySplit(Split):
             else:
                 raw = self.augment.gather(inputs, order[rows], draws[rows], mean_colour)
             ready = transform((raw.permute(0, 3, 1, 2) if raw.dim() == 4 else raw).to(device))
-            yield from map(Batch, ready.split(block), targets[rows].split(block))
+            for x, *y in zip(
+                ready.split(block), *(t[rows].split(block) for t in targets), strict=True
+            ):
+                yield Batch(self.expand(x) if self.expand else x, y if self.label else y[0])
 
     def _inputs_near(self, device: torch.device) -> Tensor:
         """On the GPU if they fit there easily."""
@@ -94,14 +102,17 @@ class InMemoryData(DataConfig):
 
     @abstractmethod
     def decode(self, fitted: DataInfo | None) -> Decoded:
-        """`train_x` and `train_y`, the same for `val` and `test` if any, and the note `classes`."""
+        """`train_x` and `train_y`, the same for `val` and `test` if any, and the note `classes`.
+
+        For regression the labels are N,K floats, and the note `measured` names them.
+        """
 
     def load(self, fitted: DataInfo | None = None) -> Dataset:
         decoded = self.decode(fitted)
         arrays, classes = dict(decoded.arrays), decoded.notes["classes"]
         example = arrays["train_x"].shape[1:]
         self.augment.check(example)
-        parts = self._parts(arrays, stratify=classes is not None)
+        parts = split_rows(self, arrays, stratify=classes is not None)
         input_shape = [example[2], *example[:2]] if len(example) == 3 else list(example)
 
         if fitted and fitted.input_shape == input_shape:
@@ -112,12 +123,18 @@ class InMemoryData(DataConfig):
             standardise = Standardise(white=self.WHITE)
         if not isinstance(standardise, Standardise):
             return self.load()
+        label = None
+        if name := decoded.notes.get("measured"):
+            label = LabelScale.fit(arrays["train_y"][parts["train"][1]], standardise.label, name)
+        standardise = standardise.model_copy(update={"label": label})
         if fitted and (renumbered := match_classes(classes, fitted.classes)) is not None:
             classes = fitted.classes
             arrays |= {name: renumbered[y] for name, y in arrays.items() if name.endswith("_y")}
 
         splits = {
-            name: ArraySplit(arrays[f"{source}_x"], arrays[f"{source}_y"], indices, standardise)
+            name: ArraySplit(
+                arrays[f"{source}_x"], arrays[f"{source}_y"], indices, standardise, label=label
+            )
             for name, (source, indices) in parts.items()
         }
         splits["train"].augment = self.augment
@@ -126,23 +143,24 @@ class InMemoryData(DataConfig):
             info, splits["train"], splits["val"], splits.get("test"), decoded.fingerprint
         )
 
-    def _parts(
-        self, arrays: dict[str, NDArray[Any]], stratify: bool
-    ) -> dict[str, tuple[str, Indices]]:
-        """For each split, the arrays that it draws on and its rows in them."""
-        strata = {
-            name[:-2]: y if stratify else np.zeros(len(y))
-            for name, y in arrays.items()
-            if name.endswith("_y")
-        }
-        parts = {name: (name, np.arange(len(labels))) for name, labels in strata.items()}
-        if "val" not in parts:
-            train, val = hold_out(strata["train"], self.val_fraction, self.split_seed)
-            parts.update(train=("train", train), val=("train", val))
-        return {
-            name: (source, limited(rows, strata[source], self.limit, self.split_seed))
-            for name, (source, rows) in parts.items()
-        }
+
+def split_rows(
+    config: DataConfig, arrays: dict[str, NDArray[Any]], stratify: bool
+) -> dict[str, tuple[str, Indices]]:
+    """For each split, the arrays that it draws on and its rows in them."""
+    strata = {
+        name[:-2]: y if stratify else np.zeros(len(y))
+        for name, y in arrays.items()
+        if name.endswith("_y")
+    }
+    parts = {name: (name, np.arange(len(labels))) for name, labels in strata.items()}
+    if "val" not in parts:
+        train, val = hold_out(strata["train"], config.val_fraction, config.split_seed)
+        parts.update(train=("train", train), val=("train", val))
+    return {
+        name: (source, limited(rows, strata[source], config.limit, config.split_seed))
+        for name, (source, rows) in parts.items()
+    }
 
 
 def match_classes(found: list[str] | None, known: list[str] | None) -> Indices | None:

@@ -34,8 +34,40 @@ class Inputs:
         return cls(names, (batch(slice(start, start + batch_size)) for start in starts))
 
 
+class LabelScale(Config):
+    """A regression model learns (label - mean) / std, for each of its outputs."""
+
+    names: list[str]
+    mean: list[float]
+    std: list[float]
+
+    @classmethod
+    def fit(cls, labels: NDArray[Any], known: Self | None, name: str) -> Self:
+        """`labels` is N,K. The scale that a model has `known` holds if it fits."""
+        count = labels.shape[1]
+        if known and len(known.mean) == count:
+            return known
+        return cls(
+            names=[name] if count == 1 else [f"{name}_{n}" for n in range(1, count + 1)],
+            mean=labels.mean(0).tolist(),
+            std=np.where(np.ptp(labels, 0) > 0, labels.std(0), 1).tolist(),
+        )
+
+    def targets(self, labels: Tensor) -> list[Tensor]:
+        """Standardised labels, and beside each the size of its unit."""
+        mean, std = labels.new_tensor(self.mean), labels.new_tensor(self.std)
+        return [((labels - mean) / std).float(), std.float().expand_as(labels)]
+
+    def restore(self, outputs: Tensor) -> Tensor:
+        """A network's outputs in the labels' own units."""
+        outputs = outputs.double()
+        return outputs * outputs.new_tensor(self.std) + outputs.new_tensor(self.mean)
+
+
 class Preprocessing(Config):
     name: str
+    # Only a regression model has one.
+    label: LabelScale | None = None
 
     @abstractmethod
     def read(self, paths: list[Path], shape: Shape, batch_size: int) -> Inputs:

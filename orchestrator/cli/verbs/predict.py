@@ -14,14 +14,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         required=True,
         metavar="X",
-        help="a .npy batch, image files or a folder of them",
+        help="a .npy batch, a table, image files or a folder of them",
     )
     parser.add_argument(
         "--output",
         type=Path,
         required=True,
         metavar="Y",
-        help=".npy for the network's output, .csv for the top labels",
+        help=".npy for the network's output, .csv for the top labels or predicted values",
     )
     parser.add_argument("--top-k", type=int, default=5, metavar="K", help="labels per row")
 
