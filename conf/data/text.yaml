@@ -1,0 +1,4 @@
+name: text
+path: null
+test_path: null
+limit: null
