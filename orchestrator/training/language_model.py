@@ -1,0 +1,100 @@
+"""Predicting the next token. The loss is in nats per token."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orchestrator.data.dataset import Batch, DataInfo, Dataset
+from orchestrator.data.token_stream import NO_TARGET
+from orchestrator.data.vocabulary import UNKNOWN_ID, Vocabulary
+from orchestrator.errors import BadInput
+from orchestrator.nets.memory import Memory, carrying
+from orchestrator.nets.shapes import Shape, describe
+from orchestrator.schema import Count, NonNegative, Text
+from orchestrator.training.classification import scorer
+from orchestrator.training.task import TASKS, Pass, Task
+from orchestrator.training.text_sampling import TextSampler
+
+
+@TASKS.register("language_model")
+class LanguageModel(Task):
+    METRICS = ("loss", "perplexity", "unknown")
+
+    # For the sample that a finished run logs.
+    prompt: Text = ""
+    sample_length: Count = 500
+    temperature: NonNegative = 0.8
+
+    def auto_size(self, info: DataInfo) -> int:
+        return len(_vocabulary(info).tokens)
+
+    def check_output(self, shape: Shape, info: DataInfo) -> None:
+        needed = (*info.input_shape, self.auto_size(info))
+        if shape != needed:
+            raise BadInput(
+                f"model.layers: the output is {describe(shape)}, but {describe(needed)} is needed: "
+                "a score for every token at every step. Begin the network with an embedding and "
+                "end it with {type: fc, nop: auto}, as model=lstm does."
+            )
+
+    def check_model(self, model: nn.Module, info: DataInfo) -> None:
+        """A network that can see its targets would reach a loss near 0 and learn nothing."""
+        window, tokens = info.input_shape[0], self.auto_size(info)
+        middle = (window + 1) // 2
+        text = torch.full((1, window), tokens - 1)
+        changed = text.clone()
+        changed[:, middle:] = UNKNOWN_ID
+        training = model.training
+        try:
+            with torch.no_grad():
+                first, second = (model.eval()(ids)[:, :middle] for ids in (text, changed))
+        except IndexError:
+            raise BadInput(
+                f"model.layers: the embedding has room for fewer than the vocabulary's {tokens} "
+                "tokens. Leave its nip out."
+            ) from None
+        finally:
+            model.train(training)
+        if not torch.allclose(first, second, atol=1e-6, equal_nan=True):
+            raise BadInput(
+                "model.layers: a step's output depends on later tokens, which are its targets. "
+                "A language model needs direction: forward and causal: true throughout."
+            )
+
+    def start(self, model: nn.Module, training: bool) -> Pass:
+        return LanguageModelPass(scorer(model))
+
+    def artifacts(
+        self, model: nn.Module, dataset: Dataset, device: torch.device
+    ) -> dict[str, bytes]:
+        sampler = TextSampler(model, _vocabulary(dataset.info), dataset.info.input_shape[0], device)
+        text = sampler.sample(self.prompt, self.sample_length, self.temperature, seed=0)
+        return {"sample.txt": text.encode(errors="replace")}
+
+
+def _vocabulary(info: DataInfo) -> Vocabulary:
+    if not isinstance(info.preprocessing, Vocabulary):
+        raise BadInput("task: language_model needs text. Add data=text data.path=FILE.")
+    return info.preprocessing
+
+
+class LanguageModelPass(Pass):
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._memory: Memory = {}
+        # Nats, targets, and unknown targets.
+        self._totals = torch.zeros((), dtype=torch.float64)
+
+    def step(self, batch: Batch) -> Tensor:
+        with carrying(self._memory):
+            scores = self._model(batch.inputs).float().flatten(0, 1)
+        targets = batch.targets.flatten()
+        nats = F.cross_entropy(scores, targets, ignore_index=NO_TARGET, reduction="sum")
+        count, unknown = (targets != NO_TARGET).sum(), (targets == UNKNOWN_ID).sum()
+        self._totals = self._totals + torch.stack([nats.detach().double(), count, unknown])
+        return torch.div(nats, count)
+
+    def result(self) -> dict[str, float]:
+        nats, count, unknown = self._totals
+        loss = nats / count
+        return {"loss": float(loss), "perplexity": float(loss.exp()), "unknown": float(unknown)}
