@@ -67,9 +67,8 @@ class _Text:
 
 def read_delimited(path: Path, expected: Sequence[str]) -> Sheet:
     """The header is the row that has the most of the `expected` column names."""
-    text = _with_header(path, read_utf8(path), expected)
-    if next(text.records(), None) is None:
-        raise BadInput(f"{path} has no rows of data.")
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW_BYTES))
+    text = _as_wide_as_its_rows(_with_header(path, read_utf8(path), expected))
     names = [str(position) for position in range(len(text.header))]
     try:
         table = pyarrow.csv.read_csv(
@@ -134,6 +133,19 @@ def _with_header(path: Path, content: bytes, expected: Sequence[str]) -> _Text:
     if not candidates:
         raise failure
     return max(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def _as_wide_as_its_rows(text: _Text) -> _Text:
+    """Some programs end every row with a delimiter, but not the header, or the other way round."""
+    rows = [cells for _, _, cells in itertools.islice(text.records(), _SAMPLE_ROWS)]
+    if not rows:
+        raise BadInput(f"{text.path} has no rows of data.")
+    width = len(rows[0])
+    shared = min(width, len(text.header))
+    surplus = "".join(cell for cells in (text.header, *rows) for cell in cells[shared:])
+    if surplus.strip() or any(len(cells) != width for cells in rows):
+        return text
+    return replace(text, header=[*text.header[:shared], *[""] * (width - shared)])
 
 
 def _uneven(text: _Text, error: Exception) -> BadInput:
