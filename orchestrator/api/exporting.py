@@ -1,0 +1,147 @@
+"""`export`: a stored model, after any surgery, as a checkpoint or a file for use elsewhere."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from orchestrator.api.destinations import free_destination
+from orchestrator.errors import BadInput
+from orchestrator.legacy.class_lists import read_class_list, read_class_mapping
+from orchestrator.nets.network import ModelConfig, Network
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.files import replace_file
+from orchestrator.store.lookup import run_of
+from orchestrator.store.records import FORMAT_VERSION
+from orchestrator.surgery import programs, specs
+from orchestrator.surgery.agreement import TOLERANCE, outputs_of, require_agreement
+from orchestrator.surgery.batch_norm import Rewrite, fold_batch_norms, freeze_batch_norms
+from orchestrator.surgery.classes import ClassMap
+from orchestrator.surgery.examples import example_input
+from orchestrator.surgery.parts import Part
+from orchestrator.training.classification import scorer
+from orchestrator.trial.build import data_info, load_network
+
+Format = Literal["checkpoint", "onnx", "pt2"]
+_PROGRAMS = {"onnx": programs.to_onnx, "pt2": programs.to_pt2}
+# A file is traced at one batch size and checked at others.
+_EXAMPLES, _CHECKED_SIZES = 8, (1, 5)
+
+
+@dataclass(frozen=True)
+class Step:
+    operation: str
+    # The largest change in any output.
+    difference: float
+    # Batch norms, by their paths in the source's spec. Those that stayed have their reason.
+    changed: list[str] = field(default_factory=list)
+    kept: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Exported:
+    output: Path
+    format: Format
+    steps: list[Step]
+
+
+def export_model(
+    checkpoint: Checkpoint,
+    output: Path,
+    format: Format = "checkpoint",
+    *,
+    fold_bn: bool = False,
+    freeze_bn: bool = False,
+    classes: Path | None = None,
+    class_map: Path | None = None,
+    tolerance: float = TOLERANCE,
+) -> Exported:
+    """Writes nothing unless every step keeps the outputs within `tolerance`."""
+    output = free_destination(output, folder=format == "checkpoint")
+    protected = checkpoint.path.parent if run_of(checkpoint) else checkpoint.path
+    if output.is_relative_to(protected.resolve()):
+        raise BadInput(f"--output: {output} lies in the source, {protected}. Write it elsewhere.")
+    if class_map and not classes:
+        raise BadInput("--class-map: name the list of new classes too, with --classes FILE.")
+
+    job = _Job(checkpoint, tolerance)
+    if classes:
+        job.remap(read_class_list(classes), read_class_mapping(class_map) if class_map else {})
+    skip = specs.opaque_modules(job.spec) if format == "checkpoint" else []
+    if fold_bn:
+        job.rewrite("fold", fold_batch_norms, skip)
+    if freeze_bn:
+        job.rewrite("freeze", freeze_batch_norms, skip)
+    if format == "checkpoint":
+        job.write_checkpoint(output)
+    else:
+        job.write_program(output, format)
+    return Exported(output, format, job.steps)
+
+
+class _Job:
+    """The model on its way out. Surgery changes the module; the spec follows when it is saved."""
+
+    def __init__(self, checkpoint: Checkpoint, tolerance: float) -> None:
+        self._network, self._info = load_network(checkpoint), data_info(checkpoint)
+        self._manifest, self._tolerance = checkpoint.manifest, tolerance
+        self.spec = self._manifest.config["model"]["layers"]
+        self.steps: list[Step] = []
+
+    def remap(self, classes: list[str], renames: dict[str, str]) -> None:
+        known = self._info.classes
+        if known is None or self._network.output_shape != (len(known),):
+            raise BadInput(
+                "--classes: this model gives no scores for named classes. An imported model gets "
+                "its names from `import --classes FILE`."
+            )
+        mapping, source = ClassMap(known, classes, renames), self._network.module
+        inputs = (example_input(self._network, _EXAMPLES),)
+        self.spec = specs.with_classes_regrouped(self.spec, mapping.groups, len(known))
+        self._network = self._built(Part(self.spec, source.state_dict()))
+        self._info = self._info.model_copy(update={"classes": classes})
+        self._manifest = self._manifest.model_copy(update={"metrics": {}})
+        before, after = (outputs_of(scorer(m), inputs) for m in (source, self._network.module))
+        difference = require_agreement(mapping.scores(before), after, "Remapping", self._tolerance)
+        self.steps.append(Step("remap", difference))
+
+    def rewrite(self, operation: str, function: Callable[..., Rewrite], skip: list[str]) -> None:
+        example = example_input(self._network, _EXAMPLES)
+        done = function(self._network.module, example, tolerance=self._tolerance, skip=skip)
+        self._network = replace(self._network, module=done.module)
+        changed = [specs.override_path(self.spec, name) for name in done.changed]
+        kept = {specs.override_path(self.spec, name): why for name, why in done.kept.items()}
+        self.steps.append(Step(operation, done.difference, changed, kept))
+
+    def write_checkpoint(self, output: Path) -> None:
+        model = Part(self.spec, self._network.module.state_dict())
+        if any(step.changed for step in self.steps):
+            model = specs.respecified(self.spec, self._network.module)
+            self._check("checkpoint", self._built(model).module)
+        config = {**self._manifest.config, "model": {"layers": model.spec}}
+        manifest = self._manifest.model_copy(
+            update={"config": config, "data": self._info.to_tree()}
+        )
+        Checkpoint.save(output, manifest, model.weights)
+
+    def write_program(self, output: Path, format: str) -> None:
+        description = json.dumps({"format_version": FORMAT_VERSION, **self._info.to_tree()})
+        example = example_input(self._network, _EXAMPLES)
+        program = _PROGRAMS[format](self._network.module, example, description)
+        self._check(format, program.run)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(output, program.content)
+
+    def _built(self, model: Part) -> Network:
+        spec = ModelConfig.parse({"layers": model.spec}, "model")
+        network = spec.build(self._info.shape, self._manifest.auto_size)
+        network.module.eval().load_state_dict(model.weights)
+        return network
+
+    def _check(self, format: str, run: Callable[[Any], Any]) -> None:
+        batches = [example_input(self._network, count) for count in _CHECKED_SIZES]
+        expected = [outputs_of(self._network.module, (batch,)) for batch in batches]
+        found = [run(batch) for batch in batches]
+        difference = require_agreement(expected, found, f"Export as {format}", self._tolerance)
+        self.steps.append(Step(format, difference))

@@ -1,0 +1,74 @@
+import os
+from collections import OrderedDict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from tests.nets.specs import as_if_trained
+
+SPEC = "model.layers=[{type:fc,nop:4},{type:bn},{type:relu},{type:fc,nop:4},{type:fc,nop:auto}]"
+LOCAL = ("launcher=local", "resources.cpus=1")
+
+
+def own_model():
+    layers = {"fc1": nn.Linear(4, 4), "norm": nn.BatchNorm1d(4), "act": nn.ReLU()}
+    layers |= {"fc10": nn.Linear(4, 4), "head": nn.Linear(4, 3)}
+    return as_if_trained(nn.Sequential(OrderedDict(layers)))
+
+
+WRITERS = {
+    "zip": torch.save,
+    "before zip": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "safetensors": save_file,
+    "wrapped, in a dict": lambda state, path: torch.save(
+        {"epoch": 3, "state_dict": {f"_orig_mod.module.{k}": v for k, v in state.items()}}, path
+    ),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_weights_with_other_names_land_on_the_spec(cli, writer):
+    model, x = own_model(), torch.randn(5, 4)
+    WRITERS[writer](model.state_dict(), "weights.any")
+    result = cli.ok("import", "weights.any", SPEC, "--input-shape", 4, "--output", "model")
+    assert "fc10 as 3" in result["warnings"][0]
+    np.save("x.npy", x.numpy())
+    cli.ok("predict", "model", "--input", "x.npy", "--output", "y.npy")
+    torch.testing.assert_close(torch.from_numpy(np.load("y.npy")), model(x))
+
+
+def test_an_experiment_gives_the_spec_the_data_and_if_asked_its_standardisation(cli):
+    run = cli.ok("+exp=digits", "train.epochs=1", *LOCAL)
+    words = ("import", Path(run["checkpoints"]["best"], "model.safetensors"), "+exp=digits")
+    assert cli.ok(*words, "--output", "same", "--standardise")["warnings"] == []
+    assert "as they are" in cli(*words, "--output", "raw").out
+    losses = [cli.ok("eval", name, *LOCAL)["metrics"]["test_loss"] for name in ("same", "raw")]
+    assert losses[0] == pytest.approx(run["metrics"]["test_loss"]) != losses[1]
+
+
+def test_refusals(cli):
+    class Hostile:
+        def __reduce__(self):
+            return os.mkdir, ("executed",)
+
+    def refusal(value, *words):
+        torch.save(value, "w.pt")
+        return cli.refused("import", "w.pt", "--output", "model", *words)
+
+    state = own_model().state_dict()
+    assert "+exp=NAME" in refusal(state)
+    assert "--input-shape" in refusal(state, "model=mlp")
+    assert "only in the file: fc1 (bias 4, weight 4x4)" in refusal(state, "+exp=digits")
+    assert "--standardise" in refusal(state, SPEC, "--standardise")
+    assert "model.state_dict()" in refusal(own_model(), SPEC)
+    assert "mkdir" in refusal({"weight": Hostile()}, SPEC)
+    assert "no state dict" in refusal([1, 2], SPEC)
+    for write in (torch.save, save_file):
+        write(state, "w.pt")
+        Path("w.pt").write_bytes(Path("w.pt").read_bytes()[:-40])
+        assert "cut or corrupt" in cli.refused("import", "w.pt", "--output", "model", SPEC)
+    assert os.listdir() == ["w.pt"]
