@@ -7,6 +7,8 @@ defaults:
   - override /schedule: cosine
 
 name: char_rnn
+task:
+  reset_every: 16
 optim:
   lr: 8.0e-3
   weight_decay: 0.1

@@ -20,6 +20,9 @@ from orchestrator.training.text_sampling import TextSampler
 class LanguageModel(Task):
     METRICS = ("loss", "perplexity", "unknown")
 
+    # Training starts afresh after this many windows. A model that meets its initial state only
+    # once an epoch writes nonsense after a short prompt.
+    reset_every: Count | None = None
     # For the sample that a finished run logs.
     prompt: Text = ""
     sample_length: Count = 500
@@ -62,7 +65,7 @@ class LanguageModel(Task):
             )
 
     def start(self, model: nn.Module, training: bool) -> Pass:
-        return LanguageModelPass(scorer(model))
+        return LanguageModelPass(scorer(model), self.reset_every if training else None)
 
     def artifacts(
         self, model: nn.Module, dataset: Dataset, device: torch.device
@@ -79,13 +82,17 @@ def _vocabulary(info: DataInfo) -> Vocabulary:
 
 
 class LanguageModelPass(Pass):
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, reset_every: int | None) -> None:
+        self._model, self._reset_every = model, reset_every
+        self._windows = 0
         self._memory: Memory = {}
         # Nats, targets, and unknown targets.
         self._totals = torch.zeros((), dtype=torch.float64)
 
     def step(self, batch: Batch) -> Tensor:
+        if self._reset_every and self._windows % self._reset_every == 0:
+            self._memory.clear()
+        self._windows += 1
         with carrying(self._memory):
             scores = self._model(batch.inputs).float().flatten(0, 1)
         targets = batch.targets.flatten()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from orchestrator.api.text_samples import load_text_sampler
-from orchestrator.data.dataset import DataInfo
+from orchestrator.data.dataset import Batch, DataInfo
 from orchestrator.data.vocabulary import Vocabulary
 from orchestrator.errors import BadInput
 from orchestrator.nets.network import ModelConfig
@@ -72,6 +72,20 @@ def test_the_loss_is_that_of_one_unbroken_pass_and_unknown_tokens_are_counted(cl
     np.testing.assert_allclose(
         np.load("scores.npy")[0], sampler.model(ids[None, :8])[0].detach(), atol=1e-5
     )
+
+
+def test_training_alone_returns_to_the_initial_state():
+    task = LanguageModel(name="language_model", reset_every=2)
+    model, batch = network({"type": "gru", "nop": 8}), Batch(*torch.randint(6, (2, 1, 6)))
+    for training in (True, False):
+        current = task.start(model, training)
+        first, second, third = (current.step(batch).item() for _ in range(3))
+        assert first != second and (first == third) == training
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_it_learns_in_bf16(cli, model):
+    assert cli.ok(*tiny(model), "train.precision=bf16")["metrics"]["val_loss"] < 1
 
 
 def test_a_sweep_trains_what_single_runs_do(cli):
