@@ -1,0 +1,5 @@
+name: clicks
+path: null
+test_path: null
+label: null
+limit: null

@@ -1,0 +1,3 @@
+layers:
+  - {type: slot_linear, lr: 0.05, damping: 4}
+  - {type: sigmoid}

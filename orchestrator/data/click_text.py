@@ -1,0 +1,116 @@
+"""Click logs as blocks of numbered lines, and their cells as numbers."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.errors import BadInput
+
+DELIMITERS = "\t,;|"
+_BLANK = f" \n\x1a{DELIMITERS}"
+_BLOCK_CHARACTERS = 4 << 20
+_MISSING = ("", "na", "n/a", "nan", "null", "none", "\\n")
+
+# Reports the cell at a position, given what is wrong with it.
+Blame = Callable[[int, str], NoReturn]
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Lines that are not blank, each with its number in the file."""
+
+    path: Path
+    texts: list[str]
+    numbers: list[int]
+
+    def without_first(self) -> "Lines":
+        return Lines(self.path, self.texts[1:], self.numbers[1:])
+
+    def fail(self, row: int, slot: str | None, problem: str) -> NoReturn:
+        place = f", slot {slot}" if slot else ""
+        raise BadInput(f"{self.path}, line {self.numbers[row]}{place}: {problem}")
+
+    def blame(self, slot: str) -> Blame:
+        """For cells that are one to a line."""
+        return lambda row, problem: self.fail(row, slot, problem)
+
+
+def read_lines(path: Path) -> Iterator[Lines]:
+    """Refuses a file that has none."""
+    done, empty = 0, True
+    try:
+        with ExitStack() as stack:
+            raw: Any = stack.enter_context(path.open("rb"))
+            if raw.peek(2)[:2] == b"\x1f\x8b":
+                raw = stack.enter_context(gzip.open(raw))
+            wide = raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
+            # Bytes of another encoding are escaped, so that categories stay distinct.
+            text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "backslashreplace")
+            while block := text.readlines(_BLOCK_CHARACTERS):
+                if not done and "\0" in block[0]:
+                    raise BadInput(f"{path} is not text. Give CSV, TSV or MultiSlot, or its gzip.")
+                kept = [row for row, line in enumerate(block) if line.lstrip(_BLANK)]
+                if kept:
+                    empty = False
+                    yield Lines(path, [block[row] for row in kept], [done + 1 + r for r in kept])
+                done += len(block)
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadInput(f"{path} cannot be read to its end: {error}.") from None
+    if empty:
+        raise BadInput(f"{path} is empty.")
+
+
+def require(valid: NDArray[np.bool_], cells: Any, wanted: str, blame: Blame) -> None:
+    if not valid.all():
+        _refuse(cells, int(valid.argmin()), wanted, blame)
+
+
+def _refuse(cells: Any, position: int, wanted: str, blame: Blame) -> NoReturn:
+    blame(position, f"found {cells[position].as_py()[:40]!r}, but {wanted} is needed.")
+
+
+def converted(cells: Any, dtype: str, wanted: str, blame: Blame) -> NDArray[Any]:
+    """An Arrow array of strings as numbers."""
+    try:
+        return np.asarray(cells.cast(dtype))
+    except ValueError:
+        # Arrow does not say which cell it was.
+        low, high = 0, len(cells)
+        while high - low > 1:
+            middle = (low + high) // 2
+            try:
+                cells[low:middle].cast(dtype)
+                low = middle
+            except ValueError:
+                high = middle
+        _refuse(cells, low, wanted, blame)
+
+
+def as_numbers(cells: Any, blame: Blame) -> NDArray[np.float64]:
+    """NaN where a cell is empty."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    missing = pc.is_in(pc.ascii_lower(cells), pa.array(_MISSING))
+    numbers = converted(pc.if_else(missing, "nan", cells), "float64", "a number", blame)
+    require(~(np.abs(numbers) > np.finfo(np.float32).max), cells, "a finite number", blame)
+    return numbers
+
+
+def as_labels(cells: Any, blame: Blame) -> NDArray[np.uint8]:
+    import pyarrow.compute as pc
+
+    digits, wanted = pc.ascii_lower(cells), "a label of 0 or 1 (see data.label)"
+    for word, digit in (("false", "0"), ("true", "1")):
+        digits = pc.if_else(pc.equal(digits, word), digit, digits)
+    labels = converted(digits, "float64", wanted, blame)
+    require((labels == 0) | (labels == 1), cells, wanted, blame)
+    return labels.astype(np.uint8)
