@@ -1,0 +1,4 @@
+name: paramserver
+workers: 2
+servers: 1
+staleness: 2

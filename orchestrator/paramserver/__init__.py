@@ -1,0 +1,1 @@
+"""Asynchronous training of click models on Ray actors."""
