@@ -1,4 +1,5 @@
 import os
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -37,7 +38,9 @@ class InProcessRunner(Runner):
 
     def __call__(self, *words):
         self._capfd.readouterr()
-        status = main([str(word) for word in words])
+        # pytest's sys.stdout goes past descriptor 1, which is what --json redirects.
+        with open(1, "w", buffering=1, closefd=False) as stdout, redirect_stdout(stdout):
+            status = main([str(word) for word in words])
         return Done(status, *self._capfd.readouterr())
 
 

@@ -1,21 +1,22 @@
 """Starts a private Ray that stays on loopback, or joins a cluster."""
 
+import importlib
 import logging
 import os
-import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest import mock
 
-import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
 from orchestrator.errors import BadInput
 from orchestrator.scheduling.interrupts import handlers_kept
+from orchestrator.scheduling.janitor import Janitor
 from orchestrator.scheduling.resources import Machine, this_machine
 
 _PRIVATE_RAY = {
@@ -25,6 +26,9 @@ _PRIVATE_RAY = {
     "RAY_DEDUP_LOGS": "0",
     # By default Ray lets every other process on the machine starve its workers.
     "RAY_worker_niceness": "0",
+    # Tune's actors have an environment of their own, so they never get a prestarted worker.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
 }
 # Jobs and events are small, and datasets are memory-mapped files.
@@ -69,8 +73,9 @@ def _start_private(stack: ExitStack) -> None:
     root = tempfile.gettempdir()
     short = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
     temp_dir = tempfile.mkdtemp(prefix="ray-", dir=root if short else "/tmp")
-    stack.callback(shutil.rmtree, temp_dir, ignore_errors=True)
-    stack.callback(_shut_down, set(psutil.Process().children()))
+    janitor = Janitor(temp_dir)
+    for step in (janitor.clean_up, ray.shutdown, janitor.note_processes):
+        stack.callback(step)  # They run last to first.
     machine = this_machine()
     with _loopback_only():
         ray.init(
@@ -82,6 +87,7 @@ def _start_private(stack: ExitStack) -> None:
             logging_level=logging.ERROR,
             _temp_dir=temp_dir,
         )
+    janitor.note_processes()
 
 
 @contextmanager
@@ -91,26 +97,20 @@ def _loopback_only() -> Iterator[None]:
     The API server calls the cloud metadata address, even with usage statistics off, and the
     autoscaler's monitor has nothing to do on one machine.
     """
+    start_raylet = Node.start_raylet
+
+    def start_raylet_and_import_tune(*arguments: Any, **options: Any) -> None:
+        start_raylet(*arguments, **options)
+        # The raylet takes two seconds to come up, which Ray would spend asleep.
+        importlib.import_module("ray.tune")
+
     with (
         mock.patch.dict(os.environ, _PRIVATE_RAY),
+        mock.patch.object(Node, "start_raylet", start_raylet_and_import_tune),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # It would answer SIGTERM with a stack dump.
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
         mock.patch.object(Node, "start_api_server", lambda *_, **__: None),
         mock.patch.object(Node, "start_monitor", lambda *_, **__: None),
     ):
         yield
-
-
-def _shut_down(earlier_children: set[psutil.Process]) -> None:
-    """`ray.shutdown` returns while workers and agents are still alive."""
-    started = set(psutil.Process().children()) - earlier_children
-    ours: list[psutil.Process] = []
-    for child in started:
-        with suppress(psutil.Error):
-            if any(f"{os.sep}ray{os.sep}" in word for word in child.cmdline()[:3]):
-                ours += [child, *child.children(recursive=True)]
-    try:
-        ray.shutdown()
-    finally:
-        for process in ours:
-            with suppress(psutil.Error):
-                process.kill()

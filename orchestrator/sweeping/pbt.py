@@ -41,6 +41,8 @@ def require_exchangeable(candidates: list[Candidate]) -> None:
 
 def evolve(roster: Roster, members: list[Trial], epoch: int) -> Iterator[Trial]:
     """The worst members adopt the best ones' state. Repeating it after a crash is harmless."""
+    if _next_generation_began(roster, members, epoch):
+        return
     settings, score = roster.config.sweep, roster.config.objective.score
     ranked = sorted(members, key=lambda trial: (-score(trial.history[-1]), trial.info.number))
     count = min(math.ceil(len(ranked) * settings.pbt.quantile), len(ranked) // 2)
@@ -55,6 +57,16 @@ def evolve(roster: Roster, members: list[Trial], epoch: int) -> Iterator[Trial]:
             if params not in taken and _adopt(roster, member, donor, epoch, params):
                 yield member
                 break
+
+
+def _next_generation_began(roster: Roster, members: list[Trial], epoch: int) -> bool:
+    """Trials that had ended before an extension added these members are another population."""
+    created = min(member.record.created for member in members)
+    return any(
+        len(trial.history) + trial.broken > epoch
+        for trial in roster.trials.values()
+        if trial.outcome is None or trial.outcome.time > created
+    )
 
 
 def _explore(roster: Roster, params: Point, rng: random.Random) -> Point:

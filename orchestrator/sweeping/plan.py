@@ -106,9 +106,9 @@ class SweepPlan(Plan):
         if not (live := self._live()):
             return
         every, epoch = self._settings.pbt.every, min(len(trial.history) for trial in live)
-        level = all(len(trial.history) == epoch for trial in live)
-        if level and epoch % every == 0 and 0 < epoch < self._roster.config.train.epochs:
-            for member in evolve(self._roster, live, epoch) if not self.ended_by else ():
+        at_a_pause = epoch % every == 0 and 0 < epoch < self._roster.config.train.epochs
+        if at_a_pause and not self.ended_by:
+            for member in evolve(self._roster, live, epoch):
                 self._on_changed(member.folder)
         self._pause_at = (epoch // every + 1) * every
         self._enqueue(live)

@@ -15,7 +15,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from orchestrator.tracking.target import Target
-from orchestrator.tracking.view import ID_TAG, Point, View, view_of
+from orchestrator.tracking.view import ID_TAG, View, view_of
 
 _MLFLOW_STATUS = {
     "running": "RUNNING",
@@ -139,11 +139,12 @@ class Mirror:
         }
         wanted = view.tags | changed | {"orchestrator.status": status}
         tags = {key: value for key, value in wanted.items() if shown.tags.get(key) != value}
-        batches = _whole_epochs([point for point in view.epochs if point.epoch > shown.last_epoch])
-        # A summary point carries the outcome's time, and MLflow drops an exact repeat.
-        batches[-1] += view.summary
-        for number, points in enumerate(batches):
-            first = number == 0
+        # `train_loss` marks an epoch as logged, so it goes last. A batch that is sent again after
+        # a crash is harmless, since every point has a stored time and MLflow drops exact repeats.
+        fresh = [point for point in view.epochs if point.epoch > shown.last_epoch]
+        due = sorted(fresh, key=lambda p: (p.epoch, p.name == "train_loss")) + view.summary
+        for start in range(0, len(due) or 1, _POINTS_PER_CALL):
+            points, first = due[start : start + _POINTS_PER_CALL], start == 0
             if points or (first and (params or tags)):
                 self._client.log_batch(
                     shown.run_id,
@@ -161,16 +162,6 @@ class Mirror:
             if shown.artifacts.get(path.name) != (changed := path.stat().st_mtime_ns):
                 self._client.log_artifact(shown.run_id, str(path))
                 shown.artifacts[path.name] = changed
-
-
-def _whole_epochs(points: list[Point]) -> list[list[Point]]:
-    """Batches that never split an epoch, with `train_loss` last, as it marks the epoch logged."""
-    batches: list[list[Point]] = [[]]
-    for _, epoch in itertools.groupby(points, key=lambda point: point.epoch):
-        if len(batches[-1]) > _POINTS_PER_CALL:
-            batches.append([])
-        batches[-1] += sorted(epoch, key=lambda point: point.name == "train_loss")
-    return batches
 
 
 def _milliseconds(seconds: float) -> int:

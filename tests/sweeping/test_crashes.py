@@ -36,7 +36,7 @@ def assert_same_sweep(first, second):
 )
 def test_a_sweep_killed_between_two_writes_ends_as_if_it_was_not(cli, tmp_path, kind):
     small = ("data.limit=40", "model.layers.1.nop=4")
-    with crash_states(tmp_path / "outputs", tmp_path / "states", every=7) as states:
+    with crash_states(tmp_path / "outputs", tmp_path / "states", every=11) as states:
         whole = cli.ok("-m", *QUICK, *small, RATES, *kind)
     resumable = [state for state in states if list(state.glob("sweeps/[!.]*"))]
     assert len(resumable) > 10

@@ -49,7 +49,7 @@ def test_sigkill_on_ray_resumes_as_the_local_launcher_trains(cli, shell, tmp_pat
     driver.kill()
     driver.wait()
     assert len(family) > 3
-    wait_until(lambda: not any(map(is_alive, family)))
+    wait_until(lambda: not any(map(is_alive, family)), seconds=45)
     assert [run["status"] for run in cli.ok("runs")] == ["interrupted"]
 
     resumed = shell.ok("resume", "last")

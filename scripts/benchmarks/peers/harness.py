@@ -1,0 +1,70 @@
+"""Runs whole processes alternately, so that a drift in the machine's speed hits all alike."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from orchestrator.tracking.target import QUIET_MLFLOW
+
+ORCHESTRATOR = [sys.executable, "-m", "orchestrator"]
+
+
+def peer(name: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", f"peers.{name}", *map(str, arguments)]
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    # Of the process itself, without its children.
+    peak_megabytes: float
+    stdout: str
+
+
+def measure(command: list[str], prepare: Callable[[Path], None] | None) -> Measured:
+    environment = os.environ | QUIET_MLFLOW | {"PYTHONPATH": str(Path(__file__).parent.parent)}
+    with tempfile.TemporaryDirectory() as name:
+        folder, peak = Path(name), 0
+        if prepare:
+            prepare(folder)
+        with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
+            began = time.perf_counter()
+            process = psutil.Popen(command, cwd=folder, env=environment, stdout=out, stderr=err)
+            while process.poll() is None:
+                with suppress(psutil.Error):
+                    peak = max(peak, process.memory_info().rss)
+                time.sleep(0.02)
+            seconds = time.perf_counter() - began
+        if process.returncode:
+            print((folder / "err").read_text()[-3000:], file=sys.stderr)
+            raise subprocess.CalledProcessError(process.returncode, command)
+        return Measured(seconds, peak / 1e6, (folder / "out").read_text())
+
+
+def alternate(
+    commands: dict[str, list[str]], rounds: int, prepare: Callable[[Path], None] | None = None
+) -> dict[str, list[Measured]]:
+    results: dict[str, list[Measured]] = {name: [] for name in commands}
+    for _ in range(rounds):
+        for name, command in commands.items():
+            results[name].append(measure(command, prepare))
+            print(f"{name}: {results[name][-1].seconds:.2f} s", file=sys.stderr)
+    return results
+
+
+def median_seconds(runs: list[Measured]) -> float:
+    return statistics.median(run.seconds for run in runs)
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
