@@ -137,9 +137,9 @@ def _gather(values: list[Any], slots: Any) -> list[Any]:
 
 
 def _by_step(value: Any, steps: int, batch: int) -> Any:
-    """Unbinding has one backward pass; indexing would have one, of the full size, per step."""
+    """A split has one backward pass; indexing would have one, of the full size, per step."""
     if isinstance(value, Tensor):
-        return value.unflatten(0, (steps, batch)).unbind()
+        return value.split([batch] * steps)
     parts = [_by_step(part, steps, batch) for part in value]
     return [list(step) for step in zip(*parts, strict=True)]
 

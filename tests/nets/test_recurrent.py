@@ -260,6 +260,15 @@ def test_a_copy_of_a_step_network_uses_its_own_weights():
     assert_close(twin(x), before)
 
 
+def test_a_step_network_exports_with_a_free_batch_size():
+    layer = sigmoid_net(4, "learned")
+    layer["step"].append(line(["x", "h"], "y", {"type": "join", "dim": 2}, fc(2)))
+    model, x = build([layer], (2, 3)).module.eval(), torch.randn(5, 2, 3)
+    free = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(model, (x[:2],), dynamic_shapes=free)
+    assert_close(program.module()(x), model(x))
+
+
 def test_the_lengths_layer_makes_padding_irrelevant():
     layers = [{"type": "lengths"}, {"type": "gru", "nop": 4, "keep": "last", "direction": "both"}]
     model, x = build(layers, (6, 2)).module, torch.randn(2, 6, 2)
