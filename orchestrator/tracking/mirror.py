@@ -13,6 +13,7 @@ from orchestrator.store.sweeps import SweepFolder
 from orchestrator.tracking.connection import connect  # isort: skip  (first: it quiets MLflow)
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from orchestrator.tracking.target import Target
 from orchestrator.tracking.view import ID_TAG, View, view_of
@@ -25,6 +26,7 @@ _MLFLOW_STATUS = {
     "failed": "FAILED",
     "interrupted": "KILLED",
 }
+_STATUS_TAG = "orchestrator.status"
 _POINTS_PER_CALL = 800
 
 
@@ -34,6 +36,7 @@ class _Shown:
 
     run_id: str
     status: str
+    artifact_uri: str
     params: dict[str, str] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
     last_epoch: int = 0
@@ -50,9 +53,11 @@ class Mirror:
     def sync(self, folder: Stored, live: bool, new: bool = False) -> None:
         """`live` says that a driver is at work; `new` that MLflow cannot know the folder yet."""
         view = view_of(folder)
-        # Put back only on success: after a failure, MLflow is asked what it has.
-        shown = self._shown.pop(folder.path, None) or self._find_or_create(folder, view, new)
         status = view.outcome.status if view.outcome else "running" if live else "interrupted"
+        # Put back only on success: after a failure, MLflow is asked what it has.
+        shown = self._shown.pop(folder.path, None) or self._find_or_create(
+            folder, view, status, new
+        )
         self._log(shown, view, status)
         self._upload(shown, folder)
         if shown.status != (wanted := _MLFLOW_STATUS[status]):
@@ -92,11 +97,11 @@ class Mirror:
                 raise
             return str(raced.experiment_id)
 
-    def _find_or_create(self, folder: Stored, view: View, new: bool) -> _Shown:
+    def _find_or_create(self, folder: Stored, view: View, status: str, new: bool) -> _Shown:
         experiment = self.experiment_id(view.experiment)
         run = None if new else self._find(folder, experiment)
         if run is None:
-            tags = dict(view.tags)
+            tags = view.tags | {_STATUS_TAG: status}
             if folder.owner.path != folder.path:
                 tags["mlflow.parentRunId"] = self._parent_id(SweepFolder(folder.owner.path))
             started = _milliseconds(view.record.created)
@@ -106,11 +111,20 @@ class Mirror:
             TrackingLink(run_id=run_id).write(folder.path)
         logged = self._client.get_metric_history(run_id, "train_loss") if data.metrics else []
         last_epoch = max((point.step for point in logged), default=0)
-        return _Shown(run_id, run.info.status, dict(data.params), dict(data.tags), last_epoch)
+        return _Shown(
+            run_id,
+            run.info.status,
+            run.info.artifact_uri,
+            dict(data.params),
+            dict(data.tags),
+            last_epoch,
+        )
 
     def _parent_id(self, sweep: SweepFolder) -> str:
         if sweep.path not in self._shown:
-            self._shown[sweep.path] = self._find_or_create(sweep, view_of(sweep), new=False)
+            self._shown[sweep.path] = self._find_or_create(
+                sweep, view_of(sweep), "running", new=False
+            )
         return self._shown[sweep.path].run_id
 
     def _find(self, folder: Stored, experiment: str) -> Run | None:
@@ -137,7 +151,7 @@ class Mirror:
             for key, value in view.params.items()
             if shown.params.get(key, value) != value or f"changed.{key}" in shown.tags
         }
-        wanted = view.tags | changed | {"orchestrator.status": status}
+        wanted = view.tags | changed | {_STATUS_TAG: status}
         tags = {key: value for key, value in wanted.items() if shown.tags.get(key) != value}
         # `train_loss` marks an epoch as logged, so it goes last. A batch that is sent again after
         # a crash is harmless, since every point has a stored time and MLflow drops exact repeats.
@@ -160,7 +174,10 @@ class Mirror:
     def _upload(self, shown: _Shown, folder: Stored) -> None:
         for path in folder.artifacts.glob("[!.]*"):
             if shown.artifacts.get(path.name) != (changed := path.stat().st_mtime_ns):
-                self._client.log_artifact(shown.run_id, str(path))
+                # The client's own call would first read the whole run back, to learn this URI.
+                get_artifact_repository(shown.artifact_uri, self._target.uri).log_artifact(
+                    str(path)
+                )
                 shown.artifacts[path.name] = changed
 
 

@@ -4,6 +4,7 @@ Standard input brings JSON lines: the target, then folders that have changed, th
 Standard output takes JSON lines: a notice, or null as a sign of progress.
 """
 
+import gc
 import json
 import os
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.redact import redact_text
+from orchestrator.store.folders import Folder, FolderOutcome
 from orchestrator.store.locks import exclusive
 from orchestrator.store.lookup import stored_at
 from orchestrator.tracking.target import Target
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 # Epochs that arrive within this time share a write.
 _BATCH_SECONDS = 1.0
+_YOUNG_TRIAL_SECONDS = 8.0
 _RETRY_SECONDS = 2.0
 _TRIES_AFTER_CLOSE = 3
 
@@ -34,6 +37,7 @@ class Service:
         self._guard = threading.Lock()
         self._changed: dict[str, bool] = {}
         self._unsettled: dict[str, bool] = {}
+        self._first_seen: dict[Path, float] = {}
         self._closing = threading.Event()
         self._locks, self._locked = ExitStack(), set[Path]()
         self._replies = os.fdopen(os.dup(1), "w", buffering=1)
@@ -78,12 +82,14 @@ class Service:
         with self._guard:
             due = list(self._changed if live else self._unsettled | self._changed)
         for path in due:
+            folder = stored_at(Path(path))
+            ended = (folder.path / FolderOutcome.FILE).exists()
+            if live and not ended and self._can_wait(folder):
+                continue
             with self._guard:
                 new = self._changed.pop(path, False)
             try:
-                folder = stored_at(Path(path))
                 self._lock(folder.owner.path)
-                ended = folder.outcome() is not None
                 self._mirror.sync(folder, live, new)
             except Exception:
                 with self._guard:
@@ -94,6 +100,13 @@ class Service:
             else:
                 self._unsettled[path] = False
             self._reply(None)
+
+    def _can_wait(self, folder: Folder) -> bool:
+        """A trial that ends within seconds is logged in one go, which costs half as much."""
+        if folder.owner.path == folder.path:
+            return False
+        now = time.monotonic()
+        return now - self._first_seen.setdefault(folder.path, now) < _YOUNG_TRIAL_SECONDS
 
     def _lock(self, owner: Path) -> None:
         """Two writers for one run would log it twice."""
@@ -108,6 +121,7 @@ class Service:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # MLflow's import makes objects that need no rescanning.
     output_dir, chosen, live = json.loads(sys.stdin.readline())
     service = Service(Target(Path(output_dir), chosen))
     threading.Thread(target=service.listen, daemon=True).start()

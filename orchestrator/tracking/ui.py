@@ -17,7 +17,12 @@ from orchestrator.tracking.target import QUIET_MLFLOW, Target
 _HOST = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
 # MLflow's background jobs start several processes, and its model catalogue is a download.
-_ONLY_TRACKING = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
+_ONLY_TRACKING = {
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PYTHONWARNINGS": "ignore",
+}
 
 
 def serve_ui(target: Target, port: int, on_ready: Callable[[str], None]) -> None:
@@ -26,7 +31,8 @@ def serve_ui(target: Target, port: int, on_ready: Callable[[str], None]) -> None
     client = connect(target)
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
     latest = client.search_runs(experiments, max_results=1) if experiments else []
-    page = f"/#/experiments/{latest[0].info.experiment_id}/runs" if latest else ""
+    page = f"/#/experiments/{latest[0].info.experiment_id}/runs" if latest else "/#/"
+    page += "?workflowType=machine_learning"  # The default view is for language-model traces.
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port)]
     command += ["--workers", "1", "--uvicorn-opts", "--log-level warning", "--no-serve-artifacts"]
     command += ["--default-artifact-root", (target.artifact_root or target.output_dir).as_uri()]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import QUICK, is_alive, wait_until
+from tests.support import QUICK, history, is_alive, wait_until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 # No name resolves, so neither the browser nor a page can reach beyond this machine.
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
 def page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-        page = browser.new_page(viewport={"width": 1500, "height": 950})
+        page = browser.new_page(viewport={"width": 1400, "height": 760})
         page.set_default_timeout(120_000)
         expect.set_options(timeout=120_000)
         yield page
@@ -35,6 +35,7 @@ def page():
 
 def keep_screenshot(page, name):
     if folder := os.environ.get("ORCHESTRATOR_TEST_SCREENSHOTS"):
+        page.wait_for_timeout(1500)
         page.screenshot(path=Path(folder, name), full_page=True)
 
 
@@ -66,10 +67,23 @@ def test_trials_of_a_sweep_are_compared_in_mlflows_ui(tracked_cli, shell, page, 
     sockets = [c for process in family for c in process.net_connections()]
     assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
+    page.route("**/assistant/**", lambda route: route.abort())  # It would look for a local LLM.
     page.goto(url)
-    page.wait_for_timeout(8000)
+    page.get_by_role("gridcell").filter(has_text=sweep["name"]).get_by_role("button").first.click()
+    names = [trial["name"] for trial in sweep["trials"]]
+    for name in names:
+        page.get_by_role("row").filter(has_text=name).get_by_role("checkbox").first.check()
+    page.get_by_role("button", name="Compare", exact=True).click()
+    page.get_by_role("link", name="neg_loss", exact=True).first.click()
+
+    for name, trial in zip(names, sweep["trials"], strict=True):
+        last = f"{history(trial)[-1]['neg_loss']} (step=10)"
+        expect(page.get_by_role("row").filter(has_text=name)).to_contain_text(last)
+        expect(page.get_by_text(f"{name} (neg_loss)").first).to_be_visible()
+    expect(page.locator(".scatterlayer .js-line")).to_have_count(3)
+    for close in page.get_by_role("button", name="Close").all():
+        close.click()
     keep_screenshot(page, "mlflow.png")
-    assert sweep
 
     ui.send_signal(signal.SIGTERM)
     assert shell.finish(ui).status == 128 + signal.SIGTERM
