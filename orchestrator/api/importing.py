@@ -9,6 +9,7 @@ from orchestrator.api.training import validated
 from orchestrator.compose.composer import OPERATIONAL_KEYS
 from orchestrator.config import RunConfig
 from orchestrator.data.dataset import DataInfo
+from orchestrator.data.none import NoData
 from orchestrator.data.preprocessing import Standardise
 from orchestrator.errors import BadInput
 from orchestrator.legacy import progressive_gan
@@ -21,9 +22,6 @@ from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import staged_folder
 from orchestrator.trees import Tree
 from orchestrator.trial.build import require_fit
-
-# With no path, this data refuses to load, where the default would be the digits.
-_NO_DATA = {"name": "arrays", "path": None}
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ def _config(request: Request, settings: Tree) -> RunConfig:
     """An experiment is taken whole, since it may leave its data and more to the defaults."""
     tree = request.single_tree()
     if not _overrides(request, "exp"):
-        base = {"name": "imported", "data": _NO_DATA, **settings}
+        base = {"name": "imported", "data": {"name": "none"}, **settings}
         tree = request.composer.compose(request.fixed, base)
     return validated(tree)
 
@@ -101,9 +99,10 @@ def _overrides(request: Request, *sections: str) -> bool:
 
 
 def _named_data(config: RunConfig, standardise: bool) -> DataInfo | None:
-    if {"name": config.data.name, "path": config.data.path} == _NO_DATA:
-        if standardise:
-            raise BadInput("--standardise: name the data too, with data=NAME or +exp=NAME.")
+    if isinstance(config.data, NoData):
+        if standardise or config.data.path:
+            key = "--standardise" if standardise else "data.path"
+            raise BadInput(f"{key}: name the data too, with data=NAME or +exp=NAME.")
         return None
     info = config.data.load().info
     # Any other preprocessing, such as a vocabulary, is what makes the inputs numbers at all.

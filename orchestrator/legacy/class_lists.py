@@ -7,6 +7,8 @@ from pathlib import Path
 from orchestrator.errors import BadInput
 from orchestrator.legacy.torch7_file import Table, is_torch7, read_torch7
 
+_SEPARATORS = "\t,;"
+
 
 def read_class_list(path: Path) -> list[str]:
     """A name a line, or a Torch7 table of strings."""
@@ -25,13 +27,24 @@ def read_class_mapping(path: Path) -> dict[str, str]:
     """An old name and a new one a line, with a tab, comma or semicolon between them."""
     renames: dict[str, str] = {}
     for number, line in _lines(_content(path), path):
-        splits = (next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in "\t,;")
+        # Spreadsheets add empty rows and cells, and a line that names the separator.
+        if not line.strip(_SEPARATORS) or line.startswith("sep="):
+            continue
+        splits = (_cells(line, separator) for separator in _SEPARATORS)
         if not (pair := next((cells for cells in splits if len(cells) == 2), None)):
             raise BadInput(f"{path}, line {number}: should be OLD,NEW, found {line[:80]!r}.")
-        old, new = (name.strip() for name in pair)
+        old, new = pair
         if renames.setdefault(old, new) != new:
             raise BadInput(f"{path}, line {number}: '{old}' is already mapped to '{renames[old]}'.")
     return renames
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return []
+    return [cell.strip() for cell in cells if cell.strip()]
 
 
 def _content(path: Path) -> bytes:

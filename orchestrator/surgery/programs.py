@@ -32,7 +32,8 @@ def to_pt2(model: nn.Module, example: Any, description: str) -> Program:
     file = io.BytesIO()
     with _explaining("pt2"):
         torch.export.save(_traced(model, example), file, extra_files={DESCRIPTION: description})
-        return Program(file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module())
+        module = torch.export.load(io.BytesIO(file.getvalue())).module()
+    return Program(file.getvalue(), _explaining("pt2")(module.__call__))
 
 
 def to_onnx(model: nn.Module, example: Any, description: str) -> Program:
@@ -57,6 +58,7 @@ def to_onnx(model: nn.Module, example: Any, description: str) -> Program:
         content = exported.model_proto.SerializeToString()
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
+    @_explaining("onnx")
     def run(batch: Any) -> Any:
         feed = dict(zip(inputs, (tensor.numpy() for tensor in tensors_in(batch)), strict=True))
         return [torch.from_numpy(output) for output in session.run(None, feed)]
@@ -72,7 +74,8 @@ def _numbered(word: str, value: Any) -> list[str]:
 def _traced(model: nn.Module, example: Any) -> torch.export.ExportedProgram:
     if any(isinstance(part, MinibatchStddevModule) and part.group for part in model.modules()):
         raise ValueError("the groups of minibatch_stddev depend on the batch size")
-    batch = torch.export.Dim("batch")
+    # A named Dim would also refuse conditions that always hold but that PyTorch cannot prove.
+    batch = torch.export.Dim.DYNAMIC
     return torch.export.export(
         model, (example,), dynamic_shapes=(tree_map(lambda _: {0: batch}, example),)
     )

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,9 +7,12 @@ import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose
 
+from orchestrator.legacy import torch7
+from orchestrator.legacy.imported import Source
 from orchestrator.legacy.torch7_file import read_torch7
 from orchestrator.nets.shapes import shape_from_json
 from tests.legacy.torch7_writer import Object, View, conv, dumps, linear, nn, random, sizes
+from tests.nets.specs import build
 
 
 def predicted(cli, *inputs, model="model"):
@@ -32,15 +36,15 @@ def saved(tmp_path):
     return save
 
 
-@pytest.fixture
-def check(cli, saved):
-    def check(network, inputs, expected, **mode):
-        cli.ok("import", saved(network, **mode), "--output", "model", *shape_flags(*inputs))
-        found = predicted(cli, *inputs)
-        assert found.shape == tuple(expected.shape)
-        assert_allclose(found, expected, atol=1e-5, rtol=1e-5)
-
-    return check
+def check(network, inputs, expected, **mode):
+    shapes, batches = [x.shape[1:] for x in inputs], list(map(torch.from_numpy, inputs))
+    shape, batch = (shapes, batches) if len(inputs) > 1 else (shapes[0], batches[0])
+    source = Source(Path("net.t7"), dumps(network, **mode), shape)
+    (model,) = torch7.IMPORTER.read(source).models.values()
+    module = build(model.layers.spec, shape).module.eval()
+    module.load_state_dict(model.layers.weights)
+    expected = torch.as_tensor(expected).float()
+    torch.testing.assert_close(module(batch), expected, atol=1e-5, rtol=1e-5)
 
 
 def tensors(module, *keys):
@@ -79,12 +83,13 @@ def test_reference_nets_give_the_output_that_torch7_gave(cli, outside_data, name
         ("face_ascii.net", "1,32,32", [(1, 32, 32)], (2,)),
         ("face_binary.net", "1x32x32", [(1, 32, 32)], (2,)),
         ("nn8000.cv", "3,6,5", [(3, 6, 5)], (3, 6, 5)),
-        ("temporal_conv.net", None, [(256, 3)], (2,)),
-        ("parallel_join.net", None, [(128, 3), (13,)], (1,)),
+        ("temporal_conv.net", "", [(256, 3)], (2,)),
+        ("parallel_join.net", "", [(128, 3), (13,)], (1,)),
+        ("parallel_join.net", "128,3 13", [(128, 3), (13,)], (1,)),
     ],
 )
 def test_published_models_import_and_run(cli, outside_data, name, given, shapes, output):
-    flags = ["--input-shape", given] if given else []
+    flags = [f"--input-shape={shape}" for shape in given.split()]
     result = cli.ok("import", outside_data / "torch7/models" / name, "--output", "model", *flags)
     assert shape_from_json(result["input_shape"]) in (shapes, shapes[0])
     inputs = [random(3, *shape) for shape in shapes]
@@ -104,7 +109,7 @@ IMAGES = torch.from_numpy(X)
 
 
 @pytest.mark.parametrize("mode", [{"text": True}, {"cuda": True}], ids=str)
-def test_convolutions(check, mode):
+def test_convolutions(mode):
     kernel = random(6, 4, 2, 3)
     old = conv("SpatialConvolutionMM", kernel.reshape(6, -1), (4, 6), kH=2, kW=3, padding=1)
     grouped = conv(
@@ -171,13 +176,13 @@ ON_IMAGES = {
 
 
 @pytest.mark.parametrize("case", ON_IMAGES)
-def test_modules(check, case):
+def test_modules(case):
     network, expected = ON_IMAGES[case]
     check(network, [X], expected)
 
 
 @pytest.mark.parametrize("field", ["running_std", "running_var"])
-def test_batch_norm_of_both_versions(check, field):
+def test_batch_norm_of_both_versions(field):
     x, mean, weight, bias = random(5, 3), random(3), random(3), random(3)
     variance = np.array([2, 0.01, 0], np.float32)
     inverse = 1 / np.sqrt(variance + 1e-3)
@@ -186,7 +191,7 @@ def test_batch_norm_of_both_versions(check, field):
     check(norm, [x], (x - mean) * inverse * weight + bias)
 
 
-def test_temporal_layers_and_several_inputs(check):
+def test_temporal_layers_and_several_inputs():
     series, extra, head = random(2, 9, 3), random(2, 4), linear(3 * 5 + 4, 2)
     over_time = nn("TemporalConvolution", weight=random(5, 4 * 3), bias=random(5), kW=4, dW=1)
     left = nn("Sequential", over_time, nn("TemporalMaxPooling", kW=2), nn("View", size=sizes(-1)))
@@ -206,7 +211,7 @@ def test_an_old_run_folder_needs_its_data_named_and_then_trains(cli, saved, tmp_
     )
     cli.ok("import", "old", "--output", "model")
     for words in (["eval", "model"], ["reload=model"]):
-        assert "data.path" in cli.refused(*words, "launcher=local")
+        assert "without data" in cli.refused(*words, "launcher=local")
     run = cli.ok("reload=model", "data=digits", "launcher=local", "resources.cpus=1")
     config = json.loads((tmp_path / run["checkpoints"]["last"] / "manifest.json").read_text())
     assert run["epochs"] == 2

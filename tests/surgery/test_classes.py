@@ -56,7 +56,7 @@ def test_class_lists(tmp_path, name, content):
 
 def test_class_mappings(tmp_path):
     path = tmp_path / "map.csv"
-    path.write_text('cat, pet\ndog;pet\ntench, Tinca\tfish\n"a,b",c\n')
+    path.write_text('sep=,\ncat, pet,\n,,\ndog;pet\ntench, Tinca\tfish\n"a,b",c\n')
     assert read_class_mapping(path) == {
         "cat": "pet",
         "dog": "pet",

@@ -78,7 +78,26 @@ TWO_INPUTS = [
     {"type": "join", "dim": 2},
     {"type": "recursive-split", "dim": 3, "spec": [1, 1]},
 ]
-MODELS = {"vision": (VISION, (2, 5, 4)), "lists": (TWO_INPUTS, [(4, 3), (1, 2)])}
+STEP = [{"type": "join", "dim": 2}, {"type": "fc", "nop": 3}, {"type": "bn"}]
+TEXT = [
+    {"type": "embedding", "nop": 4},
+    {"type": "transformer", "heads": 1},
+    {"type": "lstm", "nop": 2},
+    {
+        "type": "recurrent",
+        "states": {"h": 3},
+        "step": [{"from": ["x", "h"], "to": "h", "layers": STEP}],
+    },
+]
+MODELS = {
+    "vision": (VISION, (2, 5, 4)),
+    "lists": (TWO_INPUTS, [(4, 3), (1, 2)]),
+    "text": (TEXT, (2,)),
+}
+
+
+def inputs(name, count):
+    return torch.randint(5, (count, 2)) if name == "text" else batch_of(MODELS[name][1], count)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -94,7 +113,7 @@ def test_onnx_runs_in_onnx_runtime_at_any_batch_size(cli, stored, name):
         session.get_modelmeta().custom_metadata_map["orchestrator.json"]
     )
     for count in (1, 11):
-        x = batch_of(shape, count)
+        x = inputs(name, count)
         feed = {p.name: t.numpy() for p, t in zip(session.get_inputs(), tensors_in(x), strict=True)}
         found = [torch.from_numpy(y) for y in session.run(None, feed)]
         torch.testing.assert_close(found, list(tensors_in(module(x))), atol=1e-5, rtol=1e-4)
@@ -107,8 +126,16 @@ def test_pt2_runs_at_any_batch_size(cli, stored, name):
     cli.ok("export", "source", "--output", "new/m.pt2", "--format", "pt2")
     program = torch.export.load("new/m.pt2").module()
     for count in (1, 11):
-        x = batch_of(shape, count)
+        x = inputs(name, count)
         torch.testing.assert_close(program(x), module(x))
+
+
+def test_a_checkpoint_keeps_the_norms_that_its_spec_cannot_drop(cli, stored):
+    stored(*MODELS["text"])
+    (step,) = cli.ok("export", "source", "--output", "out", "--fold-bn")["steps"]
+    ((path, reason),) = step["kept"].items()
+    assert path.startswith("model.layers.3 (") and "left alone" in reason
+    assert cli.ok("diff", "source", "out")["same_weights"]
 
 
 def test_nothing_is_written_past_the_tolerance(cli, stored):
