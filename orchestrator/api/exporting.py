@@ -86,7 +86,7 @@ class _Job:
     def __init__(self, checkpoint: Checkpoint, tolerance: float) -> None:
         self._network, self._info = load_network(checkpoint), data_info(checkpoint)
         self._manifest, self._tolerance = checkpoint.manifest, tolerance
-        self.spec = self._manifest.config["model"]["layers"]
+        self.spec = specs.spec_of(self._manifest.config["model"])
         self.steps: list[Step] = []
 
     def remap(self, classes: list[str], renames: dict[str, str]) -> None:
@@ -98,8 +98,9 @@ class _Job:
             )
         mapping, source = ClassMap(known, classes, renames), self._network.module
         inputs = (example_input(self._network, _EXAMPLES),)
-        self.spec = specs.with_classes_regrouped(self.spec, mapping.groups, len(known))
-        self._network = self._built(Part(self.spec, source.state_dict()))
+        model = Part(self.spec, source.state_dict())
+        model = specs.with_classes_regrouped(model, mapping.groups, len(known))
+        self.spec, self._network = model.spec, self._built(model)
         self._info = self._info.model_copy(update={"classes": classes})
         self._manifest = self._manifest.model_copy(update={"metrics": {}})
         before, after = (outputs_of(scorer(m), inputs) for m in (source, self._network.module))
@@ -119,7 +120,7 @@ class _Job:
         if any(step.changed for step in self.steps):
             model = specs.respecified(self.spec, self._network.module)
             self._check("checkpoint", self._built(model).module)
-        config = {**self._manifest.config, "model": {"layers": model.spec}}
+        config = {**self._manifest.config, "model": specs.model_of(model.spec)}
         manifest = self._manifest.model_copy(
             update={"config": config, "data": self._info.to_tree()}
         )
@@ -134,7 +135,7 @@ class _Job:
         replace_file(output, program.content)
 
     def _built(self, model: Part) -> Network:
-        spec = ModelConfig.parse({"layers": model.spec}, "model")
+        spec = ModelConfig.parse(specs.model_of(model.spec), "model")
         network = spec.build(self._info.shape, self._manifest.auto_size)
         network.module.eval().load_state_dict(model.weights)
         return network

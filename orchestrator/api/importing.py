@@ -20,6 +20,7 @@ from orchestrator.nets.network import ModelConfig, Network
 from orchestrator.nets.shapes import Shape, describe, shape_to_json
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import staged_folder
+from orchestrator.surgery.specs import model_of, spec_of
 from orchestrator.trees import Tree
 from orchestrator.trial.build import require_fit
 
@@ -59,7 +60,7 @@ def import_model(
         path,
         path.read_bytes(),
         input_shape=data.shape if data else input_shape,
-        layers=config.model.to_tree()["layers"] if _overrides(request, "exp", "model") else None,
+        layers=spec_of(config.model.to_tree()) if _overrides(request, "exp", "model") else None,
         auto_size=len(names) if names else config.task.auto_size(data) if data else None,
         lod=lod,
     )
@@ -74,7 +75,7 @@ def import_model(
             if not networks and source.input_shape not in (None, model.input_shape):
                 raise BadInput(f"{path} takes inputs shaped {describe(model.input_shape)}.")
             manifest = Manifest(
-                config={**tree, "model": {"layers": model.layers.spec}},
+                config={**tree, "model": model_of(model.layers.spec)},
                 data=_description(network, data, names).to_tree(),
                 auto_size=model.auto_size,
             )
@@ -113,7 +114,7 @@ def _named_data(config: RunConfig, standardise: bool) -> DataInfo | None:
 
 def _built(model: Model, path: Path) -> Network:
     try:
-        spec = ModelConfig.parse({"layers": model.layers.spec}, "model")
+        spec = ModelConfig.parse(model_of(model.layers.spec), "model")
         return spec.build(model.input_shape, model.auto_size)
     except BadInput as error:
         raise BadInput(f"{path} holds layers that do not fit together. {error}") from None

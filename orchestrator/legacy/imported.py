@@ -16,7 +16,7 @@ class Source:
     # From --input-shape, or from the data that the user named.
     input_shape: "Shape | None" = None
     # The spec that the user named, for files that hold only weights, and what its `auto` is.
-    layers: list[object] | None = None
+    layers: object = None
     auto_size: int | None = None
     lod: float | None = None
 

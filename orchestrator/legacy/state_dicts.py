@@ -16,6 +16,7 @@ from orchestrator.legacy.imported import Imported, Importer, Model, Source
 from orchestrator.nets.network import ModelConfig
 from orchestrator.nets.shapes import Shape, describe
 from orchestrator.surgery.parts import Part
+from orchestrator.surgery.specs import model_of
 from orchestrator.surgery.wrappers import unwrap_state_dict
 
 _ZIP, _BEFORE_ZIP = b"PK\x03\x04", bytes.fromhex("8a0a6cfc9c46f9206aa85019")
@@ -95,7 +96,7 @@ def _onto_spec(saved: Mapping[str, Tensor], source: Source) -> Imported:
 
 
 def _fitted(state: dict[str, Tensor], source: Source, shape: Shape, auto_size: int) -> Imported:
-    config = ModelConfig.parse({"layers": source.layers}, "model")
+    config = ModelConfig.parse(model_of(source.layers), "model")
     weights = config.build(shape, auto_size).module.state_dict()
     needed = {k: v for k, v in weights.items() if not k.endswith(_COUNTER)}
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 
 from orchestrator.errors import BadInput
 from orchestrator.nets.gan import MinibatchStddevModule
+from orchestrator.nets.slots import tables_of
 from orchestrator.surgery.agreement import tensors_in
 
 # The metadata key in an ONNX file, and the extra file in a torch.export archive.
@@ -72,6 +73,8 @@ def _numbered(word: str, value: Any) -> list[str]:
 
 
 def _traced(model: nn.Module, example: Any) -> torch.export.ExportedProgram:
+    if tables_of(model):
+        raise ValueError("sparse tables look ids up outside PyTorch")
     if any(isinstance(part, MinibatchStddevModule) and part.group for part in model.modules()):
         raise ValueError("the groups of minibatch_stddev depend on the batch size")
     # A named Dim would also refuse conditions that always hold but that PyTorch cannot prove.
@@ -91,7 +94,7 @@ def _explaining(name: str) -> Iterator[None]:
     except Exception as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0][:300]
         raise BadInput(
-            f"--format {name}: this model cannot be exported with a free batch size ({reason}). "
+            f"--format {name}: this model cannot be exported that way ({reason}). "
             "The checkpoint format takes any model."
         ) from None
     finally:

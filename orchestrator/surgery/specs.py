@@ -7,16 +7,32 @@ from torch import nn
 
 from orchestrator.nets.fixed import ChannelAffine
 from orchestrator.surgery.parts import Part, chain, container, layer
+from orchestrator.trees import Tree
 
+TARGET = "_target_"
 _NORMS = ("bn", "spatialbn", "affine")
 _REWRITABLE = (*_NORMS, "fc", "conv", "deconv")
+
+
+def spec_of(model: Tree) -> Any:
+    """The list of layers in a `model` section, or the section if it is the user's own module."""
+    return model if TARGET in model else model["layers"]
+
+
+def model_of(spec: Any) -> Tree:
+    return spec if isinstance(spec, dict) else {"layers": spec}
+
+
+def _kind(spec: Tree) -> str | None:
+    """The arguments of the user's own module may have any names."""
+    return None if TARGET in spec else spec["type"]
 
 
 def _children(spec: Any) -> list[tuple[str, str, Any]]:
     """For each child: its name in the module, its key in the spec, and its spec."""
     if isinstance(spec, list):
         return [(str(index), str(index), child) for index, child in enumerate(spec)]
-    kind = spec.get("type")
+    kind = _kind(spec)
     if kind == "repeat":
         return [(str(copy), "layers", spec["layers"]) for copy in range(spec["times"])]
     if kind == "residual":
@@ -39,7 +55,7 @@ def _leaves(
 
 def opaque_modules(spec: Any) -> list[str]:
     """Modules, such as the user's own, for whose changed insides a spec has no words."""
-    return [name for name, _, leaf in _leaves(spec) if leaf.get("type") not in _REWRITABLE]
+    return [name for name, _, leaf in _leaves(spec) if _kind(leaf) not in _REWRITABLE]
 
 
 def override_path(spec: Any, name: str) -> str:
@@ -50,10 +66,11 @@ def override_path(spec: Any, name: str) -> str:
     return name
 
 
-def with_classes_regrouped(spec: list[Any], groups: list[list[int]], auto_size: int | None) -> Any:
+def with_classes_regrouped(model: Part, groups: list[list[int]], auto_size: int | None) -> Part:
     """`auto` becomes the old number of classes, which the weights still have."""
-    body, softmax = _parted_at_softmax(_sized(spec, auto_size))
-    return [*body, {"type": "regroup", "groups": groups}, *softmax]
+    model = model if isinstance(model.spec, list) else chain([model])
+    body, softmax = _parted_at_softmax(_sized(model.spec, auto_size))
+    return Part([*body, {"type": "regroup", "groups": groups}, *softmax], model.weights)
 
 
 def _sized(spec: Any, auto_size: int | None) -> Any:
@@ -61,17 +78,17 @@ def _sized(spec: Any, auto_size: int | None) -> Any:
         return [_sized(item, auto_size) for item in spec]
     if not isinstance(spec, dict):
         return spec
-    sizes = {key: auto_size for key in ("nop", "nip") if spec.get(key) == "auto"}
+    sizes = {key: auto_size for key in spec.keys() - {"input_shape"} if spec[key] == "auto"}
     return {key: _sized(value, auto_size) for key, value in spec.items()} | sizes
 
 
 def _parted_at_softmax(spec: list[Any]) -> tuple[list[Any], list[Any]]:
     """The layers before a final softmax, and that softmax if there is one."""
-    last = spec[-1] if spec else {}
-    if isinstance(last, list) or last.get("type") == "seq":
+    last: Any = spec[-1] if spec else {"type": "identity"}
+    if isinstance(last, list) or _kind(last) == "seq":
         inner, softmax = _parted_at_softmax(last if isinstance(last, list) else last["layers"])
         return [*spec[:-1], inner], softmax
-    return (spec[:-1], [last]) if last.get("type") in ("softmax", "logsoftmax") else (spec, [])
+    return (spec[:-1], [last]) if _kind(last) in ("softmax", "logsoftmax") else (spec, [])
 
 
 def respecified(spec: Any, module: nn.Module) -> Part:
@@ -85,7 +102,7 @@ def _part(spec: Any, module: nn.Module) -> Part | None:
     remaining = [part for part in parts.values() if part]
     if isinstance(spec, list):
         return chain(remaining)
-    kind = spec.get("type")
+    kind = _kind(spec)
     if kind in ("seq", "repeat"):
         # The copies of a repeat need not have changed alike.
         return container("seq", remaining)

@@ -8,7 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 from PIL import Image
 
-from orchestrator.api.image_samples import is_generator, write_image_grid
+from orchestrator.api.image_samples import is_generator
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.trial.build import load_network
 from tests.legacy.gan_reference import CHANNELS, LATENT, TensorFlow, Theano, pickled
@@ -127,7 +127,7 @@ def test_a_generator_fills_a_grid(cli, labels):
     assert is_generator(generator) and not is_generator(Checkpoint.open(Path("gan/discriminator")))
 
     def grid(count, seed):
-        write_image_grid(generator, Path("grid.png"), count, seed)
+        cli.ok("sample", "gan", "--output", "grid.png", "--count", count, "--seed", seed)
         return np.asarray(Image.open("grid.png")).astype(int)
 
     five, one = grid(5, 0), grid(1, 0)

@@ -14,6 +14,7 @@ width = st.sampled_from([2, 3, 4, 6])
 
 
 def build(layers, shape, auto_size=None):
+    torch.manual_seed(0)
     return ModelConfig.parse({"layers": layers}, "model").build(shape, auto_size)
 
 

@@ -109,6 +109,15 @@ ON_IMAGES = [
     ({"type": "global_avgp"}, lambda x: x.mean((2, 3))),
     ({"type": "global_maxp"}, lambda x: x.max((2, 3))),
     ({"type": "usample", "wo": 5 * 41}, lambda x: x.repeat(41, 2).repeat(41, 3)),
+    ({"type": "pixelnorm"}, lambda x: 2 * x / np.linalg.norm(x, axis=1, keepdims=True)),
+    (
+        {"type": "pad", "left": 2, "bottom": 1, "mode": "reflect"},
+        lambda x: np.pad(x, [(0, 0), (0, 0), (0, 1), (2, 0)], "reflect"),
+    ),
+    (
+        {"type": "minibatch_stddev", "group": 4},  # A batch of three is one group.
+        lambda x: np.concatenate([x, np.full((3, 1, 5, 5), x.std(0).mean())], 1),
+    ),
     ({"type": "reshape", "dir": "4-2"}, lambda x: x.reshape(3, -1)),
     ({"type": "residual", "layers": [TANH]}, lambda x: x + np.tanh(x)),
     ([{"type": "branch", "layers": [TANH, SAME]}, {"type": "addtable"}], lambda x: x + np.tanh(x)),

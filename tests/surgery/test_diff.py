@@ -10,10 +10,7 @@ LAYERS = [{"type": "conv", "nop": 6, "kw": 3}, NORM, {"type": "relu"}, HEAD]
 @pytest.fixture
 def pair(stored):
     def store(edit, layers=LAYERS):
-        torch.manual_seed(0)
-        first = stored(layers, SHAPE, "a")
-        torch.manual_seed(0)
-        return first, stored(layers, SHAPE, "b", edit)
+        return stored(layers, SHAPE, "a"), stored(layers, SHAPE, "b", edit)
 
     return store
 

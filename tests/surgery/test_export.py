@@ -119,7 +119,7 @@ def test_onnx_runs_in_onnx_runtime_at_any_batch_size(cli, stored, name):
         torch.testing.assert_close(found, list(tensors_in(module(x))), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["vision", "lists"])
 def test_pt2_runs_at_any_batch_size(cli, stored, name):
     layers, shape = MODELS[name]
     module = stored(layers, shape)
@@ -136,6 +136,17 @@ def test_a_checkpoint_keeps_the_norms_that_its_spec_cannot_drop(cli, stored):
     ((path, reason),) = step["kept"].items()
     assert path.startswith("model.layers.3 (") and "left alone" in reason
     assert cli.ok("diff", "source", "out")["same_weights"]
+
+
+def test_a_click_model_folds_but_stays_a_checkpoint(cli, stored):
+    def learn(module):
+        module[0].rows.table.find_or_create(np.array([7, 2**63 + 1], np.uint64))
+
+    tower = [{"type": "slot_embedding", "nop": 2}, {"type": "fc", "nop": 3}, {"type": "bn"}]
+    stored(tower, [(3,), (1,)], edit=learn)
+    assert cli.ok("export", "source", "--output", "out", "--fold-bn")["steps"][0]["changed"]
+    assert len(load_file("out/model.safetensors")["0.rows.ids"]) == 2
+    assert "sparse tables" in cli.refused("export", "source", "--output", "m.pt2")
 
 
 def test_nothing_is_written_past_the_tolerance(cli, stored):
