@@ -120,10 +120,11 @@ class SparseTable:
         spec = self.spec
         records = np.zeros((len(ids), self._records.shape[1]), np.float32)
         if spec.rules.init:
-            streams = np.arange(1, spec.width + 1, dtype=np.uint64) * _GOLDEN
-            bits = mix(streams[:, None] + mix(ids ^ np.uint64(spec.seed))) >> np.uint64(40)
-            unit = bits.astype(np.int32).astype(np.float32) / (1 << 23) - 1
-            records[:, :_SQUARES] = (unit * spec.rules.init).T
+            # One hash gives four values of 16 bits.
+            streams = np.arange(1, (spec.width + 3) // 4 + 1, dtype=np.uint64) * _GOLDEN
+            words = mix(streams[:, None] + mix(ids ^ np.uint64(spec.seed)))
+            draws = np.ascontiguousarray(words.T, "<u8").view("<i2")[:, : spec.width]
+            np.multiply(draws, np.float32(spec.rules.init / (1 << 15)), out=records[:, :_SQUARES])
         return records
 
     def _scores(self, records: Floats) -> Floats:

@@ -130,5 +130,6 @@ class ParamServerEngine(Engine):
             while isinstance(cause, ray.exceptions.RayTaskError):
                 cause = cause.cause
             if isinstance(cause, _DEATHS) and not getattr(cause, "actor_init_failed", False):
-                raise WorkerLost(str(cause).strip().splitlines()[0]) from None
+                detail = str(cause).strip().partition("\n")[0]
+                raise WorkerLost(f"A worker or a parameter server was lost: {detail}") from None
             raise
