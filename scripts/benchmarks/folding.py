@@ -32,7 +32,7 @@ SECONDS_PER_ROW = 6
 def untrained(name: str, folder: Path) -> Checkpoint:
     model = yaml.safe_load((MODELS / f"{name}.yaml").read_text())
     weights = ModelConfig.parse(model).build(SHAPE, CLASSES).module.state_dict()
-    manifest = Manifest(config={"model": model}, data={"input_shape": SHAPE}, auto_size=CLASSES)
+    manifest = Manifest(config={"model": model}, data={"input_shape": [*SHAPE]}, auto_size=CLASSES)
     return Checkpoint.save(folder / name, manifest, weights)
 
 
