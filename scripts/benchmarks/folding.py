@@ -25,7 +25,7 @@ from orchestrator.trial.build import load_network
 
 MODELS = Path(__file__).resolve().parents[2] / "conf" / "model"
 SHAPE, CLASSES = (3, 32, 32), 10
-BATCH_SIZES = (1, 64)
+BATCH_SIZES = (1, 32)
 SECONDS_PER_ROW = 6
 
 
