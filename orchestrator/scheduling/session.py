@@ -6,7 +6,7 @@ import os
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -64,7 +64,8 @@ def _join(address: str) -> None:
         # Ray itself would retry an address that is down for minutes.
         if port.isdecimal():
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        ray.init(address, logging_level=logging.ERROR)
+        with _loopback_only() if host in ("127.0.0.1", "localhost") else nullcontext():
+            ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError, OverflowError, ray.exceptions.AuthenticationError) as error:
         raise BadInput(f"cluster.address: cannot join the Ray at {address}: {error}") from None
 

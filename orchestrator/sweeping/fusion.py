@@ -97,8 +97,10 @@ def decide_fusion(candidates: Sequence[Candidate], points: int, grant: Grant) ->
     alike = settings.seeds * (
         1 if settings.search == "tpe" or endless else max(points // frames, 1)
     )
-    per_slot = min(points * settings.seeds, settings.max_concurrent or math.inf) / grant.slots
-    width = math.ceil(min(alike, per_slot, _MOST_MEMBERS))
-    if width < _FEWEST_MEMBERS:
+    most = min(alike, settings.max_concurrent or math.inf, _MOST_MEMBERS)
+    if most < _FEWEST_MEMBERS:
         return Fusion(reason=f"off: fewer than {_FEWEST_MEMBERS} trials could share a stack")
+    # The machines decide the width, which changes no result, and never whether trials are fused.
+    per_slot = min(points * settings.seeds, settings.max_concurrent or math.inf) / grant.slots
+    width = math.ceil(min(most, max(per_slot, _FEWEST_MEMBERS)))
     return Fusion(width=width, reason=f"up to {width} trials train as one stacked model")

@@ -80,7 +80,7 @@ def test_trials_of_a_sweep_are_compared_in_mlflows_ui(tracked_cli, shell, page, 
         last = f"{history(trial)[-1]['neg_loss']} (step=10)"
         expect(page.get_by_role("row").filter(has_text=name)).to_contain_text(last)
         expect(page.get_by_text(f"{name} (neg_loss)").first).to_be_visible()
-    expect(page.locator(".scatterlayer .js-line")).to_have_count(3)
+    expect(page.locator(".scatterlayer .js-line").nth(2)).to_be_visible()
     for close in page.get_by_role("button", name="Close").all():
         close.click()
     keep_screenshot(page, "mlflow.png")

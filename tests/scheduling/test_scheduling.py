@@ -1,8 +1,10 @@
+import socket
 import threading
 from contextlib import suppress
 
 import psutil
 import pytest
+import ray
 
 from orchestrator.api.request import Request
 from orchestrator.api.training import validated
@@ -68,7 +70,22 @@ def test_restarts_are_bounded(cli, shared_ray, tmp_path):
 
 def test_population_based_training_on_ray_equals_the_local_launcher(cli, shared_ray):
     words = ("-m", "+exp=digits", "data.limit=100", "train.epochs=4", "resources.cpus=1")
-    words += ("optim.lr=interval(0.001,0.2)", "sweep.scheduler=pbt", "sweep.trials=4")
+    words += ("optim.lr=interval(0.001,0.2)", "sweep.scheduler=pbt", "sweep.trials=8")
     on_ray, local = cli.ok(*words), cli.ok(*words, "launcher=local")
     for first, second in zip(on_ray["trials"], local["trials"], strict=True):
         assert_same_run(first, second)
+
+
+def test_a_driver_joins_a_running_cluster_and_leaves_it_running(shell, shared_ray):
+    address = ray.get_runtime_context().gcs_address
+    run = shell.ok(*NOISY, "train.epochs=2", f"cluster.address={address}")
+    assert run["status"] == "finished"
+    assert len(ray._private.state.jobs()) == 2
+    assert ray.cluster_resources()["CPU"] >= 1
+
+
+def test_a_cluster_that_is_down_is_refused(shell):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        assert "cluster.address" in shell.refused(f"cluster.address={address}")
