@@ -22,6 +22,11 @@ train:
   clip_norm: null
   patience: null
   precision: auto
+  freeze: []
+  reinit: []
+  accumulate: 1
+  ema: null
+  log_every: null
 
 objective:
   metric: neg_loss

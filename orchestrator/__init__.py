@@ -1,3 +1,52 @@
 """Trains and sweeps neural networks with Hydra, Ray Tune and MLflow."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from orchestrator.api.functions import (
+        RunFailed,
+        evaluate,
+        load_model,
+        load_state,
+        log_model,
+        predict,
+        resume,
+        sweep,
+        train,
+    )
+    from orchestrator.api.results import RunResult, SweepResult
+    from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
+    from orchestrator.trial.context import Context
+
 __version__ = "0.1.0"
+__all__ = [
+    "BadInput",
+    "Context",
+    "OrchestratorError",
+    "RunFailed",
+    "RunResult",
+    "SweepResult",
+    "UserCodeError",
+    "evaluate",
+    "load_model",
+    "load_state",
+    "log_model",
+    "predict",
+    "resume",
+    "sweep",
+    "train",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Imports on first use, so that `--help` does not wait for PyTorch."""
+        if name in __all__:
+            for home in ("errors", "trial.context", "api.functions"):
+                if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
+                    return getattr(module, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

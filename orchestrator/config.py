@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from orchestrator.data.dataset import AnyData
 from orchestrator.errors import suggest
 from orchestrator.nets.network import ModelConfig
+from orchestrator.owncode.targets import Call
 from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, Text
 from orchestrator.search.settings import Objective, SweepConfig
 from orchestrator.training.engine import AnyEngine, TrainConfig
@@ -15,6 +16,11 @@ from orchestrator.training.optim import AnyOptim
 from orchestrator.training.schedule import AnySchedule
 from orchestrator.training.task import AnyTask
 from orchestrator.trees import Tree
+
+ONLY_THE_TRAINER_KNOWS = (
+    "this run has a training function of its own, and only that knows its models. "
+    "In Python, orchestrator.load_state(RUN) returns the state that it saved."
+)
 
 
 class CheckpointConfig(Config):
@@ -64,6 +70,8 @@ class RunConfig(Config):
     schedule: AnySchedule
     train: TrainConfig
     engine: AnyEngine
+    # A training function of the user's own, which then does the work of the sections above.
+    trainer: Call | None = None
     objective: Objective = Field(default_factory=Objective)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     resources: ResourcesConfig = Field(default_factory=ResourcesConfig)
@@ -75,10 +83,14 @@ class RunConfig(Config):
     def _sections_agree(self) -> Self:
         if self.eval_only and self.reload is None:
             raise ValueError("eval_only: there is no model to evaluate. Add reload=RUN.")
+        if self.eval_only and self.trainer:
+            raise ValueError(f"eval_only: {ONLY_THE_TRAINER_KNOWS}")
+        if self.train.reinit and self.reload is None:
+            raise ValueError("train.reinit: without reload=RUN, every weight is fresh anyway.")
         metric = self.objective.metric
         if metric.startswith("test_"):
             raise ValueError("objective.metric: test data never chooses. Use a val_* metric.")
-        if metric not in self.epoch_metrics:
+        if metric not in self.epoch_metrics and not self.trainer:
             raise ValueError(
                 f"objective.metric: this task records no '{metric}'. "
                 + suggest(metric, self.epoch_metrics)
@@ -87,7 +99,8 @@ class RunConfig(Config):
 
     @property
     def epoch_metrics(self) -> list[str]:
-        by_split = [f"{split}_{name}" for split in ("train", "val") for name in self.task.METRICS]
+        names = self.task.metric_names
+        by_split = [f"{split}_{name}" for split in ("train", "val") for name in names]
         return [*by_split, "neg_loss", "lr", "epoch_seconds", "samples_per_second"]
 
 

@@ -16,6 +16,15 @@ class CorruptCheckpoint(BadInput):
     """A checkpoint is incomplete or does not match its checksums."""
 
 
+class UserCodeError(OrchestratorError):
+    """The user's own code raised an exception. Exit status 1."""
+
+    def __init__(self, message: str, traceback: str = "") -> None:
+        super().__init__(message)
+        self.traceback = traceback
+        self.add_note(traceback)
+
+
 class WorkerLost(OrchestratorError):
     """A process that an engine relies on has died. The run goes on from its last checkpoint."""
 

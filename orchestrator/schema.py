@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from orchestrator.errors import BadInput, nearest, suggest
-from orchestrator.trees import Tree, flatten
+from orchestrator.trees import TARGET, Tree, flatten
 
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
@@ -63,6 +63,7 @@ class Config(BaseModel):
 
 
 KindT = TypeVar("KindT", bound=Config)
+ClassT = TypeVar("ClassT", bound=type)
 
 
 class Kinds(Generic[KindT]):
@@ -74,10 +75,16 @@ class Kinds(Generic[KindT]):
     def __init__(self, noun: str, tag: str, package: str) -> None:
         self._noun, self._tag, self._package = noun, tag, package
         self._classes: dict[str, type[KindT]] = {}
+        self._own: Any = None
         self._discovered = False
 
     def register(self, *names: str) -> "_Registration":
         return _Registration(self._classes, names)
+
+    def register_own(self, kind: ClassT) -> ClassT:
+        """The kind of every mapping that has a `_target_` in place of a name."""
+        self._own = kind
+        return kind
 
     def classes(self) -> dict[str, type[KindT]]:
         if not self._discovered:
@@ -88,8 +95,10 @@ class Kinds(Generic[KindT]):
 
     def validate(self, given: Any) -> KindT:
         classes = self.classes()
-        if isinstance(given, tuple(classes.values())):
+        if isinstance(given, (*classes.values(), self._own or ())):
             return cast(KindT, given)
+        if self._own and isinstance(given, dict) and TARGET in given:
+            return cast(KindT, self._own.model_validate(given))
         name = given.get(self._tag) if isinstance(given, dict) else None
         if not isinstance(name, str):
             raise ValueError(
@@ -98,9 +107,6 @@ class Kinds(Generic[KindT]):
         if name not in classes:
             raise ValueError(f"unknown {self._noun} '{name}'. {suggest(name, classes)}")
         return classes[name].model_validate(given)
-
-
-ClassT = TypeVar("ClassT", bound=type)
 
 
 class _Registration:

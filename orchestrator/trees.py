@@ -8,6 +8,8 @@ from orchestrator.errors import BadInput
 
 Tree = dict[str, Any]
 ABSENT: Any = object()
+# The key under which a mapping names Python code.
+TARGET = "_target_"
 
 
 def flatten(value: Any, prefix: str = "", *, lists: bool = True) -> Tree:
@@ -25,8 +27,12 @@ def flatten(value: Any, prefix: str = "", *, lists: bool = True) -> Tree:
 
 
 def merged(base: Any, update: Any) -> Any:
-    """Dicts merge key by key; anything else is replaced."""
-    if not (isinstance(base, dict) and isinstance(update, dict)):
+    """Dicts merge key by key; anything else is replaced.
+
+    So is a dict that gains a `_target_`, since its keys were not meant as that code's arguments.
+    """
+    both_dicts = isinstance(base, dict) and isinstance(update, dict)
+    if not both_dicts or (TARGET in update and TARGET not in base):
         return copy.deepcopy(update)
     return {**base, **{key: merged(base.get(key), value) for key, value in update.items()}}
 
@@ -56,6 +62,8 @@ def assign(tree: Tree, key: str, value: Any) -> None:
     if value is ABSENT:
         del node[slot]
     else:
+        if slot == TARGET and TARGET not in node:
+            node.clear()  # as in `merged`
         node[slot] = merged(lookup(node, last), value)
 
 

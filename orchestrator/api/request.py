@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,13 @@ _LOCATION_KEYS = ("output_dir", "reload", "tracking")
 
 @dataclass(frozen=True)
 class Request:
-    override_texts: Sequence[str] = ()
+    # As typed on the command line, or as values by dotted key.
+    given: Sequence[str | Tree] = ()
     config_dirs: Sequence[Path] = ()
     # Recorded with the run.
     command: Sequence[str] = ()
+    # More to sweep over, as under `sweep.space`.
+    space: Tree = field(default_factory=dict)
 
     @cached_property
     def composer(self) -> Composer:
@@ -33,7 +36,12 @@ class Request:
 
     @cached_property
     def overrides(self) -> list[Override]:
-        return self.composer.parse(self.override_texts)
+        composer = self.composer
+        swept = [
+            Override(d.key, d.describe(), is_group=d.is_group, dimension=d)
+            for d in composer.parse_space(self.space)
+        ]
+        return [*composer.parse(self.given), *swept]
 
     @property
     def fixed(self) -> list[Override]:
@@ -97,6 +105,8 @@ def _reload_base(checkpoint: Checkpoint) -> Tree:
     """The saved config. Where it ran carries over only while the checkpoint lies in its store."""
     saved = checkpoint.manifest.config
     base = {k: v for k, v in saved.items() if k not in (*OPERATIONAL_KEYS, "reload", "eval_only")}
+    if isinstance(train := base.get("train"), dict):
+        base["train"] = train | {"reinit": []}
     run = run_of(checkpoint)
     if run and run.output_dir:
         latest = run.record().config

@@ -1,8 +1,8 @@
 """What a run or a sweep came to, read from its folder."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import BadInput
 from orchestrator.search.settings import Objective, SweepConfig
@@ -20,9 +20,12 @@ from orchestrator.search.standings import (
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Status
 from orchestrator.store.lookup import Stored
-from orchestrator.store.runs import EpochLine, RunFolder
+from orchestrator.store.runs import EpochLine, RunFolder, metrics_of
 from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.trees import Tree
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,8 @@ class RunResult:
     last_checkpoint: Path | None
     # The swept values, for a sweep's trial.
     params: Point | None
-    config: Tree
-    history: list[EpochLine]
+    config: Tree = field(repr=False)
+    history: list[EpochLine] = field(repr=False)
     created: float
 
     @classmethod
@@ -75,6 +78,13 @@ class RunResult:
     def read(cls, folder: RunFolder) -> Self:
         return cls.of(Trial.read(folder))
 
+    def to_dataframe(self) -> "DataFrame":
+        """A row of metrics for each epoch, indexed by the epoch."""
+        from pandas import DataFrame
+
+        epochs = [line["epoch"] for line in self.history]
+        return DataFrame(map(metrics_of, self.history), epochs, dtype=float).rename_axis("epoch")
+
     def to_json(self) -> dict[str, Any]:
         checkpoints = {"best": self.best_checkpoint, "last": self.last_checkpoint}
         return {
@@ -102,8 +112,8 @@ class SweepResult:
     objective: Objective
     space: list[Dimension]
     # In the order in which they were created.
-    trials: list[RunResult]
-    standings: list[Standing]
+    trials: list[RunResult] = field(repr=False)
+    standings: list[Standing] = field(repr=False)
     best: RunResult | None
     verdict: str
     # How the winner was trained, under population-based training.
@@ -136,6 +146,26 @@ class SweepResult:
             fusion=record.fusion,
             created=record.created,
         )
+
+    def to_dataframe(self) -> "DataFrame":
+        """A row for each trial, best first and indexed by its id, with its best epoch's metrics."""
+        from pandas import DataFrame
+
+        by_id = {trial.run: trial for trial in self.trials}
+        ranked = [by_id[t.folder.id] for standing in self.standings for t in standing.trials]
+        rows = [
+            {
+                **trial.metrics,
+                **(trial.params or {}),
+                "seed": trial.config["seed"],
+                "status": trial.status,
+                "epochs": trial.epochs,
+                "best_epoch": trial.best_epoch,
+            }
+            for trial in ranked
+        ]
+        columns = dict.fromkeys([*(d.key for d in self.space), *(k for row in rows for k in row)])
+        return DataFrame(rows, [trial.run for trial in ranked], list(columns)).rename_axis("run")
 
     def to_json(self) -> dict[str, Any]:
         return {

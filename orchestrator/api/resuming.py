@@ -1,6 +1,7 @@
 """`resume`: a run or a sweep goes on from its folder, and reads none of the user's YAML."""
 
 import copy
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from orchestrator.compose.composer import escaped, resolve, to_yaml
 from orchestrator.compose.overrides import Override
 from orchestrator.config import RunConfig, with_absolute_paths
 from orchestrator.errors import BadInput, CorruptCheckpoint, nearest
+from orchestrator.owncode.tracebacks import user_errors
+from orchestrator.owncode.trust import vouch_for
 from orchestrator.redact import redact
 from orchestrator.scheduling.launcher import Launcher
 from orchestrator.scheduling.resources import Grant, choose_grant
@@ -27,6 +30,7 @@ from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeping.plan import OUT_OF_TIME, TARGET_REACHED
 from orchestrator.trees import Tree, assign, merged
 from orchestrator.trial.build import load_dataset, require_same_data
+from orchestrator.trial.code import activate_for_resume
 from orchestrator.trial.events import Notice
 
 _MOVES = (
@@ -46,7 +50,7 @@ _SWEEP_EXTENSIONS = tuple(
 
 
 def resume(
-    reference: str, request: Request, listener: Listener = silent
+    reference: str, request: Request, listener: Listener = silent, update_code: bool = False
 ) -> RunResult | SweepResult:
     store = request.store()
     found = store.find(reference)
@@ -56,9 +60,24 @@ def resume(
     changes = _changes(request.overrides, folder)
     changes["output_dir"] = str(folder.output_dir or store.path)
     with folder.owned():
+        _take_up_code(folder, update_code, listener)
         if isinstance(folder, RunFolder):
             return _resume_run(folder, changes, listener)
         return _resume_sweep(folder, changes, listener)
+
+
+def _take_up_code(folder: Stored, update: bool, listener: Listener) -> None:
+    if (code := activate_for_resume(folder, folder.record().config, update)) is None:
+        return
+    if code.to_tree() != folder.code():
+        vouch_for(folder.owner.path, code)
+        folder.keep_code(code.to_tree())
+    if edited := code.edited_files():
+        text = (
+            f"{', '.join(map(str, edited[:5]))} changed after {folder.id} began. It goes on with "
+            "its own copy; --update-code takes up the changes."
+        )
+        listener(Notice(text))
 
 
 def _changes(overrides: list[Override], folder: Stored) -> Tree:
@@ -149,13 +168,16 @@ def _what_extension_does(run: Trial, config: RunConfig, steps: int) -> Iterator[
         config.train.epochs,
         len(run.history),
     )
-    if before == after or not 0 < done < after:
+    if before == after or not 0 < done < after or config.trainer:
         return
+    steps = math.ceil(steps / config.train.accumulate)
 
     def rate(step: int, epochs: int) -> float:
-        return config.optim.lr * config.schedule.factor(step, steps, epochs)
+        return config.schedule.rates(config.optim.lr, steps, epochs)(step)
 
     last = min(before, after) * steps - 1
+    with user_errors(f"schedule: laying it over {after} epochs"):
+        rate(after * steps - 1, after)
     if rate(last, before) == rate(last, after):
         yield f"From {before} to {after} epochs. The rate's schedule does not depend on the length."
     else:

@@ -2,7 +2,9 @@
 
 import itertools
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from orchestrator.api.request import Request
 from orchestrator.api.training import check_here
@@ -10,12 +12,15 @@ from orchestrator.compose.composer import OPERATIONAL_KEYS, require_declared, re
 from orchestrator.compose.overrides import Override
 from orchestrator.config import RunConfig
 from orchestrator.errors import BadInput
+from orchestrator.owncode.bundle import Code
 from orchestrator.search.settings import SweepConfig
-from orchestrator.search.space import Dimension, Space, Template, Variant, conditions_last
+from orchestrator.search.space import Dimension, Point, Space, Template, Variant, conditions_last
+from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.sweeping.pbt import require_exchangeable
 from orchestrator.sweeping.points import Candidate, PointChecker
 from orchestrator.tracking.target import chosen_uri
-from orchestrator.trees import Tree
+from orchestrator.trees import TARGET, Tree
+from orchestrator.trial.code import activate_for_new
 
 _DEFAULT_TRIALS = 20
 _DEFAULT_POPULATION = 8
@@ -29,6 +34,7 @@ class Design:
     candidates: list[Candidate]
     # Names the others, where sweep.skip_invalid lets the sweep go on.
     faults: str | None
+    code: Code | None
 
     @property
     def config(self) -> RunConfig:
@@ -41,14 +47,28 @@ def design_sweep(request: Request) -> Design:
     variants = _variants(request, dimensions, settings)
     space = Space(dimensions, Template(variants=variants, directory=os.getcwd()))
     points = space.grid() if settings.search == "grid" else space.probes()
-    candidates, faults = PointChecker(space).check_all(points if dimensions else [{}])
-    if faults and not (settings.skip_invalid and candidates):
+    points = list(points) if dimensions else [{}]
+    code = _activate_code(space, points)
+    candidates, faults, invalid = PointChecker(space).check_all(points)
+    if not candidates or (invalid and not settings.skip_invalid):
         raise BadInput(f"{faults}\nMend the space, or let them fail alone: sweep.skip_invalid=true")
     if settings.scheduler == "pbt":
         require_exchangeable(candidates)
-    design = Design(space, candidates, faults)
+    design = Design(space, candidates, faults, code)
     check_here(design.config)
     return design
+
+
+def _activate_code(space: Space, points: list[Point]) -> Code | None:
+    """One copy of the user's modules serves all the points."""
+    if TARGET not in repr((space.template, space.dimensions)):
+        return None
+    configs = []
+    for point in points:
+        with suppress(BadInput):  # The checker names it.
+            configs.append(resolve(space.tree(point)))
+    reloads = sorted({str(config["reload"]) for config in configs if config.get("reload")})
+    return activate_for_new(configs, [Checkpoint.open(Path(path)) for path in reloads])
 
 
 def _dimensions_and_settings(request: Request) -> tuple[list[Dimension], SweepConfig]:
@@ -105,11 +125,13 @@ def _variants(
     if len(combinations) > _MOST_VARIANTS:
         raise BadInput(f"The swept config groups make more than {_MOST_VARIANTS} combinations.")
     variants: list[Variant] = []
+    # A section gets its `_target_` before the arguments that are given with it.
+    code = [(d, d.extremes()[0]) for d in dimensions if d.key.endswith(TARGET) and not d.when]
     for values in combinations:
         chosen = [
             (d, value) for d, value in zip(selectors, values, strict=True) if value is not None
         ]
-        tree = request.tree([_choice(dimension, value) for dimension, value in chosen])
+        tree = request.tree([_choice(dimension, value) for dimension, value in chosen + code])
         _refuse_unknown_variables(request, tree)
         shared = variants[0].tree if variants else _shared_sections(tree, settings)
         tree |= {key: shared[key] for key in (*OPERATIONAL_KEYS, "objective") if key in shared}

@@ -12,6 +12,7 @@ from orchestrator.api.results import SweepResult
 from orchestrator.api.sweep_design import design_sweep
 from orchestrator.compose.composer import to_yaml
 from orchestrator.config import RunConfig
+from orchestrator.owncode.trust import vouch_for
 from orchestrator.scheduling.launcher import Launcher
 from orchestrator.scheduling.resources import Grant, choose_grant
 from orchestrator.search.space import Space
@@ -34,6 +35,8 @@ def sweep(request: Request, listener: Listener = silent) -> SweepResult:
     config, space = design.config, design.space
     if design.faults:
         listener(Notice(design.faults))
+    if listing := design.candidates[0].partial_reload:
+        listener(Notice(listing))
     with Launcher(config) as launcher:
         grant = sweep_grant(config, space, launcher)
         provenance, files = gather_provenance(list(request.command))
@@ -53,9 +56,10 @@ def sweep(request: Request, listener: Listener = silent) -> SweepResult:
         starts = {
             c.config.reload: c.start for c in design.candidates if c.config.reload and c.start
         }
-        folder = SweepFolder.create(
-            Store(Path(config.output_dir)).sweeps_path, record, files, starts
-        )
+        parent, code = Store(Path(config.output_dir)).sweeps_path, design.code
+        if code:
+            vouch_for(parent / sweep_id, code)
+        folder = SweepFolder.create(parent, record, files, starts, code.to_tree() if code else None)
         del design
         with folder.owned():
             return sweep_to_end(Started(folder, config, grant), space, launcher, listener, new=True)

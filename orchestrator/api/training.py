@@ -13,6 +13,8 @@ from orchestrator.config import RunConfig, with_absolute_paths
 from orchestrator.data.dataset import Dataset
 from orchestrator.errors import BadInput
 from orchestrator.nets.network import Network
+from orchestrator.owncode.bundle import Code
+from orchestrator.owncode.trust import vouch_for
 from orchestrator.scheduling.dispatch import SingleJob
 from orchestrator.scheduling.launcher import Launcher
 from orchestrator.scheduling.resources import choose_grant, this_machine
@@ -24,7 +26,9 @@ from orchestrator.tracking.provenance import gather_provenance
 from orchestrator.tracking.target import Target, chosen_uri
 from orchestrator.trees import Tree
 from orchestrator.trial.build import check_run, load_dataset
-from orchestrator.trial.events import Assignment, Job
+from orchestrator.trial.code import activate_for_new
+from orchestrator.trial.events import Assignment, Job, Notice
+from orchestrator.trial.reloading import describe_reload
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Checked:
     dataset: Dataset
     network: Network
     start: Checkpoint | None
+    code: Code | None
 
 
 def validated(tree: Tree) -> RunConfig:
@@ -57,13 +62,17 @@ def check(request: Request) -> Checked:
     config = validated(request.single_tree())
     check_here(config)
     start = Checkpoint.open(Path(config.reload)) if config.reload else None
+    code = activate_for_new([config.to_tree()], [start] if start else [])
     dataset = load_dataset(config, start)
-    return Checked(config, dataset, check_run(config, dataset, start), start)
+    return Checked(config, dataset, check_run(config, dataset, start), start, code)
 
 
 def train(request: Request, listener: Listener = silent) -> RunResult:
     checked = check(request)
     config, fingerprint, start = checked.config, checked.dataset.fingerprint, checked.start
+    code = checked.code
+    if listing := describe_reload(checked.network.module, start, config):
+        listener(Notice(listing))
     del checked  # The worker builds its own network.
     store, tree = Store(Path(config.output_dir)), config.to_tree()
     with Launcher(config) as launcher:
@@ -79,8 +88,11 @@ def train(request: Request, listener: Listener = silent) -> RunResult:
             threads=grant.threads,
             data_fingerprint=fingerprint,
         )
+        files["config.yaml"] = to_yaml(tree)
+        if code:
+            vouch_for(store.runs_path / run_id, code)
         folder = RunFolder.create(
-            store.runs_path, record, {"config.yaml": to_yaml(tree)} | files, start
+            store.runs_path, record, files, start, code=code.to_tree() if code else None
         )
         with folder.owned():
             run_to_end(Started(folder, config, grant), launcher, listener, new=True)

@@ -41,6 +41,10 @@ class Call:
     def console(self) -> Console:
         return plain_console(sys.stderr if self.options.json else self.stdout)
 
+    @property
+    def config_dirs(self) -> list[Path]:
+        return [Path(folder).expanduser() for folder in self.options.config_dir]
+
     def say(self, text: str = "", style: str | None = None) -> None:
         self.console.print(redact_text(text), style=style, soft_wrap=True)
 
@@ -55,8 +59,8 @@ class Call:
     def request(self, *extra_overrides: str) -> "Request":
         from orchestrator.api.request import Request
 
-        folders = [Path(folder).expanduser() for folder in self.options.config_dir]
-        return Request([*self.overrides, *extra_overrides], folders, ["orchestrator", *self.argv])
+        overrides = [*self.overrides, *extra_overrides]
+        return Request(overrides, self.config_dirs, ["orchestrator", *self.argv])
 
     def take_operands(self, *names: str, optional: bool = False) -> list[str]:
         if len(self.operands) > len(names):

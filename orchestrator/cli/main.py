@@ -16,7 +16,7 @@ from typing import NoReturn, TextIO
 from orchestrator import __version__
 from orchestrator.cli import verbs
 from orchestrator.cli.call import Call
-from orchestrator.errors import BadInput, OrchestratorError, suggest
+from orchestrator.errors import BadInput, OrchestratorError, UserCodeError, suggest
 from orchestrator.redact import redact_text
 from orchestrator.scheduling.interrupts import install_handlers, last_signal
 
@@ -58,6 +58,11 @@ def _parser(verb: str, module: ModuleType) -> argparse.ArgumentParser:
         metavar="DIR",
         help="your own configs, such as DIR/exp/NAME.yaml",
     )
+    parser.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="run the Python code that a run or checkpoint from elsewhere names",
+    )
     module.add_arguments(parser)
     return parser
 
@@ -85,7 +90,10 @@ def _run(argv: list[str]) -> int:
             from orchestrator.cli.overview import print_overview
 
             return print_overview(call, modules)
-        return int(modules[verb].run(call))
+        from orchestrator.owncode.trust import code_session
+
+        with code_session(call.config_dirs, options.trust_code):
+            return int(modules[verb].run(call))
 
 
 @contextmanager
@@ -110,6 +118,8 @@ def main(argv: list[str]) -> int:
     except BrokenPipeError:
         return 128 + 13
     except (OrchestratorError, OSError) as error:
+        if isinstance(error, UserCodeError):
+            print(redact_text(error.traceback), file=sys.stderr)
         print(f"error: {redact_text(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, BadInput) else 1
     except KeyboardInterrupt:

@@ -46,7 +46,9 @@ class Display(ExitStack):
         config, grant = started.config, started.grant
         where = f"{grant.threads} thread(s)" + (f" and {grant.gpus:g} GPU" if grant.gpus else "")
         launcher = "Ray Tune" if config.launcher == "ray" else "this process"
-        what = f"Run {started.folder.id}: {config.name} on {config.data.name}"
+        data = getattr(config.data, "target", config.data.name)
+        how = f"by {config.trainer.target}" if config.trainer else f"on {data}"
+        what = f"Run {started.folder.id}: {config.name} {how}"
         if started.roster:
             settings = config.sweep
             scheduler = "" if settings.scheduler == "none" else f" with {settings.scheduler}"

@@ -43,7 +43,7 @@ def _summarise_run(call: Call, result: RunResult) -> None:
     call.say(f"\nRun {result.run} {result.status}{length}{reason}", "bold")
     if result.metrics:
         call.say(f"{'Checkpoint of' if evaluated else 'Best'} epoch {result.best_epoch}:")
-        _say_metrics(call, result.metrics)
+        _say_metrics(call, result.metrics, every=bool(result.config.get("trainer")))
     steps = {"View": ["ui"]}
     if result.status == "diverged" and result.best_checkpoint:
         steps["Retry"] = [f"reload={result.run}", f"optim.lr={result.config['optim']['lr'] / 10:g}"]
@@ -55,7 +55,9 @@ def _summarise_run(call: Call, result: RunResult) -> None:
             result.run,
             f"train.epochs={2 * result.config['train']['epochs']}",
         ]
-    if result.best_checkpoint and not evaluated:
+    if result.status == "failed" and result.traceback and stored_at(result.dir).code():
+        steps["Mended"] = ["resume", result.run, "--update-code"]
+    if result.best_checkpoint and not evaluated and not result.config.get("trainer"):
         steps["Evaluate"] = ["eval", result.run]
     _say_next(call, result.dir, steps)
 
@@ -74,13 +76,13 @@ def _summarise_sweep(call: Call, result: SweepResult) -> None:
     steps = {"View": ["ui"], "List": ["runs", result.sweep], "Report": ["report", result.sweep]}
     if result.status == "interrupted":
         steps["Resume"] = ["resume", result.sweep]
-    if result.best:
+    if result.best and not result.best.config.get("trainer"):
         steps["Evaluate"] = ["eval", result.sweep]
     _say_next(call, result.dir, steps)
 
 
-def _say_metrics(call: Call, metrics: dict[str, float | None]) -> None:
-    for prefix in ("val_", "test_"):
+def _say_metrics(call: Call, metrics: dict[str, float | None], every: bool) -> None:
+    for prefix in ("",) if every else ("val_", "test_"):
         if values := [f"{k} {cell(v)}" for k, v in metrics.items() if k.startswith(prefix)]:
             call.say("  " + "  ".join(values))
 

@@ -22,7 +22,7 @@ from orchestrator.compose.sources import config_loader
 from orchestrator.compose.space import parse_space
 from orchestrator.errors import BadInput, suggest
 from orchestrator.search.space import Dimension
-from orchestrator.trees import ABSENT, Tree, assign, flatten, lookup, merged
+from orchestrator.trees import ABSENT, TARGET, Tree, assign, flatten, lookup, merged
 
 # These say where and how a run executes, and leave its results alone.
 OPERATIONAL_KEYS = ("output_dir", "launcher", "resources", "cluster", "tracking", "sweep")
@@ -44,8 +44,8 @@ class Composer:
     def groups(self) -> dict[str, list[str]]:
         return {group: self.options(group) for group in sorted(self._groups)}
 
-    def parse(self, texts: Sequence[str]) -> list[Override]:
-        return parse_overrides(list(texts), self._loader, self._groups)
+    def parse(self, given: Sequence[str | Tree]) -> list[Override]:
+        return parse_overrides(given, self._loader, self._groups)
 
     def parse_space(self, space: dict[str, Any]) -> list[Dimension]:
         return list(parse_space(space, self._loader, self._groups))
@@ -57,7 +57,8 @@ class Composer:
         else:
             tree = _on_top_of(self._files("config", []), escaped(saved), keep_nulls=True)
             tree = _on_top_of(tree, self._files("reload", overrides), keep_nulls=False)
-        for override in overrides:
+        # A new `_target_` clears its section, which must not undo the arguments given with it.
+        for override in sorted(overrides, key=lambda o: not _names_code_for_section(o)):
             if not override.is_group:
                 apply_value(tree, override)
         return tree
@@ -80,7 +81,23 @@ class Composer:
             raise BadInput("Some config files inherit from each other in a circle.") from None
         OmegaConf.set_struct(config, False)
         del config["hydra"]
-        return cast(Tree, OmegaConf.to_container(config))
+        tree = cast(Tree, OmegaConf.to_container(config))
+        if own := [key for key in _SECTION_GROUPS if lookup(tree, f"{key}.{TARGET}") is not ABSENT]:
+            layered = self._layered(primary, texts)
+            tree |= {key: layered[key] for key in own}
+        return tree
+
+    def _layered(self, primary: str, texts: list[str]) -> Tree:
+        """The same files by the rule of `merged`. Hydra would mix a `_target_` with a default."""
+        tree: Tree = {}
+        for file in self._loader.compute_defaults_list(primary, texts, RunMode.RUN).defaults:
+            loaded = self._loader.repository.load_config(file.config_path or "")
+            assert loaded is not None
+            content: Any = OmegaConf.to_container(loaded.config)
+            for part in reversed(file.package.split(".") if file.package else []):
+                content = {part: content}
+            tree = merged(tree, content)
+        return tree
 
     def _group_override(self, override: Override) -> str:
         group, options = override.key, self.options(override.key)
@@ -90,6 +107,10 @@ class Composer:
         if not self._loader.repository.config_exists(f"{group}/{choice}"):
             raise BadInput(f"{group}: there is no '{choice}'. {suggest(choice, options)}")
         return f"{'' if group in _SECTION_GROUPS else '+'}{group}='{choice}'"
+
+
+def _names_code_for_section(override: Override) -> bool:
+    return override.key.partition(".")[2] == TARGET
 
 
 def apply_value(tree: Tree, override: Override) -> None:
@@ -114,14 +135,21 @@ def _on_top_of(base: Tree, given: Tree, keep_nulls: bool) -> Tree:
     tree = dict(base)
     for key, section in given.items():
         if key in _SECTION_GROUPS and isinstance(section, dict):
-            name = base[key].get("name")
-            if keep_nulls or section.get("name", name) != name:
+            if keep_nulls or _is_another_kind(section, base[key]):
                 tree[key] = section
                 continue
             # A group file's nulls are placeholders, which must not wipe a saved value.
             section = {k: value for k, value in section.items() if value is not None}
         tree[key] = merged(base.get(key), section)
     return tree
+
+
+def _is_another_kind(section: Tree, base: Tree) -> bool:
+    if TARGET in section:
+        return bool(section[TARGET] != base.get(TARGET))
+    if TARGET in base:
+        return "name" in section or isinstance(section.get("layers"), list)
+    return bool(section.get("name", base.get("name")) != base.get("name"))
 
 
 def escaped(value: Any) -> Any:

@@ -1,7 +1,9 @@
 """Parses the command line's overrides with Hydra's grammar."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
@@ -10,12 +12,15 @@ from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.errors import HydraException
 
 from orchestrator.compose.space import dimension_of
+from orchestrator.compose.yaml_files import MAX_DEPTH
 from orchestrator.errors import BadInput
 from orchestrator.search.space import Dimension
+from orchestrator.trees import Tree
 
 # The grammar has no accents, brackets or '=' in a bare value, and reads some ids as numbers.
 _TEXT_KEY = re.compile(r"reload|name|tracking\.\w+|cluster\.address|.*(_dir|path)|data\.label")
 _PLAIN_TEXT = re.compile(r"[^,'\"\[\]{}()=$\\]+")
+_NESTING = dict.fromkeys("[{(", 1) | dict.fromkeys("]})", -1)
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,22 @@ class Override:
     dimension: Dimension | None = None
 
 
-def parse_overrides(texts: list[str], loader: ConfigLoader, groups: set[str]) -> list[Override]:
-    parser = OverridesParser.create(loader)
-    return [_parse(text, parser, groups) for text in texts]
+def parse_overrides(
+    given: Sequence[str | Tree], loader: ConfigLoader, groups: set[str]
+) -> list[Override]:
+    """Each is a word of the command line, or values by dotted key."""
+    parser, overrides = OverridesParser.create(loader), []
+    for item in given:
+        if isinstance(item, str):
+            overrides.append(_parse(item, parser, groups))
+        else:
+            overrides += (_of_value(head, value, groups) for head, value in item.items())
+    return overrides
+
+
+def _of_value(head: str, value: Any, groups: set[str]) -> Override:
+    key = head.lstrip("+~")
+    return Override(key, value, head.removesuffix(key), key in groups and isinstance(value, str))
 
 
 def _parse(text: str, parser: OverridesParser, groups: set[str]) -> Override:
@@ -44,6 +62,8 @@ def _parse(text: str, parser: OverridesParser, groups: set[str]) -> Override:
         raise BadInput(f"'{text}' is not an override. Write KEY=VALUE, such as optim.lr=0.1.")
     if key.split(".")[0].split("/")[0] == "hydra":
         raise BadInput(f"{key}: Hydra only composes the config here. See output_dir and sweep.")
+    if max(accumulate(_NESTING.get(character, 0) for character in raw), default=0) > MAX_DEPTH:
+        raise BadInput(f"{key}: the value nests past the limit of {MAX_DEPTH} levels.")
     is_text = bool(_TEXT_KEY.fullmatch(key))
     try:
         parsed: HydraOverride = parser.parse_override(prefix + key + equals + raw)

@@ -1,9 +1,9 @@
 """Where Hydra looks for YAML: the user's folders first, then the built-in ones."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
@@ -13,13 +13,15 @@ from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
+from orchestrator.compose.yaml_files import read_yaml
 from orchestrator.errors import BadInput
+from orchestrator.trees import TARGET
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has conf/ and experiments/ inside the package; a checkout has them beside it.
 _BUILT_IN = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+_PACKAGE_LINE = re.compile(r"\A(?:[ \t]*(?:#.*|---)?\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)")
 
 
 class FolderSource(ConfigSource):
@@ -30,15 +32,21 @@ class FolderSource(ConfigSource):
         return "orchestrator"
 
     def locate(self, config_path: str) -> Path:
-        return Path(self.path, config_path)
+        path = Path(self.path, config_path)
+        other = path.with_suffix(".yml") if path.suffix == ".yaml" else path
+        return other if other.is_file() and not path.exists() else path
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = self.locate(self._normalize_file_name(config_path))
-        text, config = _read_yaml(path)
-        header = self._get_header_dict(text)
+        text, config = read_yaml(path)
+        # Hydra would take any comment that begins with @ for a directive.
+        directive = _PACKAGE_LINE.search(text)
+        header = {"package": directive[1] if directive else None}
         if config_path.startswith(("exp/", "builtin/")):
             header["package"] = header["package"] or "_global_"
             _inherit_shadowed(config, path.stem)
+        elif not directive and _is_written_from_the_top(config, config_path.partition("/")[0]):
+            header["package"] = "_global_"
         return ConfigResult(self.provider, str(path), config, header)
 
     def available(self) -> bool:
@@ -73,18 +81,11 @@ class BuiltInSource(FolderSource):
         return _BUILT_IN / "conf" / config_path
 
 
-def _read_yaml(path: Path) -> tuple[str, DictConfig]:
-    try:
-        text = path.read_text("utf-8-sig")
-        config = OmegaConf.create(text)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(f"{path}{line}: this is not valid YAML: {error.problem}.") from None
-    except (UnicodeError, yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
-        raise BadInput(f"{path} cannot be read as a config: {error}") from None
-    if not isinstance(config, DictConfig):
-        raise BadInput(f"{path} holds a list, but a config is a mapping of keys.")
-    return text, config
+def _is_written_from_the_top(config: DictConfig, group: str) -> bool:
+    """Such as a data/NAME.yaml that begins with `data:`, and lacks `# @package _global_`."""
+    content = OmegaConf.to_container(config)
+    assert isinstance(content, dict)
+    return isinstance(content.get(group), dict) and TARGET not in content
 
 
 def _inherit_shadowed(config: DictConfig, name: str) -> None:

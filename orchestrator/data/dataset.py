@@ -17,6 +17,11 @@ class Batch(NamedTuple):
     inputs: Any
     targets: Any
 
+    @property
+    def size(self) -> int:
+        """The number of examples."""
+        return len(self.targets[0] if isinstance(self.targets, list) else self.targets)
+
 
 class Split(ABC):
     @abstractmethod

@@ -1,5 +1,6 @@
 """What a layer is, and the place in the spec where it is built."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -9,6 +10,7 @@ from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 from torch import nn
 
 from orchestrator.errors import BadInput
+from orchestrator.nets.limits import MAX_LAYERS, MAX_VALUES_PER_EXAMPLE, is_allocation_failure
 from orchestrator.nets.shapes import Dims, Shape, describe
 from orchestrator.schema import Config, Count, Kinds
 
@@ -75,9 +77,22 @@ class Site:
         row = Row(path, "seq" if isinstance(node, list) else node.type, self.depth)
         self.rows.append(row)
         inner = replace(self, path=path, depth=self.depth + 1)
-        module, row.output_shape = (
-            inner.chain(node, shape) if isinstance(node, list) else node.build(shape, inner)
-        )
+        if len(self.rows) > MAX_LAYERS:
+            inner.fail(f"the network has more than {MAX_LAYERS:,} layers, which is the limit.")
+        try:
+            module, output = (
+                inner.chain(node, shape) if isinstance(node, list) else node.build(shape, inner)
+            )
+        except (RuntimeError, MemoryError, TypeError, OverflowError) as error:
+            if not is_allocation_failure(error):
+                raise
+            inner.fail("its weights are too large to allocate. Make it narrower.")
+        if isinstance(output, tuple) and math.prod(output) > MAX_VALUES_PER_EXAMPLE:
+            inner.fail(
+                f"its output of {describe(output)} is past the limit of "
+                f"{MAX_VALUES_PER_EXAMPLE:,} values for one example. Make it smaller."
+            )
+        row.output_shape = output
         row.parameters = count_parameters(module)
         return module, row.output_shape
 

@@ -33,6 +33,8 @@ class Manifest(Record):
     # This epoch's line of metrics.jsonl, which is appended only after the checkpoint exists.
     metrics: dict[str, Any] = {}
     checksums: dict[str, str] = {}
+    # The user's modules, if the config has a `_target_`: see `owncode.bundle.Code`.
+    code: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

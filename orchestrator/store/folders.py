@@ -61,17 +61,29 @@ class TrackingLink(Record):
     settled: float | None = None
 
 
+class CodeRecord(Record):
+    """The user's modules: see `owncode.bundle.Code`. A sweep has one for all of its trials."""
+
+    FILE = "code.json"
+
+    code: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Folder:
     path: Path
 
     @classmethod
     @contextmanager
-    def staged(cls, parent: Path, record: FolderRecord, files: dict[str, str]) -> Iterator[Self]:
+    def staged(
+        cls, parent: Path, record: FolderRecord, files: dict[str, str], code: dict[str, Any] | None
+    ) -> Iterator[Self]:
         """A new folder that appears when the block ends. `files` are its first artifacts."""
         with staged_folder(parent / record.id) as aside:
             folder = cls(aside)
             write_synced(aside / record.FILE, record.encode())
+            if code:
+                folder.keep_code(code)
             folder.artifacts.mkdir()
             for name, text in files.items():
                 (folder.artifacts / name).write_bytes(redact_text(text).encode(errors="replace"))
@@ -101,6 +113,13 @@ class Folder:
         """Where this folder lives now, unless it was copied out on its own."""
         parent = self.owner.path.parent
         return parent.parent if parent.name in ("runs", "sweeps") else None
+
+    def code(self) -> dict[str, Any] | None:
+        record = CodeRecord.read_if_present(self.owner.path)
+        return record.code if record else None
+
+    def keep_code(self, code: dict[str, Any]) -> None:
+        CodeRecord(code=code).write(self.owner.path)
 
     def owned(self) -> AbstractContextManager[None]:
         """Held by the driver for as long as it works on this folder."""

@@ -38,7 +38,7 @@ class Record(Part):
             return cls.model_validate(content)
         except FileNotFoundError:
             raise cls.DAMAGED(f"{path} is missing.") from None
-        except (ValueError, ValidationError, KeyError, TypeError) as error:
+        except (ValueError, ValidationError, KeyError, TypeError, RecursionError) as error:
             reason = str(error).splitlines()[0]
             raise cls.DAMAGED(f"{path} is damaged ({reason}). Restore it from a copy.") from None
 
@@ -47,7 +47,10 @@ class Record(Part):
         return cls.read(folder) if (folder / cls.FILE).exists() else None
 
     def encode(self) -> bytes:
-        return json.dumps(redact(self.model_dump(mode="json"))).encode() + b"\n"
+        # The user's source must run again as it was, whatever in it looks like a URI.
+        fields = self.model_dump(mode="json").items()
+        content = {key: value if key == "code" else redact(value) for key, value in fields}
+        return json.dumps(content).encode() + b"\n"
 
     def write(self, folder: Path) -> None:
         replace_file(folder / self.FILE, self.encode())

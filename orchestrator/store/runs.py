@@ -73,9 +73,10 @@ class RunFolder(Folder):
         files: dict[str, str],
         start: Checkpoint | None = None,
         outcome: Outcome | None = None,
+        code: dict[str, Any] | None = None,
     ) -> Self:
         """`start` is copied in, since its source may go before this run is resumed."""
-        with cls.staged(parent, record, files) as staged:
+        with cls.staged(parent, record, files, code) as staged:
             if start:
                 start.copy_to(staged.start_path)
             if outcome:
@@ -103,18 +104,24 @@ class RunFolder(Folder):
 
     def history(self) -> list[EpochLine]:
         """A line that a crash cut short is left out; its checkpoint still has it."""
-        path = self.path / "metrics.jsonl"
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise BadInput(f"{path} is damaged ({error}). Restore it from a copy.") from None
+        return _read_lines(self.path / "metrics.jsonl")
 
     def append_history(self, line: EpochLine) -> None:
         write_synced(self.path / "metrics.jsonl", _encode([line]), "ab")
 
     def rewrite_history(self, lines: list[EpochLine]) -> None:
         replace_file(self.path / "metrics.jsonl", _encode(lines))
+
+    def steps(self) -> list[dict[str, Any]]:
+        """What `train.log_every` recorded: `epoch`, `step`, `time` and the metrics."""
+        return _read_lines(self.path / "steps.jsonl")
+
+    def append_steps(self, lines: list[dict[str, Any]]) -> None:
+        write_synced(self.path / "steps.jsonl", _encode(lines), "ab")
+
+    def forget_steps_after(self, epoch: int) -> None:
+        kept = [line for line in self.steps() if line["epoch"] <= epoch]
+        replace_file(self.path / "steps.jsonl", _encode(kept))
 
     @property
     def checkpoints(self) -> Path:
@@ -165,6 +172,14 @@ class RunFolder(Folder):
         for epoch in self.saved_epochs():
             if epoch not in epochs:
                 remove_folder(self.epoch_path(epoch))
+
+
+def _read_lines(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise BadInput(f"{path} is damaged ({error}). Restore it from a copy.") from None
 
 
 def _encode(lines: list[EpochLine]) -> bytes:

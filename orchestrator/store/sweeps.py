@@ -40,9 +40,14 @@ class SweepOutcome(FolderOutcome):
 class SweepFolder(Folder):
     @classmethod
     def create(
-        cls, parent: Path, record: SweepRecord, files: dict[str, str], starts: dict[str, Checkpoint]
+        cls,
+        parent: Path,
+        record: SweepRecord,
+        files: dict[str, str],
+        starts: dict[str, Checkpoint],
+        code: dict[str, Any] | None = None,
     ) -> Self:
-        with cls.staged(parent, record, files) as staged:
+        with cls.staged(parent, record, files, code) as staged:
             for reload, checkpoint in starts.items():
                 checkpoint.copy_to(staged.start_path(reload))
         return cls(parent / record.id)

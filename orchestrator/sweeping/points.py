@@ -8,12 +8,13 @@ from pathlib import Path
 from orchestrator.compose.composer import OPERATIONAL_KEYS, resolve
 from orchestrator.config import RunConfig, with_absolute_paths
 from orchestrator.data.dataset import Dataset
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.nets.network import Network
 from orchestrator.search.space import Point, Space, label
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.trees import Tree
-from orchestrator.trial.build import check_run, load_dataset
+from orchestrator.trial.build import check_run, check_settings, load_dataset
+from orchestrator.trial.reloading import describe_reload
 
 _LISTED_FAULTS = 20
 _REMEMBERED = 64
@@ -26,6 +27,8 @@ class Candidate:
     dataset: Dataset
     network: Network
     start: Checkpoint | None
+    # Lists the weights, if it takes only some of those of `start`.
+    partial_reload: str | None = None
 
 
 def identity(config: Tree) -> str:
@@ -40,7 +43,7 @@ class PointChecker:
     def __init__(self, space: Space, locate_start: Callable[[str], Path] = Path) -> None:
         self.space, self._locate_start = space, locate_start
         self._datasets: dict[str, Dataset] = {}
-        self._networks: dict[str, Network] = {}
+        self._networks: dict[str, tuple[Network, str | None]] = {}
 
     def config(self, params: Point) -> RunConfig:
         tree = resolve(self.space.tree(params))
@@ -50,7 +53,8 @@ class PointChecker:
         config = self.config(params)
         start = Checkpoint.open(self._locate_start(config.reload)) if config.reload else None
         data_key = repr((config.data, config.reload, config.eval_only))
-        network_key = repr((data_key, config.model, config.task, config.train.batch_size == 1))
+        shaping = (config.model, config.task, config.train.batch_size == 1, config.train.reinit)
+        network_key = repr((data_key, shaping, config.trainer and config.trainer.target))
         for cache in (self._datasets, self._networks):
             if len(cache) > _REMEMBERED:
                 cache.clear()
@@ -58,23 +62,30 @@ class PointChecker:
             self._datasets[data_key] = load_dataset(config, start)
         dataset = self._datasets[data_key]
         if network_key not in self._networks:
-            self._networks[network_key] = network = check_run(config, dataset, start)
+            network = check_run(config, dataset, start)
+            self._networks[network_key] = network, describe_reload(network.module, start, config)
             network.module.to("meta")  # only its structure is needed from here on
-        return Candidate(params, config, dataset, self._networks[network_key], start)
+        network, partial_reload = self._networks[network_key]
+        check_settings(config, network, dataset)
+        return Candidate(params, config, dataset, network, start, partial_reload)
 
-    def check_all(self, points: Iterable[Point]) -> tuple[list[Candidate], str | None]:
-        """The valid points, and a text that names the others."""
+    def check_all(self, points: Iterable[Point]) -> tuple[list[Candidate], str | None, bool]:
+        """The valid points, a text that names the others, and whether any is bad input.
+
+        A point at which the user's code raises is not: it fails alone, as it would in training.
+        """
         valid: list[Candidate] = []
-        faults: dict[str, str] = {}
+        faults: dict[str, OrchestratorError] = {}
         for params in {repr(point): point for point in points}.values():
             try:
                 valid.append(self.check(params))
-            except BadInput as error:
-                faults[label(params)] = str(error)
-        if not valid and len(set(faults.values())) == 1:
-            raise BadInput(next(iter(faults.values())))
+            except (BadInput, UserCodeError) as error:
+                faults[label(params)] = error.with_traceback(None)
+        invalid = any(isinstance(fault, BadInput) for fault in faults.values())
+        if not valid and (not invalid or len(set(map(str, faults.values()))) == 1):
+            raise next(iter(faults.values()))
         if not faults:
-            return valid, None
+            return valid, None, False
         lines = [f"  {point}: {fault}" for point, fault in faults.items()][:_LISTED_FAULTS]
-        total = len(valid) + len(faults)
-        return valid, "\n".join([f"{len(faults)} of {total} checked points are invalid:", *lines])
+        heading = f"{len(faults)} of {len(valid) + len(faults)} checked points are invalid:"
+        return valid, "\n".join([heading, *lines]), invalid

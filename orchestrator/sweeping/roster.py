@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from orchestrator.compose.composer import to_yaml
 from orchestrator.config import RunConfig
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, UserCodeError
 from orchestrator.search.samplers import random_candidates, tpe_candidates
 from orchestrator.search.space import Point, label
 from orchestrator.search.standings import Standing, Trial, rank
@@ -94,9 +94,11 @@ class Roster:
             fingerprint, start = candidate.dataset.fingerprint, candidate.start
             config = candidate.config.to_tree()
             fused = self._record.fusion.width > 1 and not confirms and not obstacle(candidate)
-        except BadInput as error:
+            fused = fused and not candidate.partial_reload
+        except (BadInput, UserCodeError) as error:
             config = self.config.to_tree()
-            outcome = Outcome(status="failed", time=time.time(), reason=str(error))
+            trace = error.traceback if isinstance(error, UserCodeError) else None
+            outcome = Outcome(status="failed", time=time.time(), reason=str(error), traceback=trace)
         config["seed"] += seed_offset
         repeated = confirms or self.config.sweep.seeds > 1
         info = TrialInfo(

@@ -71,6 +71,8 @@ def _run_view(folder: RunFolder) -> View:
         for line in run.history
         for point in _points(metrics_of(line), line["epoch"], line["time"])
     ]
+    if record.config["train"].get("log_every"):
+        epochs = sorted(_step_points(run) + epochs, key=lambda point: point.epoch)
     summary = []
     if outcome:
         tags["orchestrator.reason"] = outcome.reason
@@ -81,6 +83,18 @@ def _run_view(folder: RunFolder) -> View:
             final |= {"best_epoch": run.best_epoch, f"best_{objective}": run.metrics.get(objective)}
         summary = _points(final, len(run.history), outcome.time)
     return View(record, outcome, _texts(params), _texts(tags, nulls=False), epochs, summary)
+
+
+def _step_points(run: Trial) -> list[Point]:
+    """An epoch that was not saved will be trained again, unless the run diverged in it."""
+    last_epoch = len(run.history) + (run.outcome is not None and run.outcome.status == "diverged")
+    return [
+        point._replace(epoch=line["epoch"])
+        for line in run.folder.steps()
+        if line["epoch"] <= last_epoch
+        for point in _points(metrics_of(line), line["step"], line["time"])
+        if point.name != "step"
+    ]
 
 
 def _sweep_view(folder: SweepFolder) -> View:

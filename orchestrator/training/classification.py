@@ -1,32 +1,45 @@
 """Cross-entropy, with top-1 and top-5 error."""
 
+from typing import Self
+
 import torch
 import torch.nn.functional as F
+from pydantic import model_validator
 from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, describe
 from orchestrator.schema import Fraction
+from orchestrator.training.measures import MeasuredTask
 from orchestrator.training.pictures import confusion_picture
-from orchestrator.training.task import TASKS, MeanLoss, Pass, Task
+from orchestrator.training.task import TASKS, MeanLoss, Pass
 
 # Errors are counted for several batches at once, up to this many scores.
 _PENDING_SCORES = 1 << 18
 
 
 @TASKS.register("classification")
-class Classification(Task):
+class Classification(MeasuredTask):
     METRICS = ("loss", "err1", "err5")
 
     # For training only, so that validation losses compare across settings.
     label_smoothing: Fraction = 0.0
 
+    @model_validator(mode="after")
+    def _smoothing_has_an_effect(self) -> Self:
+        if self.loss and self.label_smoothing:
+            raise ValueError(
+                "label_smoothing is part of the built-in loss, which task.loss replaces."
+            )
+        return self
+
     def auto_size(self, info: DataInfo) -> int:
         if info.classes is None:
             raise BadInput(
                 "task: classification needs class labels, and the data has none. "
-                "Add labels, or choose another task, such as +exp=autoencoder."
+                "Add labels (for a Dataset of your own, data.classes=N), or choose another task, "
+                "such as +exp=autoencoder."
             )
         return len(info.classes)
 
@@ -39,7 +52,10 @@ class Classification(Task):
             )
 
     def start(self, model: nn.Module, training: bool) -> Pass:
-        return ClassificationPass(scorer(model), self.label_smoothing * training)
+        smoothing = self.label_smoothing * training
+        # A loss of the user's own, such as NLLLoss, may count on the final softmax.
+        scores = model if self.loss else scorer(model)
+        return self.measured(scores, lambda scores: ClassificationPass(scores, smoothing))
 
     def artifacts(
         self, model: nn.Module, dataset: Dataset, device: torch.device

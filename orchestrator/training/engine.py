@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple, TypeAlias
+from typing import Annotated, ClassVar, Literal, NamedTuple, TypeAlias
 
 import torch
-from pydantic import PlainValidator, SerializeAsAny
+from pydantic import Field, PlainValidator, SerializeAsAny
 from torch import Tensor, nn
 
 from orchestrator.data.dataset import Dataset, Split
@@ -14,6 +14,7 @@ from orchestrator.nets.network import Network
 from orchestrator.schema import Config, Count, Kinds, Positive
 from orchestrator.training.optim import OptimConfig
 from orchestrator.training.schedule import Schedule
+from orchestrator.training.selection import Patterns
 from orchestrator.training.task import Task
 
 Metrics: TypeAlias = dict[str, float]
@@ -29,6 +30,27 @@ class TrainConfig(Config):
     patience: Count | None = None
     # auto is fp32 on a CPU; on a GPU it is bf16, or fp16 where there is no bf16.
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    # Weights that stay as they are.
+    freeze: Patterns = []
+    # Weights that reload= leaves at their fresh values, although they fit.
+    reinit: Patterns = []
+    # Batches for each update of the weights.
+    accumulate: Count = 1
+    # The decay of a moving average of the weights, which is then what is evaluated and saved.
+    ema: float | None = Field(default=None, gt=0, lt=1)
+    # Updates between two records of step_loss and step_grad_norm.
+    log_every: Count | None = None
+
+    @property
+    def extensions(self) -> list[str]:
+        """The keys in use that only some engines honour."""
+        used = {
+            "freeze": self.freeze,
+            "accumulate": self.accumulate > 1,
+            "ema": self.ema,
+            "log_every": self.log_every,
+        }
+        return [f"train.{key}" for key, value in used.items() if value]
 
 
 @dataclass(frozen=True)
@@ -76,11 +98,18 @@ class Engine(ABC):
     @abstractmethod
     def restore(self, weights: Tensors, training_state: Tensors | None = None) -> None: ...
 
+    def take_step_metrics(self) -> list[Metrics]:
+        """What `train.log_every` has recorded since the last call, each with `step` and `time`."""
+        return []
+
     def close(self) -> None:  # noqa: B027
         """Releases what the engine holds outside this process."""
 
 
 class EngineConfig(Config):
+    # It honours `TrainConfig.extensions`, `optim.groups` and `_target_` in every section.
+    EXTENDED: ClassVar[bool] = False
+
     name: str
 
     @abstractmethod

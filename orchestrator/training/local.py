@@ -1,7 +1,7 @@
 """The engine that trains one model in this process."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -19,16 +19,19 @@ from orchestrator.training.engine import (
     Step,
     Tensors,
 )
-from orchestrator.training.optim import load_optimiser_state, optimiser_state
 
 # Reading the loss makes the host wait for a GPU.
-_GPU_STEPS_PER_LOSS_CHECK = 200
+GPU_STEPS_PER_LOSS_CHECK = 200
 
 
 @ENGINES.register("local")
 class LocalEngineConfig(EngineConfig):
+    EXTENDED = True
+
     def build(self, setup: Setup) -> Engine:
-        return LocalEngine(setup)
+        from orchestrator.training.extended import ExtendedEngine, needs_extended
+
+        return ExtendedEngine(setup) if needs_extended(setup) else LocalEngine(setup)
 
 
 class LocalEngine(Engine):
@@ -45,13 +48,16 @@ class LocalEngine(Engine):
         # Built on first use: evaluation needs none, and the first one imports torch._dynamo.
         if self._built_optimiser is None:
             setup = self._setup
-            self._built_optimiser = setup.optim.build(self._parameters.values(), setup.device)
+            self._built_optimiser = setup.optim.build(self._parameter_groups(), setup.device)
         return self._built_optimiser
+
+    def _parameter_groups(self) -> Iterable[Any]:
+        return self._parameters.values()
 
     def train_epoch(self, epoch: int) -> Generator[Step, None, Metrics]:
         setup, split = self._setup, self._setup.dataset.train
         steps = split.steps(setup.train.batch_size)
-        check_every = 1 if setup.device.type == "cpu" else _GPU_STEPS_PER_LOSS_CHECK
+        check_every = 1 if setup.device.type == "cpu" else GPU_STEPS_PER_LOSS_CHECK
         optimiser, rate = self._optimiser, 0.0
         yield Step(0, steps)
         torch.manual_seed(derive_seed(setup.seed, "dropout", epoch))
@@ -101,12 +107,12 @@ class LocalEngine(Engine):
             for name, value in self._scaler.state_dict().items()
             if name in ("scale", "_growth_tracker")
         }
-        return optimiser_state(self._optimiser, self._parameters) | scaler
+        return self._setup.optim.state_of(self._optimiser, self._parameters) | scaler
 
     def restore(self, weights: Tensors, training_state: Tensors | None = None) -> None:
         self.model.load_state_dict(weights)
         if training_state is not None:
-            load_optimiser_state(self._optimiser, self._parameters, training_state)
+            self._setup.optim.restore(self._optimiser, self._parameters, training_state)
             saved = {
                 key.removeprefix("scaler/"): value.item()
                 for key, value in training_state.items()
@@ -121,8 +127,10 @@ class LocalEngine(Engine):
 
 
 def channels_last(model: nn.Module) -> nn.Module:
+    parts = (part for part in model.modules() if "keeps_layout" in vars(part))
+    kept = {parameter for part in parts for parameter in part.parameters()}
     for parameter in model.parameters():
-        if parameter.dim() == 4:
+        if parameter.dim() == 4 and parameter not in kept:
             parameter.data = parameter.data.to(memory_format=torch.channels_last)
     return model
 

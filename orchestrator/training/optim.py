@@ -2,14 +2,37 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Annotated, Any
+from itertools import compress
+from typing import Annotated, Any, Self
 
 import torch
-from pydantic import PlainValidator, SerializeAsAny
+from pydantic import PlainValidator, SerializeAsAny, model_validator
 from torch import Tensor
 from torch.optim import Optimizer
 
 from orchestrator.schema import Config, Fraction, Kinds, NonNegative, Positive
+from orchestrator.training.selection import Patterns, matches
+
+
+class Group(Config):
+    """Settings for the weights that `match`. The first group that gives a setting decides it."""
+
+    match: Patterns
+    lr: NonNegative | None = None
+    # A multiple of optim.lr, which follows a sweep over it.
+    lr_scale: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+
+    @model_validator(mode="after")
+    def _one_rate(self) -> Self:
+        if self.lr is not None and self.lr_scale is not None:
+            raise ValueError("give lr or lr_scale, not both.")
+        return self
+
+    def settings(self, base_lr: float) -> dict[str, float]:
+        lr = self.lr if self.lr_scale is None else base_lr * self.lr_scale
+        given = {"lr": lr, "weight_decay": self.weight_decay}
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class OptimConfig(Config):
@@ -17,9 +40,33 @@ class OptimConfig(Config):
     lr: NonNegative
     momentum: Fraction = 0.9
     weight_decay: NonNegative = 0.0
+    groups: list[Group] = []
 
     @abstractmethod
     def build(self, parameters: Iterable[Any], device: torch.device) -> Optimizer: ...
+
+    def check(self) -> None:
+        """Refuses, before anything starts, what `build` would."""
+
+    def grouped(self, parameters: dict[str, Tensor]) -> list[dict[str, Any]]:
+        """PyTorch's parameter groups, each with its `lr`."""
+        groups: dict[tuple[bool, ...], dict[str, Any]] = {}
+        for name, parameter in parameters.items():
+            membership = tuple(matches(name, group.match) for group in self.groups)
+            if membership not in groups:
+                groups[membership] = {"params": [], "lr": self.lr}
+                for group in reversed(list(compress(self.groups, membership))):
+                    groups[membership] |= group.settings(self.lr)
+            groups[membership]["params"].append(parameter)
+        return list(groups.values())
+
+    def state_of(self, optimiser: Optimizer, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        return optimiser_state(optimiser, parameters)
+
+    def restore(
+        self, optimiser: Optimizer, parameters: dict[str, Tensor], state: dict[str, Tensor]
+    ) -> None:
+        load_optimiser_state(optimiser, parameters, state)
 
 
 OPTIMISERS: Kinds[OptimConfig] = Kinds("optimiser", "name", __package__)
@@ -75,7 +122,9 @@ def load_optimiser_state(
     for key, saved in state.items():
         if key.startswith("optim/"):
             name, slot = key.removeprefix("optim/").rsplit("/", 1)
-            parameter = parameters[name]
+            # Population-based training may pass on the state of a weight that is frozen here.
+            if (parameter := parameters.get(name)) is None:
+                continue
             # Rounding depends on the memory layout, so the state takes its parameter's again.
             like = parameter if saved.shape == parameter.shape else saved
             restored = torch.empty_like(like, dtype=saved.dtype, device=parameter.device)

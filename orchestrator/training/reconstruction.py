@@ -1,6 +1,7 @@
 """Autoencoding: the mean squared error between the output and the standardised input."""
 
 import math
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +11,13 @@ from orchestrator.data.dataset import Batch, DataInfo, Dataset
 from orchestrator.data.preprocessing import Standardise
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, describe
+from orchestrator.training.measures import MeasuredTask
 from orchestrator.training.pictures import reconstruction_picture
-from orchestrator.training.task import TASKS, MeanLoss, Pass, Task
+from orchestrator.training.task import TASKS, MeanLoss, Pass
 
 
 @TASKS.register("reconstruction")
-class Reconstruction(Task):
+class Reconstruction(MeasuredTask):
     def auto_size(self, info: DataInfo) -> int:
         if isinstance(info.shape, list):
             raise BadInput("task: reconstruction needs data with one input.")
@@ -29,7 +31,10 @@ class Reconstruction(Task):
             )
 
     def start(self, model: nn.Module, training: bool) -> Pass:
-        return ReconstructionPass(model)
+        return self.measured(model, ReconstructionPass)
+
+    def expected(self, batch: Batch) -> Tensor:
+        return cast(Tensor, batch.inputs)
 
     def artifacts(
         self, model: nn.Module, dataset: Dataset, device: torch.device

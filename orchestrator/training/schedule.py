@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Annotated
 
 from pydantic import Field, PlainValidator, SerializeAsAny
@@ -19,9 +20,16 @@ class Schedule(Config):
 
     def factor(self, step: int, steps_per_epoch: int, epochs: int) -> float:
         """The share of `optim.lr` for a step, counted from 0 across the whole run."""
+        share = self.shape(step / steps_per_epoch, epochs)
+        return self.ramp(step, steps_per_epoch) * share if self.warmup_epochs else share
+
+    def ramp(self, step: int, steps_per_epoch: int) -> float:
         warmup_steps = self.warmup_epochs * steps_per_epoch
-        ramp = (step + 1) / warmup_steps if step + 1 < warmup_steps else 1.0
-        return ramp * self.shape(step / steps_per_epoch, epochs)
+        return (step + 1) / warmup_steps if step + 1 < warmup_steps else 1.0
+
+    def rates(self, lr: float, steps_per_epoch: int, epochs: int) -> Callable[[int], float]:
+        """The rate at each step, for weights whose full rate is `lr`."""
+        return lambda step: lr * self.factor(step, steps_per_epoch, epochs)
 
 
 SCHEDULES: Kinds[Schedule] = Kinds("schedule", "name", __package__)

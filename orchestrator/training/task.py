@@ -30,6 +30,10 @@ class Task(Config):
 
     name: str
 
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        return self.METRICS
+
     @abstractmethod
     def auto_size(self, info: DataInfo) -> int | None:
         """What `nop: auto` stands for. Refuses data that the task cannot use."""
@@ -37,6 +41,9 @@ class Task(Config):
     @abstractmethod
     def check_output(self, shape: Shape, info: DataInfo) -> None:
         """Refuses a network whose output does not fit."""
+
+    def check_model(self, model: nn.Module, info: DataInfo) -> None:
+        """Refuses a model for what only running it can show."""
 
     @abstractmethod
     def start(self, model: nn.Module, training: bool) -> Pass: ...

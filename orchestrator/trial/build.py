@@ -3,15 +3,23 @@
 import torch
 from torch import nn
 
-from orchestrator.config import RunConfig
+from orchestrator.config import ONLY_THE_TRAINER_KNOWS, RunConfig
 from orchestrator.data.dataset import DataInfo, Dataset
 from orchestrator.errors import BadInput
 from orchestrator.nets.network import ModelConfig, Network
 from orchestrator.nets.shapes import describe
+from orchestrator.owncode.importing import active_code, in_code_directory
+from orchestrator.owncode.randomness import seed_everything
+from orchestrator.owncode.tracebacks import user_errors
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.training.engine import Setup
 from orchestrator.training.local import channels_last
+from orchestrator.training.selection import matches, require_matches
+from orchestrator.trees import TARGET
+from orchestrator.trial.code import activate_for_model
+from orchestrator.trial.reloading import growing, reloaded
+from orchestrator.trial.reloading import require_fit as require_fit
 
 
 def data_info(checkpoint: Checkpoint) -> DataInfo:
@@ -20,7 +28,8 @@ def data_info(checkpoint: Checkpoint) -> DataInfo:
 
 def load_dataset(config: RunConfig, start: Checkpoint | None) -> Dataset:
     fitted = data_info(start) if start else None
-    dataset = config.data.load(fitted)
+    with in_code_directory():
+        dataset = config.data.load(fitted)
     if fitted and config.eval_only:
         _require_same_kind(dataset.info, fitted)
     return dataset
@@ -50,7 +59,8 @@ def require_same_data(dataset: Dataset, fingerprint: str | None, config: RunConf
 
 
 def build_network(config: RunConfig, info: DataInfo) -> Network:
-    torch.manual_seed(derive_seed(config.seed, "init"))
+    seed = seed_everything if active_code() else torch.manual_seed
+    seed(derive_seed(config.seed, "init"))
     network = config.model.build(info.shape, config.task.auto_size(info))
     config.task.check_output(network.output_shape, info)
     return network
@@ -58,16 +68,52 @@ def build_network(config: RunConfig, info: DataInfo) -> Network:
 
 def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> Network:
     """Refuses whatever would stop the run at its first step."""
-    network = build_network(config, dataset.info)
+    with in_code_directory():
+        if config.trainer:
+            config.trainer.model_copy(update={"arguments": {}}).bind("trainer", 2)
+            return Network(nn.Identity(), dataset.info.shape, (), [])
+        network = build_network(config, dataset.info)
+        config.task.check_model(network.module, dataset.info)
+        if active_code():
+            _try_one_batch(config, network, dataset)
     if start:
-        require_fit(network.module, start)
+        reloaded(network.module, start, config)
     if not config.eval_only:
         config.engine.check(network, dataset, config.task)
-        if not network.parameters and not _growing(network.module):
+        if not network.parameters and not growing(network.module):
             raise BadInput("model.layers: no layer has weights, so there is nothing to train.")
         if min(config.train.batch_size, len(dataset.train)) == 1:
             _refuse_batch_norm_of_one(network)
+        check_settings(config, network, dataset)
     return network
+
+
+def _try_one_batch(config: RunConfig, network: Network, dataset: Dataset) -> None:
+    with user_errors("task: a first batch"), torch.no_grad():
+        current = config.task.start(network.module.eval(), training=False)
+        current.step(next(dataset.val.eval_batches(2, torch.device("cpu"))))
+
+
+def check_settings(config: RunConfig, network: Network, dataset: Dataset) -> None:
+    """The part of `check_run` that can differ between runs which share a network."""
+    train, optim = config.train, config.optim
+    keys = [*train.extensions, *["optim.groups"] * bool(optim.groups)]
+    if config.trainer or config.eval_only or not (keys or active_code()):
+        return
+    if not config.engine.EXTENDED:
+        key = keys[0] if keys else TARGET
+        raise BadInput(f"{key}: engine={config.engine.name} does not support it. Use engine=local.")
+    if growing(network.module) and (train.ema or train.accumulate > 1 or train.freeze):
+        raise BadInput(f"{keys[0]}: a sparse table updates itself, so it would not apply there.")
+    weights = dict(network.module.named_parameters(remove_duplicate=False))
+    require_matches(weights, train.freeze, "train.freeze")
+    for number, group in enumerate(optim.groups):
+        require_matches(weights, group.match, f"optim.groups.{number}.match")
+    if train.freeze and all(matches(name, train.freeze) for name in weights):
+        raise BadInput("train.freeze: it matches every weight, so there is nothing to train.")
+    optim.check()
+    with user_errors("schedule: its first step"):
+        config.schedule.rates(optim.lr, dataset.train.steps(train.batch_size), train.epochs)(0)
 
 
 def _refuse_batch_norm_of_one(network: Network) -> None:
@@ -77,32 +123,6 @@ def _refuse_batch_norm_of_one(network: Network) -> None:
                 f"train.batch_size: the batch norm at {row.path} cannot train on one example. "
                 "Use batches of 2 or more."
             )
-
-
-def _growing(model: nn.Module) -> tuple[str, ...]:
-    """The state-dict prefixes of modules, such as sparse tables, whose size is not fixed."""
-    return tuple(
-        f"{name}." for name, part in model.named_modules() if getattr(part, "grows", False)
-    )
-
-
-def require_fit(model: nn.Module, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    """The checkpoint's weights, if they are exactly the model's."""
-    weights = checkpoint.weights()
-    saved = {name: describe(tuple(tensor.shape)) for name, tensor in weights.items()}
-    needed = {name: describe(tuple(tensor.shape)) for name, tensor in model.state_dict().items()}
-    differences = [
-        f"  {name}: {saved.get(name, 'absent')} saved, {needed.get(name, 'absent')} here"
-        for name in saved | needed
-        if saved.get(name) != needed.get(name)
-        and not (name in saved and name in needed and name.startswith(_growing(model)))
-    ]
-    if differences:
-        raise BadInput(
-            f"reload: the weights in {checkpoint.path} do not fit model.layers on this data:\n"
-            + "\n".join(differences[:10])
-        )
-    return weights
 
 
 def build_setup(config: RunConfig, dataset: Dataset, device: torch.device) -> Setup:
@@ -121,8 +141,12 @@ def build_setup(config: RunConfig, dataset: Dataset, device: torch.device) -> Se
 def load_network(checkpoint: Checkpoint) -> Network:
     """A checkpoint's model, on the CPU and in evaluation mode."""
     manifest = checkpoint.manifest
+    if manifest.config.get("trainer"):
+        raise BadInput(f"{checkpoint.path}: {ONLY_THE_TRAINER_KNOWS}")
+    activate_for_model(checkpoint)
     spec = ModelConfig.parse(manifest.config.get("model"), f"{checkpoint.path}: model")
-    network = spec.build(data_info(checkpoint).shape, manifest.auto_size)
+    with in_code_directory():
+        network = spec.build(data_info(checkpoint).shape, manifest.auto_size)
     network.module.load_state_dict(require_fit(network.module, checkpoint))
     channels_last(network.module).eval()
     return network

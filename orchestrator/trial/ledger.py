@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.config import RunConfig
 from orchestrator.data.dataset import Dataset
 from orchestrator.errors import BadInput
+from orchestrator.owncode.bundle import targets_in
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import remove_leftovers
 from orchestrator.store.folders import Ending
@@ -28,6 +29,9 @@ class Ledger:
         self.history: list[EpochLine] = []
         self.start = Checkpoint.open(folder.start_path) if config.reload else None
         self._config_tree = config.to_tree()
+        self.code = folder.code() if targets_in(self._config_tree) else None
+        # An epoch whose checkpoint stays, however old it is.
+        self.kept_epoch = 0
 
     @property
     def epoch(self) -> int:
@@ -57,6 +61,8 @@ class Ledger:
         if lines or checkpoint or faults:
             folder.keep_only(range(self.epoch + 1))
             folder.rewrite_history(self.history)
+        if self.config.train.log_every:
+            folder.forget_steps_after(self.epoch)
         if folder.adopted_path(self.epoch).is_dir():
             checkpoint = Checkpoint.open(folder.adopted_path(self.epoch))
         if not faults:
@@ -73,8 +79,12 @@ class Ledger:
             return "stopped", request.reason
         return None
 
+    def save_steps(self, steps: list[Metrics]) -> None:
+        """Those of the epoch that is about to be saved."""
+        self.folder.append_steps([{"epoch": self.epoch + 1, **finite_or_none(s)} for s in steps])
+
     def save_epoch(
-        self, metrics: Metrics, dataset: Dataset, weights: Tensors, training_state: Tensors
+        self, metrics: Metrics, dataset: Dataset, weights: Tensors, training_state: Tensors | None
     ) -> EpochLine:
         """The checkpoint comes first, so that an epoch which was reported is never lost."""
         epoch, score = self.epoch + 1, self.config.objective.score
@@ -85,17 +95,19 @@ class Ledger:
         manifest = Manifest(
             config=self._config_tree,
             data=dataset.info.to_tree(),
-            auto_size=self.config.task.auto_size(dataset.info),
+            auto_size=None if self.config.trainer else self.config.task.auto_size(dataset.info),
             data_fingerprint=dataset.fingerprint,
             run=self.folder.id,
             epoch=epoch,
             metrics=line,
+            code=self.code,
         )
         Checkpoint.save(self.folder.epoch_path(epoch), manifest, weights, training_state)
         self.folder.append_history(line)
         self.history.append(line)
         recent = self.history[-self.config.checkpoint.keep_last :]
-        self.folder.keep_only({line[key] for line in recent for key in ("epoch", "best_epoch")})
+        kept = {line[key] for line in recent for key in ("epoch", "best_epoch")}
+        self.folder.keep_only({*kept, self.kept_epoch})
         return line
 
     def _evolving_values(self) -> Metrics:

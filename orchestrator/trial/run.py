@@ -12,7 +12,10 @@ import torch
 
 from orchestrator.config import RunConfig
 from orchestrator.data.dataset import Dataset
-from orchestrator.errors import OrchestratorError, WorkerLost
+from orchestrator.errors import OrchestratorError, UserCodeError, WorkerLost
+from orchestrator.owncode.bundle import Code
+from orchestrator.owncode.importing import activate, active_code, in_code_directory
+from orchestrator.owncode.tracebacks import user_traceback
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Ending
@@ -21,6 +24,8 @@ from orchestrator.training.engine import Engine, Metrics, Step
 from orchestrator.trial.build import build_setup, load_dataset, require_same_data
 from orchestrator.trial.events import Assignment, EpochSaved, Event, Notice, Progress, RunEnded
 from orchestrator.trial.ledger import Ledger
+from orchestrator.trial.reloading import reloaded
+from orchestrator.trial.trainer import TrainerRun
 
 ResultT = TypeVar("ResultT")
 
@@ -48,7 +53,11 @@ def _train_with_restarts(
     config = RunConfig.parse(run.config)
     for restarts_left in range(config.cluster.max_restarts, -1, -1):
         try:
-            yield from _train(Ledger(run.folder, config), device, until_epoch)
+            ledger = Ledger(run.folder, config)
+            if ledger.code:  # The driver has trusted it.
+                activate(Code.parse(ledger.code))
+            with in_code_directory():
+                yield from _train(ledger, device, until_epoch)
             return
         except WorkerLost as error:
             if not restarts_left:
@@ -58,16 +67,22 @@ def _train_with_restarts(
 
 def _train(ledger: Ledger, device: torch.device, until_epoch: int | None) -> Iterator[Event]:
     config, dataset = ledger.config, dataset_of(ledger)
+    if config.trainer:
+        latest = yield from recovered(ledger)
+        yield from TrainerRun(ledger, dataset, until_epoch).train(latest, device)
+        return
     with closing(config.engine.build(build_setup(config, dataset, device))) as engine:
         if checkpoint := (yield from recovered(ledger)):
             engine.restore(checkpoint.weights(), checkpoint.training_state())
         elif ledger.start:
-            engine.restore(ledger.start.weights())
+            engine.restore(reloaded(engine.model, ledger.start, config).weights)
         while (ending := ledger.reason_to_end()) is None:
             if until_epoch is not None and ledger.epoch >= until_epoch:
                 return
             trained, seconds = yield from timed(engine.train_epoch(ledger.epoch + 1), ledger)
             metrics = validated(trained, seconds, engine, dataset)
+            if config.train.log_every:
+                ledger.save_steps(engine.take_step_metrics())
             if ending := divergence(metrics, ledger):
                 break
             line = ledger.save_epoch(metrics, dataset, engine.weights(), engine.training_state())
@@ -78,7 +93,7 @@ def _train(ledger: Ledger, device: torch.device, until_epoch: int | None) -> Ite
 def dataset_of(ledger: Ledger) -> Dataset:
     config, fingerprint = ledger.config, ledger.record.data_fingerprint
     fitted = ledger.start.manifest.data if ledger.start else None
-    key = repr((config.data.to_tree(), fitted, fingerprint))
+    key = repr((config.data.to_tree(), fitted, fingerprint, ledger.code))
     if key not in _loaded:
         _loaded.clear()
         dataset = load_dataset(config, ledger.start)
@@ -149,7 +164,10 @@ def conclude(
     metrics: Metrics = {}
     best = ledger.best_checkpoint()
     if best and ending[0] != "diverged":
-        engine.restore(best.weights())
+        unchanged = best is ledger.start and not ledger.config.eval_only
+        engine.restore(
+            reloaded(engine.model, best, ledger.config).weights if unchanged else best.weights()
+        )
         if ledger.config.eval_only:
             metrics = _validation(engine, dataset)
         if dataset.test is not None:
@@ -176,11 +194,13 @@ def _save_artifacts(
 def record_failure(folder: RunFolder, error: Exception) -> Iterator[Event]:
     reason, trace = f"{type(error).__name__}: {error}", None
     if isinstance(error, OrchestratorError):
-        reason = str(error)
+        reason, trace = str(error), error.traceback if isinstance(error, UserCodeError) else None
     elif isinstance(error, torch.OutOfMemoryError | MemoryError):
         reason = f"Out of memory. Lower train.batch_size, or shrink the model. ({reason})"
     elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         reason = f"{error.strerror}. The last checkpoint is whole: free some space, then resume."
+    elif active_code():
+        trace = user_traceback(error)
     else:
         trace = "".join(traceback.format_exception(error))
     with suppress(OSError):

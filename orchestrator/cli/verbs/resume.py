@@ -6,7 +6,11 @@ from orchestrator.cli.call import Call
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument(
+        "--update-code",
+        action="store_true",
+        help="go on with your modules as they are now, in place of the run's copy",
+    )
 
 
 def run(call: Call) -> int:
@@ -15,4 +19,5 @@ def run(call: Call) -> int:
     from orchestrator.api.resuming import resume
     from orchestrator.cli.summary import train_and_summarise
 
-    return train_and_summarise(call, lambda listener: resume(reference, call.request(), listener))
+    request, update = call.request(), call.options.update_code
+    return train_and_summarise(call, lambda listener: resume(reference, request, listener, update))

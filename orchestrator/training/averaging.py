@@ -1,0 +1,40 @@
+"""An exponential moving average of a model's weights."""
+
+import torch
+from torch import Tensor, nn
+
+_PREFIX = "unaveraged/"
+
+
+class Average:
+    """Between epochs the model holds the average, and this holds the weights that train."""
+
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        named = [*model.named_parameters(), *model.named_buffers()]
+        self._model, self._decay = model, decay
+        self._names = [name for name, tensor in named if tensor.is_floating_point()]
+        self._other = [tensor.clone() for tensor in self._in_model()]
+
+    def _in_model(self) -> list[Tensor]:
+        """Looked up each time, since a module may replace its buffers."""
+        named = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
+        return [named[name].detach() for name in self._names]
+
+    def swap(self) -> None:
+        for held, other in zip(self._in_model(), self._other, strict=True):
+            spare = held.clone()
+            held.copy_(other)
+            other.copy_(spare)
+
+    def update(self, step: int) -> None:
+        # A low decay at first lets the average forget the initial weights.
+        decay = min(self._decay, (1 + step) / (10 + step))
+        torch._foreach_lerp_(self._other, self._in_model(), 1 - decay)
+
+    def state(self) -> dict[str, Tensor]:
+        return {_PREFIX + name: t for name, t in zip(self._names, self._other, strict=True)}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        """Without a saved state, training starts from what the model holds."""
+        for name, held, other in zip(self._names, self._in_model(), self._other, strict=True):
+            other.copy_(state.get(_PREFIX + name, held))

@@ -1,0 +1,135 @@
+"""The user's own loss and metrics, and the task that needs nothing else."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor, nn
+
+from orchestrator.data.dataset import Batch, DataInfo
+from orchestrator.errors import BadInput
+from orchestrator.nets.shapes import Shape
+from orchestrator.owncode.targets import Call
+from orchestrator.training.task import TASKS, MeanLoss, Pass, Task
+
+
+class MeasuredTask(Task):
+    """A task whose loss the user can replace, and whose metrics the user can add to."""
+
+    loss: Call | None = None
+    metrics: dict[str, Call] = {}
+
+    @model_validator(mode="after")
+    def _names_are_free(self) -> Self:
+        for name in self.metrics:
+            if name in self.METRICS or not re.fullmatch(r"\w{1,100}", name):
+                raise ValueError(
+                    f"the metric '{name}' needs another name: letters, digits and _, and none of "
+                    f"{', '.join(self.METRICS)}."
+                )
+        return self
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        return (*self.METRICS, *self.metrics)
+
+    def expected(self, batch: Batch) -> Any:
+        """What the output is compared with. A scaled label comes with its unit, which is not."""
+        return batch.targets[0] if isinstance(batch.targets, list) else batch.targets
+
+    def measured(self, model: nn.Module, built_in: Callable[[nn.Module], Pass]) -> Pass:
+        return OwnPass(self, model, built_in) if self.loss or self.metrics else built_in(model)
+
+
+@TASKS.register("supervised")
+class Supervised(MeasuredTask):
+    """Any output and any target, which only the user's loss relates."""
+
+    loss: Call
+
+    def auto_size(self, info: DataInfo) -> int | None:
+        label = info.preprocessing.label
+        return len(label.mean) if label else len(info.classes or ()) or None
+
+    def check_output(self, shape: Shape, info: DataInfo) -> None:
+        pass
+
+    def start(self, model: nn.Module, training: bool) -> Pass:
+        return OwnPass(self, model, None)
+
+
+class _Tap(nn.Module):
+    """Keeps the output, so that one forward pass serves the task's measures and the user's."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.output: Any = None
+
+    def forward(self, inputs: Any) -> Any:
+        self.output = self.model(inputs)
+        return self.output
+
+
+class OwnPass(Pass):
+    def __init__(
+        self, task: MeasuredTask, model: nn.Module, built_in: Callable[[nn.Module], Pass] | None
+    ) -> None:
+        self._task, self._tap = task, _Tap(model)
+        self._built_in = built_in(self._tap) if built_in else None
+        device = next(model.parameters(), torch.empty(0)).device
+        self._loss = task.loss and _measure(task.loss, "task.loss", device)
+        self._metrics = {
+            name: _measure(call, f"task.metrics.{name}", device)
+            for name, call in task.metrics.items()
+        }
+        self._means: dict[str, MeanLoss] = {}
+
+    def step(self, batch: Batch) -> Tensor:
+        loss: Tensor = self._built_in.step(batch) if self._built_in else self._tap(batch.inputs)
+        output, expected = self._tap.output, self._task.expected(batch)
+        if self._loss:
+            loss = self._add("loss", self._loss(output, expected), batch.size)
+        with torch.no_grad():
+            output = output.detach().float() if isinstance(output, Tensor) else output
+            for name, metric in self._metrics.items():
+                if hasattr(metric, "compute"):
+                    metric.update(output, expected)
+                else:
+                    self._add(name, metric(output, expected), batch.size)
+        return loss
+
+    def result(self) -> dict[str, float]:
+        return {
+            **(self._built_in.result() if self._built_in else {}),
+            **{name: mean.value() for name, mean in self._means.items()},
+            **{
+                name: float(_single(metric.compute(), name))
+                for name, metric in self._metrics.items()
+                if hasattr(metric, "compute")
+            },
+        }
+
+    def _add(self, name: str, value: Any, examples: int) -> Tensor:
+        return self._means.setdefault(name, MeanLoss()).add(_single(value, name), examples)
+
+
+def _measure(call: Call, key: str, device: torch.device) -> Any:
+    """A class is instantiated anew for each pass; a function gets the output and the target."""
+    if not inspect.isclass(call.resolve(key)):
+        return call.bind(key, 2)
+    measure = call.call(key)
+    return measure.to(device) if isinstance(measure, nn.Module) else measure
+
+
+def _single(value: Any, name: str) -> Tensor:
+    key = "task.loss" if name == "loss" else f"task.metrics.{name}"
+    if value is None:
+        raise BadInput(f"{key}: it returned None. Return the mean over the batch.")
+    tensor = torch.as_tensor(value)
+    if tensor.numel() != 1:
+        raise BadInput(f"{key}: it gave {tensor.numel()} values. Return their mean.")
+    return tensor.reshape(())

@@ -1,0 +1,95 @@
+"""Which of a checkpoint's weights a model takes."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from orchestrator.config import RunConfig
+from orchestrator.errors import BadInput
+from orchestrator.nets.shapes import describe
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.training.selection import listed, matches, require_matches
+
+
+@dataclass(frozen=True)
+class Reloaded:
+    # The model's whole state dict: the checkpoint's values where they were loaded.
+    weights: dict[str, Tensor]
+    loaded: list[str]
+    # Why, for each weight that keeps its initial value.
+    fresh: dict[str, str]
+    unused: list[str]
+
+    def __str__(self) -> str:
+        lines = [f"Loaded: {listed(self.loaded)}"]
+        if self.fresh:
+            lines += ["Not loaded: " + listed([f"{n} ({why})" for n, why in self.fresh.items()])]
+        if self.unused:
+            lines += [f"Saved, but not in this model: {listed(self.unused)}"]
+        return "\n".join(lines)
+
+
+def growing(model: nn.Module) -> tuple[str, ...]:
+    """The state-dict prefixes of modules, such as sparse tables, whose size is not fixed."""
+    return tuple(
+        f"{name}." for name, part in model.named_modules() if getattr(part, "grows", False)
+    )
+
+
+def require_fit(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The checkpoint's weights, if they are exactly the model's."""
+    weights = checkpoint.weights()
+    if differences := _differences(model, weights):
+        raise _misfit(checkpoint, differences)
+    return weights
+
+
+def reloaded(model: nn.Module, checkpoint: Checkpoint, config: RunConfig) -> Reloaded:
+    """For training, every layer that fits by name and shape. For evaluation, all or nothing."""
+    saved, own, reinit = checkpoint.weights(), model.state_dict(), config.train.reinit
+    require_matches(own, reinit, "train.reinit")
+    differences = _differences(model, saved)
+    # Half of a layer, such as the bias of a weight whose inputs changed, would mean nothing.
+    misfits = {_layer(name) for name in differences if name in saved and name in own} - {""}
+    fresh = {}
+    for name in own:
+        if matches(name, reinit):
+            fresh[name] = "train.reinit"
+        elif name in differences or _layer(name) in misfits:
+            fresh[name] = differences.get(name, "its layer changed")
+    loaded = [name for name in own if name not in fresh]
+    if differences and (config.eval_only or not loaded):
+        raise _misfit(checkpoint, differences)
+    weights = {name: own[name] if name in fresh else saved[name] for name in own}
+    return Reloaded(weights, loaded, fresh, [name for name in saved if name not in own])
+
+
+def describe_reload(model: nn.Module, start: Checkpoint | None, config: RunConfig) -> str | None:
+    """What was loaded and what was not, unless it was everything."""
+    if start is None or config.trainer or config.eval_only:
+        return None
+    result = reloaded(model, start, config)
+    return str(result) if result.fresh or result.unused else None
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _differences(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, str]:
+    saved = {name: describe(tuple(tensor.shape)) for name, tensor in weights.items()}
+    needed = {name: describe(tuple(tensor.shape)) for name, tensor in model.state_dict().items()}
+    return {
+        name: f"{saved.get(name, 'absent')} saved, {needed.get(name, 'absent')} here"
+        for name in saved | needed
+        if saved.get(name) != needed.get(name)
+        and not (name in saved and name in needed and name.startswith(growing(model)))
+    }
+
+
+def _misfit(checkpoint: Checkpoint, differences: dict[str, str]) -> BadInput:
+    lines = [f"  {name}: {difference}" for name, difference in differences.items()]
+    return BadInput(
+        f"reload: the weights in {checkpoint.path} do not fit model.layers on this data:\n"
+        + "\n".join(lines[:10])
+    )

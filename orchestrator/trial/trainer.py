@@ -1,0 +1,169 @@
+"""Runs the user's own training function as a run: each report is an epoch."""
+
+import math
+import re
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from orchestrator.data.dataset import Dataset
+from orchestrator.errors import BadInput, OrchestratorError, suggest
+from orchestrator.owncode.packing import pack, unpack
+from orchestrator.owncode.randomness import seed_everything
+from orchestrator.owncode.tracebacks import user_errors
+from orchestrator.seeds import derive_seed
+from orchestrator.store.checkpoints import TRAINING_STATE, Checkpoint
+from orchestrator.store.folders import Ending
+from orchestrator.store.runs import BOOKKEEPING
+from orchestrator.training.engine import Metrics
+from orchestrator.trial.context import Context
+from orchestrator.trial.events import EpochSaved, Event
+from orchestrator.trial.handoff import callbacks_of
+from orchestrator.trial.ledger import Ledger
+
+_LAYOUT = "layout"
+
+
+def saved_state(checkpoint: Checkpoint) -> Any:
+    """What the function reported with this epoch. Of any other checkpoint, the weights."""
+    if not checkpoint.manifest.config.get("trainer"):
+        return checkpoint.weights()
+    if not _has_state(checkpoint):
+        raise BadInput(f"{checkpoint.path} holds no state: the function reported none with it.")
+    return unpack(checkpoint.weights(), checkpoint.training_state()[_LAYOUT])
+
+
+def _has_state(checkpoint: Checkpoint) -> bool:
+    return TRAINING_STATE in checkpoint.manifest.checksums
+
+
+class TrainerRun:
+    def __init__(self, ledger: Ledger, dataset: Dataset, until_epoch: int | None) -> None:
+        self._ledger, self._dataset, self._until_epoch = ledger, dataset, until_epoch
+        self._began = time.perf_counter()
+        self._source: Checkpoint | None = None
+
+    def train(self, latest: Checkpoint | None, device: torch.device) -> Iterator[Event]:
+        ledger = self._ledger
+        ending = ledger.reason_to_end()
+        if ending and ending[0] != "finished":
+            return ledger.end(*ending, {})
+        if not ending and self._pauses():
+            return None
+        with closing(self._reports(self._last_with_state(latest), device)) as reports:
+            while True:
+                try:
+                    epoch, metrics, state = next(reports)
+                except StopIteration as end:
+                    return (yield from self._finish(end.value))
+                # An epoch after the last saved state is trained again, but recorded only once.
+                if epoch <= ledger.epoch:
+                    continue
+                if ledger.epoch >= ledger.config.train.epochs:
+                    return ledger.end("stopped", "it reported past train.epochs", {})
+                ending = (yield from self._record(metrics, state)) or ledger.reason_to_end()
+                # After its last epoch the function goes on, to whatever it does at its end.
+                if ending and ending[0] != "finished":
+                    return ledger.end(*ending, {})
+                if not ending and self._pauses():
+                    return _require_state_to_pause(state)
+
+    def _pauses(self) -> bool:
+        return self._until_epoch is not None and self._ledger.epoch >= self._until_epoch
+
+    def _last_with_state(self, latest: Checkpoint | None) -> int:
+        folder = self._ledger.folder
+        earlier = (Checkpoint.open(folder.epoch_path(n)) for n in reversed(folder.saved_epochs()))
+        found = next((c for c in (latest, *earlier) if c and _has_state(c)), None)
+        self._source = found or self._ledger.start
+        self._ledger.kept_epoch = epoch = found.manifest.epoch if found else 0
+        return epoch
+
+    def _reports(self, done: int, device: torch.device) -> Generator[Any, None, Any]:
+        config = self._ledger.config
+        trainer = config.trainer
+        assert trainer is not None
+
+        def function(hand_over: Callable[[Any], None]) -> Any:
+            context: Context = Context(
+                device,
+                config.seed,
+                self._dataset,
+                self._ledger.folder.artifacts,
+                done,
+                config.train.epochs,
+                lambda: self._source and saved_state(self._source),
+                lambda metrics, state: hand_over((context.epoch, metrics, state)),
+            )
+            seed_everything(derive_seed(config.seed, "init"))
+            with user_errors(trainer.target):
+                return trainer.resolve("trainer")(config.to_tree(), context)
+
+        return callbacks_of(function)
+
+    def _record(self, given: Any, state: Any) -> Generator[Event, None, tuple[Ending, str] | None]:
+        ledger, metrics = self._ledger, _numbers(given)
+        if "val_loss" in metrics:
+            metrics.setdefault("neg_loss", -metrics["val_loss"])
+        metrics.setdefault("epoch_seconds", time.perf_counter() - self._began)
+        if (objective := ledger.config.objective.metric) not in metrics:
+            raise BadInput(
+                f"objective.metric: the function reported no '{objective}', which runs are ranked "
+                f"by. Report val_loss, or set objective.metric. {suggest(objective, metrics)}"
+            )
+        for name in ("train_loss", "val_loss", objective):
+            if not math.isfinite(metrics.get(name, 0)):
+                return "diverged", f"{name} became {metrics[name]} in epoch {ledger.epoch + 1}"
+        if state is None:
+            line = ledger.save_epoch(metrics, self._dataset, {}, None)
+        else:
+            tensors, layout = pack(state)
+            ledger.kept_epoch = ledger.epoch + 1
+            line = ledger.save_epoch(metrics, self._dataset, tensors, {_LAYOUT: layout})
+            self._source = Checkpoint.open(ledger.folder.epoch_path(ledger.epoch))
+        yield EpochSaved(ledger.folder, line)
+        self._began = time.perf_counter()
+        return None
+
+    def _finish(self, returned: Any) -> Iterator[Event]:
+        """What it returns are final metrics, or its one report if it made none."""
+        final = _numbers(returned) if isinstance(returned, Mapping) else {}
+        if not self._ledger.epoch:
+            if not final:
+                raise BadInput(
+                    "trainer: the function returned without a result. Call "
+                    "context.report({'val_loss': ...}) after each epoch."
+                )
+            if ending := (yield from self._record(final, None)):
+                return self._ledger.end(*ending, {})
+        return self._ledger.end("finished", None, final)
+
+
+def _numbers(given: Any) -> Metrics:
+    if not isinstance(given, Mapping):
+        raise BadInput(f"trainer: metrics are a dict of numbers, found a {type(given).__name__}.")
+    metrics = {}
+    for name, value in given.items():
+        if name in BOOKKEEPING or not re.fullmatch(r"\w[\w./ -]{0,200}", str(name)):
+            raise BadInput(
+                f"trainer: the metric {name!r} needs another name: letters, digits, _ . / and -, "
+                f"and none of {', '.join(BOOKKEEPING)}."
+            )
+        try:
+            metrics[str(name)] = float(value.detach() if torch.is_tensor(value) else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise BadInput(
+                f"trainer: the metric '{name}' is not one number: {value!r:.80}"
+            ) from None
+    return metrics
+
+
+def _require_state_to_pause(state: Any) -> None:
+    if state is None:
+        raise OrchestratorError(
+            "sweep.scheduler=pbt passes state between trials, and the function reported none. "
+            "Use context.report(metrics, state)."
+        )
