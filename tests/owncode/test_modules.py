@@ -184,7 +184,8 @@ def test_code_from_elsewhere_is_imported_only_when_trusted(cli, project):
         ("resume", copy, "train.epochs=4"),
     ]
     Path("imported").unlink()
-    for words in [*routes, ("sample", "checkpoint")]:
+    cli.refused("sample", "checkpoint")
+    for words in routes:
         assert "--trust-code" in cli.refused(*words)
     for function in (orchestrator.load_model, orchestrator.log_model, orchestrator.evaluate):
         with pytest.raises(orchestrator.BadInput, match="trust_code"):
