@@ -91,6 +91,10 @@ class OwnPass(Pass):
     def step(self, batch: Batch) -> Tensor:
         loss: Tensor = self._built_in.step(batch) if self._built_in else self._tap(batch.inputs)
         output, expected = self._tap.output, self._task.expected(batch)
+        # N,1 against N would broadcast to N,N, and a flat reconstruction has its image's values.
+        comparable = isinstance(output, Tensor) and expected.is_floating_point()
+        if comparable and output.numel() == expected.numel():
+            expected = expected.reshape(output.shape)
         if self._loss:
             loss = self._add("loss", self._loss(output, expected), batch.size)
         with torch.no_grad():

@@ -19,7 +19,7 @@ class Stream(torch.utils.data.IterableDataset):
 def from_file(file):
     return [([float(word)], int(word) % 2) for word in open(file).read().split()]
 def tokens():
-    return [(torch.tensor([n % 5, 1]), [n % 5 / 5]) for n in range(40)]
+    return [(torch.tensor([n % 5, 1]), n % 5 / 5) for n in range(40)]
 class Bag(nn.Module):
     def __init__(self):
         super().__init__()

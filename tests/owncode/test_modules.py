@@ -154,6 +154,12 @@ def test_own_parts_that_equal_the_built_in_ones_train_the_same(cli):
     assert_same_run(cli.ok(*QUICK), cli.ok(*QUICK, *own))
 
 
+def test_a_float_target_takes_the_shape_of_the_output(cli):
+    words = ("+exp=autoencoder", *QUICK[1:], "train.epochs=1")
+    own = cli.ok(*words, "task.loss._target_=torch.nn.MSELoss")
+    assert own["metrics"]["val_loss"] == pytest.approx(cli.ok(*words)["metrics"]["val_loss"])
+
+
 def test_a_resume_runs_the_copy_unless_told_otherwise(cli, project):
     words = (*project(mine=NET), OWN)
     whole = cli.ok(*words)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("without_charts")
 
 
 def follow(cli, name):
-    """On Ray. Returns each command's result."""
+    """On Ray, but for the resume, which saves starting a worker. Returns each command's result."""
     shutil.copytree(ROOT / "docs" / "tutorials" / name, ".", dirs_exist_ok=True)
     shown = re.findall(r"`([\w/.]+)`\n\n```\w+\n(.*?)```", TUTORIALS[name], re.DOTALL)
     assert len(shown) == 2
@@ -28,7 +28,8 @@ def follow(cli, name):
         if program == "python":
             runpy.run_path(*words)
         else:
-            results.append(cli.ok(*words, "resources.cpus=1"))
+            launcher = "launcher=local" if "resume" in words else "launcher=ray"
+            results.append(cli.ok(*words, launcher, "resources.cpus=1"))
     return results
 
 
