@@ -10,6 +10,9 @@ from orchestrator.api.destinations import free_destination
 from orchestrator.errors import BadInput
 from orchestrator.legacy.class_lists import read_class_list, read_class_mapping
 from orchestrator.nets.network import ModelConfig, Network
+from orchestrator.owncode.bundle import Code
+from orchestrator.owncode.importing import in_code_directory
+from orchestrator.owncode.trust import vouch_for
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.store.lookup import run_of
@@ -125,6 +128,9 @@ class _Job:
             update={"config": config, "data": self._info.to_tree()}
         )
         Checkpoint.save(output, manifest, model.weights)
+        if manifest.code:
+            # It was trusted where it came from, or the model would not have loaded.
+            vouch_for(output, Code.parse(manifest.code))
 
     def write_program(self, output: Path, format: str) -> None:
         description = json.dumps({"format_version": FORMAT_VERSION, **self._info.to_tree()})
@@ -136,7 +142,8 @@ class _Job:
 
     def _built(self, model: Part) -> Network:
         spec = ModelConfig.parse(specs.model_of(model.spec), "model")
-        network = spec.build(self._info.shape, self._manifest.auto_size)
+        with in_code_directory():
+            network = spec.build(self._info.shape, self._manifest.auto_size)
         network.module.eval().load_state_dict(model.weights)
         return network
 

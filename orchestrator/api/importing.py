@@ -18,11 +18,13 @@ from orchestrator.legacy.formats import importer_for, model_file
 from orchestrator.legacy.imported import Model, Source
 from orchestrator.nets.network import ModelConfig, Network
 from orchestrator.nets.shapes import Shape, describe, shape_to_json
+from orchestrator.owncode.trust import vouch_for
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import staged_folder
 from orchestrator.surgery.specs import model_of, spec_of
 from orchestrator.trees import Tree
 from orchestrator.trial.build import require_fit
+from orchestrator.trial.code import activate_for_new
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ def import_model(
     names = read_class_list(classes) if classes else None
 
     config = _config(request, {})
+    code = activate_for_new([config.to_tree()])
     data = _named_data(config, standardise) if standardise or input_shape is None else None
     if data and input_shape not in (None, data.shape):
         raise BadInput(f"--input-shape: leave it out. The data's is {describe(data.shape)}.")
@@ -78,10 +81,13 @@ def import_model(
                 config={**tree, "model": model_of(model.layers.spec)},
                 data=_description(network, data, names).to_tree(),
                 auto_size=model.auto_size,
+                code=code.to_tree() if code else None,
             )
             saved = Checkpoint.save(aside / inside, manifest, model.layers.weights)
             require_fit(network.module, saved)
             networks[name] = (output / inside, network)
+    if code:
+        vouch_for(output, code)
     raw = data is None or data.preprocessing == Standardise()
     return ImportResult(importer.name, networks, imported.warnings, raw)
 

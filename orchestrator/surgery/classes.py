@@ -1,7 +1,7 @@
 """Moves class scores and labels from one list of classes to another."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -31,8 +31,8 @@ class ClassMap:
         members: dict[str, list[int]] = {}
         for number, name in enumerate(self._source):
             members.setdefault(name, []).append(number)
-        for name in self._target.keys() - members.keys():
-            _require_known(name, self._source, "The new class list has", "model's classes")
+        for name in self._target:
+            _require_known(name, members, "The new class list has", "model's classes")
         return [members[name] for name in self._target]
 
     def scores(self, scores: Tensor) -> Tensor:
@@ -52,8 +52,8 @@ class ClassMap:
         return moved.masked_fill(moved < 0, missing or 0)
 
 
-def _require_known(name: str, names: Sequence[str], subject: str, noun: str) -> None:
+def _require_known(name: str, names: Collection[str], subject: str, noun: str) -> None:
     if name not in names:
         guess = nearest(name, names)
-        hint = f"Did you mean '{guess}'?" if guess else f"They begin {', '.join(names[:10])}."
+        hint = f"Did you mean '{guess}'?" if guess else f"They begin {', '.join([*names][:10])}."
         raise BadInput(f"{subject} '{name}', which is not among the {noun}. {hint}")

@@ -7,9 +7,8 @@ from torch import nn
 
 from orchestrator.nets.fixed import ChannelAffine
 from orchestrator.surgery.parts import Part, chain, container, layer
-from orchestrator.trees import Tree
+from orchestrator.trees import TARGET, Tree
 
-TARGET = "_target_"
 _NORMS = ("bn", "spatialbn", "affine")
 _REWRITABLE = (*_NORMS, "fc", "conv", "deconv")
 
