@@ -51,7 +51,8 @@ _ALLOWED: dict[str, Any] = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+# The C unpickler would allocate as much memory as a memo index in the file asks for.
+class _Unpickler(pickle._Unpickler):
     def __init__(self, content: bytes, stand_ins: Mapping[str, Any]) -> None:
         # latin1 reads Python 2's strings, which also carry its arrays' bytes.
         super().__init__(io.BytesIO(content), encoding="latin1")
