@@ -15,6 +15,7 @@ from orchestrator.search.space import label
 from orchestrator.search.standings import Standing, Trial
 from orchestrator.trees import as_text
 
+_LONGEST_UNBROKEN = 11
 _NUMERIC = re.compile(r"[-+\d.,e± ]*")
 
 
@@ -38,8 +39,14 @@ def table(rows: Sequence[Mapping[str, object]]) -> Table:
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
         numeric = all(_NUMERIC.fullmatch(cell(row.get(column))) for row in rows)
-        justify = "right" if numeric else "left"
-        result.add_column(column, justify=justify, overflow="fold", no_wrap=column == "run")  # type: ignore[arg-type]
+        # In a narrow terminal headers and text may fold, but never a number or an id.
+        words = [word for row in rows for word in cell(row.get(column)).split()]
+        result.add_column(
+            column,
+            justify="right" if numeric else "left",
+            overflow="fold",
+            min_width=min(max(map(len, words), default=1), _LONGEST_UNBROKEN),
+        )
     for row in rows:
         result.add_row(*(cell(row.get(column)) for column in columns))
     return result
@@ -63,13 +70,13 @@ def leaderboard(standings: Sequence[Standing], objective: Objective, unended: st
         statuses = [trial_status(trial, unended) for trial in standing.trials]
         row: dict[str, object] = {"#": place, "run": best.folder.id, **best.params}
         if repeated:
-            row[f"{objective.metric} (mean, 95%)"] = standing.search and str(standing.search)
+            row[objective.metric] = standing.search and str(standing.search)
         else:
             row[objective.metric] = standing.search and standing.search.mean
         if confirmed:
-            row["on fresh seeds"] = standing.confirmed and str(standing.confirmed)
+            row["fresh seeds"] = standing.confirmed and str(standing.confirmed)
         row["epochs"] = max(len(trial.history) for trial in standing.trials)
-        rows.append(row | {"status": tally(statuses) if repeated else statuses[0]})
+        rows.append(row | {"status": tally(statuses) if len(set(statuses)) > 1 else statuses[0]})
     swept = dict.fromkeys(key for standing in standings for key in standing.trials[0].params)
     return table([dict.fromkeys(["#", "run", *swept]) | row for row in rows])
 

@@ -1,5 +1,6 @@
 """Search spaces in Hydra's grammar, from the command line or from `sweep.space`."""
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -14,14 +15,22 @@ from orchestrator.search.space import MAX_GRID_POINTS, Dimension
 
 
 def dimension_of(override: Override, is_group: bool) -> Dimension:
+    try:
+        return _dimension_of(override, is_group)
+    except (ArithmeticError, ValueError, HydraException) as error:
+        reason = str(error).splitlines()[0]
+        raise BadInput(f"{override.input_line}: this gives no values ({reason}).") from None
+
+
+def _dimension_of(override: Override, is_group: bool) -> Dimension:
     key = override.key_or_group
     if not override.is_sweep_override():
         return Dimension(key=key, choices=[override.value()], is_group=is_group)
     if isinstance(sweep := override.value(), IntervalSweep):
         log, low, high = "log" in sweep.tags, sweep.start or 0, sweep.end or 0
-        if is_group or not low < high or (log and low <= 0):
+        if is_group or not -math.inf < low < high < math.inf or (log and low <= 0):
             raise BadInput(
-                f"{key}: an interval needs a numeric key and a start below its end, and above 0 "
+                f"{key}: an interval needs a numeric key, a start below its finite end, and above 0 "
                 f"with tag(log, ...). Found {low} to {high}."
             )
         whole = isinstance(sweep.start, int)
@@ -65,7 +74,7 @@ def _dimension(key: str, values: Any, loader: ConfigLoader, is_group: bool) -> D
             raise BadInput(f"sweep.space.{key}: the list of values is empty.")
         return Dimension(key=key, choices=choices, is_group=is_group)
     try:
-        parsed = OverridesParser.create(loader).parse_override(f"{key}={values}")
+        parsed = OverridesParser.create(loader).parse_overrides([f"{key}={values}"])[0]
     except HydraException as error:
         reason = str(error).splitlines()[0]
         raise BadInput(f"sweep.space.{key}: cannot read '{values}' ({reason}).") from None

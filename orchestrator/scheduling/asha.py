@@ -13,12 +13,13 @@ from orchestrator.search.settings import AshaConfig
 
 
 class Asha:
-    def __init__(self, config: AshaConfig, epochs: int) -> None:
+    def __init__(self, config: AshaConfig) -> None:
         self._rule: Any = ASHAScheduler(
             time_attr="epoch",
             metric="score",
             mode="max",
-            max_t=max(epochs, config.grace_epochs),
+            # Each trial ends by its own train.epochs, so this only has to leave room for all rungs.
+            max_t=config.grace_epochs * 10**9,
             grace_period=config.grace_epochs,
             reduction_factor=config.reduction,
             stop_last_trials=False,

@@ -8,7 +8,15 @@ from typing import Self
 
 from orchestrator.search.settings import Objective
 from orchestrator.search.space import Point
-from orchestrator.store.runs import EpochLine, Outcome, RunFolder, RunRecord, TrialInfo, metrics_of
+from orchestrator.store.runs import (
+    EpochLine,
+    Outcome,
+    RunFolder,
+    RunRecord,
+    StopRequest,
+    TrialInfo,
+    metrics_of,
+)
 
 
 @dataclass
@@ -44,6 +52,13 @@ class Trial:
     @property
     def broken(self) -> bool:
         return self.outcome is not None and self.outcome.status in ("diverged", "failed")
+
+    @property
+    def cut_short(self) -> bool:
+        """It has not ended, or the sweep stopped it: its score is only a lower bound."""
+        if self.outcome is None:
+            return True
+        return self.outcome.status == "stopped" and (self.folder.path / StopRequest.FILE).exists()
 
     def params_at(self, epoch: float) -> Point:
         """The swept values that trained this epoch."""
@@ -143,11 +158,15 @@ def verdict(standings: list[Standing], objective: Objective, can_confirm: bool =
     if first is None or second is None:
         return "The leader cannot be told from the runner-up: they share no finished seeds."
     figures = f"{objective.metric} {first} against {second}"
-    if min(len(first.values), len(second.values)) < 2:
+    advice = " sweep.confirm=2 reruns both on fresh seeds." * can_confirm
+    compared = (t for s in sound[:2] for t in s.trials if t.info.confirms == bool(both_confirmed))
+    if any(trial.cut_short for trial in compared):
         return (
-            f"The leader cannot be told from the runner-up on one seed each ({figures})."
-            + " sweep.confirm=2 reruns both on fresh seeds." * can_confirm
+            "The leader cannot be told from the runner-up, since not all of their trials ran to "
+            f"the end ({figures}).{advice}"
         )
+    if min(len(first.values), len(second.values)) < 2:
+        return f"The leader cannot be told from the runner-up on one seed each ({figures}).{advice}"
     basis = f"{figures}, over {len(first.values)} {'fresh ' * bool(both_confirmed)}seeds"
     if objective.sign * (first.mean - second.mean) > _welch_margin(first, second):
         return f"The leader beats the runner-up by more than seed noise, at 95% ({basis})."

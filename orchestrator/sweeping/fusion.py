@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from pydantic import BaseModel
+from torch import nn
 
 from orchestrator.compose.composer import OPERATIONAL_KEYS
 from orchestrator.data.in_memory import ArraySplit
@@ -68,9 +69,24 @@ def obstacle(candidate: Candidate) -> str | None:
         return "the data is not held as arrays"
     if other := next((row for row in candidate.network.rows if row.type not in _LAYERS), None):
         return f"{other.path} cannot be stacked"
+    if config.optim.name == "adamw" and _has_bias_before_batch_norm(candidate.network.module):
+        return "AdamW would blow up the rounding of a bias before a batch norm; set bias: false"
     if _values_per_step(candidate.network, config.train.batch_size) > _MOST_VALUES_PER_STEP:
         return "the network is too large to gain from it"
     return None
+
+
+def _has_bias_before_batch_norm(model: nn.Module) -> bool:
+    """Such a bias has no effect, so its gradient is nothing but rounding error."""
+    biased = False
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and biased:
+            return True
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            biased = layer.bias is not None
+        elif type(layer).__module__ == nn.ReLU.__module__:  # any activation
+            biased = False
+    return False
 
 
 def _values_per_step(network: Network, batch_size: int) -> int:

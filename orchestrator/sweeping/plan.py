@@ -35,7 +35,7 @@ class SweepPlan(Plan):
         if self._settings.scheduler == "asha":
             from orchestrator.scheduling.asha import Asha
 
-            self._asha = Asha(self._settings.asha, roster.config.train.epochs)
+            self._asha = Asha(self._settings.asha)
         roster.complete_seeds()
         self._replay()
         self._queue = deque[Trial]() if self._settings.scheduler == "pbt" else deque(self._live())

@@ -9,7 +9,7 @@ from orchestrator.sweeping.roster import Roster
 class Retention:
     """Removes the worst configurations' checkpoints first, and never their metrics.
 
-    It spares the leaders, and every configuration with a trial that has not ended.
+    It spares the leaders, and every configuration with a trial that a resume would take up.
     """
 
     def __init__(self, roster: Roster) -> None:
@@ -29,6 +29,8 @@ class Retention:
         settled = [standing for standing in self._roster.standings() if standing.settled]
         removed = 0
         for standing in reversed(settled[max(settings.keep_top, settings.confirm) :]):
+            if any(trial.outcome and trial.outcome.status == "failed" for trial in standing.trials):
+                continue
             for trial in standing.trials:
                 if excess > 0 and self._bytes.get(trial.folder):
                     remove_folder(trial.folder.checkpoints)

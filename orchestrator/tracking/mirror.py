@@ -27,6 +27,7 @@ _MLFLOW_STATUS = {
     "interrupted": "KILLED",
 }
 _STATUS_TAG = "orchestrator.status"
+_UNTIL_REOPENED = {"orchestrator.reason"}
 _POINTS_PER_CALL = 800
 
 
@@ -167,6 +168,9 @@ class Mirror:
                     [RunTag(*item) for item in tags.items() if first],
                     synchronous=True,
                 )
+        for key in _UNTIL_REOPENED & shown.tags.keys() - wanted.keys():
+            self._client.delete_tag(shown.run_id, key)
+            del shown.tags[key]
         shown.params |= params
         shown.tags |= tags
         shown.last_epoch = max([shown.last_epoch, *(point.epoch for point in view.epochs[-1:])])

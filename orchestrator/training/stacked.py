@@ -1,7 +1,7 @@
 """Trains classifiers that differ only in their optimiser's values or their seed as one model."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -33,6 +33,10 @@ def train_stacked_epoch(
 
     No operation mixes members, so one whose loss is not finite harms only itself.
     """
+    if len(members) == 1:
+        # A stack of one takes other kernels, and would round unlike the same member among others.
+        both = yield from train_stacked_epoch(setup, [members[0], replace(members[0])], epoch)
+        return both[:1]
     split, batch_size = setup.dataset.train, setup.train.batch_size
     steps = split.steps(batch_size)
     yield Step(0, steps)

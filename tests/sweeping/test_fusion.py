@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import QUICK, history, weights
+from tests.support import QUICK, assert_same_run, history, weights
 
 SWEEP = ("-m", *QUICK, "data.limit=70", "train.batch_size=16", "train.epochs=2")
 DENSE = (
@@ -69,6 +69,12 @@ def test_a_member_is_evaluated_and_resumed_alone(cli):
     assert_twins(cli.ok("resume", member["run"], "train.epochs=3"), twin)
 
 
+def test_a_member_trains_bit_for_bit_the_same_in_a_stack_of_any_width(cli):
+    words = (CONVOLUTIONAL, "optim=adamw", "seed=1,2,3,4,5")
+    together, alone = (fused_sweep(cli, *words, f"sweep.max_concurrent={n}") for n in (5, 4))
+    assert_same_run(together["trials"][4], alone["trials"][4])
+
+
 def test_trials_of_different_shapes_get_stacks_of_their_own(cli):
     sweep = fused_sweep(cli, "optim.lr=0.01,0.02,0.03,0.04", "model.layers.1.nop=4,6")
     assert [len(weights(trial)["1.bias"]) for trial in sweep["trials"]] == [4, 6] * 4
@@ -77,6 +83,7 @@ def test_trials_of_different_shapes_get_stacks_of_their_own(cli):
 @pytest.mark.parametrize(
     ("words", "reason"),
     [
+        (["seed=1,2,3,4", "optim=adamw", "model.layers.2.type=bn"], "bias: false"),
         (["optim.lr=0.1,0.2"], "fewer than 4"),
         (["seed=1,2,3,4", "model.layers.1.nop=4000"], "too large"),
         (["seed=1,2,3,4", "model.layers.2.type=layernorm"], "model.layers.2"),

@@ -2,7 +2,9 @@ import csv
 import io
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -90,6 +92,8 @@ def test_invalid_points_are_named_first_or_fail_alone(cli):
         ([RATES, "sweep.search=tpe", "sweep.scheduler=pbt"], "cannot be combined"),
         ([RATES, "sweep.search=grid"], "no grid"),
         (["optim.lr=tag(log,interval(0,1))"], "above 0"),
+        (["optim.lr=range(0,1,0)"], "optim.lr"),
+        (["optim.lr=interval(0,inf)"], "finite"),
         (["optim.lrr=1,2"], "Did you mean optim.lr?"),
         (["seed=range(1000)", "optim.lr=range(1000)"], "more than 100,000"),
         (["seed=1,2", "sweep.seeds=2"], "seed"),
@@ -206,3 +210,56 @@ def test_a_pruned_trial_can_be_resumed_alone(cli):
 def test_the_experiments_own_sweep_runs_when_no_space_is_given(cli):
     sweep = cli.ok(*SWEEP, "sweep.trials=3")
     assert [len(point) for point in params(sweep)] == [3, 3, 3]
+
+
+def test_pruned_seeds_prove_no_lead(cli):
+    words = ("optim.lr=0.1,0.09", "sweep.seeds=3", "sweep.scheduler=asha", "train.epochs=6")
+    assert "not all of their trials ran to the end" in cli.ok(*SWEEP, *words)["verdict"]
+
+
+def test_a_glob_sweeps_a_groups_files(cli):
+    assert params(cli.ok(*SWEEP, "optim=glob(s*)")) == [{"optim": "sgd"}]
+
+
+def test_an_extension_refuses_changed_data(cli):
+    x, y = np.random.default_rng(0).normal(size=(60, 4)), np.arange(60) % 3
+    np.savez("a.npz", x=x, y=y)
+    cli.ok(*SWEEP, "data=arrays", "data.path=a.npz", RATES, "sweep.trials=2")
+    np.savez("a.npz", x=x + 1, y=y)
+    assert "has changed" in cli.refused("resume", "last", "sweep.trials=3")
+
+
+def test_an_extension_does_not_read_the_environment_again(cli, monkeypatch):
+    monkeypatch.setenv("MOMENTUM", "0.1")
+    cli.ok(*SWEEP, RATES, "sweep.trials=1", "optim.momentum='${oc.decode:${oc.env:MOMENTUM}}'")
+    monkeypatch.setenv("MOMENTUM", "0.9")
+    trials = cli.ok("resume", "last", "sweep.trials=2")["trials"]
+    assert [config(trial)["optim"]["momentum"] for trial in trials] == [0.1, 0.1]
+
+
+def test_more_epochs_pass_over_trials_whose_checkpoints_are_gone(cli):
+    cli.ok(*SWEEP, "optim.lr=0.001,0.1", "sweep.max_disk_gb=0", "sweep.keep_top=1")
+    done = cli("resume", "last", "train.epochs=4", "--json")
+    assert [trial["epochs"] for trial in done.json["trials"]] == [3, 4]
+    assert "cannot go on" in done.err
+
+
+def test_a_crash_in_the_middle_of_an_extension_still_extends_every_trial(cli, monkeypatch):
+    cli.ok(*SWEEP, "optim.lr=0.01,0.1")
+    with monkeypatch.context() as patch:
+        patch.setattr("orchestrator.store.runs.RunFolder.reopen", Mock(side_effect=OSError))
+        assert cli("resume", "last", "train.epochs=5").status == 1
+    assert [trial["epochs"] for trial in cli.ok("resume", "last")["trials"]] == [5, 5]
+
+
+def test_more_patience_takes_up_the_trials_that_ran_out_of_it(cli):
+    cli.ok(*SWEEP, "optim.lr=0", "seed=1,2", "train.patience=1", "train.epochs=9")
+    assert [
+        trial["epochs"] for trial in cli.ok("resume", "last", "train.patience=3")["trials"]
+    ] == [4, 4]
+
+
+def test_finishing_a_pruned_trial_updates_its_sweep(cli):
+    sweep = cli.ok(*SWEEP, "optim.lr=0.1,0.09", "sweep.scheduler=asha")
+    pruned = cli.ok("resume", sweep["trials"][1]["run"], "train.epochs=12")
+    assert json.loads(Path(sweep["dir"], "outcome.json").read_text())["best"] == pruned["run"]
