@@ -39,7 +39,10 @@ def test_a_sweep_on_ray_stays_on_loopback_and_leaves_no_process(shell, tmp_path)
     ]
     words = ("-m", "+exp=digits", "optim.lr=0.01,0.1", "--json")
 
-    driver = shell.start(*words, prefix=[*SEALED, *strace])
+    # Nothing may be imported from the folder where the command is typed.
+    (tmp_path / "safetensors.py").write_text("raise SystemExit('imported')")
+
+    driver = shell.start(*words, prefix=[*SEALED, *strace], env={"PYTHONSAFEPATH": "1"})
     wait_until(lambda: saved_epochs(tmp_path / "outputs"), driver)
     family = driver.children(recursive=True)
     assert any("JobTrainable" in " ".join(p.cmdline()) for p in family if is_alive(p))

@@ -30,8 +30,8 @@ def _dimension_of(override: Override, is_group: bool) -> Dimension:
         log, low, high = "log" in sweep.tags, sweep.start or 0, sweep.end or 0
         if is_group or not -math.inf < low < high < math.inf or (log and low <= 0):
             raise BadInput(
-                f"{key}: an interval needs a numeric key, a start below its finite end, and above 0 "
-                f"with tag(log, ...). Found {low} to {high}."
+                f"{key}: an interval needs a numeric key and a start below its finite end, and "
+                f"above 0 with tag(log, ...). Found {low} to {high}."
             )
         whole = isinstance(sweep.start, int)
         return Dimension(key=key, low=low, high=high, log=log, integer=whole)

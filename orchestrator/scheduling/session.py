@@ -6,7 +6,8 @@ import os
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, chdir, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -44,13 +45,20 @@ def ray_session(address: str | None) -> Iterator[None]:
         yield
         return
     with ExitStack() as stack:
-        with handlers_kept():
+        with handlers_kept(), chdir(_trusted_folder()):
             if address:
                 stack.callback(ray.shutdown)
                 _join(address)
             else:
                 _start_private(stack)
         yield
+
+
+def _trusted_folder() -> Path:
+    """Workers import from the folder in which Ray was started, so that must not be a download."""
+    root = Path(__file__).resolve().parents[2]
+    is_checkout = (root / "pyproject.toml").is_file()
+    return root if is_checkout else Path(root.anchor)
 
 
 def cluster_machines() -> list[Machine]:
