@@ -8,7 +8,12 @@ from pathlib import Path
 
 from orchestrator.api.request import Request
 from orchestrator.api.training import check_here
-from orchestrator.compose.composer import OPERATIONAL_KEYS, require_declared, resolve
+from orchestrator.compose.composer import (
+    OPERATIONAL_KEYS,
+    require_declared,
+    resolve,
+    with_environment_frozen,
+)
 from orchestrator.compose.overrides import Override
 from orchestrator.config import RunConfig
 from orchestrator.errors import BadInput
@@ -38,8 +43,9 @@ class Design:
 
     @property
     def config(self) -> RunConfig:
-        """Any point's config has the settings that the whole sweep shares."""
-        return self.candidates[0].config
+        """Any point has the sweep's shared settings. This one's reservation fits the others."""
+        configs = (candidate.config for candidate in self.candidates)
+        return max(configs, key=lambda config: sum(config.engine.actors()))
 
 
 def design_sweep(request: Request) -> Design:
@@ -132,6 +138,7 @@ def _variants(
             (d, value) for d, value in zip(selectors, values, strict=True) if value is not None
         ]
         tree = request.tree([_choice(dimension, value) for dimension, value in chosen + code])
+        tree = with_environment_frozen(tree)
         _refuse_unknown_variables(request, tree)
         shared = variants[0].tree if variants else _shared_sections(tree, settings)
         tree |= {key: shared[key] for key in (*OPERATIONAL_KEYS, "objective") if key in shared}

@@ -98,7 +98,7 @@ def sweep_to_end(
             plan.save_clock()
         for text in _remarks(roster, plan):
             listener(Notice(text))
-        _conclude(folder, stopped=plan.ended_by is not None)
+        conclude_sweep(folder, stopped=plan.ended_by is not None)
         tracker.touch(folder)
         tracker.finish()
     return SweepResult.read(folder)
@@ -118,7 +118,7 @@ def _remarks(roster: Roster, plan: SweepPlan) -> list[str]:
     return remarks
 
 
-def _conclude(folder: SweepFolder, stopped: bool) -> None:
+def conclude_sweep(folder: SweepFolder, stopped: bool) -> None:
     result = SweepResult.read(folder)
     best = result.best
     write_report(result, folder.artifacts / REPORT_FILE)

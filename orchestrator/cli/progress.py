@@ -17,7 +17,11 @@ from orchestrator.sweeping.roster import Roster
 from orchestrator.trial.events import EpochSaved, Event, Notice, Progress, RunEnded
 
 _LIVE_ROWS = 12
-_NOT_ON_THE_LINE = ("neg_loss", "train_err5", "val_err5", "epoch_seconds", "samples_per_second")
+_WIDE_ENOUGH_FOR_ALL = 110
+_NOT_ON_THE_LINE = (
+    *("neg_loss", "train_err5", "val_err5", "epoch_seconds", "samples_per_second"),
+    *("train_perplexity", "train_unknown", "val_unknown"),
+)
 
 
 class Display(ExitStack):
@@ -45,6 +49,8 @@ class Display(ExitStack):
     def _announce(self, started: Started) -> None:
         config, grant = started.config, started.grant
         where = f"{grant.threads} thread(s)" + (f" and {grant.gpus:g} GPU" if grant.gpus else "")
+        if grant.actors:
+            where = f"{len(grant.actors)} processes of {config.engine.name}"
         launcher = "Ray Tune" if config.launcher == "ray" else "this process"
         data = getattr(config.data, "target", config.data.name)
         how = f"by {config.trainer.target}" if config.trainer else f"on {data}"
@@ -82,6 +88,7 @@ class _RunView:
             label = f"epoch {event.epoch}/{self._epochs}"
             self._bar.update(self._task, description=label, completed=event.done, total=event.total)
         elif isinstance(event, EpochSaved) and event.line not in self._earlier:
+            self._earlier = [event.line]  # A restarted worker reports its last epoch again.
             self._call.say(self._line(event.line))
             self._bar.reset(self._task)
         elif isinstance(event, RunEnded):
@@ -96,6 +103,8 @@ class _RunView:
             else f"{name} {_fixed(value)}"
             for name, value in shown.items()
         ]
+        if self._call.console.width < _WIDE_ENOUGH_FOR_ALL:
+            values = [value for value in values if not value.startswith("train_err")]
         count = f"epoch {line['epoch']:>{len(str(self._epochs))}}/{self._epochs}"
         speed = f"{line['epoch_seconds']:.1f}s"
         mark = " *" if line["best_epoch"] == line["epoch"] else ""
@@ -123,7 +132,7 @@ class _SweepView:
             counts = tally(trial_status(trial, "running") for trial in roster.trials.values())
             standings = roster.standings()
             shown = [s for place, s in enumerate(standings) if place < _LIVE_ROWS or not s.settled]
-            top = leaderboard(shown[: _LIVE_ROWS + 6], objective, "running")
+            top = leaderboard(shown[: max(self._call.console.height - 8, 3)], objective, "running")
             self._live.update(Group(top, Text(counts)), refresh=True)
             self._drawn = time.monotonic()
         if isinstance(event, RunEnded):

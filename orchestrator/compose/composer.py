@@ -26,20 +26,23 @@ from orchestrator.trees import ABSENT, TARGET, Tree, assign, flatten, lookup, me
 
 # These say where and how a run executes, and leave its results alone.
 OPERATIONAL_KEYS = ("output_dir", "launcher", "resources", "cluster", "tracking", "sweep")
+_READS_OUTSIDE = re.compile(r"\$\{(oc\.env|now):")
+_READS_A_KEY = re.compile(r"\$\{(?!(oc\.env|oc\.decode|now):)")
 _SECTION_GROUPS = ("data", "model", "task", "optim", "schedule", "engine")
 
 
 class Composer:
     def __init__(self, config_dirs: Sequence[Path] = ()) -> None:
         self._loader = config_loader(config_dirs)
-        found = self._loader.get_group_options("", ObjectType.GROUP)
+        found = self._loader.repository.get_group_options("", ObjectType.GROUP)
         self._composed: dict[tuple[str, ...], Tree] = {}
         self._groups = {
             group for group in (*found, "exp") if group != "hydra" and self.options(group)
         }
 
     def options(self, group: str) -> list[str]:
-        return self._loader.get_group_options(group)
+        # The loader's own method copies the whole repository at each call.
+        return self._loader.repository.get_group_options(group)
 
     def groups(self) -> dict[str, list[str]]:
         return {group: self.options(group) for group in sorted(self._groups)}
@@ -182,6 +185,16 @@ def resolve(tree: Tree, only: Sequence[str] | None = None) -> Tree:
     except OmegaConfBaseException as error:
         key = str(error.full_key).replace("[", ".").replace("]", "")
         raise BadInput(f"{key}: {str(error).splitlines()[0]}") from None
+
+
+def with_environment_frozen(tree: Tree) -> Tree:
+    """Fills in the values that come only from the environment or the clock, which a later
+    resume must not read again. Those that refer to other keys stay as they are."""
+    frozen = copy.deepcopy(tree)
+    for key, value in flatten(tree).items():
+        if _READS_OUTSIDE.search(text := repr(value)) and not _READS_A_KEY.search(text):
+            assign(frozen, key, escaped(resolve({key: value})[key]))
+    return frozen
 
 
 class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]

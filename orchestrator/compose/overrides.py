@@ -66,7 +66,7 @@ def _parse(text: str, parser: OverridesParser, groups: set[str]) -> Override:
         raise BadInput(f"{key}: the value nests past the limit of {MAX_DEPTH} levels.")
     is_text = bool(_TEXT_KEY.fullmatch(key))
     try:
-        parsed: HydraOverride = parser.parse_override(prefix + key + equals + raw)
+        parsed: HydraOverride = parser.parse_overrides([prefix + key + equals + raw])[0]
     except HydraException as error:
         if is_text or _PLAIN_TEXT.fullmatch(raw):
             return Override(key, raw, prefix, key in groups)

@@ -76,13 +76,17 @@ def gather(
     What is in none of them counts as installed.
     """
     kept = {name: sources for code in saved for name, sources in code.modules.items()}
+    # A stored run names these, and must not get them from a folder that may be a download.
+    inherited = {target.partition(".")[0] for code in saved for target in code.targets}
+    inherited.update(n for s in kept.values() for text in s.files.values() for n in _imports(text))
     modules: dict[str, Sources] = {}
     waiting, seen = [target.partition(".")[0] for target in targets], set(_NEVER_COPIED)
     while waiting:
         if (name := waiting.pop()) in seen or not name.isidentifier():
             continue
         seen.add(name)
-        if found := _find(name, folders) or kept.get(name) or _find(name, [Path.cwd()]):
+        here = [] if name in inherited else [Path.cwd()]
+        if found := _find(name, folders) or kept.get(name) or _find(name, here):
             modules[name] = found
             waiting += (module for text in found.files.values() for module in _imports(text))
     return Code(directory=directory, targets=sorted(targets), modules=modules)

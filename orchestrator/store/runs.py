@@ -177,7 +177,10 @@ class RunFolder(Folder):
 def _read_lines(path: Path) -> list[dict[str, Any]]:
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     try:
-        return [json.loads(line) for line in lines if line.strip()]
+        read = [json.loads(line) for line in lines if line.strip()]
+        if not all(isinstance(line, dict) and "epoch" in line for line in read):
+            raise ValueError("a line names no epoch")
+        return read
     except ValueError as error:
         raise BadInput(f"{path} is damaged ({error}). Restore it from a copy.") from None
 

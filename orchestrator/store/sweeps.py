@@ -26,6 +26,8 @@ class SweepRecord(FolderRecord):
     space: list[dict[str, Any]]
     template: dict[str, Any]
     fusion: Fusion = Fusion()
+    # What a resume was still passing on to the trials when it was killed.
+    pending_changes: dict[str, Any] = {}
     # Wall time so far, across resumes.
     seconds: float = 0.0
 

@@ -65,6 +65,8 @@ def obstacle(candidate: Candidate) -> str | None:
     for section, names in kinds.items():
         if getattr(config, section).name not in names:
             return f"this {section} cannot be stacked"
+    if candidate.partial_reload:
+        return "reload= takes only some of the weights"
     if not isinstance(candidate.dataset.train, ArraySplit):
         return "the data is not held as arrays"
     if other := next((row for row in candidate.network.rows if row.type not in _LAYERS), None):

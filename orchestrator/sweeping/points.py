@@ -42,18 +42,30 @@ class PointChecker:
 
     def __init__(self, space: Space, locate_start: Callable[[str], Path] = Path) -> None:
         self.space, self._locate_start = space, locate_start
+        self._latest: tuple[str, RunConfig] | None = None
         self._datasets: dict[str, Dataset] = {}
         self._networks: dict[str, tuple[Network, str | None]] = {}
 
     def config(self, params: Point) -> RunConfig:
-        tree = resolve(self.space.tree(params))
-        return RunConfig.parse(with_absolute_paths(tree, self.space.template.directory))
+        # A new point is asked for several times in a row.
+        if self._latest is None or self._latest[0] != repr(params):
+            tree = with_absolute_paths(
+                resolve(self.space.tree(params)), self.space.template.directory
+            )
+            self._latest = repr(params), RunConfig.parse(tree)
+        return self._latest[1]
 
     def check(self, params: Point) -> Candidate:
         config = self.config(params)
         start = Checkpoint.open(self._locate_start(config.reload)) if config.reload else None
         data_key = repr((config.data, config.reload, config.eval_only))
-        shaping = (config.model, config.task, config.train.batch_size == 1, config.train.reinit)
+        shaping = (
+            config.model,
+            config.task,
+            config.engine,
+            config.train.batch_size,
+            config.train.reinit,
+        )
         network_key = repr((data_key, shaping, config.trainer and config.trainer.target))
         for cache in (self._datasets, self._networks):
             if len(cache) > _REMEMBERED:

@@ -94,7 +94,6 @@ class Roster:
             fingerprint, start = candidate.dataset.fingerprint, candidate.start
             config = candidate.config.to_tree()
             fused = self._record.fusion.width > 1 and not confirms and not obstacle(candidate)
-            fused = fused and not candidate.partial_reload
         except (BadInput, UserCodeError) as error:
             config = self.config.to_tree()
             trace = error.traceback if isinstance(error, UserCodeError) else None

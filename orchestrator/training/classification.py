@@ -77,10 +77,17 @@ def scorer(model: nn.Module) -> nn.Module:
         last = model[-1]
         head = scorer(last)
         if isinstance(last, nn.LogSoftmax | nn.Softmax):
-            return nn.Sequential(*list(model)[:-1])
+            return _like(model, list(model)[:-1])
         if head is not last:
-            return nn.Sequential(*list(model)[:-1], head)
+            return _like(model, [*list(model)[:-1], head])
     return model
+
+
+def _like(model: nn.Module, layers: list[nn.Module]) -> nn.Module:
+    shortened = nn.Sequential(*layers)
+    if model._compiled_call_impl is not None:
+        shortened.compile()
+    return shortened
 
 
 def top_misses(scores: Tensor, targets: Tensor) -> Tensor:

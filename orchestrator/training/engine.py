@@ -30,6 +30,8 @@ class TrainConfig(Config):
     patience: Count | None = None
     # auto is fp32 on a CPU; on a GPU it is bf16, or fp16 where there is no bf16.
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    # Train through torch.compile.
+    compile: bool = False
     # Weights that stay as they are.
     freeze: Patterns = []
     # Weights that reload= leaves at their fresh values, although they fit.

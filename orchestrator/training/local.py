@@ -38,6 +38,8 @@ class LocalEngine(Engine):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self.model = channels_last(setup.model.to(setup.device))
+        if setup.train.compile:
+            self.model.compile()
         self._parameters: Tensors = dict(self.model.named_parameters())
         self._dtype = _compute_dtype(setup.train.precision, setup.device)
         self._scaler = torch.GradScaler(setup.device.type, enabled=self._dtype == torch.float16)
@@ -90,10 +92,14 @@ class LocalEngine(Engine):
             parameter.grad = None
 
     def evaluate(self, split: Split) -> Metrics:
-        """Always in fp32, so that the metrics describe the checkpoint on any device."""
+        """Always in fp32 and uncompiled, so that the metrics describe the checkpoint on any device."""
         self.model.eval()
         current = self._setup.task.start(self.model, training=False)
-        with torch.no_grad():
+        compiled = self._setup.train.compile
+        with (
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
+        ):
             for batch in split.eval_batches(self._setup.train.eval_batch_size, self._setup.device):
                 current.step(batch)
         return current.result()

@@ -1,20 +1,16 @@
 import os
 import signal
 import sys
-from contextlib import closing, redirect_stdout
-from pathlib import Path
+from contextlib import redirect_stdout
 from unittest import mock
 
 import pytest
 import ray
 import torch
 
-from orchestrator.api.training import validated
 from orchestrator.errors import BadInput
 from orchestrator.paramserver.engine import ParamServerEngine
 from orchestrator.paramserver.placement import actor_options
-from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.trial.build import build_setup, load_dataset
 from tests.support import history, weights
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
@@ -79,14 +75,8 @@ def test_a_checkpoint_goes_on_with_another_number_of_shards(cli, everything):
     words = [*everything, "schedule=constant", "optim=sgd"]
     straight = cli.ok(*words, "train.epochs=2")
     first = cli.ok(*words, "train.epochs=1", *SYNCHRONOUS)
-    saved = Checkpoint.open(Path(first["checkpoints"]["last"]))
-    tree = saved.manifest.config
-    config = validated(tree | {"engine": tree["engine"] | {"servers": 3}})
-    setup = build_setup(config, load_dataset(config, None), torch.device("cpu"))
-    with closing(config.engine.build(setup)) as engine:
-        engine.restore(saved.weights(), saved.training_state())
-        list(engine.train_epoch(2))
-        torch.testing.assert_close(dict(engine.weights()), weights(straight))
+    resumed = cli.ok("resume", first["run"], "train.epochs=2", "engine.servers=3")
+    torch.testing.assert_close(weights(resumed), weights(straight))
 
 
 def test_a_failed_push_fails_the_run(cli, everything, faults):

@@ -139,3 +139,14 @@ def test_the_bare_script_needs_no_ray_mlflow_or_hydra(cli, tmp_path):
     assert done.returncode == 0, done.stderr
     bare = Done(0, done.stdout.splitlines()[-1], "").json
     assert history(bare) == history(cli.ok(*QUICK))
+
+
+@pytest.mark.parametrize("tail", ["", ",{type:logsoftmax}"])
+def test_a_compiled_model_trains_alike_and_saves_plain_weights(cli, tail):
+    words = (*QUICK, f"model.layers=[{{type:flatten}},{{type:fc,nop:auto}}{tail}]")
+    graphs = []
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
+        compiled = cli.ok(*words, "train.compile=true")
+    assert graphs
+    torch.testing.assert_close(weights(compiled), weights(cli.ok(*words)))

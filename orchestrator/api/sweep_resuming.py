@@ -1,0 +1,118 @@
+"""A sweep goes on, or is extended."""
+
+import copy
+from contextlib import nullcontext
+
+from orchestrator.api.driver import Listener, Started
+from orchestrator.api.results import SweepResult
+from orchestrator.api.run_resuming import (
+    changed_config,
+    check_resumable,
+    checked_dataset,
+    has_work_left,
+    save_config,
+    warn_of_other_threads,
+    what_extension_does,
+)
+from orchestrator.api.sweeping import sweep_grant, sweep_to_end
+from orchestrator.compose.composer import escaped
+from orchestrator.config import RunConfig
+from orchestrator.errors import BadInput
+from orchestrator.scheduling.launcher import Launcher
+from orchestrator.search.space import Dimension, Space, Template
+from orchestrator.search.standings import Trial
+from orchestrator.store.runs import RunFolder, StopRequest
+from orchestrator.store.sweeps import SweepFolder
+from orchestrator.sweeping.plan import OUT_OF_TIME, TARGET_REACHED
+from orchestrator.trees import ABSENT, Tree, lookup, merged
+from orchestrator.trial.events import Notice
+
+
+def resume_sweep(folder: SweepFolder, changes: Tree, listener: Listener) -> SweepResult:
+    record = folder.record()
+    changes = merged(record.pending_changes, changes)
+    config = changed_config(record, changes)
+    changes = merged(changes, {"tracking": {"uri": config.tracking.uri}})
+    space = _changed_space(record.space, record.template, changes)
+    going_on = _trials_that_go_on(folder, config, changes, listener)
+    with Launcher(config) as launcher:
+        grant = sweep_grant(config, space, launcher, record.threads)
+        warn_of_other_threads(record, grant, listener)
+        folder.reopen()
+        update = {"config": config.to_tree(), "template": space.template.to_tree()}
+        record = record.model_copy(update=update | {"threads": grant.threads})
+        record.model_copy(update={"pending_changes": changes}).write(folder.path)
+        for trial, trial_config in going_on:
+            request = StopRequest.read_if_present(trial.folder.path)
+            if trial.outcome or (request and request.reason in (OUT_OF_TIME, TARGET_REACHED)):
+                trial.folder.reopen()
+            save_config(trial, trial_config.to_tree(), grant)
+        record.model_copy(update={"pending_changes": {}}).write(folder.path)
+        return sweep_to_end(Started(folder, config, grant), space, launcher, listener, new=False)
+
+
+def _changed_space(dimensions: list[Tree], template: Tree, changes: Tree) -> Space:
+    space = [Dimension.parse(dimension) for dimension in dimensions]
+    for dimension in space:
+        section, _, key = dimension.key.partition(".")
+        if isinstance(changes.get(section), dict) and key in changes[section]:
+            raise BadInput(f"{dimension.key}: the sweep varies it, so a resume cannot set it.")
+        if dimension.key == "seed" and changes.get("sweep", {}).get("confirm"):
+            raise BadInput("sweep.confirm: the sweep varies the seed itself.")
+    template = copy.deepcopy(template)
+    for variant in template["variants"]:
+        variant["tree"] = merged(variant["tree"], escaped(changes))
+    return Space(space, Template.parse(template))
+
+
+def _trials_that_go_on(
+    folder: SweepFolder, config: RunConfig, changes: Tree, listener: Listener
+) -> list[tuple[Trial, RunConfig]]:
+    """Checks all of them before any is changed."""
+    trials = [_read_when_quiet(run) for run in folder.trials()]
+    points = len({trial.info.point for trial in trials})
+    if config.sweep.trials is not None and config.sweep.trials < points:
+        raise BadInput(
+            f"sweep.trials: the sweep has {points} configurations already. The value is "
+            "the total, not the number to add."
+        )
+    may_grow = folder.outcome() is None or "sweep" in changes
+    going_on: list[tuple[Trial, RunConfig]] = []
+    compared, stranded = set(), 0
+    for trial in (trial for trial in trials if trial.record.data_fingerprint):
+        own = RunConfig.parse(merged(trial.record.config, changes))
+        if not (has_work_left(trial, own) or _was_lifted(trial, changes)):
+            # New trials will be ranked against this one, so they need the data that it had.
+            if may_grow and own.data.model_dump_json() not in compared and not _was_removed(trial):
+                compared.add(own.data.model_dump_json())
+                checked_dataset(trial, own)
+        elif _was_removed(trial):
+            stranded += 1
+        else:
+            steps = check_resumable(trial, own)
+            for text in () if going_on else what_extension_does(trial, own, steps):
+                listener(Notice(text))
+            going_on.append((trial, own))
+    if stranded:
+        listener(
+            Notice(f"{stranded} trial(s) cannot go on: sweep.max_disk_gb took their checkpoints.")
+        )
+    return going_on
+
+
+def _read_when_quiet(run: RunFolder) -> Trial:
+    with run.writing() if run.outcome() is None else nullcontext():
+        return Trial.read(run)
+
+
+def _was_removed(trial: Trial) -> bool:
+    return bool(trial.outcome and trial.history) and not trial.folder.checkpoints.exists()
+
+
+def _was_lifted(trial: Trial, changes: Tree) -> bool:
+    """Whether the limit that stopped the trial is among those that this resume sets anew."""
+    if trial.outcome is None or trial.outcome.status != "stopped":
+        return False
+    limits = {OUT_OF_TIME: "sweep.max_minutes", TARGET_REACHED: "sweep.target"}
+    key = limits.get(trial.outcome.reason or "") if trial.cut_short else "train.patience"
+    return key is not None and lookup(changes, key) is not ABSENT
