@@ -19,6 +19,7 @@ from orchestrator.reporting.spreadsheet import to_csv
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.training.classification import scorer
+from orchestrator.training.click import without_sigmoid
 from orchestrator.trial.build import data_info, load_network
 
 _BATCH_SIZE = 256
@@ -33,14 +34,26 @@ class Predictor:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.network, self.info = load_network(checkpoint), data_info(checkpoint)
-        self._task = checkpoint.manifest.config.get("task", {}).get("name", "classification")
+        task = checkpoint.manifest.config.get("task", {})
+        if not isinstance(task, dict):
+            raise BadInput(f"{checkpoint.path}: task should be a mapping, found {task!r}.")
+        self._task = task.get("name", "classification")
         if isinstance(shape := self.network.output_shape, list):
             raise BadInput(
                 f"The model gives a list of outputs, {describe(shape)}, and predict takes one."
             )
+        if self._scores_classes and (classes := self.info.classes) and shape != (len(classes),):
+            raise BadInput(
+                f"{checkpoint.path}: data.classes has {len(classes)} name(s), but the model's "
+                f"output is {describe(shape)}. Restore manifest.json from a copy."
+            )
+
+    @property
+    def _scores_classes(self) -> bool:
+        return len(self.network.output_shape) == 1 and self._task in ("classification", "auto")
 
     def outputs(self, inputs: Any) -> NDArray[Any]:
-        """The network's output for each example. A regression's is in the label's own units."""
+        """Each example's output: for regression in the label's units, for clicks as a chance."""
         return self._outputs(self._read(inputs)).contiguous().numpy()
 
     def rows(self, inputs: Any, top_k: int = 5) -> list[dict[str, object]]:
@@ -50,7 +63,11 @@ class Predictor:
             columns = ["input", *(f"predicted_{name}" for name in label.names)]
             found = zip(examples.names, self._outputs(examples).tolist(), strict=True)
             return [dict(zip(columns, [name, *values], strict=True)) for name, values in found]
-        if len(self.network.output_shape) != 1 or self._task not in ("classification", "auto"):
+        if self._task == "click":
+            examples = self._read(inputs)
+            pairs = zip(examples.names, self._outputs(examples)[:, 0].tolist(), strict=True)
+            return [{"input": name, "probability": round(chance, 6)} for name, chance in pairs]
+        if not self._scores_classes:
             raise BadInput("--output: this model gives no class scores. Use a .npy file.")
         examples = self._read(inputs)
         scores = self._apply(scorer(self.network.module), examples)
@@ -69,6 +86,8 @@ class Predictor:
         return preprocessing.take(values, shape, _BATCH_SIZE)
 
     def _outputs(self, examples: Inputs) -> Tensor:
+        if self._task == "click":
+            return self._apply(without_sigmoid(self.network.module), examples).sigmoid()
         outputs, label = self._apply(self.network.module, examples), self.info.preprocessing.label
         return label.restore(outputs) if label else outputs
 

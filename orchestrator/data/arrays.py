@@ -1,5 +1,6 @@
 """The user's own arrays: an .npz file, a folder of .npy files, or one .npy file."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -7,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.cache import Decoded, decode_once
-from orchestrator.data.dataset import DATASETS, DataInfo
+from orchestrator.data.dataset import DATASETS, DataInfo, Dataset, Origin
 from orchestrator.data.in_memory import InMemoryData
 from orchestrator.data.npy import read_npy, read_npz, require_numbers
+from orchestrator.data.preprocessing import LabelScale
 from orchestrator.errors import BadInput
 from orchestrator.schema import Text
 
@@ -30,6 +32,21 @@ class ArraysData(InMemoryData):
     layout: Literal["auto", "nchw", "nhwc", "nhw", "ntc"] = "auto"
     # Follows task.name. For regression, whole numbers are not classes, and labels are scaled.
     task: str | None = None
+
+    def load_for(self, origin: Origin) -> Dataset:
+        inputs = origin.info.preprocessing
+        if inputs.label and origin.options.get("name") == self.name:
+            origin = origin.for_label(self.label or "y", origin.options.get("label") or "y")
+        elif origin.evaluating and not inputs.label:
+            decoded = self.decode(origin.info)
+            if name := decoded.notes.get("measured"):
+                # A model that has no scale gives the labels as they are.
+                scale = LabelScale.identity(decoded.arrays["train_y"].shape[1], name)
+                inputs = inputs.model_copy(update={"label": scale})
+                origin = replace(
+                    origin, info=origin.info.model_copy(update={"preprocessing": inputs})
+                )
+        return super().load_for(origin)
 
     def decode(self, fitted: DataInfo | None) -> Decoded:
         if self.path is None:

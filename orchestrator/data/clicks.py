@@ -49,6 +49,8 @@ class ClickPreprocessing(Preprocessing):
 
 @DATASETS.register("clicks")
 class ClickData(LayoutOptions, DataConfig):
+    PREPROCESSING = ClickPreprocessing
+
     test_path: Text | None = None
 
     def load(self, fitted: DataInfo | None = None) -> Dataset:

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import torch
 from pydantic import Field, PlainValidator, SerializeAsAny
 
-from orchestrator.data.preprocessing import AnyPreprocessing, Standardise
+from orchestrator.data.preprocessing import AnyPreprocessing, Preprocessing, Standardise
+from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, shape_from_json
 from orchestrator.schema import Config, Count, Kinds, Text
 
@@ -40,6 +41,30 @@ class Split(ABC):
     def eval_batches(self, batch_size: int, device: torch.device) -> Iterator[Batch]:
         """Every example once, in a fixed order."""
 
+    def joined(self, other: "Split") -> "Split":
+        """This split's examples and then the other's, to be evaluated."""
+        return _Joined(self, other)
+
+
+@dataclass(frozen=True)
+class _Joined(Split):
+    first: Split
+    second: Split
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
+
+    def steps(self, batch_size: int) -> int:
+        return self.first.steps(batch_size) + self.second.steps(batch_size)
+
+    def train_batches(self, batch_size: int, seed: int, device: torch.device) -> Iterator[Batch]:
+        for part in (self.first, self.second):
+            yield from part.train_batches(batch_size, seed, device)
+
+    def eval_batches(self, batch_size: int, device: torch.device) -> Iterator[Batch]:
+        for part in (self.first, self.second):
+            yield from part.eval_batches(batch_size, device)
+
 
 class DataInfo(Config):
     """What a model must remember about its data. Every checkpoint holds it."""
@@ -63,7 +88,34 @@ class Dataset:
     fingerprint: str
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What the checkpoint that a run starts from says about its data."""
+
+    info: DataInfo
+    # Its `data` config.
+    options: dict[str, Any]
+    # Then nothing may be fitted.
+    evaluating: bool
+
+    def for_label(self, label: str, before: str) -> "Origin":
+        """Another label has neither the classes nor the scale of the one before."""
+        if label.casefold().split() == before.casefold().split():
+            return self
+        if self.evaluating:
+            raise BadInput(
+                f"data.label: the model predicts '{before}', not '{label}'. If they are the same "
+                "thing, rename it in the file. To learn the new label, train with reload=RUN."
+            )
+        inputs = self.info.preprocessing.model_copy(update={"label": None})
+        info = self.info.model_copy(update={"classes": None, "preprocessing": inputs})
+        return replace(self, info=info)
+
+
 class DataConfig(Config):
+    # A model without this kind of preprocessing would need one fitted.
+    PREPROCESSING: ClassVar[type] = Preprocessing
+
     name: str
     path: Text | None = None
     download: bool = True
@@ -74,6 +126,16 @@ class DataConfig(Config):
     @abstractmethod
     def load(self, fitted: DataInfo | None = None) -> Dataset:
         """`fitted` comes from a checkpoint: its preprocessing and class order hold if they fit."""
+
+    def load_for(self, origin: Origin) -> Dataset:
+        """The data for `reload=` or `eval`, refusing options that the model cannot follow."""
+        if origin.evaluating and not isinstance(origin.info.preprocessing, self.PREPROCESSING):
+            raise BadInput(
+                f"data: the model was not made for data={self.name}, and eval fits no "
+                "preprocessing. Give data of the model's own kind, or for an imported model its "
+                "inputs as numbers, with data=arrays."
+            )
+        return self.load(origin.info)
 
 
 DATASETS: Kinds[DataConfig] = Kinds("dataset", "name", __package__)

@@ -95,6 +95,7 @@ def batch_sizes(count: int, batch_size: int) -> list[int]:
 
 
 class InMemoryData(DataConfig):
+    PREPROCESSING = Standardise
     WHITE: ClassVar[float] = 255.0
 
     standardise: bool = True

@@ -42,13 +42,18 @@ class LabelScale(Config):
     std: list[float]
 
     @classmethod
+    def identity(cls, count: int, name: str) -> Self:
+        names = [name] if count == 1 else [f"{name}_{n}" for n in range(1, count + 1)]
+        return cls(names=names, mean=[0.0] * count, std=[1.0] * count)
+
+    @classmethod
     def fit(cls, labels: NDArray[Any], known: Self | None, name: str) -> Self:
         """`labels` is N,K. The scale that a model has `known` holds if it fits."""
         count = labels.shape[1]
         if known and len(known.mean) == count:
             return known
         return cls(
-            names=[name] if count == 1 else [f"{name}_{n}" for n in range(1, count + 1)],
+            names=cls.identity(count, name).names,
             mean=labels.mean(0).tolist(),
             std=np.where(np.ptp(labels, 0) > 0, labels.std(0), 1).tolist(),
         )

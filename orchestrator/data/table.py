@@ -1,25 +1,23 @@
 """A CSV, TSV or Parquet file with a label column."""
 
-import functools
-import logging
-import os
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
 from orchestrator.data.cache import Decoded, decode_once
-from orchestrator.data.dataset import DATASETS, DataConfig, DataInfo, Dataset
+from orchestrator.data.dataset import DATASETS, DataConfig, DataInfo, Dataset, Origin
 from orchestrator.data.in_memory import ArraySplit, split_rows
+from orchestrator.data.remarks import tell
 from orchestrator.data.table_inputs import TableInputs
 from orchestrator.errors import BadInput
 from orchestrator.schema import Text
 
-_log = logging.getLogger(__name__)
-
 
 @DATASETS.register("table")
 class TableData(DataConfig):
+    PREPROCESSING = TableInputs
+
     test_path: Text | None = None
     label: Text | None = None
     # Follows task.name. Unless it is classification or regression, the labels decide.
@@ -35,7 +33,7 @@ class TableData(DataConfig):
 
     def load(self, fitted: DataInfo | None = None) -> Dataset:
         decoded = self._decode(fitted)
-        _tell(decoded.fingerprint, "\n".join(decoded.remarks))
+        tell(decoded.fingerprint, "\n".join(decoded.remarks))
         info, arrays = DataInfo.parse(decoded.notes), decoded.arrays
         inputs = info.preprocessing
         assert isinstance(inputs, TableInputs)
@@ -52,6 +50,32 @@ class TableData(DataConfig):
         return Dataset(
             info, splits["train"], splits["val"], splits.get("test"), decoded.fingerprint
         )
+
+    def load_for(self, origin: Origin) -> Dataset:
+        inputs = origin.info.preprocessing
+        if isinstance(inputs, TableInputs) and self.label:
+            before = TableData.parse(origin.options, "reload: data")
+            origin = origin.for_label(self.label, before.label or self.label)
+            if key := self._reshaping_key(before, inputs):
+                raise BadInput(
+                    f"data.{key}: the model's input columns are fixed, and it was trained with "
+                    f"{getattr(before, key)}. Keep that, or train a new model without reload=."
+                )
+        return super().load_for(origin)
+
+    def _reshaping_key(self, before: "TableData", inputs: TableInputs) -> str | None:
+        """An option whose change would give the model other inputs."""
+        from orchestrator.data.sheets.sheet import folded
+
+        used = set(map(folded, inputs.names))
+        labels = {folded(config.label or "") for config in (self, before)}
+        for key in ("ignore", "numeric", "categorical"):
+            now, then = (set(map(folded, getattr(c, key))) - labels for c in (self, before))
+            added = now - then
+            if then - now or (added & used if key == "ignore" else added):
+                return key
+        keys = ("max_categories", "match_case")
+        return next((key for key in keys if getattr(self, key) != getattr(before, key)), None)
 
     def _decode(self, fitted: DataInfo | None) -> Decoded:
         path = _file(self.path, "path")
@@ -78,10 +102,3 @@ def _file(given: str | None, key: str) -> Path:
         found = "is a folder" if Path(given).is_dir() else "does not exist"
         raise BadInput(f"data.{key}: {given} {found}. Give a CSV, TSV or Parquet file.")
     return Path(given)
-
-
-@functools.lru_cache(maxsize=1)
-def _tell(fingerprint: str, remarks: str) -> None:
-    """Once, though a command loads its data several times, and so does each Ray worker."""
-    if remarks and "RAY_RAYLET_PID" not in os.environ:
-        _log.warning("%s", remarks)

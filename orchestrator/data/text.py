@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
 from orchestrator.data.cache import Decoded, decode_once
-from orchestrator.data.dataset import DATASETS, DataConfig, DataInfo, Dataset
+from orchestrator.data.dataset import DATASETS, DataConfig, DataInfo, Dataset, Origin
+from orchestrator.data.remarks import tell
 from orchestrator.data.text_files import read_chunks, text_files
 from orchestrator.data.token_stream import TokenStream
 from orchestrator.data.tokens import Numbering, Unit
@@ -21,10 +22,13 @@ Streams = dict[str, NDArray[Any]]
 
 _SPLIT_NAMES = {"test": {"test"}, "val": {"val", "valid", "validation"}, "train": {"train"}}
 _COUNTED_AT_ONCE = 1 << 20
+_MOST_UNKNOWN = 0.03
 
 
 @DATASETS.register("text")
 class TextData(DataConfig):
+    PREPROCESSING = Vocabulary
+
     unit: Unit = "char"
     window: Count = 64
     val_path: Text | None = None
@@ -69,7 +73,39 @@ class TextData(DataConfig):
             {"ids": ids}, {"text": decoded.fingerprint, "size": len(vocabulary.tokens)}
         )
         fingerprint = content.fingerprinted().fingerprint
+        if fitted or self.vocabulary_path:
+            tell(fingerprint, self._unknown_remarks(streams, ids))
         return Dataset(info, splits["train"], splits["val"], splits.get("test"), fingerprint)
+
+    def load_for(self, origin: Origin) -> Dataset:
+        saved = origin.info.preprocessing
+        if not isinstance(saved, Vocabulary):
+            # A vocabulary from a file is given, not fitted.
+            return self.load() if self.vocabulary_path else super().load_for(origin)
+        before = TextData.parse(origin.options, "reload: data")
+        keys = ["min_count", "max_vocabulary"]
+        if self.vocabulary_path not in (None, before.vocabulary_path):
+            given = Vocabulary.from_file(Path(str(self.vocabulary_path)), self.unit, self.encoding)
+            keys += ["vocabulary_path"] * (given.tokens != saved.tokens)
+        for key in keys:
+            if getattr(self, key) != getattr(before, key):
+                raise BadInput(
+                    f"data.{key}: the model's weights belong to its own vocabulary of "
+                    f"{len(saved.tokens):,} tokens. Leave it out, or train a new model without "
+                    "reload=."
+                )
+        return super().load_for(origin)
+
+    def _unknown_remarks(self, streams: Streams, ids: NDArray[np.int64]) -> str:
+        if not (unknown := ids == UNKNOWN_ID).any():
+            return ""
+        shares = {
+            name: _counts(stream, len(ids))[unknown].sum() / len(stream)
+            for name, stream in streams.items()
+        }
+        found = [f"{name} {share:.0%}" for name, share in shares.items() if share > _MOST_UNKNOWN]
+        remark = f"Many {self.unit}s are not in the vocabulary, and are read as <unk>: "
+        return f"{remark}{', '.join(found)}." if found else ""
 
     def _files(self) -> dict[str, list[Path]]:
         if self.path is None:
@@ -135,9 +171,14 @@ class TextData(DataConfig):
             return saved
         if self.vocabulary_path:
             return Vocabulary.from_file(Path(self.vocabulary_path), self.unit, self.encoding)
-        counts = np.zeros(len(tokens), np.int64)
-        for start in range(0, len(train), _COUNTED_AT_ONCE):
-            counts += np.bincount(train[start : start + _COUNTED_AT_ONCE], minlength=len(tokens))
+        counts = _counts(train, len(tokens))
         ranked = sorted(zip((-counts).tolist(), tokens, strict=True))[: self.max_vocabulary]
         kept = [token for negated, token in ranked if -negated >= self.min_count]
         return Vocabulary.of(kept, self.unit, f"data.min_count: {self.min_count}")
+
+
+def _counts(stream: NDArray[Any], tokens: int) -> NDArray[np.int64]:
+    counts = np.zeros(tokens, np.int64)
+    for start in range(0, len(stream), _COUNTED_AT_ONCE):
+        counts += np.bincount(stream[start : start + _COUNTED_AT_ONCE], minlength=tokens)
+    return counts

@@ -1,7 +1,7 @@
 """A split that is one stream of tokens. An example is a window of it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,10 @@ class TokenStream(Split):
         """Drops no remainder: the last row is filled up with NO_TARGET."""
         steps = -(-len(self) // batch_size)
         return self._batches(np.arange(0, self._targets, steps * self.window), steps, device)
+
+    def joined(self, other: Split) -> Split:
+        assert isinstance(other, TokenStream)
+        return replace(self, stream=np.concatenate([self.stream, other.stream]))
 
     def _batches(self, starts: NDArray[Any], steps: int, device: torch.device) -> Iterator[Batch]:
         length = steps * self.window

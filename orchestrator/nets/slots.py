@@ -109,14 +109,18 @@ class TableModule(nn.Module):
         for position, name in enumerate(STATISTICS, width):
             destination[prefix + name] = columns[:, position]
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *unused: Any) -> None:
-        names = ("ids", "values", *STATISTICS)
-        ids, values, *statistics = (state_dict[prefix + name] for name in names)
-        if values.shape != (len(ids), self.table.spec.width):
+    def require_fit(self, state_dict: Any, prefix: str) -> None:
+        values = state_dict[f"{prefix}values"]
+        if values.shape != (len(state_dict[f"{prefix}ids"]), self.table.spec.width):
             raise BadInput(
                 f"reload: {prefix}values is {describe(tuple(values.shape))} in the checkpoint, "
                 f"but this model's rows have {self.table.spec.width} values. Keep that nop."
             )
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *unused: Any) -> None:
+        names = ("ids", "values", *STATISTICS)
+        ids, values, *statistics = (state_dict[prefix + name] for name in names)
+        self.require_fit(state_dict, prefix)
         self.table.clear()
         records = torch.column_stack([values, *statistics])
         self.table.extend(ids.numpy().view(np.uint64), records.numpy())
@@ -124,6 +128,12 @@ class TableModule(nn.Module):
 
 def tables_of(model: nn.Module) -> list[TableModule]:
     return [module for module in model.modules() if isinstance(module, TableModule)]
+
+
+def require_tables_fit(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, TableModule):
+            module.require_fit(weights, f"{name}.")
 
 
 def lookups_for(tables: list[TableModule], inputs: SlotInputs) -> list[Lookup]:

@@ -7,17 +7,19 @@ from orchestrator.config import ONLY_THE_TRAINER_KNOWS, RunConfig
 from orchestrator.data.dataset import DataInfo, Dataset
 from orchestrator.errors import BadInput
 from orchestrator.nets.network import ModelConfig, Network
-from orchestrator.nets.shapes import describe
+from orchestrator.nets.slots import require_tables_fit
 from orchestrator.owncode.importing import active_code, in_code_directory
 from orchestrator.owncode.randomness import seed_everything
 from orchestrator.owncode.tracebacks import user_errors
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.training.auto import Auto
 from orchestrator.training.engine import Setup
 from orchestrator.training.local import channels_last
 from orchestrator.training.selection import matches, require_matches
 from orchestrator.trees import TARGET
 from orchestrator.trial.code import activate_for_model
+from orchestrator.trial.origin import load_for_checkpoint
 from orchestrator.trial.reloading import growing, reloaded
 from orchestrator.trial.reloading import require_fit as require_fit
 
@@ -27,26 +29,10 @@ def data_info(checkpoint: Checkpoint) -> DataInfo:
 
 
 def load_dataset(config: RunConfig, start: Checkpoint | None) -> Dataset:
-    fitted = data_info(start) if start else None
     with in_code_directory():
-        dataset = config.data.load(fitted)
-    if fitted and config.eval_only:
-        _require_same_kind(dataset.info, fitted)
-    return dataset
-
-
-def _require_same_kind(found: DataInfo, fitted: DataInfo) -> None:
-    if found.shape != fitted.shape:
-        raise BadInput(
-            f"data: its examples are {describe(found.shape)}, but the model was made for "
-            f"{describe(fitted.shape)}. Evaluate it on data of that shape."
-        )
-    if found.classes and fitted.classes and found.classes != fitted.classes:
-        unknown = [name for name in found.classes if name not in fitted.classes]
-        raise BadInput(
-            f"data: the model does not know the class(es) {', '.join(unknown[:10])}. "
-            f"Its own begin with {', '.join(fitted.classes[:10])}."
-        )
+        if start is None:
+            return config.data.load()
+        return load_for_checkpoint(config, start.manifest, data_info(start))
 
 
 def require_same_data(dataset: Dataset, fingerprint: str | None, config: RunConfig) -> None:
@@ -62,12 +48,22 @@ def build_network(config: RunConfig, info: DataInfo) -> Network:
     seed = seed_everything if active_code() else torch.manual_seed
     seed(derive_seed(config.seed, "init"))
     network = config.model.build(info.shape, config.task.auto_size(info))
-    config.task.check_output(network.output_shape, info)
+    try:
+        config.task.check_output(network.output_shape, info)
+    except BadInput as error:
+        weighted = [row for row in network.rows if row.parameters]
+        if config.reload and not config.eval_only and weighted and weighted[-1].type == "fc":
+            advice = f"For a new last layer, add {weighted[-1].path}.nop=auto."
+            raise BadInput(f"{error} {advice}") from None
+        raise
     return network
 
 
 def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> Network:
     """Refuses whatever would stop the run at its first step."""
+    if isinstance(config.task, Auto):
+        # The objective must be a metric of the task that the labels chose.
+        RunConfig.parse(config.to_tree() | {"task": Auto.chosen(dataset.info).to_tree()})
     with in_code_directory():
         if config.trainer:
             config.trainer.model_copy(update={"arguments": {}}).bind("trainer", 2)
@@ -77,8 +73,9 @@ def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> 
         if active_code():
             _try_one_batch(config, network, dataset)
     if start:
-        reloaded(network.module, start, config)
+        require_tables_fit(network.module, reloaded(network.module, start, config).weights)
     if not config.eval_only:
+        dataset.train.steps(config.train.batch_size)  # Refuses data too short for one batch.
         config.engine.check(network, dataset, config.task)
         if not network.parameters and not growing(network.module):
             raise BadInput("model.layers: no layer has weights, so there is nothing to train.")

@@ -76,6 +76,12 @@ def test_a_short_file_takes_the_training_files_decimal_mark(cli):
     assert predicted(cli, "a.csv") == predicted(cli, "b.csv") == predicted(cli, "c.csv")
 
 
+def test_the_objective_must_suit_the_chosen_task(cli):
+    words = ("check", *TABLE, "objective.metric=val_err1")
+    assert "val_mae" in cli.refused(*words, "data.label=price")
+    assert cli.ok(*words, "data.label=kind")["output_shape"] == [2]
+
+
 def test_a_resumed_table_run_is_exact(cli):
     words = (*TABLE, "data.label=price", "schedule=constant")
     whole = cli.ok(*words, "train.epochs=3")

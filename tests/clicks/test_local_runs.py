@@ -26,6 +26,9 @@ def test_eval_and_predict_agree_with_the_run(cli, everything, tmp_path):
         chances = np.load("chances.npy")[:, 0]
         assert log_loss(labels, chances) == pytest.approx(metrics["test_loss"], abs=1e-5)
         assert roc_auc_score(labels, chances) == pytest.approx(metrics["test_auc"], abs=1e-4)
+    cli.ok("predict", run["run"], "--input", "log.txt", "--output", "chances.csv")
+    written = np.loadtxt("chances.csv", delimiter=",", skiprows=1)
+    np.testing.assert_allclose(written[:, 1], chances, atol=1e-6)
 
 
 @pytest.mark.parametrize("model", ["logistic", "slot_tower"])
@@ -44,3 +47,12 @@ def test_what_does_not_fit_is_refused(cli, everything):
     assert "from 0 to 1" in cli.refused("check", *everything, wrong_slot)
     crowd = "engine=paramserver", "engine.workers=5000"
     assert "engine.workers" in cli.refused("check", *everything, *crowd)
+
+
+def test_a_model_without_a_sigmoid_predicts_chances_and_keeps_its_row_width(cli, everything):
+    run = cli.ok(*everything, "model.layers=[{type:slot_embedding,nop:4},{type:fc,nop:auto}]")
+    cli.ok("predict", run["run"], "--input", "log.txt", "--output", "chances.npy")
+    labels = np.loadtxt("log.txt", usecols=1)
+    loss = log_loss(labels, np.load("chances.npy")[:, 0])
+    assert loss == pytest.approx(run["metrics"]["test_loss"], abs=1e-5)
+    assert "Keep that nop" in cli.refused("reload=last", "model.layers.0.nop=3")

@@ -204,3 +204,11 @@ def test_networks_classify_sequences(cli, layers):
         *("train.epochs=4", "train.batch_size=16", f"model.layers=[{layers},{{type:fc,nop:auto}}]"),
     )
     assert result["metrics"]["val_err1"] == 0
+
+
+def test_short_text_and_seeing_the_targets_are_refused_before_the_run(cli):
+    assert "train.batch_size=3 or data.window=7" in cli.refused(*tiny(text=LINE))
+    assert "depends on later" in cli.refused(*tiny(), "model.layers.1.direction=reverse")
+    assert "Leave its nip out" in cli.refused(*tiny(), "model.layers.0.nip=3")
+    assert not Path("outputs").exists()
+    assert "1 of 2" in cli.refused("-m", *tiny(), "train.batch_size=4,400")

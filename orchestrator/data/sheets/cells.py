@@ -17,6 +17,7 @@ from orchestrator.errors import BadInput
 
 # Among text, these may well be categories.
 _NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "?", ".", "-", "--", "\u2013", "\u2014")
+_DATE, _TIME = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d:\d\d"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -69,6 +70,9 @@ class Cells:
         keys = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFC"), r"[\s\x{a0}]+", " ")
         # pandas writes whole numbers as 1.0 once their column has a gap.
         keys = pc.replace_substring_regex(keys, r"^(-?\d+)[.,]00?$", r"\1")
+        # A typed timestamp is written in full, where a CSV has a date or whole seconds.
+        keys = pc.replace_substring_regex(keys, rf"^({_DATE})[ T]({_TIME})(\.0+)?$", r"\1 \2")
+        keys = pc.replace_substring_regex(keys, rf"^({_DATE}) 00:00:00$", r"\1")
         return keys if self._spelling.match_case else pc.utf8_lower(keys)
 
     def numbers(self, name: str) -> Floats:

@@ -39,7 +39,8 @@ class Decoder:
             habits=self._fitted.spelling.habits if self._fitted else {},
         )
         self._task = config.task
-        if self._task not in ("classification", "regression") and self._fitted:
+        knows_label = self._fitted and (self._classes or self._fitted.label)
+        if self._task not in ("classification", "regression") and knows_label:
             self._task = "classification" if self._classes else "regression"
         self._remarks: list[str] = []
 
@@ -51,11 +52,6 @@ class Decoder:
             if cells.sheet.position(self._label) in map(cells.sheet.position, inputs.names):
                 raise BadInput(f"data.label: '{self._label}' is one of this model's inputs.")
             columns = features.read_columns(cells, inputs)
-            if test_path is None:
-                self._remarks.append(
-                    "Only the validation split of data.path is scored. To score every row of a "
-                    "file, give it as data.test_path."
-                )
         else:
             inputs, columns = self._fit(cells, rows)
         arrays["train_x"] = features.encode(columns, inputs)
