@@ -19,6 +19,12 @@ from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.tracking import MlflowClient
 from mlflow.version import VERSION
 
+_ARTIFACT_COLUMNS = {
+    "experiments": "artifact_location",
+    "runs": "artifact_uri",
+    "logged_models": "artifact_location",
+}
+
 
 def connect(target: Target) -> MlflowClient:
     database, root = target.sqlite_file, target.artifact_root
@@ -59,10 +65,7 @@ def _follow_move(database: Path, root: Path) -> None:
         ).fetchall():
             head, found, _ = (location or "").rpartition(f"/{root.name}")
             if found and head.startswith("file:") and (old := head + found) != new:
-                for table, column in (
-                    ("experiments", "artifact_location"),
-                    ("runs", "artifact_uri"),
-                ):
+                for table, column in _ARTIFACT_COLUMNS.items():
                     connection.execute(
                         f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
                         f"WHERE substr({column}, 1, length(:old)) = :old",

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
 from orchestrator.nets.shapes import Shape
-from orchestrator.training.classification import Classification
+from orchestrator.training.classification import Classification, scorer
+from orchestrator.training.measures import MeasuredTask
 from orchestrator.training.regression import Regression
 from orchestrator.training.task import TASKS, Pass, Task
 
@@ -15,7 +16,7 @@ def _chosen(regression: bool) -> Task:
 
 
 @TASKS.register("auto")
-class Auto(Task):
+class Auto(MeasuredTask):
     METRICS = tuple(dict.fromkeys(Classification.METRICS + Regression.METRICS))
 
     @staticmethod
@@ -29,7 +30,8 @@ class Auto(Task):
         self.chosen(info).check_output(shape, info)
 
     def start(self, model: nn.Module, training: bool) -> Pass:
-        return _AutoPass(model, training)
+        scores = model if self.loss else scorer(model)
+        return self.measured(scores, lambda scores: _AutoPass(scores, training))
 
     def artifacts(
         self, model: nn.Module, dataset: Dataset, device: torch.device

@@ -92,7 +92,7 @@ class LocalEngine(Engine):
             parameter.grad = None
 
     def evaluate(self, split: Split) -> Metrics:
-        """Always in fp32 and uncompiled, so that the metrics describe the checkpoint on any device."""
+        """In fp32 and uncompiled, so that the metrics describe the checkpoint on any device."""
         self.model.eval()
         current = self._setup.task.start(self.model, training=False)
         compiled = self._setup.train.compile

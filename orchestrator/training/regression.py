@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, describe
-from orchestrator.training.task import TASKS, MeanLoss, Pass, Task
+from orchestrator.training.measures import MeasuredTask
+from orchestrator.training.task import TASKS, MeanLoss, Pass
 
 # Errors are summed for several batches at once, up to this many outputs.
 _PENDING_OUTPUTS = 1 << 14
@@ -19,7 +20,7 @@ _POINTS_TO_DRAW = 2000
 
 
 @TASKS.register("regression")
-class Regression(Task):
+class Regression(MeasuredTask):
     METRICS = ("loss", "mae", "rmse", "r2")
 
     def auto_size(self, info: DataInfo) -> int:
@@ -39,7 +40,7 @@ class Regression(Task):
             )
 
     def start(self, model: nn.Module, training: bool) -> Pass:
-        return RegressionPass(model)
+        return self.measured(model, RegressionPass)
 
     def artifacts(
         self, model: nn.Module, dataset: Dataset, device: torch.device

@@ -168,7 +168,7 @@ def conclude(
         engine.restore(
             reloaded(engine.model, best, ledger.config).weights if unchanged else best.weights()
         )
-        if ledger.config.eval_only:
+        if ledger.config.eval_only and dataset.val is not dataset.test:
             metrics = _validation(engine, dataset)
         if dataset.test is not None:
             metrics |= {f"test_{name}": v for name, v in engine.evaluate(dataset.test).items()}

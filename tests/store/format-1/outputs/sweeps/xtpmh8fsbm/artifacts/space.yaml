@@ -1,0 +1,1 @@
+optim.lr: choice(0.01, 0.1)
