@@ -15,6 +15,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+from orchestrator.tracking.bulk import BulkWriter, Row
 from orchestrator.tracking.target import Target
 from orchestrator.tracking.view import ID_TAG, View, view_of
 
@@ -48,6 +49,7 @@ class Mirror:
     def __init__(self, target: Target, notify: Callable[[str], None]) -> None:
         self._target, self._notify = target, notify
         self._client = connect(target)
+        self._bulk = BulkWriter.open(target.sqlite_file)
         self._experiments: dict[str, str] = {}
         self._shown: dict[Path, _Shown] = {}
 
@@ -158,12 +160,16 @@ class Mirror:
         # a crash is harmless, since every point has a stored time and MLflow drops exact repeats.
         fresh = [point for point in view.epochs if point.epoch > shown.last_epoch]
         due = sorted(fresh, key=lambda p: (p.epoch, p.name == "train_loss")) + view.summary
-        for start in range(0, len(due) or 1, _POINTS_PER_CALL):
-            points, first = due[start : start + _POINTS_PER_CALL], start == 0
+        rows = [Row(p.name, p.value, _milliseconds(p.time), p.step) for p in due]
+        if self._bulk and not shown.params:
+            self._bulk.fill(shown.run_id, params, rows)
+            shown.params, params, rows = params, {}, []
+        for start in range(0, len(rows) or 1, _POINTS_PER_CALL):
+            points, first = rows[start : start + _POINTS_PER_CALL], start == 0
             if points or (first and (params or tags)):
                 self._client.log_batch(
                     shown.run_id,
-                    [Metric(p.name, p.value, _milliseconds(p.time), p.step) for p in points],
+                    [Metric(*row) for row in points],
                     [Param(*item) for item in params.items() if first],
                     [RunTag(*item) for item in tags.items() if first],
                     synchronous=True,
