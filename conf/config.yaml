@@ -34,6 +34,7 @@ objective:
 
 checkpoint:
   keep_last: 2
+  every_minutes: null
 
 resources:
   cpus: null
@@ -43,6 +44,7 @@ resources:
 cluster:
   address: null
   max_restarts: 3
+  autoscales: false
 
 tracking:
   uri: null

@@ -26,6 +26,8 @@ ONLY_THE_TRAINER_KNOWS = (
 class CheckpointConfig(Config):
     # Besides the best. The one before the last is what a resume falls back on.
     keep_last: Count = 2
+    # Also saves inside an epoch, this often.
+    every_minutes: Positive | None = None
 
 
 class ResourcesConfig(Config):
@@ -45,6 +47,8 @@ class ClusterConfig(Config):
     address: str | None = None
     # How often a trial goes on from its last epoch after its worker died.
     max_restarts: Natural = 3
+    # A request that no node meets now waits for one that does.
+    autoscales: bool = False
 
 
 class TrackingConfig(Config):

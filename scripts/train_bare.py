@@ -47,7 +47,7 @@ def main(path: Path) -> int:
     folder = RunFolder.create(Store(Path(config.output_dir)).runs_path, record, {}, start)
     with folder.owned():
         job = Job((Assignment(folder, config.to_tree()),))
-        for event in work(job, grant.threads, grant.gpus > 0):
+        for event in work(job, grant.share):
             if isinstance(event, EpochSaved):
                 print(json.dumps(event.line), flush=True)
     run = Trial.read(folder)

@@ -49,6 +49,8 @@ class Display(ExitStack):
     def _announce(self, started: Started) -> None:
         config, grant = started.config, started.grant
         where = f"{grant.threads} thread(s)" + (f" and {grant.gpus:g} GPU" if grant.gpus else "")
+        if grant.workers > 1:
+            where = f"{grant.workers} workers with {where} each"
         if grant.actors:
             where = f"{len(grant.actors)} processes of {config.engine.name}"
         launcher = "Ray Tune" if config.launcher == "ray" else "this process"

@@ -36,10 +36,10 @@ class Launcher(ExitStack):
 
     def run(self, dispatcher: Dispatcher, grant: Grant) -> None:
         if not self._uses_ray:
-            if grant.actors:
+            if grant.actors or grant.workers > 1:
                 self._connect()
             while job := dispatcher.take():
-                for event in work(job, grant.threads, grant.gpus > 0):
+                for event in work(job, grant.share):
                     dispatcher.report(event)
                 dispatcher.done()
         elif dispatcher.has_work():

@@ -1,6 +1,7 @@
 """What each trial gets, given what the machines have."""
 
 import os
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 from orchestrator.config import RunConfig
 from orchestrator.errors import BadInput
+from orchestrator.trial.events import Share
 
 # Beyond this, more threads no longer speed up one model.
 _MOST_AUTO_CPUS = 16
@@ -31,10 +33,16 @@ class Grant:
     slots: int
     # The CPUs of each of the engine's actors. If there are any, the trial itself takes none.
     actors: tuple[float, ...] = ()
+    # With several, each gets `cpus` and `gpus`, and the trial itself takes none.
+    workers: int = 1
+
+    @property
+    def share(self) -> Share:
+        return Share(self.cpus, self.gpus, self.workers)
 
     @property
     def threads(self) -> int:
-        return max(int(self.cpus), 1)
+        return self.share.threads
 
 
 def this_machine() -> Machine:
@@ -50,26 +58,46 @@ def choose_grant(
     config: RunConfig, machines: list[Machine], jobs: int = 1, earlier_threads: int | None = None
 ) -> Grant:
     """`jobs` is how many could run at once. A resume prefers its earlier thread count."""
-    asked = config.resources
-    if asked.workers > 1:
-        raise BadInput(f"resources.workers: a model trains on one worker, not {asked.workers}.")
+    asked, workers = config.resources, config.resources.workers
     jobs = 1 if config.launcher == "local" else min(jobs, config.sweep.max_concurrent or jobs)
     if actors := tuple(config.engine.actors()):
         return _grant_for_actors(actors, machines, jobs)
     gpus = float(any(m.gpus >= 1 for m in machines)) if asked.gpus is None else asked.gpus
-    fitting = [m for m in machines if m.gpus >= gpus and m.cpus >= (asked.cpus or 1)]
-    if not fitting:
-        key = "gpus" if all(machine.gpus < gpus for machine in machines) else "cpus"
-        raise BadInput(
-            f"resources.{key}: a trial asks for {Machine(asked.cpus or 1, gpus)}, but there is "
-            f"only {'; '.join(dict.fromkeys(map(str, machines)))}. Ask for less."
-        )
-    if gpus:
-        jobs = min(jobs, sum(int(machine.gpus / gpus + 1e-9) for machine in fitting))
-    largest = max(machine.cpus for machine in fitting)
-    share = max(sum(machine.cpus for machine in fitting) // jobs, 1)
-    cpus = asked.cpus or min(earlier_threads or min(share, _MOST_AUTO_CPUS), largest)
-    return Grant(cpus, gpus, min(jobs, sum(int(m.cpus / cpus + 1e-9) for m in fitting)))
+    least = Machine(asked.cpus or 1, gpus)
+    if _room(machines, least) < workers:
+        raise _too_much(least, workers, machines)
+    wanted = min(jobs, _room(machines, least) // workers) * workers
+    most = earlier_threads or _MOST_AUTO_CPUS
+    cpus = asked.cpus or next(
+        cpus
+        for cpus in range(most, 0, -1)
+        if _room(machines, Machine(cpus, gpus)) >= (workers if earlier_threads else wanted)
+    )
+    slots = min(jobs, _room(machines, Machine(cpus, gpus)) // workers)
+    return Grant(cpus, gpus, slots, workers=workers)
+
+
+def _room(machines: list[Machine], each: Machine) -> int:
+    """For how many workers. A fraction of a GPU never spans two cards."""
+
+    def on(machine: Machine) -> int:
+        by_cpus = int(machine.cpus / each.cpus + 1e-9)
+        if not each.gpus:
+            return by_cpus
+        return min(by_cpus, int(machine.gpus) * int(1 / each.gpus + 1e-9))
+
+    return sum(map(on, machines))
+
+
+def _too_much(each: Machine, workers: int, machines: list[Machine]) -> BadInput:
+    key = "gpus" if all(machine.gpus < each.gpus for machine in machines) else "cpus"
+    key = "workers" if _room(machines, each) else key
+    request = f"{workers} workers with {each} each" if workers > 1 else each
+    there = [f"{m}" + f" on each of {n} nodes" * (n > 1) for m, n in Counter(machines).items()]
+    return BadInput(
+        f"resources.{key}: a trial asks for {request}, but there is only {'; '.join(there)}. "
+        "Ask for less."
+    )
 
 
 def _grant_for_actors(actors: tuple[float, ...], machines: list[Machine], jobs: int) -> Grant:

@@ -17,8 +17,8 @@ class JobTrainable(tune.Trainable):
     """Uses none of Tune's checkpoints: a job goes on from its runs' own folders."""
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._job, threads, gpu = pickle.loads(config["order"])
-        self._events = work(self._job, threads, gpu)
+        self._job, share = pickle.loads(config["order"])
+        self._events = work(self._job, share)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.setup(new_config)

@@ -41,7 +41,7 @@ class _JobSource(Searcher):
         if (job := self._dispatcher.take()) is None:
             return None if self._dispatcher.running else Searcher.FINISHED
         self._jobs[trial_id] = job
-        return {"order": pickle.dumps((job, self._grant.threads, self._grant.gpus > 0))}
+        return {"order": pickle.dumps((job, self._grant.share))}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
@@ -91,6 +91,8 @@ class _Relay(tune.Callback):
 
 def _bundles(grant: Grant) -> tune.PlacementGroupFactory:
     own = {name: amount for name, amount in (("CPU", grant.cpus), ("GPU", grant.gpus)) if amount}
+    if grant.workers > 1:
+        return tune.PlacementGroupFactory([{}, *[own] * grant.workers])
     return tune.PlacementGroupFactory([own, *({"CPU": cpus} for cpus in grant.actors if cpus)])
 
 

@@ -103,6 +103,8 @@ def decide_fusion(candidates: Sequence[Candidate], points: int, grant: Grant) ->
     obstacles = [obstacle(candidate) for candidate in candidates[:1024]]
     if settings.fuse == "off":
         return Fusion(reason="off: sweep.fuse=off")
+    if grant.workers > 1:
+        return Fusion(reason="off: each trial has several workers")
     if grant.gpus:
         return Fusion(reason="off: stacking has been measured on CPUs only")
     if settings.target is not None:

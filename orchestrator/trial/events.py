@@ -27,6 +27,19 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Share:
+    """What each of the workers that train one model has to itself."""
+
+    cpus: float
+    gpus: float
+    workers: int = 1
+
+    @property
+    def threads(self) -> int:
+        return max(int(self.cpus), 1)
+
+
+@dataclass(frozen=True)
 class Progress:
     run: RunFolder
     epoch: int
