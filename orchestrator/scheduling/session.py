@@ -14,6 +14,7 @@ from unittest import mock
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
+from ray._raylet import AuthenticationTokenLoader
 
 from orchestrator.errors import BadInput
 from orchestrator.scheduling.interrupts import handlers_kept
@@ -44,6 +45,8 @@ def ray_session(address: str | None) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
+    # Ray would keep the token of this process's earlier session.
+    AuthenticationTokenLoader.instance().reset_cache()
     with ExitStack() as stack:
         with handlers_kept(), chdir(_trusted_folder()):
             if address:
