@@ -10,6 +10,7 @@ from orchestrator.cli.main import main
 from orchestrator.tracking.target import QUIET_MLFLOW
 from tests.s3 import bucket, s3_server  # noqa: F401
 from tests.support import ROOT, Done, ProcessRunner, Runner
+from tests.tracking.servers import gateway, mlflow_server, postgres  # noqa: F401
 
 settings.register_profile(
     "quick",

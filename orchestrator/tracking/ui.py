@@ -17,7 +17,7 @@ from orchestrator.tracking.target import QUIET_MLFLOW, Target
 _HOST = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
 # MLflow's background jobs start several processes, and its model catalogue is a download.
-_ONLY_TRACKING = {
+ONLY_TRACKING = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -38,7 +38,7 @@ def serve_ui(target: Target, port: int, on_ready: Callable[[str], None]) -> None
     command += ["--default-artifact-root", (target.artifact_root or target.output_dir).as_uri()]
     # In the environment, since anyone can read a command line.
     environment = (
-        os.environ | QUIET_MLFLOW | _ONLY_TRACKING | {"MLFLOW_BACKEND_STORE_URI": target.uri}
+        os.environ | QUIET_MLFLOW | ONLY_TRACKING | {"MLFLOW_BACKEND_STORE_URI": target.uri}
     )
     server = subprocess.Popen(
         command, env=environment, stdout=sys.stderr, process_group=0, preexec_fn=_end_with_parent
