@@ -8,6 +8,7 @@ from orchestrator.api.results import RunResult, SweepResult, result_of
 from orchestrator.cli.call import Call
 from orchestrator.cli.progress import Display
 from orchestrator.cli.tables import cell, leaderboard, say_conclusion, tally
+from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.redact import MASK
 from orchestrator.scheduling.interrupts import last_signal
 from orchestrator.store.lookup import stored_at
@@ -24,6 +25,11 @@ def train_and_summarise(call: Call, action: Callable[[Listener], RunResult | Swe
         if display.started is None:
             raise
         result, status = result_of(display.started.folder), 128 + last_signal()
+    except (OrchestratorError, OSError) as error:
+        if display.started is None or isinstance(error, BadInput | UserCodeError | BrokenPipeError):
+            raise
+        call.warn(f"error: {error}")
+        result, status = result_of(display.started.folder), 1
     if isinstance(result, RunResult):
         _summarise_run(call, result)
         failed = result.status not in ("finished", "stopped")
