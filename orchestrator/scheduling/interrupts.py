@@ -2,12 +2,18 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
+
+from orchestrator.errors import OrchestratorError
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Cuts a wait short. Nothing else uses it, and without a handler it does nothing.
+_WAKE_UP = signal.SIGURG
 _received: list[int] = []
+_reasons_to_abort: list[str] = []
 
 
 def last_signal() -> int:
@@ -17,7 +23,7 @@ def last_signal() -> int:
 
 def raise_if_interrupted() -> None:
     """For a signal whose exception some library swallowed."""
-    if _received:
+    if _received or _reasons_to_abort:
         raise KeyboardInterrupt
 
 
@@ -37,12 +43,56 @@ def install_handlers() -> None:
 
 @contextmanager
 def handlers_kept() -> Iterator[None]:
-    """Undoes what the block does to the handlers, as `ray.init` replaces SIGTERM's."""
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.getsignal(number) for number in _SIGNALS} if on_main_thread else {}
+    """The block cannot replace the handlers, as `ray.init` would SIGTERM's."""
+    before = {number: signal.getsignal(number) for number in _SIGNALS} if _on_main_thread() else {}
+    replace = signal.signal
+
+    def replace_others(number: int, handler: Any) -> Any:
+        return signal.getsignal(number) if number in _SIGNALS else replace(number, handler)
+
+    # Here, since `--help` imports this module.
+    from unittest import mock
+
     try:
-        yield
+        with mock.patch.object(signal, "signal", replace_others):
+            yield
     finally:
+        # Compiled code goes past the patch.
         for number, handler in before.items():
             if handler is not None:
                 signal.signal(number, handler)
+
+
+@contextmanager
+def abortable() -> Iterator[Callable[[str], None]]:
+    """Yields a function with which another thread ends the block, as an error with that message."""
+    on_main_thread, is_open = _on_main_thread(), True
+
+    def abort(reason: str) -> None:
+        if is_open:
+            _reasons_to_abort.append(reason)
+            if on_main_thread:
+                signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_UP)
+
+    def on_wake_up(number: int, frame: FrameType | None) -> None:
+        if is_open and _reasons_to_abort and not _received:
+            raise KeyboardInterrupt
+
+    _reasons_to_abort.clear()
+    before = signal.signal(_WAKE_UP, on_wake_up) if on_main_thread else None
+    try:
+        yield abort
+    except (KeyboardInterrupt, Exception):
+        is_open = False
+        if _reasons_to_abort and not _received:
+            raise OrchestratorError(_reasons_to_abort[0]) from None
+        raise
+    finally:
+        is_open = False
+        _reasons_to_abort.clear()
+        if before is not None:
+            signal.signal(_WAKE_UP, before)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -17,7 +17,7 @@ from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader
 
 from orchestrator.errors import BadInput
-from orchestrator.scheduling.interrupts import handlers_kept
+from orchestrator.scheduling.interrupts import abortable, handlers_kept
 from orchestrator.scheduling.janitor import Janitor
 from orchestrator.scheduling.resources import Machine, this_machine
 
@@ -32,6 +32,8 @@ _PRIVATE_RAY = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
+    # Workers stay in the janitor's process group, with whatever they start.
+    "RAY_process_group_cleanup_enabled": "0",
 }
 # Jobs and events are small, and datasets are memory-mapped files.
 _OBJECT_STORE_BYTES = 512 << 20
@@ -86,10 +88,11 @@ def _start_private(stack: ExitStack) -> None:
     short = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
     temp_dir = tempfile.mkdtemp(prefix="ray-", dir=root if short else "/tmp")
     janitor = Janitor(temp_dir)
-    for step in (janitor.clean_up, ray.shutdown, janitor.note_processes):
+    for step in (janitor.clean_up, ray.shutdown):
         stack.callback(step)  # They run last to first.
+    janitor.watch(stack.enter_context(abortable()))
     machine = this_machine()
-    with _loopback_only():
+    with _loopback_only(), mock.patch("ray._private.services.ConsolePopen", janitor.start_process):
         ray.init(
             "local",
             num_cpus=int(machine.cpus),
@@ -99,7 +102,6 @@ def _start_private(stack: ExitStack) -> None:
             logging_level=logging.ERROR,
             _temp_dir=temp_dir,
         )
-    janitor.note_processes()
 
 
 @contextmanager
