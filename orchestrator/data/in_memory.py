@@ -81,7 +81,7 @@ class ArraySplit(Split):
         """On the GPU if they fit there easily."""
         if device not in self._resident:
             inputs = torch.from_numpy(self.inputs)
-            fits = device.type == "cuda" and inputs.nbytes < torch.cuda.mem_get_info(device)[0] / 8
+            fits = device.type == "cuda" and inputs.nbytes < _usable_bytes(device) / 8
             self._resident[device] = inputs.to(device) if fits else inputs
         return self._resident[device]
 
@@ -178,3 +178,8 @@ def match_classes(found: list[str] | None, known: list[str] | None) -> Indices |
         if all(name in number for name in found):
             return np.array([number[name] for name in found])
     return None
+
+
+def _usable_bytes(gpu: torch.device) -> float:
+    free, total = torch.cuda.mem_get_info(gpu)
+    return min(free, total * torch.cuda.get_per_process_memory_fraction(gpu))

@@ -21,6 +21,7 @@ from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Ending
 from orchestrator.store.runs import Outcome, RunFolder
 from orchestrator.training.engine import Engine, Metrics, Step
+from orchestrator.training.hardware import is_out_of_memory, out_of_memory_reason
 from orchestrator.trial.build import build_setup, load_dataset, require_same_data
 from orchestrator.trial.events import Assignment, EpochSaved, Event, Notice, Progress, RunEnded
 from orchestrator.trial.ledger import Ledger
@@ -193,10 +194,10 @@ def _save_artifacts(
 
 def record_failure(folder: RunFolder, error: Exception) -> Iterator[Event]:
     reason, trace = f"{type(error).__name__}: {error}", None
-    if isinstance(error, OrchestratorError):
+    if is_out_of_memory(error):
+        reason = out_of_memory_reason(reason)
+    elif isinstance(error, OrchestratorError):
         reason, trace = str(error), error.traceback if isinstance(error, UserCodeError) else None
-    elif isinstance(error, torch.OutOfMemoryError | MemoryError):
-        reason = f"Out of memory. Lower train.batch_size, or shrink the model. ({reason})"
     elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         reason = f"{error.strerror}. The last checkpoint is whole: free some space, then resume."
     elif active_code():
