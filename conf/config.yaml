@@ -45,6 +45,7 @@ cluster:
   address: null
   max_restarts: 3
   autoscales: false
+  wait_minutes: 5
 
 tracking:
   uri: null

@@ -45,10 +45,12 @@ class ResourcesConfig(Config):
 
 class ClusterConfig(Config):
     address: str | None = None
-    # How often a trial goes on from its last epoch after its worker died.
+    # How often in a row a trial goes on after its worker died, without a new checkpoint.
     max_restarts: Natural = 3
     # A request that no node meets now waits for one that does.
     autoscales: bool = False
+    # Otherwise, how long to wait once the nodes that remain can hold no trial.
+    wait_minutes: NonNegative = 5
 
 
 class TrackingConfig(Config):

@@ -1,10 +1,10 @@
 """Chooses between Ray and this process. Ray is imported and started only when it is needed."""
 
-import os
 import sys
 from contextlib import ExitStack
 
 from orchestrator.config import RunConfig
+from orchestrator.scheduling.address import chosen_address
 from orchestrator.scheduling.dispatch import Dispatcher
 from orchestrator.scheduling.resources import Grant, Machine, this_machine
 from orchestrator.trial.worker import work
@@ -16,9 +16,12 @@ class Launcher(ExitStack):
     def __init__(self, config: RunConfig) -> None:
         super().__init__()
         self._uses_ray = config.launcher == "ray"
-        address = config.cluster.address or os.environ.get("RAY_ADDRESS")
-        self._address = None if address == "local" else address
-        self._connected = False
+        self._connected = self._borrowed = False
+        self._config = config
+
+    @property
+    def _address(self) -> str | None:
+        return chosen_address(self._config.cluster)
 
     @property
     def joins_cluster(self) -> bool:
@@ -30,8 +33,10 @@ class Launcher(ExitStack):
         if not self.joins_cluster:
             return [this_machine()]
         self._connect()
+        from orchestrator.scheduling.installations import Installations
         from orchestrator.scheduling.session import cluster_machines
 
+        Installations().check(wait=True)
         return cluster_machines()
 
     def run(self, dispatcher: Dispatcher, grant: Grant) -> None:
@@ -43,14 +48,15 @@ class Launcher(ExitStack):
                     dispatcher.report(event)
                 dispatcher.done()
         elif dispatcher.has_work():
+            cluster = self._config.cluster if self.joins_cluster else None
             self._connect()
             from orchestrator.scheduling.tune import run_on_tune
 
-            run_on_tune(dispatcher, grant)
+            run_on_tune(dispatcher, grant, cluster, self._borrowed)
 
     def _connect(self) -> None:
         if not self._connected:
             from orchestrator.scheduling.session import ray_session
 
-            self.enter_context(ray_session(self._address))
+            self._borrowed = self.enter_context(ray_session(self._address))
             self._connected = True

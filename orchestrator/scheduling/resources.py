@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -20,6 +20,8 @@ _MOST_AUTO_CPUS = 16
 class Machine:
     cpus: float
     gpus: float
+    # Only a cluster can grow.
+    in_cluster: bool = False
 
     def __str__(self) -> str:
         return f"{self.cpus:g} CPU(s) and {self.gpus:g} GPU(s)"
@@ -35,6 +37,8 @@ class Grant:
     actors: tuple[float, ...] = ()
     # With several, each gets `cpus` and `gpus`, and the trial itself takes none.
     workers: int = 1
+    # How many trials could run at once, if more nodes came.
+    most_slots: int = 1
 
     @property
     def share(self) -> Share:
@@ -43,6 +47,23 @@ class Grant:
     @property
     def threads(self) -> int:
         return self.share.threads
+
+    @property
+    def needs(self) -> str:
+        if self.actors:
+            return f"{sum(self.actors):g} CPU(s) for its {len(self.actors)} processes"
+        each = Machine(self.cpus, self.gpus)
+        return f"{self.workers} workers with {each} each" if self.workers > 1 else str(each)
+
+    def room_on(self, machines: list[Machine]) -> int:
+        """For how many trials, up to `most_slots`."""
+        if not self.actors:
+            room = _room(machines, Machine(self.cpus, self.gpus)) // self.workers
+            return min(room, self.most_slots)
+        free, room = [machine.cpus for machine in machines], 0
+        while room < self.most_slots and _place(self.actors, free):
+            room += 1
+        return room
 
 
 def this_machine() -> Machine:
@@ -61,20 +82,33 @@ def choose_grant(
     asked, workers = config.resources, config.resources.workers
     jobs = 1 if config.launcher == "local" else min(jobs, config.sweep.max_concurrent or jobs)
     if actors := tuple(config.engine.actors()):
-        return _grant_for_actors(actors, machines, jobs)
-    gpus = float(any(m.gpus >= 1 for m in machines)) if asked.gpus is None else asked.gpus
-    least = Machine(asked.cpus or 1, gpus)
-    if _room(machines, least) < workers:
-        raise _too_much(least, workers, machines)
-    wanted = min(jobs, _room(machines, least) // workers) * workers
-    most = earlier_threads or _MOST_AUTO_CPUS
-    cpus = asked.cpus or next(
-        cpus
-        for cpus in range(most, 0, -1)
-        if _room(machines, Machine(cpus, gpus)) >= (workers if earlier_threads else wanted)
-    )
-    slots = min(jobs, _room(machines, Machine(cpus, gpus)) // workers)
-    return Grant(cpus, gpus, slots, workers=workers)
+        grant = Grant(0, 0, 1, actors, most_slots=jobs)
+    else:
+        has_gpu = any(machine.gpus >= 1 and machine.cpus for machine in machines)
+        gpus = float(has_gpu) if asked.gpus is None else asked.gpus
+        cpus = asked.cpus or _cpus_for(machines, gpus, workers, jobs, earlier_threads)
+        grant = Grant(cpus, gpus, 1, workers=workers, most_slots=jobs)
+    if room := grant.room_on(machines):
+        return replace(grant, slots=room)
+    if not (config.cluster.autoscales and machines[0].in_cluster):
+        raise _too_much(grant, machines)
+    return grant if actors else replace(grant, cpus=asked.cpus or earlier_threads or 1)
+
+
+def _cpus_for(
+    machines: list[Machine], gpus: float, workers: int, jobs: int, earlier_threads: int | None
+) -> int:
+    """The most for each worker that leaves room for as many trials as one each would."""
+    trials = 1 if earlier_threads else min(jobs, _room(machines, Machine(1, gpus)) // workers)
+    counts = range(earlier_threads or _MOST_AUTO_CPUS, 0, -1)
+    wanted = max(trials, 1) * workers
+    return next((cpus for cpus in counts if _room(machines, Machine(cpus, gpus)) >= wanted), 1)
+
+
+def listing(machines: list[Machine]) -> str:
+    """Leaves out a head that takes no work."""
+    counts = Counter([machine for machine in machines if machine.cpus or machine.gpus] or machines)
+    return "; ".join(f"{kind}" + f" on each of {n} nodes" * (n > 1) for kind, n in counts.items())
 
 
 def _room(machines: list[Machine], each: Machine) -> int:
@@ -89,27 +123,19 @@ def _room(machines: list[Machine], each: Machine) -> int:
     return sum(map(on, machines))
 
 
-def _too_much(each: Machine, workers: int, machines: list[Machine]) -> BadInput:
-    key = "gpus" if all(machine.gpus < each.gpus for machine in machines) else "cpus"
-    key = "workers" if _room(machines, each) else key
-    request = f"{workers} workers with {each} each" if workers > 1 else each
-    there = [f"{m}" + f" on each of {n} nodes" * (n > 1) for m, n in Counter(machines).items()]
-    return BadInput(
-        f"resources.{key}: a trial asks for {request}, but there is only {'; '.join(there)}. "
-        "Ask for less."
-    )
-
-
-def _grant_for_actors(actors: tuple[float, ...], machines: list[Machine], jobs: int) -> Grant:
-    free, slots = [machine.cpus for machine in machines], 0
-    while slots < jobs and _place(actors, free):
-        slots += 1
-    if not slots:
-        raise BadInput(
-            f"engine: its {len(actors)} processes need {sum(actors):g} CPU(s) together, but there "
-            f"is only {'; '.join(map(str, machines))}. Lower engine.workers."
+def _too_much(grant: Grant, machines: list[Machine]) -> BadInput:
+    there = f"there is only {listing(machines)}"
+    wait = ", or set cluster.autoscales=true to wait for nodes" * machines[0].in_cluster
+    if grant.actors:
+        return BadInput(
+            f"engine: its {len(grant.actors)} processes need {sum(grant.actors):g} CPU(s) "
+            f"together, but {there}. Lower engine.workers{wait}."
         )
-    return Grant(0, 0, slots, actors)
+    key = "gpus" if all(machine.gpus < grant.gpus for machine in machines) else "cpus"
+    key = "workers" if _room(machines, Machine(grant.cpus, grant.gpus)) else key
+    return BadInput(
+        f"resources.{key}: a trial asks for {grant.needs}, but {there}. Ask for less{wait}."
+    )
 
 
 def _place(actors: tuple[float, ...], free: list[float]) -> bool:

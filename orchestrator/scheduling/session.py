@@ -3,7 +3,6 @@
 import importlib
 import logging
 import os
-import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager, nullcontext
@@ -14,11 +13,14 @@ from unittest import mock
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader
 
-from orchestrator.errors import BadInput
 from orchestrator.scheduling.interrupts import abortable, handlers_kept
 from orchestrator.scheduling.janitor import Janitor
+from orchestrator.scheduling.joining import (
+    cluster_of_this_machine,
+    failure_explained,
+    require_joinable,
+)
 from orchestrator.scheduling.resources import Machine, this_machine
 
 _PRIVATE_RAY = {
@@ -42,13 +44,13 @@ _LONGEST_TEMP_ROOT = 20
 
 
 @contextmanager
-def ray_session(address: str | None) -> Iterator[None]:
-    """A Ray that the caller has already started is used, and left running."""
+def ray_session(address: str | None) -> Iterator[bool]:
+    """Yields whether it is the caller's own: one that is open already is used, and left open."""
     if ray.is_initialized():
-        yield
+        yield True
         return
     # Ray would keep the token of this process's earlier session.
-    AuthenticationTokenLoader.instance().reset_cache()
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
     with ExitStack() as stack:
         with handlers_kept(), chdir(_trusted_folder()):
             if address:
@@ -56,7 +58,7 @@ def ray_session(address: str | None) -> Iterator[None]:
                 _join(address)
             else:
                 _start_private(stack)
-        yield
+        yield False
 
 
 def _trusted_folder() -> Path:
@@ -68,19 +70,15 @@ def _trusted_folder() -> Path:
 
 def cluster_machines() -> list[Machine]:
     resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [Machine(node.get("CPU", 0), node.get("GPU", 0)) for node in resources]
+    return [Machine(node.get("CPU", 0), node.get("GPU", 0), in_cluster=True) for node in resources]
 
 
 def _join(address: str) -> None:
-    host, _, port = address.rpartition("://")[2].rpartition(":")
-    try:
-        # Ray itself would retry an address that is down for minutes.
-        if port.isdecimal():
-            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        with _loopback_only() if host in ("127.0.0.1", "localhost") else nullcontext():
-            ray.init(address, logging_level=logging.ERROR)
-    except (OSError, ValueError, OverflowError, ray.exceptions.AuthenticationError) as error:
-        raise BadInput(f"cluster.address: cannot join the Ray at {address}: {error}") from None
+    address = cluster_of_this_machine() if address == "auto" else address
+    on_loopback = address.rpartition(":")[0] in ("127.0.0.1", "localhost")
+    with failure_explained(address), _loopback_only() if on_loopback else nullcontext():
+        require_joinable(address)
+        ray.init(address, logging_level=logging.ERROR)
 
 
 def _start_private(stack: ExitStack) -> None:

@@ -12,10 +12,13 @@ from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.search import Searcher
 
+from orchestrator.config import ClusterConfig
+from orchestrator.scheduling.actors import actors_of_tune
 from orchestrator.scheduling.dispatch import Dispatcher
 from orchestrator.scheduling.interrupts import raise_if_interrupted
 from orchestrator.scheduling.resources import Grant
 from orchestrator.scheduling.trainable import JobTrainable
+from orchestrator.scheduling.watch import Watch
 from orchestrator.trial.events import Job
 
 # The run folders are the record, so Tune's own logs and snapshots would only cost time.
@@ -31,12 +34,14 @@ _LEAN_TUNE = {
 class _JobSource(Searcher):
     """Asks for a job only when a slot is free, so that the plan knows as much as it can."""
 
-    def __init__(self, dispatcher: Dispatcher, grant: Grant, jobs: dict[str, Job]) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, grant: Grant, watch: Watch, jobs: dict[str, Job]
+    ) -> None:
         super().__init__()
-        self._dispatcher, self._grant, self._jobs = dispatcher, grant, jobs
+        self._dispatcher, self._grant, self._watch, self._jobs = dispatcher, grant, watch, jobs
 
     def suggest(self, trial_id: str) -> Any:
-        if self._dispatcher.running >= self._grant.slots:
+        if self._dispatcher.running >= self._watch.slots:
             return None
         if (job := self._dispatcher.take()) is None:
             return None if self._dispatcher.running else Searcher.FINISHED
@@ -55,8 +60,8 @@ class _JobSource(Searcher):
 
 
 class _Relay(tune.Callback):
-    def __init__(self, dispatcher: Dispatcher, jobs: dict[str, Job]) -> None:
-        self._dispatcher, self._jobs = dispatcher, jobs
+    def __init__(self, dispatcher: Dispatcher, watch: Watch, jobs: dict[str, Job]) -> None:
+        self._dispatcher, self._watch, self._jobs = dispatcher, watch, jobs
         self._error: Exception | None = None
 
     def on_trial_result(
@@ -77,13 +82,16 @@ class _Relay(tune.Callback):
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        cause = str(trial.get_error() or "unknown cause").strip().splitlines()[-1]
-        self._dispatcher.lost(self._jobs.pop(trial.trial_id), cause)
+        try:
+            self._watch.failed(self._jobs.pop(trial.trial_id))
+        except Exception as error:
+            self._error = error
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         raise_if_interrupted()
         if self._error:
             raise self._error
+        self._watch.look()
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -96,24 +104,30 @@ def _bundles(grant: Grant) -> tune.PlacementGroupFactory:
     return tune.PlacementGroupFactory([own, *({"CPU": cpus} for cpus in grant.actors if cpus)])
 
 
-def run_on_tune(dispatcher: Dispatcher, grant: Grant) -> None:
+def run_on_tune(
+    dispatcher: Dispatcher, grant: Grant, cluster: ClusterConfig | None, session_goes_on: bool
+) -> None:
+    """`cluster` is None on a private Ray, whose one node never changes."""
     jobs: dict[str, Job] = {}
-    settings = _LEAN_TUNE | {"TUNE_MAX_PENDING_TRIALS_PG": str(grant.slots)}
+    settings = _LEAN_TUNE | {"TUNE_MAX_PENDING_TRIALS_PG": str(grant.most_slots)}
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with (
         tempfile.TemporaryDirectory(prefix="tune-", ignore_cleanup_errors=True) as scratch,
         mock.patch.dict(os.environ, settings),
         warnings.catch_warnings(),
+        actors_of_tune(session_goes_on) as actors,
     ):
+        watch = Watch(dispatcher, grant, cluster, actors)
         warnings.filterwarnings("ignore", module=r"ray\.")
         tune.run(
             JobTrainable,
             name="orchestrator",
-            search_alg=_JobSource(dispatcher, grant, jobs),
+            search_alg=_JobSource(dispatcher, grant, watch, jobs),
             num_samples=-1,
             resources_per_trial=_bundles(grant),
             reuse_actors=True,
-            callbacks=[_Relay(dispatcher, jobs)],
+            callbacks=[_Relay(dispatcher, watch, jobs)],
+            # Only the driver uses it, so the nodes need not share it.
             storage_path=scratch,
             trial_dirname_creator=lambda trial: trial.trial_id,
             raise_on_failed_trial=False,

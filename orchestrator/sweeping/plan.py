@@ -60,6 +60,8 @@ class SweepPlan(Plan):
     def observe(self, event: Event) -> None:
         if isinstance(event, EpochSaved):
             trial = self._roster.trials[event.run]
+            if event.line["epoch"] > len(trial.history) + 1:  # Reports died with their worker.
+                trial.history = event.run.history()
             trial.history[event.line["epoch"] - 1 :] = [event.line]
             self._judge(trial, event.line)
         elif isinstance(event, RunEnded):

@@ -1,0 +1,44 @@
+"""All that this project does to Tune's private parts. tests/scheduling checks each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from ray.air.execution._internal.actor_manager import RayActorManager
+from ray.air.execution.resources.placement_group import PlacementGroupResourceManager
+from ray.exceptions import RayActorError, RayTaskError
+
+
+class Actors(RayActorManager):
+    """Tune's keeper of actors. It also remembers why one failed, which no callback is told."""
+
+    last_failure: Exception | None = None
+
+    @property
+    def any_placed(self) -> bool:
+        return bool(self.num_live_actors)
+
+    def _actor_start_failed(self, tracked_actor: Any, exception: Exception) -> None:
+        self.last_failure = exception
+        super()._actor_start_failed(tracked_actor, exception)
+
+    def _actor_task_failed(self, tracked_actor_task: Any, exception: Exception) -> None:
+        self.last_failure = exception
+        # Tune would end all trials over any other error, such as that of Ray's memory monitor.
+        if not isinstance(exception, RayActorError | RayTaskError):
+            exception = RayActorError(error_msg=str(exception))
+        super()._actor_task_failed(tracked_actor_task, exception)
+
+
+@contextmanager
+def actors_of_tune(session_goes_on: bool) -> Iterator[Actors]:
+    """For one `tune.run`, which after a Ctrl-C would leave its actors and their resources held."""
+    actors = Actors(PlacementGroupResourceManager())
+    try:
+        with mock.patch("ray.tune.execution.tune_controller.RayActorManager", lambda **_: actors):
+            yield actors
+    finally:
+        # The end of a session frees them too, and does not wait for a head that has died.
+        if session_goes_on:
+            actors.cleanup()  # type: ignore[no-untyped-call]

@@ -1,0 +1,53 @@
+"""Keeps an eye on the nodes while Tune runs, and decides what a failed worker means."""
+
+import time
+
+from ray.exceptions import OutOfMemoryError, RayActorError
+
+from orchestrator.config import ClusterConfig
+from orchestrator.errors import OrchestratorError
+from orchestrator.scheduling.actors import Actors
+from orchestrator.scheduling.capacity import Capacity
+from orchestrator.scheduling.dispatch import Dispatcher
+from orchestrator.scheduling.installations import Installations
+from orchestrator.scheduling.resources import Grant
+from orchestrator.scheduling.session import cluster_machines
+from orchestrator.trial.events import Job
+
+_LOOK_EVERY_SECONDS = 1
+
+
+class Watch:
+    def __init__(
+        self, dispatcher: Dispatcher, grant: Grant, cluster: ClusterConfig | None, actors: Actors
+    ) -> None:
+        self._dispatcher, self._grant, self._actors = dispatcher, grant, actors
+        self._capacity = Capacity(grant, cluster, dispatcher.say) if cluster else None
+        self._installations = Installations()
+        self._next_look = 0.0
+
+    @property
+    def slots(self) -> int:
+        return (self._capacity or self._grant).slots
+
+    def look(self) -> None:
+        now = time.monotonic()
+        if self._capacity and now >= self._next_look and self._dispatcher.running:
+            self._next_look = now + _LOOK_EVERY_SECONDS
+            self._installations.check(wait=False)
+            self._capacity.update(cluster_machines(), self._actors.any_placed, now)
+
+    def failed(self, job: Job) -> None:
+        error = self._actors.last_failure
+        lines = str(error).strip().splitlines() or [repr(error)]
+        if isinstance(error, OutOfMemoryError):
+            self._dispatcher.out_of_memory(job, "Ray's memory monitor killed its worker")
+            return
+        if isinstance(error, RayActorError) and error.actor_init_failed:
+            if self._capacity:
+                self._installations.check(wait=True)
+            raise OrchestratorError(
+                f"A worker cannot start, and would not on another try: {lines[-1]}\n"
+                "Mend the installation on its node, then `resume`. Ray says:\n" + "\n".join(lines)
+            )
+        self._dispatcher.lost(job, lines[-1])
