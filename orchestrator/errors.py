@@ -16,6 +16,14 @@ class CorruptCheckpoint(BadInput):
     """A checkpoint is incomplete or does not match its checksums."""
 
 
+class Locked(BadInput):
+    """Another process is working on a folder, so this one must not write to it."""
+
+
+class StorageError(OrchestratorError, OSError):
+    """S3 refused a request, or stayed out of reach."""
+
+
 class UserCodeError(OrchestratorError):
     """The user's own code raised an exception. Exit status 1."""
 

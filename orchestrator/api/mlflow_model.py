@@ -41,8 +41,9 @@ def log_checkpoint(checkpoint: Checkpoint, request: Request) -> str:
     target = Target.of(run.output_dir or request.store().path, uri)
     with tempfile.TemporaryDirectory() as aside:
         # Without the optimiser's state, which is as large again.
-        copy = Checkpoint.save(Path(aside, "checkpoint"), checkpoint.manifest, checkpoint.weights())
-        return log_model(target, run, copy.path, __name__, signature)
+        copy = Path(aside, "checkpoint")
+        Checkpoint.save(copy, checkpoint.manifest, checkpoint.weights())
+        return log_model(target, run, copy, __name__, signature)
 
 
 class _LoadedModel:

@@ -1,14 +1,13 @@
 """`report`: a sweep as one HTML page."""
 
-from pathlib import Path
-
 from orchestrator.api.results import SweepResult
+from orchestrator.places.place import Place
 from orchestrator.store.files import replace_file
 
 REPORT_FILE = "report.html"
 
 
-def write_report(result: SweepResult, path: Path) -> None:
+def write_report(result: SweepResult, path: Place) -> None:
     from orchestrator.reporting.page import report_page
 
     page = report_page(

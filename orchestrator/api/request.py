@@ -1,6 +1,5 @@
 """What the user asked for: overrides and config folders, composed on demand."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -96,9 +95,9 @@ class Request:
 
 def _store(location: Tree) -> Store:
     output_dir: Any = location["output_dir"]
-    if type(output_dir) not in (str, int) or "://" in str(output_dir):
+    if type(output_dir) not in (str, int):
         raise BadInput(f"output_dir: should be the path of a folder, found {output_dir!r}.")
-    return Store(Path(os.path.abspath(os.path.expanduser(str(output_dir)))))
+    return Store.at(str(output_dir))
 
 
 def _reload_base(checkpoint: Checkpoint) -> Tree:

@@ -1,10 +1,10 @@
 """What a run or a sweep came to, read from its folder."""
 
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import BadInput
+from orchestrator.places.place import Place
 from orchestrator.search.settings import Objective, SweepConfig
 from orchestrator.search.space import Dimension, Point
 from orchestrator.search.standings import (
@@ -33,15 +33,15 @@ class RunResult:
     run: str
     name: str
     mlflow_run: str | None
-    dir: Path
+    dir: Place
     status: Status
     reason: str | None
     traceback: str | None
     epochs: int
     best_epoch: int | None
     metrics: dict[str, float | None]
-    best_checkpoint: Path | None
-    last_checkpoint: Path | None
+    best_checkpoint: Place | None
+    last_checkpoint: Place | None
     # The swept values, for a sweep's trial.
     params: Point | None
     config: Tree = field(repr=False)
@@ -107,7 +107,7 @@ class SweepResult:
     sweep: str
     name: str
     mlflow_run: str | None
-    dir: Path
+    dir: Place
     status: Status
     objective: Objective
     space: list[Dimension]

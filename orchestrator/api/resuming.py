@@ -49,7 +49,7 @@ def resume(
         raise BadInput(f"{reference} is a checkpoint without its run. Use reload={reference}.")
     changes = _changes(request.overrides, folder)
     changes["output_dir"] = str(folder.output_dir or store.path)
-    with folder.owned():
+    with folder.owned(lambda text: listener(Notice(text))):
         _take_up_code(folder, update_code, listener)
         if isinstance(folder, RunFolder):
             return resume_run(folder, changes, listener)

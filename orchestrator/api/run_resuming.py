@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 from orchestrator.api.driver import Listener, Started, tracked
 from orchestrator.api.results import RunResult
@@ -13,6 +12,7 @@ from orchestrator.config import RunConfig
 from orchestrator.data.dataset import Dataset
 from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.owncode.tracebacks import user_errors
+from orchestrator.places.place import place_of
 from orchestrator.redact import redact
 from orchestrator.scheduling.launcher import Launcher
 from orchestrator.scheduling.resources import Grant, choose_grant
@@ -35,7 +35,7 @@ def changed_config(record: FolderRecord, changes: Tree) -> RunConfig:
 
 
 def resume_run(folder: RunFolder, changes: Tree, listener: Listener) -> RunResult:
-    with folder.writing():
+    with folder.writing(lambda text: listener(Notice(text))):
         run = Trial.read(folder)
     config = changed_config(run.record, changes)
     outcome = run.outcome
@@ -65,7 +65,7 @@ def _rank_again(sweep: SweepFolder, config: RunConfig, listener: Listener) -> No
     """A trial that went on alone may now lead its sweep."""
     if outcome := sweep.outcome():
         conclude_sweep(sweep, stopped=outcome.status == "stopped")
-        target = Target(Path(config.output_dir), config.tracking.uri)
+        target = Target(place_of(config.output_dir), config.tracking.uri)
         with tracked(sweep, target, listener, new=False) as tracker:
             tracker.finish()
 

@@ -16,6 +16,7 @@ from orchestrator.api.request import Request
 from orchestrator.errors import BadInput
 from orchestrator.owncode.randomness import generators_kept
 from orchestrator.owncode.trust import code_session
+from orchestrator.places.objects import ObjectPath
 from orchestrator.store.runs import metrics_of
 from orchestrator.trees import TARGET, Tree
 from orchestrator.trial.events import EpochSaved, Event, Notice
@@ -64,6 +65,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
+    if isinstance(value, ObjectPath):
+        return str(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if value is None or isinstance(value, str | int | float):

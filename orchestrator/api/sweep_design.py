@@ -4,7 +4,6 @@ import itertools
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from orchestrator.api.request import Request
 from orchestrator.api.training import check_here
@@ -18,6 +17,7 @@ from orchestrator.compose.overrides import Override
 from orchestrator.config import RunConfig
 from orchestrator.errors import BadInput
 from orchestrator.owncode.bundle import Code
+from orchestrator.places.place import place_of
 from orchestrator.search.settings import SweepConfig
 from orchestrator.search.space import Dimension, Point, Space, Template, Variant, conditions_last
 from orchestrator.store.checkpoints import Checkpoint
@@ -74,7 +74,7 @@ def _activate_code(space: Space, points: list[Point]) -> Code | None:
         with suppress(BadInput):  # The checker names it.
             configs.append(resolve(space.tree(point)))
     reloads = sorted({str(config["reload"]) for config in configs if config.get("reload")})
-    return activate_for_new(configs, [Checkpoint.open(Path(path)) for path in reloads])
+    return activate_for_new(configs, [Checkpoint.open(place_of(path)) for path in reloads])
 
 
 def _dimensions_and_settings(request: Request) -> tuple[list[Dimension], SweepConfig]:

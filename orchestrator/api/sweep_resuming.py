@@ -106,7 +106,7 @@ def _read_when_quiet(run: RunFolder) -> Trial:
 
 
 def _was_removed(trial: Trial) -> bool:
-    return bool(trial.outcome and trial.history) and not trial.folder.checkpoints.exists()
+    return bool(trial.outcome and trial.history) and not trial.folder.has_checkpoints()
 
 
 def _was_lifted(trial: Trial, changes: Tree) -> bool:

@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 
 from orchestrator.api.driver import Listener, Started, drive, silent, tracked
 from orchestrator.api.reports import REPORT_FILE, write_report
@@ -13,6 +12,7 @@ from orchestrator.api.sweep_design import design_sweep
 from orchestrator.compose.composer import to_yaml
 from orchestrator.config import RunConfig
 from orchestrator.owncode.trust import vouch_for
+from orchestrator.places.place import place_of
 from orchestrator.scheduling.launcher import Launcher
 from orchestrator.scheduling.resources import Grant, choose_grant
 from orchestrator.search.space import Space
@@ -56,7 +56,7 @@ def sweep(request: Request, listener: Listener = silent) -> SweepResult:
         starts = {
             c.config.reload: c.start for c in design.candidates if c.config.reload and c.start
         }
-        parent, code = Store(Path(config.output_dir)).sweeps_path, design.code
+        parent, code = Store.at(config.output_dir).sweeps_path, design.code
         if code:
             vouch_for(parent / sweep_id, code)
         folder = SweepFolder.create(parent, record, files, starts, code.to_tree() if code else None)
@@ -84,12 +84,12 @@ def sweep_to_end(
     """The caller owns the folder."""
     folder, config = started.folder, started.config
     assert isinstance(folder, SweepFolder)
-    target = Target(Path(config.output_dir), config.tracking.uri)
+    target = Target(place_of(config.output_dir), config.tracking.uri)
     with tracked(folder, target, listener, new) as tracker, launcher:
         checker = PointChecker(space, folder.start_path)
         roster = Roster(folder, config, checker, lambda t: tracker.touch(t.folder, new=True))
         for trial in folder.trials():
-            if not trial.is_tracked_in_full():
+            if not trial.is_tracked_in_full(target.view):
                 tracker.touch(trial)
         plan = SweepPlan(roster, tracker.touch)
         try:

@@ -18,13 +18,13 @@ def sync(store: Store, target: Target, notify: Callable[[str], None], everything
     due = [
         folder
         for folder in store.everything()
-        if (everything or lost or not folder.is_tracked_in_full())
+        if (everything or lost or not folder.is_tracked_in_full(target.view))
         and not folder.is_owned()
         and _belongs_to(folder, target, notify)
     ]
     if due:
         with Tracker(target, notify, live=False) as tracker:
-            for folder in sorted(due, key=lambda folder: folder.path):
+            for folder in sorted(due, key=lambda folder: str(folder.path)):
                 tracker.touch(folder)
         if not tracker.complete:
             raise OrchestratorError("MLflow could not be brought up to date.")

@@ -3,7 +3,6 @@
 import os
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 from orchestrator.api.driver import Listener, Started, drive, silent, tracked
 from orchestrator.api.request import Request
@@ -11,10 +10,10 @@ from orchestrator.api.results import RunResult
 from orchestrator.compose.composer import resolve, to_yaml
 from orchestrator.config import RunConfig, with_absolute_paths
 from orchestrator.data.dataset import Dataset
-from orchestrator.errors import BadInput
 from orchestrator.nets.network import Network
 from orchestrator.owncode.bundle import Code
 from orchestrator.owncode.trust import vouch_for
+from orchestrator.places.place import place_of
 from orchestrator.scheduling.dispatch import SingleJob
 from orchestrator.scheduling.launcher import Launcher
 from orchestrator.scheduling.resources import choose_grant, this_machine
@@ -49,10 +48,7 @@ def validated(tree: Tree) -> RunConfig:
 
 def check_here(config: RunConfig) -> None:
     """What can be known about the store and the resources without starting anything."""
-    output_dir = Path(config.output_dir)
-    existing = next(path for path in (output_dir, *output_dir.parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise BadInput(f"output_dir: {existing} is not a folder that can be written to.")
+    Store.at(config.output_dir).require_writable()
     if not Launcher(config).joins_cluster:
         choose_grant(config, [this_machine()])
 
@@ -61,7 +57,7 @@ def check(request: Request) -> Checked:
     """Refuses bad input. Starts neither Ray nor MLflow, and writes no run."""
     config = validated(request.single_tree())
     check_here(config)
-    start = Checkpoint.open(Path(config.reload)) if config.reload else None
+    start = Checkpoint.open(place_of(config.reload)) if config.reload else None
     code = activate_for_new([config.to_tree()], [start] if start else [])
     dataset = load_dataset(config, start)
     return Checked(config, dataset, check_run(config, dataset, start), start, code)
@@ -74,7 +70,7 @@ def train(request: Request, listener: Listener = silent) -> RunResult:
     if listing := describe_reload(checked.network.module, start, config):
         listener(Notice(listing))
     del checked  # The worker builds its own network.
-    store, tree = Store(Path(config.output_dir)), config.to_tree()
+    store, tree = Store.at(config.output_dir), config.to_tree()
     with Launcher(config) as launcher:
         grant = choose_grant(config, launcher.machines())
         provenance, files = gather_provenance(list(request.command))
@@ -103,7 +99,7 @@ def run_to_end(started: Started, launcher: Launcher, listener: Listener, new: bo
     """The caller owns the folder."""
     folder, config = started.folder, started.config
     assert isinstance(folder, RunFolder)
-    target = Target(Path(config.output_dir), config.tracking.uri)
+    target = Target(place_of(config.output_dir), config.tracking.uri)
     with tracked(folder, target, listener, new) as tracker, launcher:
         if folder.outcome() is None:
             plan = SingleJob(Job((Assignment(folder, config.to_tree()),)))

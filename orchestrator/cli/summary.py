@@ -1,7 +1,6 @@
 """Runs a verb that trains, and prints how it ended and what can be done next."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from orchestrator.api.driver import Listener
 from orchestrator.api.results import RunResult, SweepResult, result_of
@@ -9,6 +8,7 @@ from orchestrator.cli.call import Call
 from orchestrator.cli.progress import Display
 from orchestrator.cli.tables import cell, leaderboard, say_conclusion, tally
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
+from orchestrator.places.place import Place
 from orchestrator.redact import MASK
 from orchestrator.scheduling.interrupts import last_signal
 from orchestrator.store.lookup import stored_at
@@ -93,7 +93,7 @@ def _say_metrics(call: Call, metrics: dict[str, float | None], every: bool) -> N
             call.say("  " + "  ".join(values))
 
 
-def _say_next(call: Call, path: Path, steps: dict[str, list[str]]) -> None:
+def _say_next(call: Call, path: Place, steps: dict[str, list[str]]) -> None:
     folder = stored_at(path)
     uri = folder.record().config["tracking"]["uri"]
     call.say(f"\n  Folder:   {path}")

@@ -15,6 +15,7 @@ from orchestrator.errors import BadInput
 from orchestrator.locations import cache_dir
 from orchestrator.owncode.bundle import Code, targets_in
 from orchestrator.owncode.importing import activate, active_code
+from orchestrator.places.place import Place
 from orchestrator.trees import Tree
 
 # From a trial's checkpoint up to its sweep.
@@ -49,7 +50,7 @@ def module_folders() -> Sequence[Path]:
     return _session.folders
 
 
-def vouch_for(folder: Path, code: Code) -> None:
+def vouch_for(folder: Place, code: Code) -> None:
     """Without a cache to write to, the user has to give --trust-code later."""
     with suppress(OSError):
         mark = _mark(folder.resolve(), code)
@@ -57,7 +58,7 @@ def vouch_for(folder: Path, code: Code) -> None:
         mark.touch()
 
 
-def trusted_code(place: Path, config: Tree, stored: Tree | None) -> Code:
+def trusted_code(place: Place, config: Tree, stored: Tree | None) -> Code:
     """The copy that came with a stored config. Refuses one from elsewhere."""
     targets, place = targets_in(config), place.resolve()
     if stored is None:
@@ -77,6 +78,6 @@ def trusted_code(place: Path, config: Tree, stored: Tree | None) -> Code:
     return code
 
 
-def _mark(folder: Path, code: Code) -> Path:
-    name = hashlib.sha256(os.fsencode(folder) + b"\0" + code.digest.encode()).hexdigest()
+def _mark(folder: Place, code: Code) -> Path:
+    name = hashlib.sha256(os.fsencode(str(folder)) + b"\0" + code.digest.encode()).hexdigest()
     return cache_dir() / "trusted" / name

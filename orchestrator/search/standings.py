@@ -58,7 +58,7 @@ class Trial:
         """It has not ended, or the sweep stopped it: its score is only a lower bound."""
         if self.outcome is None:
             return True
-        return self.outcome.status == "stopped" and (self.folder.path / StopRequest.FILE).exists()
+        return self.outcome.status == "stopped" and (self.folder.path / StopRequest.FILE).is_file()
 
     def params_at(self, epoch: float) -> Point:
         """The swept values that trained this epoch."""

@@ -1,14 +1,13 @@
 """A checkpoint is a folder of safetensors files and a manifest. Loading one unpickles nothing."""
 
 import hashlib
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import CorruptCheckpoint
-from orchestrator.store.files import staged_folder, write_synced
+from orchestrator.places.place import Place
+from orchestrator.store.files import share_file, staged_folder, write_synced
 from orchestrator.store.records import Record
 
 if TYPE_CHECKING:
@@ -39,17 +38,17 @@ class Manifest(Record):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
+    path: Place
     manifest: Manifest
 
     @classmethod
-    def open(cls, path: Path) -> Self:
+    def open(cls, path: Place) -> Self:
         return cls(path, Manifest.read(path))
 
     @classmethod
     def save(
         cls,
-        path: Path,
+        path: Place,
         manifest: Manifest,
         weights: Mapping[str, "Tensor"],
         training_state: Mapping[str, "Tensor"] | None = None,
@@ -76,15 +75,11 @@ class Checkpoint:
             if name == WEIGHTS or name in self.manifest.checksums:
                 self._verified_bytes(name)
 
-    def copy_to(self, path: Path) -> None:
-        """Takes no space where hard links work; checkpoint files never change."""
+    def copy_to(self, path: Place) -> None:
         with staged_folder(path) as aside:
-            for name in (Manifest.FILE, WEIGHTS, TRAINING_STATE):
-                if (self.path / name).exists():
-                    try:
-                        os.link(self.path / name, aside / name)
-                    except OSError:
-                        write_synced(aside / name, (self.path / name).read_bytes())
+            for name in (WEIGHTS, TRAINING_STATE, Manifest.FILE):
+                if (self.path / name).is_file():
+                    share_file(self.path / name, aside / name)
 
     def _tensors(self, name: str) -> dict[str, "Tensor"]:
         from safetensors import SafetensorError

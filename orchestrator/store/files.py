@@ -1,20 +1,38 @@
-"""Writes that survive a crash: a reader sees the old content or the new, never a part."""
+"""Writes that survive a crash: a reader sees the old content or the new, never a part.
+
+A local folder appears and goes by a rename. S3 has none, so there a folder counts only while it
+has its JSON record, which is written last and removed first.
+"""
 
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from orchestrator.places.objects import ObjectPath
+from orchestrator.places.place import Place
+from orchestrator.store.fencing import before_changing
 
 _STAGING_PREFIX = ".partial-"
 
 
-def write_synced(path: Path, content: bytes, mode: str = "wb") -> None:
+def write_synced(path: Place, content: bytes, mode: str = "wb") -> None:
+    if isinstance(path, ObjectPath):
+        earlier = read_if_present(path) if mode == "ab" else None
+        return path.write_bytes((earlier or b"") + content, lambda: before_changing(path))
+    before_changing(path)
     with path.open(mode) as file:
         file.write(content)
         file.flush()
-        os.fsync(file.fileno())
+        return os.fsync(file.fileno())
+
+
+def read_if_present(path: Place) -> bytes | None:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return path.read_bytes()
+    return None
 
 
 def sync_folder(path: Path) -> None:
@@ -25,7 +43,10 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_file(path: Path, content: bytes) -> None:
+def replace_file(path: Place, content: bytes) -> None:
+    if isinstance(path, ObjectPath):
+        write_synced(path, content)
+        return
     aside = _aside(path)
     try:
         write_synced(aside, content)
@@ -34,9 +55,26 @@ def replace_file(path: Path, content: bytes) -> None:
         aside.unlink(missing_ok=True)
 
 
+def remove_file(path: Place) -> None:
+    before_changing(path)
+    path.unlink(missing_ok=True)
+
+
+def share_file(source: Place, path: Place) -> None:
+    """Copies a file that never changes. That takes no space where hard links work."""
+    if isinstance(source, Path) and isinstance(path, Path):
+        with suppress(OSError):
+            return os.link(source, path)
+    return write_synced(path, source.read_bytes())
+
+
 @contextmanager
-def staged_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `path` if the block ends well."""
+def staged_folder(path: Place) -> Iterator[Place]:
+    """Yields an empty folder that becomes `path` if the block ends well. Write its record last."""
+    if isinstance(path, ObjectPath):
+        remove_folder(path)
+        yield path
+        return
     aside = _aside(path)
     aside.mkdir(parents=True)
     try:
@@ -50,23 +88,67 @@ def staged_folder(path: Path) -> Iterator[Path]:
     sync_folder(path.parent)
 
 
-def remove_folder(path: Path) -> None:
-    """Renames first, so that a crash cannot leave half a folder under its real name."""
+def remove_folder(path: Place) -> None:
+    """A crash cannot leave half a folder that still counts."""
+    before_changing(path)
+    if isinstance(path, ObjectPath):
+        if files := path.files_below():
+            for record in filter(_is_record, files):
+                remove_file(record)
+            before_changing(path)
+            path.remove_tree()
+        return
     aside = _aside(path)
     try:
         path.rename(aside)
     except FileNotFoundError:
         return
-    shutil.rmtree(aside)
+    # NFS keeps a file that someone has open. `remove_leftovers` gets it later.
+    shutil.rmtree(aside, ignore_errors=True)
 
 
-def remove_leftovers(folder: Path) -> None:
+def whole_folders(parent: Place, prefix: str = "") -> list[Place]:
+    """The folders in `parent` whose names begin with `prefix`, and whose writing has ended."""
+    if isinstance(parent, Path):
+        return list(parent.glob(f"{prefix or '[!.]'}*"))
+    found = {file.parent for file in parent.files_below() if _is_record(file)}
+    return [path for path in found if path.parent == parent and path.name.startswith(prefix)]
+
+
+def files_below(folder: Place) -> dict[str, Place]:
+    """By their names relative to `folder`. Hidden files and folders are left out."""
+    files: Iterable[Place] = (
+        filter(Path.is_file, folder.rglob("*"))
+        if isinstance(folder, Path)
+        else folder.files_below()
+    )
+    named = {str(file).removeprefix(f"{folder}/"): file for file in files}
+    return {name: file for name, file in named.items() if "/." not in f"/{name}"}
+
+
+def is_whole(folder: Place) -> bool:
+    if isinstance(folder, Path):
+        return folder.is_dir()
+    return any(map(_is_record, folder.glob("*")))
+
+
+def remove_leftovers(folder: Place) -> None:
     """Clears what a killed writer left. The caller must be the folder's only writer."""
+    before_changing(folder)
+    if isinstance(folder, ObjectPath):
+        files = [file for file in folder.files_below() if file.parent.parent == folder]
+        for unfinished in {f.parent for f in files} - {f.parent for f in files if _is_record(f)}:
+            remove_folder(unfinished)
+        return
     for path in folder.glob(f"{_STAGING_PREFIX}*"):
         if path.is_dir():
-            shutil.rmtree(path)
+            shutil.rmtree(path, ignore_errors=True)
         else:
             path.unlink()
+
+
+def _is_record(file: Place) -> bool:
+    return file.name.endswith(".json")
 
 
 def _aside(path: Path) -> Path:

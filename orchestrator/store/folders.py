@@ -1,15 +1,15 @@
 """What run folders and sweep folders have in common."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
+from orchestrator.places.place import Place
 from orchestrator.redact import redact_text
-from orchestrator.store.files import staged_folder, write_synced
-from orchestrator.store.locks import exclusive, is_held
+from orchestrator.store.files import remove_file, staged_folder, write_synced
+from orchestrator.store.locks import exclusive, is_held, mark_if_mounted
 from orchestrator.store.records import Part, Record
 
 Ending: TypeAlias = Literal["finished", "stopped", "diverged", "failed"]
@@ -59,6 +59,8 @@ class TrackingLink(Record):
     run_id: str
     # The `time` of the outcome that MLflow has been told about in full.
     settled: float | None = None
+    # Which machine's own MLflow store that was, where the folder is on shared storage.
+    view: str | None = None
 
 
 class CodeRecord(Record):
@@ -71,30 +73,30 @@ class CodeRecord(Record):
 
 @dataclass(frozen=True)
 class Folder:
-    path: Path
+    path: Place
 
     @classmethod
     @contextmanager
     def staged(
-        cls, parent: Path, record: FolderRecord, files: dict[str, str], code: dict[str, Any] | None
+        cls, parent: Place, record: FolderRecord, files: dict[str, str], code: dict[str, Any] | None
     ) -> Iterator[Self]:
         """A new folder that appears when the block ends. `files` are its first artifacts."""
         with staged_folder(parent / record.id) as aside:
             folder = cls(aside)
-            write_synced(aside / record.FILE, record.encode())
             if code:
                 folder.keep_code(code)
             folder.artifacts.mkdir()
             for name, text in files.items():
                 (folder.artifacts / name).write_bytes(redact_text(text).encode(errors="replace"))
             yield folder
+            write_synced(aside / record.FILE, record.encode())
 
     @property
     def id(self) -> str:
         return self.path.name
 
     @property
-    def artifacts(self) -> Path:
+    def artifacts(self) -> Place:
         """Every file in here is copied to MLflow."""
         return self.path / "artifacts"
 
@@ -109,7 +111,7 @@ class Folder:
         return self
 
     @property
-    def output_dir(self) -> Path | None:
+    def output_dir(self) -> Place | None:
         """Where this folder lives now, unless it was copied out on its own."""
         parent = self.owner.path.parent
         return parent.parent if parent.name in ("runs", "sweeps") else None
@@ -121,26 +123,33 @@ class Folder:
     def keep_code(self, code: dict[str, Any]) -> None:
         CodeRecord(code=code).write(self.owner.path)
 
-    def owned(self) -> AbstractContextManager[None]:
+    def owned(
+        self, notify: Callable[[str], None] = lambda text: None
+    ) -> AbstractContextManager[None]:
         """Held by the driver for as long as it works on this folder."""
         refusal = f"{self.owner.id} is being run by another process. Wait for it, or stop it."
+        if self.output_dir:
+            mark_if_mounted(self.output_dir)
         # The short wait outlasts a reader that is only looking at the lock.
-        return exclusive(self.owner.path / "driver.lock", refusal, wait_seconds=0.5)
+        return exclusive(self.owner.path / "driver.lock", refusal, 0.5, notify)
 
     def is_owned(self) -> bool:
         return is_held(self.owner.path / "driver.lock")
 
     def status(self) -> Status:
+        if outcome := FolderOutcome.read_if_present(self.path):
+            return outcome.status
         owned = self.is_owned()
+        # It may have ended in between.
         if outcome := FolderOutcome.read_if_present(self.path):
             return outcome.status
         return "running" if owned else "interrupted"
 
-    def is_tracked_in_full(self) -> bool:
+    def is_tracked_in_full(self, view: str | None = None) -> bool:
         link = TrackingLink.read_if_present(self.path)
         outcome = FolderOutcome.read_if_present(self.path)
-        return bool(link and outcome and link.settled == outcome.time)
+        return bool(link and outcome and link.settled == outcome.time and link.view == view)
 
     def reopen(self) -> None:
         """Lets something that has ended go on."""
-        (self.path / FolderOutcome.FILE).unlink(missing_ok=True)
+        remove_file(self.path / FolderOutcome.FILE)

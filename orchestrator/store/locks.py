@@ -1,27 +1,60 @@
-"""Locks that the operating system releases when their holder dies."""
+"""Locks that end with their holder: the kernel's on a local disk, and leases elsewhere."""
 
 import fcntl
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from orchestrator.errors import BadInput
+from orchestrator.errors import Locked
+from orchestrator.places.place import Place, is_remote
+from orchestrator.store.leases import is_leased, leased
+
+# In an output_dir that other machines mount. It makes the machine that exports it take leases too.
+SHARED_MARK = ".shared"
+# From a trial's lock up to its output_dir.
+_LEVELS_TO_OUTPUT_DIR = 5
 
 
 @contextmanager
-def exclusive(path: Path, refusal: str, wait_seconds: float) -> Iterator[None]:
+def exclusive(
+    path: Place,
+    refusal: str,
+    wait_seconds: float,
+    notify: Callable[[str], None] = lambda text: None,
+) -> Iterator[None]:
     """Holds `path`, or raises `refusal` once it has been taken for `wait_seconds`."""
-    deadline = time.monotonic() + wait_seconds
-    with path.open("ab") as file:
-        while not _try_lock(file.fileno(), fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                raise BadInput(refusal)
-            time.sleep(0.02)
+    remote, deadline = is_remote(path), time.monotonic() + wait_seconds
+    with ExitStack() as stack:
+        if isinstance(path, Path) and not remote:
+            file = stack.enter_context(path.open("ab"))
+            while not _try_lock(file.fileno(), fcntl.LOCK_EX):
+                if time.monotonic() > deadline:
+                    raise Locked(refusal)
+                time.sleep(0.02)
+        if remote or _is_marked(path):
+            stack.enter_context(leased(path, refusal, wait_seconds, notify))
         yield
 
 
-def is_held(path: Path) -> bool:
+def is_held(path: Place) -> bool:
+    if not isinstance(path, Path) or is_remote(path):
+        return is_leased(path)
+    return _is_locked(path) or (_is_marked(path) and is_leased(path))
+
+
+def mark_if_mounted(output_dir: Place) -> None:
+    if isinstance(output_dir, Path) and is_remote(output_dir):
+        output_dir.mkdir(parents=True, exist_ok=True)
+        if not (output_dir / SHARED_MARK).exists():
+            (output_dir / SHARED_MARK).touch()
+
+
+def _is_marked(path: Place) -> bool:
+    return any((folder / SHARED_MARK).is_file() for folder in path.parents[:_LEVELS_TO_OUTPUT_DIR])
+
+
+def _is_locked(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return not _try_lock(file.fileno(), fcntl.LOCK_SH)

@@ -1,11 +1,15 @@
 """Finds what the user means by RUN."""
 
+import os
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, StorageError
+from orchestrator.places.objects import ObjectPath
+from orchestrator.places.place import Place, place_of
+from orchestrator.places.s3 import impatient
 from orchestrator.store.checkpoints import Checkpoint, Manifest
+from orchestrator.store.folders import new_id
 from orchestrator.store.runs import RunFolder, RunRecord
 from orchestrator.store.sweeps import SweepFolder, SweepRecord
 
@@ -16,21 +20,46 @@ Stored: TypeAlias = RunFolder | SweepFolder
 class Store:
     """An `output_dir`."""
 
-    path: Path
+    path: Place
+
+    @classmethod
+    def at(cls, output_dir: str) -> Self:
+        try:
+            return cls(place_of(output_dir))
+        except BadInput as error:
+            raise BadInput(f"output_dir: {error}") from None
 
     @property
-    def runs_path(self) -> Path:
+    def runs_path(self) -> Place:
         return self.path / "runs"
 
     @property
-    def sweeps_path(self) -> Path:
+    def sweeps_path(self) -> Place:
         return self.path / "sweeps"
+
+    def require_writable(self) -> None:
+        """Leaves nothing behind."""
+        if isinstance(self.path, ObjectPath):
+            probe = self.path / f".probe-{new_id()}"
+            try:
+                with impatient():
+                    probe.write_bytes(b"?")
+                    probe.unlink()
+            except StorageError as error:
+                reason = str(error).removeprefix(f"{probe}: ")
+                raise BadInput(f"output_dir: {self.path} cannot be written: {reason}") from None
+            return
+        existing = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise BadInput(f"output_dir: {existing} is not a folder that can be written to.")
 
     def top_level(self) -> list[Stored]:
         """Runs and sweeps, without the sweeps' trials."""
-        runs = self.runs_path.glob(f"[!.]*/{RunRecord.FILE}")
+        # Commands begin here, and should say at once that the storage is out of reach.
+        with impatient():
+            runs = [RunFolder(p.parent) for p in self.runs_path.glob(f"[!.]*/{RunRecord.FILE}")]
         sweeps = self.sweeps_path.glob(f"[!.]*/{SweepRecord.FILE}")
-        return [*(RunFolder(p.parent) for p in runs), *(SweepFolder(p.parent) for p in sweeps)]
+        return [*runs, *(SweepFolder(p.parent) for p in sweeps)]
 
     def everything(self) -> list[Stored]:
         top = self.top_level()
@@ -43,8 +72,14 @@ class Store:
             return self._last()
         if not reference:
             raise BadInput("RUN is empty. Give a run id, a folder or 'last'.")
-        if found := _at_path(Path(reference).expanduser().resolve()):
-            return found
+        with impatient():
+            if found := _at_path(place_of(reference).resolve()):
+                return found
+        if "://" in reference:
+            raise BadInput(f"{reference} is no run, sweep or checkpoint.")
+        # A whole id needs no look into every sweep.
+        if whole := [folder for folder in self.top_level() if folder.id == reference]:
+            return whole[0]
         folders = self.everything()
         matches = [folder for folder in folders if folder.id.startswith(reference)] or [
             folder for folder in folders if (folder.mlflow_run or "").startswith(reference)
@@ -73,7 +108,7 @@ def run_of(checkpoint: Checkpoint) -> RunFolder | None:
     return RunFolder(folder) if (folder / RunRecord.FILE).is_file() else None
 
 
-def _at_path(path: Path) -> Stored | Checkpoint | None:
+def _at_path(path: Place) -> Stored | Checkpoint | None:
     if (path / RunRecord.FILE).is_file():
         return RunFolder(path)
     if (path / SweepRecord.FILE).is_file():
@@ -83,5 +118,5 @@ def _at_path(path: Path) -> Stored | Checkpoint | None:
     return None
 
 
-def stored_at(path: Path) -> Stored:
+def stored_at(path: Place) -> Stored:
     return SweepFolder(path) if (path / SweepRecord.FILE).is_file() else RunFolder(path)

@@ -1,14 +1,14 @@
 """The base of every stored JSON file: versioned, and free of credentials."""
 
 import json
-from pathlib import Path
 from typing import ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from orchestrator.errors import BadInput
+from orchestrator.places.place import Place
 from orchestrator.redact import redact
-from orchestrator.store.files import replace_file
+from orchestrator.store.files import read_if_present, replace_file
 
 FORMAT_VERSION = 1
 
@@ -26,25 +26,35 @@ class Record(Part):
     format_version: int = FORMAT_VERSION
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Place) -> Self:
+        if (record := cls.read_if_present(folder)) is None:
+            raise cls.DAMAGED(f"{folder / cls.FILE} is missing.")
+        return record
+
+    @classmethod
+    def read_if_present(cls, folder: Place) -> Self | None:
         path = folder / cls.FILE
         try:
-            content = json.loads(path.read_bytes())
+            return cls._read(path)
+        except BadInput:
+            # S3 is asked for the size and then the content, and a writer may have come between.
+            return cls._read(path)
+
+    @classmethod
+    def _read(cls, path: Place) -> Self | None:
+        if (text := read_if_present(path)) is None:
+            return None
+        try:
+            content = json.loads(text)
             if content["format_version"] > FORMAT_VERSION:
                 raise BadInput(
                     f"{path} has format version {content['format_version']}, which is newer than "
                     f"this release reads (up to {FORMAT_VERSION}). Upgrade orchestrator."
                 )
             return cls.model_validate(content)
-        except FileNotFoundError:
-            raise cls.DAMAGED(f"{path} is missing.") from None
         except (ValueError, ValidationError, KeyError, TypeError, RecursionError) as error:
             reason = str(error).splitlines()[0]
             raise cls.DAMAGED(f"{path} is damaged ({reason}). Restore it from a copy.") from None
-
-    @classmethod
-    def read_if_present(cls, folder: Path) -> Self | None:
-        return cls.read(folder) if (folder / cls.FILE).exists() else None
 
     def encode(self) -> bytes:
         # The user's source must run again as it was, whatever in it looks like a URI.
@@ -52,5 +62,5 @@ class Record(Part):
         content = {key: value if key == "code" else redact(value) for key, value in fields}
         return json.dumps(content).encode() + b"\n"
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Place) -> None:
         replace_file(folder / self.FILE, self.encode())

@@ -1,14 +1,23 @@
 """A run's folder: its records, per-epoch metrics and checkpoints."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from orchestrator.errors import BadInput, CorruptCheckpoint
+from orchestrator.places.place import Place
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.store.files import remove_folder, replace_file, write_synced
+from orchestrator.store.files import (
+    is_whole,
+    read_if_present,
+    remove_file,
+    remove_folder,
+    replace_file,
+    whole_folders,
+    write_synced,
+)
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
 from orchestrator.store.locks import exclusive
 from orchestrator.store.records import Part, Record
@@ -68,7 +77,7 @@ class RunFolder(Folder):
     @classmethod
     def create(
         cls,
-        parent: Path,
+        parent: Place,
         record: RunRecord,
         files: dict[str, str],
         start: Checkpoint | None = None,
@@ -94,13 +103,15 @@ class RunFolder(Folder):
         return Outcome.read_if_present(self.path)
 
     def reopen(self) -> None:
-        (self.path / StopRequest.FILE).unlink(missing_ok=True)
+        remove_file(self.path / StopRequest.FILE)
         super().reopen()
 
-    def writing(self) -> AbstractContextManager[None]:
+    def writing(
+        self, notify: Callable[[str], None] = lambda text: None
+    ) -> AbstractContextManager[None]:
         """Held by the worker, which can outlive a killed driver by a few seconds."""
         refusal = f"A worker is still writing to {self.path}. Try again when it has ended."
-        return exclusive(self.path / "worker.lock", refusal, wait_seconds=60)
+        return exclusive(self.path / "worker.lock", refusal, 60, notify)
 
     def history(self) -> list[EpochLine]:
         """A line that a crash cut short is left out; its checkpoint still has it."""
@@ -124,23 +135,28 @@ class RunFolder(Folder):
         replace_file(self.path / "steps.jsonl", _encode(kept))
 
     @property
-    def checkpoints(self) -> Path:
+    def checkpoints(self) -> Place:
         return self.path / "checkpoints"
 
     @property
-    def start_path(self) -> Path:
+    def start_path(self) -> Place:
         """The checkpoint that `reload=` named."""
         return self.checkpoints / "start"
 
-    def epoch_path(self, epoch: int) -> Path:
+    def epoch_path(self, epoch: int) -> Place:
         return self.checkpoints / f"epoch-{epoch:04d}"
 
-    def adopted_path(self, epoch: int) -> Path:
+    def adopted_path(self, epoch: int) -> Place:
         return self.checkpoints / f"adopted-{epoch:04d}"
 
     def saved_epochs(self) -> list[int]:
-        names = (path.name.removeprefix("epoch-") for path in self.checkpoints.glob("epoch-*"))
+        names = (p.name.removeprefix("epoch-") for p in whole_folders(self.checkpoints, "epoch-"))
         return sorted(int(name) for name in names if name.isdecimal())
+
+    def has_checkpoints(self) -> bool:
+        return (
+            self.checkpoints.is_dir() if isinstance(self.path, Path) else bool(self.saved_epochs())
+        )
 
     def resume_point(self) -> tuple[Checkpoint | None, list[str]]:
         """The newest checkpoint that the run can go on from, and what is wrong with newer ones.
@@ -159,14 +175,14 @@ class RunFolder(Folder):
                 return checkpoint, faults
         return None, faults
 
-    def best_and_last(self, history: list[EpochLine]) -> tuple[Path | None, Path | None]:
+    def best_and_last(self, history: list[EpochLine]) -> tuple[Place | None, Place | None]:
         """The checkpoints that exist. A run that has trained nothing has what it reloaded."""
         if history:
             best = self.epoch_path(history[-1]["best_epoch"])
             last = self.epoch_path(history[-1]["epoch"])
         else:
             best = last = self.start_path
-        return (best if best.is_dir() else None), (last if last.is_dir() else None)
+        return (best if is_whole(best) else None), (last if is_whole(last) else None)
 
     def keep_only(self, epochs: Collection[int]) -> None:
         for epoch in self.saved_epochs():
@@ -174,8 +190,8 @@ class RunFolder(Folder):
                 remove_folder(self.epoch_path(epoch))
 
 
-def _read_lines(path: Path) -> list[dict[str, Any]]:
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+def _read_lines(path: Place) -> list[dict[str, Any]]:
+    lines = (read_if_present(path) or b"").split(b"\n")[:-1]
     try:
         read = [json.loads(line) for line in lines if line.strip()]
         if not all(isinstance(line, dict) and "epoch" in line for line in read):

@@ -2,9 +2,9 @@
 
 import hashlib
 import os
-from pathlib import Path
 from typing import Any, Self
 
+from orchestrator.places.place import Place
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
 from orchestrator.store.records import Part
@@ -43,7 +43,7 @@ class SweepFolder(Folder):
     @classmethod
     def create(
         cls,
-        parent: Path,
+        parent: Place,
         record: SweepRecord,
         files: dict[str, str],
         starts: dict[str, Checkpoint],
@@ -55,10 +55,10 @@ class SweepFolder(Folder):
         return cls(parent / record.id)
 
     @property
-    def trials_path(self) -> Path:
+    def trials_path(self) -> Place:
         return self.path / "trials"
 
-    def start_path(self, reload: str) -> Path:
+    def start_path(self, reload: str) -> Place:
         """The sweep's own copy of a checkpoint that its trials reload."""
         return self.path / "starts" / hashlib.sha256(os.fsencode(reload)).hexdigest()[:16]
 

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from orchestrator.compose.composer import OPERATIONAL_KEYS, resolve
 from orchestrator.config import RunConfig, with_absolute_paths
 from orchestrator.data.dataset import Dataset
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.nets.network import Network
+from orchestrator.places.place import Place, place_of
 from orchestrator.search.space import Point, Space, label
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.trees import Tree
@@ -40,7 +40,7 @@ def identity(config: Tree) -> str:
 class PointChecker:
     """Loads each dataset and builds each network once, however many points share it."""
 
-    def __init__(self, space: Space, locate_start: Callable[[str], Path] = Path) -> None:
+    def __init__(self, space: Space, locate_start: Callable[[str], Place] = place_of) -> None:
         self.space, self._locate_start = space, locate_start
         self._latest: tuple[str, RunConfig] | None = None
         self._datasets: dict[str, Dataset] = {}

@@ -28,7 +28,7 @@ _ARTIFACT_COLUMNS = {
 
 def connect(target: Target) -> MlflowClient:
     database, root = target.sqlite_file, target.artifact_root
-    if database and root:
+    if database and isinstance(root, Path):
         database.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(database.with_name(f".{database.name}.lock")):
             if not database.exists():

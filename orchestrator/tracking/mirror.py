@@ -4,8 +4,9 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from orchestrator.places.place import Place, local_copy
+from orchestrator.store.files import files_below
 from orchestrator.store.folders import TrackingLink
 from orchestrator.store.lookup import Stored
 from orchestrator.store.sweeps import SweepFolder
@@ -51,7 +52,7 @@ class Mirror:
         self._client = connect(target)
         self._bulk = BulkWriter.open(target.sqlite_file)
         self._experiments: dict[str, str] = {}
-        self._shown: dict[Path, _Shown] = {}
+        self._shown: dict[Place, _Shown] = {}
 
     def sync(self, folder: Stored, live: bool, new: bool = False) -> None:
         """`live` says that a driver is at work; `new` that MLflow cannot know the folder yet."""
@@ -71,7 +72,10 @@ class Mirror:
                 self._client.set_terminated(shown.run_id, wanted, _milliseconds(ended))
             shown.status = wanted
         if view.outcome:
-            TrackingLink(run_id=shown.run_id, settled=view.outcome.time).write(folder.path)
+            link = TrackingLink(
+                run_id=shown.run_id, settled=view.outcome.time, view=self._target.view
+            )
+            link.write(folder.path)
         else:
             self._shown[folder.path] = shown
 
@@ -182,13 +186,13 @@ class Mirror:
         shown.last_epoch = max([shown.last_epoch, *(point.epoch for point in view.epochs[-1:])])
 
     def _upload(self, shown: _Shown, folder: Stored) -> None:
-        for path in folder.artifacts.glob("[!.]*"):
-            if shown.artifacts.get(path.name) != (changed := path.stat().st_mtime_ns):
+        for name, path in files_below(folder.artifacts).items():
+            if shown.artifacts.get(name) != (changed := path.stat().st_mtime_ns):
                 # The client's own call would first read the whole run back, to learn this URI.
-                get_artifact_repository(shown.artifact_uri, self._target.uri).log_artifact(
-                    str(path)
-                )
-                shown.artifacts[path.name] = changed
+                repository = get_artifact_repository(shown.artifact_uri, self._target.uri)
+                with local_copy(path) as file:
+                    repository.log_artifact(str(file), name.rpartition("/")[0] or None)
+                shown.artifacts[name] = changed
 
 
 def _milliseconds(seconds: float) -> int:

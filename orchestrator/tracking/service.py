@@ -11,9 +11,9 @@ import sys
 import threading
 import time
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from orchestrator.places.place import Place, place_of
 from orchestrator.redact import redact_text
 from orchestrator.store.folders import Folder, FolderOutcome
 from orchestrator.store.locks import exclusive
@@ -37,9 +37,9 @@ class Service:
         self._guard = threading.Lock()
         self._changed: dict[str, bool] = {}
         self._unsettled: dict[str, bool] = {}
-        self._first_seen: dict[Path, float] = {}
+        self._first_seen: dict[Place, float] = {}
         self._closing = threading.Event()
-        self._locks, self._locked = ExitStack(), set[Path]()
+        self._locks, self._locked = ExitStack(), set[Place]()
         self._replies = os.fdopen(os.dup(1), "w", buffering=1)
         os.dup2(2, 1)
 
@@ -69,6 +69,7 @@ class Service:
             if failing:
                 self._reply("MLflow has caught up.")
             if closing:
+                self._locks.close()
                 return 0
             failing = False
             self._closing.wait(_BATCH_SECONDS)
@@ -82,8 +83,8 @@ class Service:
         with self._guard:
             due = list(self._changed if live else self._unsettled | self._changed)
         for path in due:
-            folder = stored_at(Path(path))
-            ended = (folder.path / FolderOutcome.FILE).exists()
+            folder = stored_at(place_of(path))
+            ended = (folder.path / FolderOutcome.FILE).is_file()
             if live and not ended and self._can_wait(folder):
                 continue
             with self._guard:
@@ -108,7 +109,7 @@ class Service:
         now = time.monotonic()
         return now - self._first_seen.setdefault(folder.path, now) < _YOUNG_TRIAL_SECONDS
 
-    def _lock(self, owner: Path) -> None:
+    def _lock(self, owner: Place) -> None:
         """Two writers for one run would log it twice."""
         if owner not in self._locked:
             self._locks.close()
@@ -123,7 +124,7 @@ class Service:
 def main() -> None:
     gc.set_threshold(100_000)  # MLflow's import makes objects that need no rescanning.
     output_dir, chosen, live = json.loads(sys.stdin.readline())
-    service = Service(Target(Path(output_dir), chosen))
+    service = Service(Target(place_of(output_dir), chosen))
     threading.Thread(target=service.listen, daemon=True).start()
     os._exit(service.serve(live))
 

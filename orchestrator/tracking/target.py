@@ -3,11 +3,14 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from orchestrator.errors import BadInput
+from orchestrator.places.place import Place, is_remote
 from orchestrator.redact import MASK, redact_text
+from orchestrator.tracking.local_views import identity_of, local_folder_for
 
 _SUPPORTED = re.compile(r"sqlite:///.|https?://.|(postgresql|mysql|mssql)(\+\w+)?://|databricks")
 
@@ -44,17 +47,31 @@ def chosen_uri(given: str | None) -> str | None:
 
 @dataclass(frozen=True)
 class Target:
-    output_dir: Path
+    output_dir: Place
     chosen: str | None = None
 
     @classmethod
-    def of(cls, output_dir: Path, given_uri: str | None) -> Self:
+    def of(cls, output_dir: Place, given_uri: str | None) -> Self:
         return cls(output_dir, chosen_uri(given_uri))
+
+    @cached_property
+    def _own_folder(self) -> Path:
+        """SQLite needs a local disk."""
+        if isinstance(self.output_dir, Path) and not is_remote(self.output_dir):
+            return self.output_dir
+        return local_folder_for(self.output_dir)
+
+    @cached_property
+    def view(self) -> str | None:
+        """Tells the stores apart, where each machine has its own for one output_dir."""
+        if self.chosen or self._own_folder == self.output_dir:
+            return None
+        return identity_of(self._own_folder)
 
     @property
     def sqlite_file(self) -> Path | None:
         if self.chosen is None:
-            return self.output_dir / "mlflow.db"
+            return self._own_folder / "mlflow.db"
         if self.chosen.startswith("sqlite:///"):
             return Path(self.chosen.removeprefix("sqlite:///").partition("?")[0])
         return None
@@ -70,7 +87,7 @@ class Target:
         return self.uri.startswith(("http", "databricks"))
 
     @property
-    def artifact_root(self) -> Path | None:
+    def artifact_root(self) -> Place | None:
         """None where a server decides."""
         if self.is_server:
             return None

@@ -67,4 +67,11 @@ class Notice:
     text: str
 
 
-Event: TypeAlias = Progress | EpochSaved | RunEnded | Notice
+@dataclass(frozen=True)
+class Halted:
+    """The worker cannot write to the run's folder, or no longer may. The driver stops."""
+
+    reason: str
+
+
+Event: TypeAlias = Progress | EpochSaved | RunEnded | Notice | Halted

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import TRAINING_STATE, Checkpoint
 from orchestrator.store.folders import Ending
 from orchestrator.store.runs import BOOKKEEPING
+from orchestrator.store.workbench import workbench
 from orchestrator.training.engine import Metrics
 from orchestrator.trial.context import Context
 from orchestrator.trial.events import EpochSaved, Event
@@ -53,12 +55,17 @@ class TrainerRun:
             return ledger.end(*ending, {})
         if not ending and self._pauses():
             return None
-        with closing(self._reports(self._last_with_state(latest), device)) as reports:
+        with (
+            workbench(ledger.folder.artifacts) as (artifacts, store_artifacts),
+            closing(self._reports(self._last_with_state(latest), device, artifacts)) as reports,
+        ):
             while True:
                 try:
                     epoch, metrics, state = next(reports)
                 except StopIteration as end:
+                    store_artifacts()
                     return (yield from self._finish(end.value))
+                store_artifacts()
                 # An epoch after the last saved state is trained again, but recorded only once.
                 if epoch <= ledger.epoch:
                     continue
@@ -82,7 +89,9 @@ class TrainerRun:
         self._ledger.kept_epoch = epoch = found.manifest.epoch if found else 0
         return epoch
 
-    def _reports(self, done: int, device: torch.device) -> Generator[Any, None, Any]:
+    def _reports(
+        self, done: int, device: torch.device, artifacts: Path
+    ) -> Generator[Any, None, Any]:
         config = self._ledger.config
         trainer = config.trainer
         assert trainer is not None
@@ -92,7 +101,7 @@ class TrainerRun:
                 device,
                 config.seed,
                 self._dataset,
-                self._ledger.folder.artifacts,
+                artifacts,
                 done,
                 config.train.epochs,
                 lambda: self._source and saved_state(self._source),

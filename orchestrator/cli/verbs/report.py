@@ -24,9 +24,9 @@ def run(call: Call) -> int:
     folder = request.store().find(reference)
     if not isinstance(folder, SweepFolder):
         raise BadInput(f"'{reference}' is not a sweep. `orchestrator runs` lists runs and sweeps.")
-    path = (call.options.output or folder.artifacts).absolute()
-    if path.is_dir():
-        path /= REPORT_FILE
+    path = folder.artifacts / REPORT_FILE
+    if output := call.options.output:
+        path = output.absolute() / REPORT_FILE if output.is_dir() else output.absolute()
     write_report(SweepResult.read(folder), path)
     call.say(f"Wrote {path}")
     call.emit({"sweep": folder.id, "report": str(path)})

@@ -1,0 +1,92 @@
+"""Calls S3 through pyarrow, and waits out short outages."""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from orchestrator.errors import StorageError
+
+ResultT = TypeVar("ResultT")
+
+PATIENCE_SECONDS = 120.0
+_patience: ContextVar[float | None] = ContextVar("patience", default=None)
+_PASSING = re.compile(
+    r"NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT"
+    r"|HTTP status (5\d\d|429)"
+)
+_ADVICE = {
+    "ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE|HTTP status 40[01]": (
+        "Check the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE)."
+    ),
+    "NO_SUCH_BUCKET|Bucket .* not found": "Create the bucket first.",
+    "NETWORK_CONNECTION": "For a server other than AWS's, set AWS_ENDPOINT_URL.",
+}
+
+
+@contextmanager
+def impatient() -> Iterator[None]:
+    """In this block and thread, an outage is an error at once."""
+    token = _patience.set(0)
+    try:
+        yield
+    finally:
+        _patience.reset(token)
+
+
+def call(key: str, action: Callable[[Any], ResultT]) -> ResultT:
+    """Gives `action` the file system of the bucket in `key`. It must be safe to repeat."""
+    patience = _patience.get()
+    deadline, pause = time.monotonic() + (PATIENCE_SECONDS if patience is None else patience), 0.5
+    settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
+    while True:
+        try:
+            return _in_a_thread(lambda: action(_file_system(key.partition("/")[0], settings)))
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            if not _PASSING.search(str(error)) or time.monotonic() + pause > deadline:
+                advice = (text for kind, text in _ADVICE.items() if re.search(kind, str(error)))
+                reason = re.sub(r"^.*?(?=AWS Error)", "", str(error)).strip().rstrip(".")
+                raise StorageError(f"s3://{key}: {reason}. {next(advice, '')}".strip()) from None
+        time.sleep(pause)
+        pause = min(2 * pause, 4)
+
+
+def _in_a_thread(action: Callable[[], ResultT]) -> ResultT:
+    """Ctrl-C gets through at once, and cannot close a stream early, which would store it empty."""
+    future: Future[ResultT] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="s3", daemon=True).start()
+    return future.result()
+
+
+@lru_cache(maxsize=16)
+def _file_system(bucket: str, settings: tuple[tuple[str, str], ...]) -> Any:
+    from pyarrow import fs
+
+    given = dict(settings)
+    endpoint = given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL") or None
+    region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION")
+    return fs.S3FileSystem(
+        endpoint_override=endpoint,
+        # pyarrow does not follow AWS's redirect to a bucket in another region.
+        region=(region or "us-east-1") if endpoint else fs.resolve_s3_region(bucket),
+        connect_timeout=5,
+        request_timeout=20,
+        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),
+        # A small file then takes one request in place of three.
+        allow_delayed_open=True,
+    )

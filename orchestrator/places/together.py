@@ -1,0 +1,20 @@
+"""Overlaps the round trips of many small reads."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import TypeVar
+
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
+
+_THREADS = 16
+
+
+def map_together(function: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> list[ResultT]:
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        futures = [pool.submit(copy_context().run, function, item) for item in items]
+        return [future.result() for future in futures]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

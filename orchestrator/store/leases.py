@@ -1,0 +1,169 @@
+"""Locks for storage that several machines share. A holder renews its lease, or it expires.
+
+A contender writes a file of its own and then lists the folder, so of two at least one sees the
+other. That needs no atomic operation, only a listing that shows finished writes.
+"""
+
+import os
+import random
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from orchestrator.errors import BadInput, Locked, StorageError
+from orchestrator.places.place import Place
+from orchestrator.places.s3 import impatient
+from orchestrator.store import fencing
+from orchestrator.store.holders import Holder
+
+_DEFAULT_SECONDS = 30.0
+# S3 gives times in whole seconds.
+_CLOCK_STEP = 1.0
+# Long enough for the loser of a tie to withdraw.
+_LEAST_WAIT = 2.0
+_TRIES = 10
+
+
+def lease_seconds() -> float:
+    given = os.environ.get("ORCHESTRATOR_LEASE_SECONDS") or _DEFAULT_SECONDS
+    with suppress(ValueError):
+        if 1 <= float(given) <= 86_400:
+            return float(given)
+    raise BadInput(f"ORCHESTRATOR_LEASE_SECONDS: should be from 1 to 86400, found '{given}'.")
+
+
+@contextmanager
+def leased(
+    lock: Place, refusal: str, wait_seconds: float, notify: Callable[[str], None]
+) -> Iterator[None]:
+    """Waits for a dead holder's lease to expire, but only `wait_seconds` for a live one."""
+    lease = _Lease(lock)
+    try:
+        lease.acquire(refusal, max(wait_seconds, _LEAST_WAIT), notify)
+        threading.Thread(target=lease.keep_renewing, name="lease", daemon=True).start()
+        with fencing.guarded(lock.parent, lease.require):
+            yield
+    finally:
+        lease.release()
+
+
+def is_leased(lock: Place) -> bool:
+    """By this machine's clock, since a reader may have no right to write."""
+    return any(not holder.is_over(time.time() - _CLOCK_STEP) for holder in _holders(lock).values())
+
+
+def _holders(lock: Place) -> dict[Place, Holder]:
+    found = {file: Holder.of(file, lease_seconds()) for file in lock.parent.glob(f"{lock.name}-*")}
+    return {file: holder for file, holder in found.items() if holder}
+
+
+class _Lease:
+    def __init__(self, lock: Place) -> None:
+        self._lock, self._seconds = lock, lease_seconds()
+        # Names sort by age, and the oldest contender wins a tie.
+        self._file = lock.parent / f"{lock.name}-{time.time_ns():016x}{secrets.token_hex(4)}"
+        self._content = Holder.this_process(self._seconds).encode()
+        self._renewed = _Moment()
+        self._busy, self._released, self._lost = threading.Lock(), threading.Event(), False
+
+    def acquire(self, refusal: str, wait_seconds: float, notify: Callable[[str], None]) -> None:
+        began, first_seen, told = time.monotonic(), dict[Place, float](), False
+        while rivals := self._contend():
+            if time.monotonic() - began > wait_seconds:
+                for file, rival in rivals.items():
+                    if rival.is_here or rival.renewed > first_seen.get(file, rival.renewed):
+                        raise Locked(f"{refusal} ({rival} holds it.)")
+                if not told:
+                    told, rival = True, next(iter(rivals.values()))
+                    notify(f"Waiting up to {rival.seconds:g} s for the lease of {rival} to expire.")
+            first_seen = {file: rival.renewed for file, rival in rivals.items()} | first_seen
+            if min(map(str, rivals)) < str(self._file):
+                self._file.unlink(missing_ok=True)
+            # The global generator is the user's, and seeded.
+            time.sleep(random.SystemRandom().uniform(0.2, 0.6))
+
+    def _contend(self) -> dict[Place, Holder]:
+        """Returns who else has a lease, once those that are over are removed."""
+        for _ in range(_TRIES):
+            self._renewed = _Moment()
+            self._write(create=True)
+            holders = _holders(self._lock)
+            if own := holders.pop(self._file, None):
+                # Both times are the storage's, so the machines' clocks need not agree.
+                now = own.renewed - _CLOCK_STEP
+                if not (over := [file for file, other in holders.items() if other.is_over(now)]):
+                    return holders
+                for file in over:
+                    file.unlink(missing_ok=True)
+        raise StorageError(f"{self._lock.parent} cannot be locked: its listing lags behind writes.")
+
+    def keep_renewing(self) -> None:
+        while not self._released.wait(self._seconds / 6) and not self._lost:
+            with suppress(OSError), impatient():
+                self._renew()
+
+    def require(self) -> None:
+        """Called before each write, which must have time to land within the lease."""
+        if self._may_have_lapsed():
+            self._renew()
+        if self._lost:
+            raise Locked(
+                f"Another process has taken over {self._lock.parent}: this one's lease expired "
+                f"while it was stopped or cut off for over {self._seconds:g} s."
+            )
+
+    def release(self) -> None:
+        self._released.set()
+        # A renewal that waits out an outage must not hold up the exit. The lease then expires.
+        if self._busy.acquire(timeout=_LEAST_WAIT):
+            with suppress(OSError), impatient():
+                self._file.unlink(missing_ok=True)
+            self._busy.release()
+
+    def _may_have_lapsed(self) -> bool:
+        return self._renewed.age() > self._seconds / 2
+
+    def _renew(self) -> None:
+        with self._busy:
+            if self._lost or self._released.is_set():
+                return
+            now = _Moment()
+            try:
+                self._write(create=False)
+                # A contender may have found it expired just before this write.
+                self._lost = self._may_have_lapsed() and set(_holders(self._lock)) != {self._file}
+            except FileNotFoundError:
+                self._lost = True
+            if self._lost:
+                self._file.unlink(missing_ok=True)
+            else:
+                self._renewed = now
+
+    def _write(self, create: bool) -> None:
+        if isinstance(self._file, Path):
+            # In place: a rename would bring back a file that a contender has removed.
+            flags = os.O_WRONLY | os.O_CREAT * create
+            with open(os.open(self._file, flags, 0o666), "wb") as file:
+                file.write(self._content)
+                file.flush()
+                os.fsync(file.fileno())
+        else:
+            self._file.write_bytes(self._content, None if create else self._require_file)
+
+    def _require_file(self) -> None:
+        with impatient():
+            if not self._file.is_file():
+                raise FileNotFoundError(str(self._file))
+
+
+class _Moment:
+    """The monotonic clock stands still while a machine sleeps, and the other can be set back."""
+
+    def __init__(self) -> None:
+        self._monotonic, self._wall = time.monotonic(), time.time()
+
+    def age(self) -> float:
+        return max(time.monotonic() - self._monotonic, time.time() - self._wall)
