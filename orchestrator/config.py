@@ -110,6 +110,11 @@ class RunConfig(Config):
         return [*by_split, "neg_loss", "lr", "epoch_seconds", "samples_per_second"]
 
 
+def is_path_key(key: str) -> bool:
+    """Of the `data` section."""
+    return key.split("_")[-1] == "path"
+
+
 def with_absolute_paths(tree: Tree, base: str) -> Tree:
     """Relative paths mean what they meant in `base`, in a worker and after a resume too."""
 
@@ -125,5 +130,5 @@ def with_absolute_paths(tree: Tree, base: str) -> Tree:
 
     anchored: Tree = absolute(tree, lambda key: key == "output_dir")
     if "data" in tree:
-        anchored["data"] = absolute(tree["data"], lambda key: key.split("_")[-1] == "path")
+        anchored["data"] = absolute(tree["data"], is_path_key)
     return anchored

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from orchestrator.cli.main import main
 from orchestrator.tracking.target import QUIET_MLFLOW
-from tests.s3 import bucket, s3_server  # noqa: F401
+from tests.s3 import bucket, relay, s3_server  # noqa: F401
 from tests.support import ROOT, Done, ProcessRunner, Runner
 from tests.tracking.servers import gateway, mlflow_server, postgres  # noqa: F401
 

@@ -2,9 +2,12 @@
 
 import os
 import secrets
+import select
 import socket
 import subprocess
 import sys
+import threading
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -59,6 +62,40 @@ class S3Server:
         self.process.wait()
 
 
+class Relay:
+    """Passes connections on to the server, or drops them while it is `cut`."""
+
+    def __init__(self, server):
+        self._listener, self._port = socket.create_server(("127.0.0.1", 0)), server.port
+        url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.environment = {"AWS_ENDPOINT_URL": url, "AWS_ENDPOINT_URL_S3": url}
+        self.cut, self.dropped = False, 0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while client := self._listener.accept()[0]:
+                threading.Thread(target=self._serve, args=[client], daemon=True).start()
+
+    def _serve(self, client):
+        with (
+            client,
+            socket.create_connection(("127.0.0.1", self._port)) as server,
+            suppress(OSError),
+        ):
+            while ready := select.select([client, server], [], [])[0]:
+                if not (data := ready[0].recv(1 << 16)):
+                    return
+                if self.cut:
+                    self.dropped += 1
+                    return
+                (server if ready[0] is client else client).sendall(data)
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     pytest.importorskip("moto.server", reason="moto, the S3-compatible server, is not installed")
@@ -72,3 +109,12 @@ def bucket(s3_server):
     """The address of an empty bucket, which this process and its children can reach."""
     with mock.patch.dict(os.environ, s3_server.environment):
         yield s3_server.new_bucket()
+
+
+@pytest.fixture
+def relay(s3_server, bucket):
+    """This process and its children reach `bucket` through it."""
+    relay = Relay(s3_server)
+    with mock.patch.dict(os.environ, relay.environment):
+        yield relay
+    relay.close()

@@ -15,7 +15,9 @@ from unittest import mock
 
 import psutil
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
+
+from orchestrator.places.place import place_of
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMINGS = ("time", "epoch_seconds", "samples_per_second")
@@ -111,12 +113,12 @@ def saved_epochs(output_dir):
 
 
 def history(result, timings=False):
-    lines = map(json.loads, Path(result["dir"], "metrics.jsonl").read_text().splitlines())
+    lines = map(json.loads, (place_of(result["dir"]) / "metrics.jsonl").read_bytes().splitlines())
     return [{k: v for k, v in line.items() if timings or k not in TIMINGS} for line in lines]
 
 
 def weights(result, which="last"):
-    return load_file(Path(result["checkpoints"][which], "model.safetensors"))
+    return load((place_of(result["checkpoints"][which]) / "model.safetensors").read_bytes())
 
 
 def assert_same_run(first, second):
@@ -130,7 +132,7 @@ def mlflow_client(output_dir):
     from orchestrator.tracking.connection import MlflowClient
     from orchestrator.tracking.target import Target
 
-    return MlflowClient(Target(Path(output_dir)).uri)
+    return MlflowClient(Target(place_of(str(output_dir))).uri)
 
 
 def mlflow_runs(client):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import BadInput
 from orchestrator.places.place import Place
+from orchestrator.places.together import map_together
 from orchestrator.search.settings import Objective, SweepConfig
 from orchestrator.search.space import Dimension, Point
 from orchestrator.search.standings import (
@@ -126,7 +127,7 @@ class SweepResult:
         record = folder.record()
         objective = Objective.parse(record.config["objective"])
         settings = SweepConfig.parse(record.config["sweep"])
-        trials = sorted(map(Trial.read, folder.trials()), key=lambda trial: trial.info.number)
+        trials = Trial.read_all(folder)
         standings = rank(trials, objective, settings.confirm)
         best = winner(standings, objective)
         evolved = settings.scheduler == "pbt"
@@ -138,7 +139,7 @@ class SweepResult:
             status=folder.status(),
             objective=objective,
             space=[Dimension.parse(dimension) for dimension in record.space],
-            trials=[RunResult.of(trial) for trial in trials],
+            trials=map_together(RunResult.of, trials, folder.path),
             standings=standings,
             best=RunResult.of(best) if best else None,
             verdict=verdict(standings, objective, can_confirm=not evolved),

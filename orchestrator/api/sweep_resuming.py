@@ -18,6 +18,7 @@ from orchestrator.api.sweeping import sweep_grant, sweep_to_end
 from orchestrator.compose.composer import escaped
 from orchestrator.config import RunConfig
 from orchestrator.errors import BadInput
+from orchestrator.places.together import map_together
 from orchestrator.scheduling.launcher import Launcher
 from orchestrator.search.space import Dimension, Space, Template
 from orchestrator.search.standings import Trial
@@ -69,7 +70,7 @@ def _trials_that_go_on(
     folder: SweepFolder, config: RunConfig, changes: Tree, listener: Listener
 ) -> list[tuple[Trial, RunConfig]]:
     """Checks all of them before any is changed."""
-    trials = [_read_when_quiet(run) for run in folder.trials()]
+    trials = map_together(_read_when_quiet, folder.trials(), folder.path)
     points = len({trial.info.point for trial in trials})
     if config.sweep.trials is not None and config.sweep.trials < points:
         raise BadInput(

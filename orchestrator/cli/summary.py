@@ -9,9 +9,10 @@ from orchestrator.cli.progress import Display
 from orchestrator.cli.tables import cell, leaderboard, say_conclusion, tally
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.places.place import Place
+from orchestrator.places.s3 import impatient
 from orchestrator.redact import MASK
 from orchestrator.scheduling.interrupts import last_signal
-from orchestrator.store.lookup import stored_at
+from orchestrator.store.lookup import Stored, stored_at
 
 _LEADERS = 10
 
@@ -24,12 +25,12 @@ def train_and_summarise(call: Call, action: Callable[[Listener], RunResult | Swe
     except KeyboardInterrupt:
         if display.started is None:
             raise
-        result, status = result_of(display.started.folder), 128 + last_signal()
+        result, status = _so_far(call, display.started.folder), 128 + last_signal()
     except (OrchestratorError, OSError) as error:
         if display.started is None or isinstance(error, BadInput | UserCodeError | BrokenPipeError):
             raise
         call.warn(f"error: {error}")
-        result, status = result_of(display.started.folder), 1
+        result, status = _so_far(call, display.started.folder), 1
     if isinstance(result, RunResult):
         _summarise_run(call, result)
         failed = result.status not in ("finished", "stopped")
@@ -38,6 +39,15 @@ def train_and_summarise(call: Call, action: Callable[[Listener], RunResult | Swe
         failed = result.best is None
     call.emit(result.to_json())
     return status or int(failed)
+
+
+def _so_far(call: Call, folder: Stored) -> RunResult | SweepResult:
+    try:
+        with impatient():
+            return result_of(folder)
+    except OSError:
+        resume = call.command(folder.output_dir, "resume", folder.id)
+        raise OrchestratorError(f"{folder.path} cannot be read. Once it can: {resume}") from None
 
 
 def _summarise_run(call: Call, result: RunResult) -> None:

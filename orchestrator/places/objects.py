@@ -139,7 +139,7 @@ class ObjectPath:
                 yield from folder.glob(rest)
         else:
             wanted = [folder / rest for folder in found if not folder._listed]
-            present = map_together(ObjectPath.is_file, wanted)
+            present = map_together(ObjectPath.is_file, wanted, self)
             yield from (path for path, is_there in zip(wanted, present, strict=True) if is_there)
 
     def _list(self, recursive: bool = False) -> list["ObjectPath"]:

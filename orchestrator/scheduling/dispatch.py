@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
+from orchestrator.errors import OrchestratorError
 from orchestrator.scheduling.interrupts import raise_if_interrupted
 from orchestrator.store.midway import progress_of
 from orchestrator.store.runs import Outcome, RunFolder
 from orchestrator.training.hardware import out_of_memory_reason
-from orchestrator.trial.events import Assignment, Event, Job, Notice, RunEnded
+from orchestrator.trial.events import Assignment, Event, Halted, Job, Notice, RunEnded
 
 
 class Plan(ABC):
@@ -54,6 +55,8 @@ class Dispatcher:
 
     def report(self, event: Event) -> None:
         raise_if_interrupted()
+        if isinstance(event, Halted):
+            raise OrchestratorError(event.reason)
         if isinstance(event, RunEnded):
             self._ended.add(event.run)
         self._plan.observe(event)

@@ -34,10 +34,15 @@ class Launcher(ExitStack):
             return [this_machine()]
         self._connect()
         from orchestrator.scheduling.installations import Installations
+        from orchestrator.scheduling.reach import require_reach
         from orchestrator.scheduling.session import cluster_machines
 
         Installations().check(wait=True)
-        return cluster_machines()
+        machines = cluster_machines()
+        # Otherwise this process has started the only node.
+        if self._address or len(machines) > 1:
+            require_reach(self._config)
+        return machines
 
     def run(self, dispatcher: Dispatcher, grant: Grant) -> None:
         if not self._uses_ray:

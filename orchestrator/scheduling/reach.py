@@ -1,11 +1,11 @@
 """Asks each node of a cluster whether it reaches the output folder and the data."""
 
 import os
-from collections.abc import Sequence
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orchestrator.config import RunConfig, is_path_key
 from orchestrator.errors import BadInput
 from orchestrator.store.lookup import Store
 from orchestrator.store.probe import probe_file, unreachable
@@ -14,11 +14,13 @@ _PATIENCE_SECONDS = 120
 _LISTED_NODES = 5
 
 
-def require_reach(store: Store, data_paths: Sequence[str]) -> None:
+def require_reach(config: RunConfig) -> None:
     """Nodes that take no trial are not asked, and one that dies meanwhile is Ray's concern."""
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     ask = ray.remote(num_cpus=0, max_retries=0)(unreachable)
-    expected = [path for path in data_paths if os.path.exists(path)]
+    store, data = Store.at(config.output_dir), config.data.to_tree()
+    paths = [str(value) for key, value in data.items() if is_path_key(key) and value]
+    expected = [path for path in paths if os.path.exists(path)]
     with probe_file(store) as probe:
         questions = {
             ask.options(
@@ -32,7 +34,7 @@ def require_reach(store: Store, data_paths: Sequence[str]) -> None:
         try:
             if fault := ray.get(question):
                 faults[question] = fault
-        except (ray.exceptions.RayError, ray.exceptions.TaskUnschedulableError):
+        except ray.exceptions.RayError:
             continue
     for question in late:
         ray.cancel(question, force=True)

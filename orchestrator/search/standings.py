@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from orchestrator.places.together import map_together
 from orchestrator.search.settings import Objective
 from orchestrator.search.space import Point
 from orchestrator.store.runs import (
@@ -17,6 +18,7 @@ from orchestrator.store.runs import (
     TrialInfo,
     metrics_of,
 )
+from orchestrator.store.sweeps import SweepFolder
 
 
 @dataclass
@@ -33,6 +35,12 @@ class Trial:
         # The outcome first: a run that has ended has all of its history.
         outcome = folder.outcome()
         return cls(folder, folder.record(), folder.history(), outcome)
+
+    @classmethod
+    def read_all(cls, sweep: SweepFolder) -> list[Self]:
+        """In the order in which they were created."""
+        trials = map_together(cls.read, sweep.trials(), sweep.path)
+        return sorted(trials, key=lambda trial: trial.info.number)
 
     @property
     def info(self) -> TrialInfo:

@@ -118,7 +118,7 @@ def whole_folders(parent: Place, prefix: str = "") -> list[Place]:
 def files_below(folder: Place) -> dict[str, Place]:
     """By their names relative to `folder`. Hidden files and folders are left out."""
     files: Iterable[Place] = (
-        filter(Path.is_file, folder.rglob("*"))
+        (path for path in folder.rglob("*") if path.is_file())
         if isinstance(folder, Path)
         else folder.files_below()
     )

@@ -26,7 +26,7 @@ class Roster:
     ) -> None:
         self.folder, self.config, self.checker = folder, config, checker
         self._record, self._on_created = folder.record(), on_created
-        read = sorted(map(Trial.read, folder.trials()), key=lambda trial: trial.info.number)
+        read = Trial.read_all(folder)
         self.trials = {trial.folder: trial for trial in read}
         self._by_point: dict[int, list[Trial]] = {}
         for trial in read:

@@ -9,7 +9,7 @@ from orchestrator.data.dataset import Dataset
 from orchestrator.errors import BadInput
 from orchestrator.owncode.bundle import targets_in
 from orchestrator.store.checkpoints import Checkpoint, Manifest
-from orchestrator.store.files import remove_leftovers
+from orchestrator.store.files import is_whole, remove_leftovers
 from orchestrator.store.folders import Ending
 from orchestrator.store.runs import EpochLine, Outcome, RunFolder, StopRequest
 from orchestrator.training.engine import Metrics, Tensors
@@ -63,7 +63,7 @@ class Ledger:
             folder.rewrite_history(self.history)
         if self.config.train.log_every:
             folder.forget_steps_after(self.epoch)
-        if folder.adopted_path(self.epoch).is_dir():
+        if is_whole(folder.adopted_path(self.epoch)):
             checkpoint = Checkpoint.open(folder.adopted_path(self.epoch))
         if not faults:
             return checkpoint, None

@@ -2,17 +2,18 @@
 
 import errno
 import math
+import socket
 import time
 import traceback
 from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TypeVar
 
 import torch
 
 from orchestrator.config import RunConfig
 from orchestrator.data.dataset import Dataset
-from orchestrator.errors import OrchestratorError, UserCodeError, WorkerLost
+from orchestrator.errors import Locked, OrchestratorError, StorageError, UserCodeError, WorkerLost
 from orchestrator.owncode.bundle import Code
 from orchestrator.owncode.importing import activate, active_code, in_code_directory
 from orchestrator.owncode.tracebacks import user_traceback
@@ -23,7 +24,15 @@ from orchestrator.store.runs import Outcome, RunFolder
 from orchestrator.training.engine import Engine, Metrics, Step
 from orchestrator.training.hardware import is_out_of_memory, out_of_memory_reason
 from orchestrator.trial.build import build_setup, load_dataset, require_same_data
-from orchestrator.trial.events import Assignment, EpochSaved, Event, Notice, Progress, RunEnded
+from orchestrator.trial.events import (
+    Assignment,
+    EpochSaved,
+    Event,
+    Halted,
+    Notice,
+    Progress,
+    RunEnded,
+)
 from orchestrator.trial.ledger import Ledger
 from orchestrator.trial.reloading import reloaded
 from orchestrator.trial.trainer import TrainerRun
@@ -36,16 +45,23 @@ _loaded: dict[str, Dataset] = {}
 
 
 def train_run(run: Assignment, device: torch.device, until_epoch: int | None) -> Iterator[Event]:
-    """Never raises: whatever goes wrong becomes the run's outcome."""
+    """Never raises: whatever goes wrong becomes the run's outcome, or else halts the driver."""
+    folder = run.folder
     try:
-        with run.folder.writing():
-            if run.folder.outcome() is None:
-                yield from _train_with_restarts(run, device, until_epoch)
-    except Exception as error:
-        yield from record_failure(run.folder, error)
+        with folder.writing():
+            try:
+                if folder.outcome() is None:
+                    yield from _train_with_restarts(run, device, until_epoch)
+            except (Locked, StorageError):
+                raise
+            except Exception as error:
+                record_failure(folder, error)
+        ended = folder.outcome()
+    except (OrchestratorError, OSError) as error:
+        yield Halted(f"Run {folder.id} cannot go on at {socket.gethostname()}: {error}")
     else:
-        if run.folder.outcome():
-            yield RunEnded(run.folder)
+        if ended:
+            yield RunEnded(folder)
 
 
 def _train_with_restarts(
@@ -192,7 +208,7 @@ def _save_artifacts(
         replace_file(ledger.folder.artifacts / name, content)
 
 
-def record_failure(folder: RunFolder, error: Exception) -> Iterator[Event]:
+def record_failure(folder: RunFolder, error: Exception) -> None:
     reason, trace = f"{type(error).__name__}: {error}", None
     if is_out_of_memory(error):
         reason = out_of_memory_reason(reason)
@@ -204,10 +220,8 @@ def record_failure(folder: RunFolder, error: Exception) -> Iterator[Event]:
         trace = user_traceback(error)
     else:
         trace = "".join(traceback.format_exception(error))
-    with suppress(OSError):
-        Outcome(status="failed", time=time.time(), reason=reason, traceback=trace).write(
-            folder.path
-        )
-        yield RunEnded(folder)
-        return
-    yield Notice(f"Run {folder.id} failed, and not even that could be saved. {reason}")
+    outcome = Outcome(status="failed", time=time.time(), reason=reason, traceback=trace)
+    try:
+        outcome.write(folder.path)
+    except OSError:
+        raise OrchestratorError(reason) from None

@@ -1,0 +1,91 @@
+"""A path in S3 answers as a local one does."""
+
+import itertools
+import os
+import threading
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator.errors import BadInput, StorageError
+from orchestrator.places import s3
+from orchestrator.places.place import place_of
+from orchestrator.store.files import files_below, remove_file, remove_folder, write_synced
+from tests.support import wait_until
+
+FOLDERS, FILES = ("a", "é +%20&", ".b"), ("x.json", "y.gz", ".z")
+STEPS = st.tuples(
+    st.sampled_from(["wb", "wb", "ab", "remove_file", "remove_folder"]),
+    st.sampled_from(FOLDERS),
+    st.sampled_from(FILES),
+    st.binary(max_size=5),
+)
+
+
+def test_the_same_steps_leave_the_same_files(bucket, tmp_path):
+    numbers = itertools.count()
+
+    def after(steps, root):
+        for action, folder, name, content in steps:
+            if action == "remove_folder":
+                remove_folder(root / folder)
+            elif action == "remove_file":
+                remove_file(root / folder / name)
+            else:
+                (root / folder).mkdir(parents=True, exist_ok=True)
+                write_synced(root / folder / name, content, action)
+        return (
+            {name: (f.read_bytes(), f.stat().st_size) for name, f in files_below(root).items()},
+            [
+                sorted(str(path).removeprefix(str(root)) for path in root.glob(pattern))
+                for pattern in ("*/*", "[!.]*/x.json", "a/[!.]*")
+            ],
+            [(root / folder / FILES[0]).is_file() for folder in FOLDERS],
+        )
+
+    @settings(max_examples=15)
+    @given(st.lists(STEPS, max_size=7))
+    def check(steps):
+        name = str(next(numbers))
+        assert after(steps, place_of(bucket) / name) == after(steps, tmp_path / name)
+
+    check()
+
+
+def test_a_file_that_takes_several_parts_comes_back_whole(bucket):
+    file, content = place_of(f"{bucket}/large"), os.urandom(21 << 20)
+    file.write_bytes(content)
+    assert file.read_bytes() == content
+
+
+def test_slashes_are_tidied():
+    assert str(place_of("s3://bucket//a/b/")) == "s3://bucket/a/b"
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["s3://", "s3:///a", "gs://b/a", "s3://key:secret@b/a", "s3://b/a?region=x", "s3://b/a/../c"],
+)
+def test_other_addresses_are_refused(address):
+    with pytest.raises(BadInput):
+        place_of(address)
+
+
+def test_a_short_outage_is_waited_out_and_appends_once(bucket, relay):
+    file = place_of(f"{bucket}/lines")
+    write_synced(file, b"1", "ab")
+    relay.cut = True
+    writer = threading.Thread(target=write_synced, args=[file, b"2", "ab"])
+    writer.start()
+    wait_until(lambda: relay.dropped >= 2)
+    relay.cut = False
+    writer.join()
+    assert file.read_bytes() == b"12"
+
+
+def test_an_outage_is_never_taken_for_a_missing_file(bucket, relay):
+    relay.cut, file = True, place_of(f"{bucket}/a/b")
+    for ask in (file.is_file, file.is_dir, file.read_bytes, lambda: list(file.glob("*"))):
+        with s3.impatient(), pytest.raises(StorageError, match="AWS_ENDPOINT_URL"):
+            ask()

@@ -1,0 +1,227 @@
+"""Runs and sweeps whose output_dir is in S3, or on a network file system."""
+
+import itertools
+import os
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import psutil
+import pytest
+
+import orchestrator
+from orchestrator.places import mounts, s3
+from orchestrator.places.objects import ObjectPath
+from orchestrator.places.place import place_of
+from orchestrator.store.files import files_below
+from orchestrator.store.locks import SHARED_MARK
+from orchestrator.store.lookup import Store
+from orchestrator.tracking.target import Target
+from tests.support import (
+    NOISY,
+    QUICK,
+    assert_same_run,
+    logged_steps,
+    mlflow_client,
+    mlflow_runs,
+    write_experiment,
+)
+
+SMALL = (*NOISY, "launcher=local", "data.limit=100", "train.epochs=4")
+
+
+@pytest.fixture
+def in_s3(bucket):
+    return f"output_dir={bucket}/out"
+
+
+def test_every_verb_works_on_a_run_in_s3(cli, bucket, in_s3, tmp_path):
+    local = cli.ok(*QUICK, "schedule=constant", "train.log_every=2")
+    shutil.move("outputs", "local")
+    local = cli.ok("resume", "last", "output_dir=local")
+    run = cli.ok(*QUICK, "schedule=constant", "train.log_every=2", "train.epochs=2", in_s3)
+    run = cli.ok("resume", run["run"][:5], "train.epochs=3", in_s3)
+    assert run["dir"] == f"{bucket}/out/runs/{run['run']}"
+    assert_same_run(run, local)
+    assert cli.ok("diff", run["dir"], local["dir"])["same_weights"]
+    assert cli.ok("eval", run["dir"])["metrics"]["test_loss"] == run["metrics"]["test_loss"]
+    assert cli.ok(f"reload={run['checkpoints']['last']}", "train.epochs=1")["dir"].startswith(
+        bucket
+    )
+    assert cli.ok(f"reload={local['dir']}", "train.epochs=1", in_s3)["dir"].startswith(bucket)
+    assert [listed["status"] for listed in cli.ok("runs", in_s3)] == ["finished"] * 4
+    cli.ok("export", run["run"], in_s3, "--output", "exported")
+    assert cli.ok("diff", "exported", local["dir"])["same_weights"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["exported", "local"]
+    assert not [name for name in files_below(place_of(bucket)) if ".lock" in name]
+
+
+def test_results_in_s3_work_from_python(cli, in_s3):
+    run = orchestrator.train(*QUICK, in_s3)
+    assert orchestrator.evaluate(run).metrics["val_loss"] == run.metrics["val_loss"]
+    assert orchestrator.load_state(run.best_checkpoint).keys()
+    assert orchestrator.train({"reload": run.last_checkpoint}, "train.epochs=1").epochs == 1
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_kill_before_any_request_of_an_epoch_resumes_exactly(cli, bucket):
+    whole = cli.ok(*SMALL)
+
+    def killed_at(number):
+        """Whether the run was killed, before that change after its second epoch."""
+        changes, began = itertools.count(), []
+
+        def counted(method):
+            def change(path, *arguments, **options):
+                if ".lock" not in path.name:
+                    began.extend(["epoch-0003"] * ("epoch-0003" in path.key))
+                    if began and next(changes) >= number:
+                        raise Killed
+                return method(path, *arguments, **options)
+
+            return change
+
+        methods = {
+            n: counted(getattr(ObjectPath, n)) for n in ("write_bytes", "unlink", "remove_tree")
+        }
+        with mock.patch.multiple(ObjectPath, **methods), pytest.raises(Killed):
+            cli(*SMALL, f"output_dir={bucket}/{number}")
+
+    # Two files, the manifest and the history are written; then a manifest and its folder go.
+    for number in range(7):
+        killed_at(number)
+        done = cli("resume", "last", f"output_dir={bucket}/{number}", "--json")
+        assert "goes back" not in done.err
+        assert_same_run(done.json, whole)
+        kept = files_below(place_of(done.json["dir"]) / "checkpoints")
+        assert kept.keys() == files_below(Path(whole["dir"], "checkpoints")).keys()
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        ("sweep.scheduler=pbt", "sweep.pbt.every=1"),
+        ("sweep.scheduler=asha", "sweep.max_disk_gb=0.00001", "sweep.keep_top=1"),
+    ],
+)
+def test_a_sweep_in_s3_ends_as_a_local_one_does(cli, in_s3, without_charts, method):
+    def summary(*where):
+        words = ("-m", *QUICK, "optim.lr=interval(0.01,0.2)", "sweep.search=random", *method)
+        sweep = cli.ok(*words, "sweep.trials=3", *where)
+        sweep = cli.ok("resume", sweep["dir"], "sweep.trials=4")
+        assert place_of(cli.ok("report", sweep["dir"])["report"]).is_file()
+        return [
+            (t["params"], t["status"], t["metrics"]["val_loss"], bool(t["checkpoints"]["best"]))
+            for t in sweep["trials"]
+        ]
+
+    assert summary(in_s3) == summary()
+
+
+def test_each_machine_builds_its_own_mlflow_store(
+    tracked_cli, bucket, in_s3, tmp_path, monkeypatch
+):
+    run = tracked_cli.ok(*QUICK, in_s3)
+    first = os.environ["ORCHESTRATOR_CACHE"]
+    assert Target(place_of(f"{bucket}/out")).sqlite_file.is_relative_to(first)
+    client = mlflow_client(f"{bucket}/out")
+    assert logged_steps(client, run["mlflow_run"]) == [1, 2, 3]
+    assert "config.yaml" in [file.path for file in client.list_artifacts(run["mlflow_run"])]
+
+    (tmp_path / "other").mkdir()
+    for template in Path(first).glob("mlflow-*.db"):
+        shutil.copy(template, tmp_path / "other")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("ORCHESTRATOR_CACHE", str(tmp_path / "other"))
+        tracked_cli.ok("resume", "last", "train.epochs=4", in_s3)
+        other = mlflow_client(f"{bucket}/out")
+        assert [logged_steps(other, r.info.run_id) for r in mlflow_runs(other)] == [[1, 2, 3, 4]]
+
+    from orchestrator.api.syncing import sync
+
+    store = Store.at(f"{bucket}/out")
+    assert sync(store, Target(store.path), pytest.fail, everything=False) == 1
+    assert [logged_steps(client, r.info.run_id) for r in mlflow_runs(client)] == [[1, 2, 3, 4]]
+
+
+def test_a_trainers_files_reach_s3_and_come_back_on_a_resume(cli, in_s3, tmp_path):
+    words = write_experiment(
+        tmp_path,
+        "own",
+        """
+        # @package _global_
+        trainer: {_target_: own.train}
+        """,
+    )
+    (tmp_path / "configs" / "own.py").write_text(
+        "def train(config, context):\n"
+        "    (context.artifacts / 'logs').mkdir(exist_ok=True)\n"
+        "    for epoch in context.epochs():\n"
+        "        with (context.artifacts / 'logs' / 'log.txt').open('a') as log:\n"
+        "            print(epoch, file=log)\n"
+        "        context.report({'val_loss': 1 / epoch}, state=epoch)\n"
+    )
+    cli.ok(*words, "launcher=local", "train.epochs=2", in_s3)
+    run = cli.ok("resume", "last", "train.epochs=3", in_s3)
+    assert place_of(f"{run['dir']}/artifacts/logs/log.txt").read_bytes() == b"1\n2\n3\n"
+
+
+def test_bad_storage_is_refused_before_training(cli, bucket, relay):
+    assert "Create the bucket" in cli.refused(*QUICK, f"output_dir={bucket}-not/out")
+    assert "s3://BUCKET/FOLDER" in cli.refused(*QUICK, "output_dir=gs://bucket/out")
+    assert "hush" not in cli.refused(*QUICK, "output_dir='s3://key:hush@bucket/out'")
+    assert "is no run" in cli.refused("eval", f"{bucket}/nothing")
+    relay.cut = True
+    assert "AWS_ENDPOINT_URL" in cli.refused(*QUICK, f"output_dir={bucket}/out")
+    assert "AWS_ENDPOINT_URL" in cli("runs", f"output_dir={bucket}/out").err
+
+
+def test_a_long_outage_stops_the_run_and_names_the_resume(cli, in_s3, relay, monkeypatch):
+    whole, write = cli.ok(*SMALL), ObjectPath.write_bytes
+
+    def cut_in_epoch_3(path, *arguments):
+        relay.cut |= "epoch-0003" in path.key
+        write(path, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(s3, "PATIENCE_SECONDS", 1)
+        patch.setattr(ObjectPath, "write_bytes", cut_in_epoch_3)
+        patch.setenv("ORCHESTRATOR_LEASE_SECONDS", "1")
+        done = cli(*SMALL, in_s3)
+    relay.cut = False
+    assert done.status == 1 and "Traceback" not in done.err
+    assert_same_run(cli.ok(*done.err.split()[-3:]), whole)
+
+
+@pytest.fixture
+def mounted(tmp_path, monkeypatch):
+    """Folders under `nfs` count as a network mount."""
+    table = [*psutil.disk_partitions(all=True)]
+    table.append(SimpleNamespace(mountpoint=str(tmp_path / "nfs"), fstype="nfs4"))
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: table)
+    monkeypatch.setattr(mounts, "_mount_point", lambda path: path)
+    (tmp_path / "nfs").mkdir()
+    return tmp_path / "nfs"
+
+
+def test_a_network_folder_gets_neither_sqlite_nor_kernel_locks(cli, mounted, tmp_path):
+    (tmp_path / "link").symlink_to(mounted)
+    with mock.patch("fcntl.flock", side_effect=OSError("No locks available")):
+        run = cli.ok(*QUICK, "output_dir=link/out")
+    assert run["status"] == "finished"
+    assert (mounted / "out" / SHARED_MARK).exists()
+    database = Target(tmp_path / "link" / "out").sqlite_file
+    assert database.is_relative_to(os.environ["ORCHESTRATOR_CACHE"])
+    assert database == Target(mounted / "out").sqlite_file
+    assert Target(tmp_path / "out").sqlite_file == tmp_path / "out" / "mlflow.db"
+
+
+def test_a_cache_on_the_network_is_no_place_for_sqlite(mounted, tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATOR_CACHE", str(mounted / "cache"))
+    monkeypatch.setattr("orchestrator.tracking.local_views._LOCAL_DISK", tmp_path)
+    own = tmp_path / f"orchestrator-{os.getuid()}"
+    assert Target(mounted / "out").sqlite_file.is_relative_to(own)
