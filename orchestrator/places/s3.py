@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -17,6 +17,8 @@ ResultT = TypeVar("ResultT")
 
 PATIENCE_SECONDS = 120.0
 _patience: ContextVar[float | None] = ContextVar("patience", default=None)
+_NO_METADATA = "AWS_EC2_METADATA_DISABLED"
+_environment_lock = threading.Lock()
 _PASSING = re.compile(
     r"NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT"
     r"|HTTP status (5\d\d|429)"
@@ -44,7 +46,7 @@ def call(key: str, action: Callable[[Any], ResultT]) -> ResultT:
     """Gives `action` the file system of the bucket in `key`. It must be safe to repeat."""
     patience = _patience.get()
     deadline, pause = time.monotonic() + (PATIENCE_SECONDS if patience is None else patience), 0.5
-    settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
+    settings = _settings()
     while True:
         try:
             return _in_a_thread(lambda: action(_file_system(key.partition("/")[0], settings)))
@@ -57,6 +59,11 @@ def call(key: str, action: Callable[[Any], ResultT]) -> ResultT:
                 raise StorageError(f"s3://{key}: {reason}. {next(advice, '')}".strip()) from None
         time.sleep(pause)
         pause = min(2 * pause, 4)
+
+
+def _settings() -> tuple[tuple[str, str], ...]:
+    names = sorted(name for name in list(os.environ) if name.startswith("AWS_"))
+    return tuple((name, os.environ.get(name, "")) for name in names if name != _NO_METADATA)
 
 
 def _in_a_thread(action: Callable[[], ResultT]) -> ResultT:
@@ -73,6 +80,19 @@ def _in_a_thread(action: Callable[[], ResultT]) -> ResultT:
     return future.result()
 
 
+@contextmanager
+def _metadata_address_off() -> Iterator[None]:
+    """AWS's library may ask it for a region. Only a machine's own credentials need it."""
+    with _environment_lock:
+        added = _NO_METADATA not in os.environ
+        os.environ.setdefault(_NO_METADATA, "true")
+        try:
+            yield
+        finally:
+            if added:
+                del os.environ[_NO_METADATA]
+
+
 @lru_cache(maxsize=16)
 def _file_system(bucket: str, settings: tuple[tuple[str, str], ...]) -> Any:
     from pyarrow import fs
@@ -80,13 +100,14 @@ def _file_system(bucket: str, settings: tuple[tuple[str, str], ...]) -> Any:
     given = dict(settings)
     endpoint = given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL") or None
     region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION")
-    return fs.S3FileSystem(
-        endpoint_override=endpoint,
-        # pyarrow does not follow AWS's redirect to a bucket in another region.
-        region=(region or "us-east-1") if endpoint else fs.resolve_s3_region(bucket),
-        connect_timeout=5,
-        request_timeout=20,
-        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),
-        # A small file then takes one request in place of three.
-        allow_delayed_open=True,
-    )
+    with _metadata_address_off() if given.get("AWS_ACCESS_KEY_ID") else nullcontext():
+        return fs.S3FileSystem(
+            endpoint_override=endpoint,
+            # pyarrow does not follow AWS's redirect to a bucket in another region.
+            region=(region or "us-east-1") if endpoint else fs.resolve_s3_region(bucket),
+            connect_timeout=5,
+            request_timeout=20,
+            retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),
+            # A small file then takes one request in place of three.
+            allow_delayed_open=True,
+        )
