@@ -103,6 +103,37 @@ class RunConfig(Config):
             )
         return self
 
+    @model_validator(mode="after")
+    def _can_be_cut_and_shared(self) -> Self:
+        workers = self.resources.workers
+        asked = {
+            "checkpoint.every_minutes": self.checkpoint.every_minutes and not self.eval_only,
+            "resources.workers": workers > 1,
+        }
+        for key in (key for key, value in asked.items() if value):
+            default = "1" if key == "resources.workers" else "null"
+            if self.trainer:
+                raise ValueError(
+                    f"{key}: a training function of your own has its own loop, which this cannot "
+                    f"reach into. Set {key}={default}."
+                )
+            if not self.engine.EXTENDED:
+                raise ValueError(
+                    f"{key}: engine={self.engine.name} is asynchronous, and has engine.workers "
+                    f"of its own that stop only between epochs. Set {key}={default}."
+                )
+        if workers > 1 and self.data.name == "clicks":
+            raise ValueError(
+                "resources.workers: sparse tables cannot be copied to every worker. Use "
+                f"engine=paramserver engine.workers={workers}."
+            )
+        if workers > self.train.batch_size and not self.eval_only:
+            raise ValueError(
+                f"resources.workers: {workers} workers cannot share a batch of "
+                f"{self.train.batch_size}. train.batch_size counts the examples of all of them."
+            )
+        return self
+
     @property
     def epoch_metrics(self) -> list[str]:
         names = self.task.metric_names

@@ -93,3 +93,9 @@ def without_charts(monkeypatch):
     """For sweeps whose report is not what is tested, since drawing takes longer than they do."""
     monkeypatch.setattr("orchestrator.reporting.page.draw_charts", lambda *_: {})
     monkeypatch.setattr("orchestrator.reporting.page.parameter_importance", lambda *_: {})
+
+
+@pytest.fixture
+def without_pictures(monkeypatch):
+    """For many small runs in this process, since drawing takes longer than they do."""
+    monkeypatch.setattr("orchestrator.training.local.LocalEngine.artifacts", lambda _: {})

@@ -1,5 +1,6 @@
 """Click logs decoded to disk, and streamed from there in bounded memory."""
 
+import itertools
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ from orchestrator.data.cache import Decoded, decode_once
 from orchestrator.data.click_layout import Layout
 from orchestrator.data.click_parsing import parse, spans
 from orchestrator.data.dataset import Batch, Split
-from orchestrator.data.in_memory import batch_sizes
+from orchestrator.data.portions import WHOLE, Portion
 from orchestrator.data.preprocessing import Standardise
 from orchestrator.errors import BadInput
 from orchestrator.locations import cache_dir
@@ -131,23 +132,30 @@ class ClickSplit(Split):
     def __len__(self) -> int:
         return len(self.selection)
 
-    def steps(self, batch_size: int) -> int:
-        return len(batch_sizes(len(self), batch_size))
-
-    def train_batches(self, batch_size: int, seed: int, device: torch.device) -> Iterator[Batch]:
-        return self.share(batch_size, seed, device, 0, 1)
+    def train_batches(
+        self, batch_size: int, seed: int, device: torch.device, portion: Portion = WHOLE
+    ) -> Iterator[Batch]:
+        return self._read(self._cut(self._shuffled(seed), batch_size), device, portion)
 
     def share(
         self, batch_size: int, seed: int, device: torch.device, rank: int, readers: int
     ) -> Iterator[Batch]:
         """Reads batches rank, rank + readers, ... of the epoch, and no others."""
-        for number, rows in enumerate(self._cut(self._shuffled(seed), batch_size)):
-            if number % readers == rank:
-                yield self.log.batch(rows, self.scale, device)
+        batches = self._cut(self._shuffled(seed), batch_size)
+        return self._read(itertools.islice(batches, rank, None, readers), device, WHOLE)
 
-    def eval_batches(self, batch_size: int, device: torch.device) -> Iterator[Batch]:
-        for rows in self._cut(map(self.selection.rows, range(self.selection.blocks)), batch_size):
-            yield self.log.batch(rows, self.scale, device)
+    def eval_batches(
+        self, batch_size: int, device: torch.device, portion: Portion = WHOLE
+    ) -> Iterator[Batch]:
+        blocks = map(self.selection.rows, range(self.selection.blocks))
+        return self._read(self._cut(blocks, batch_size), device, portion)
+
+    def _read(
+        self, batches: Iterator[Rows], device: torch.device, portion: Portion
+    ) -> Iterator[Batch]:
+        for rows in itertools.islice(batches, portion.skipped, None):
+            if len(own := rows[portion.rows(len(rows))]):
+                yield self.log.batch(own, self.scale, device)
 
     def _shuffled(self, seed: int) -> Iterator[Rows]:
         generator = torch.Generator().manual_seed(seed)
@@ -159,7 +167,7 @@ class ClickSplit(Split):
 
     def _cut(self, pieces: Iterator[Rows], batch_size: int) -> Iterator[Rows]:
         waiting = np.empty(0, np.intp)
-        for size in batch_sizes(len(self), batch_size):
+        for size in self.sizes(batch_size):
             while len(waiting) < size:
                 waiting = np.concatenate([waiting, next(pieces)])
             yield waiting[:size]

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import torch
 from pydantic import Field, PlainValidator, SerializeAsAny
 
+from orchestrator.data.portions import WHOLE, Portion, batch_sizes
 from orchestrator.data.preprocessing import AnyPreprocessing, Preprocessing, Standardise
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, shape_from_json
@@ -29,16 +30,23 @@ class Split(ABC):
     def __len__(self) -> int:
         """The number of examples."""
 
-    @abstractmethod
+    def sizes(self, batch_size: int) -> list[int]:
+        """Those of the whole batches that `train_batches` yields."""
+        return batch_sizes(len(self), batch_size)
+
     def steps(self, batch_size: int) -> int:
-        """How many batches `train_batches` yields."""
+        return len(self.sizes(batch_size))
 
     @abstractmethod
-    def train_batches(self, batch_size: int, seed: int, device: torch.device) -> Iterator[Batch]:
+    def train_batches(
+        self, batch_size: int, seed: int, device: torch.device, portion: Portion = WHOLE
+    ) -> Iterator[Batch]:
         """One epoch, shuffled and augmented by `seed` alone, so that a resume needs no state."""
 
     @abstractmethod
-    def eval_batches(self, batch_size: int, device: torch.device) -> Iterator[Batch]:
+    def eval_batches(
+        self, batch_size: int, device: torch.device, portion: Portion = WHOLE
+    ) -> Iterator[Batch]:
         """Every example once, in a fixed order."""
 
     def joined(self, other: "Split") -> "Split":
@@ -54,16 +62,16 @@ class _Joined(Split):
     def __len__(self) -> int:
         return len(self.first) + len(self.second)
 
-    def steps(self, batch_size: int) -> int:
-        return self.first.steps(batch_size) + self.second.steps(batch_size)
+    def train_batches(
+        self, batch_size: int, seed: int, device: torch.device, portion: Portion = WHOLE
+    ) -> Iterator[Batch]:
+        raise NotImplementedError("Joined splits are only evaluated.")
 
-    def train_batches(self, batch_size: int, seed: int, device: torch.device) -> Iterator[Batch]:
+    def eval_batches(
+        self, batch_size: int, device: torch.device, portion: Portion = WHOLE
+    ) -> Iterator[Batch]:
         for part in (self.first, self.second):
-            yield from part.train_batches(batch_size, seed, device)
-
-    def eval_batches(self, batch_size: int, device: torch.device) -> Iterator[Batch]:
-        for part in (self.first, self.second):
-            yield from part.eval_batches(batch_size, device)
+            yield from part.eval_batches(batch_size, device, portion)
 
 
 class DataInfo(Config):

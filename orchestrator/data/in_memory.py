@@ -14,6 +14,7 @@ from torch import Tensor
 from orchestrator.data.augment import Augment
 from orchestrator.data.cache import Decoded
 from orchestrator.data.dataset import Batch, DataConfig, DataInfo, Dataset, Split
+from orchestrator.data.portions import WHOLE, Portion
 from orchestrator.data.preprocessing import LabelScale, Standardise
 from orchestrator.data.splitting import Indices, hold_out, limited
 
@@ -39,22 +40,31 @@ class ArraySplit(Split):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def steps(self, batch_size: int) -> int:
-        return len(batch_sizes(len(self), batch_size))
-
-    def train_batches(self, batch_size: int, seed: int, device: torch.device) -> Iterator[Batch]:
+    def train_batches(
+        self, batch_size: int, seed: int, device: torch.device, portion: Portion = WHOLE
+    ) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(seed)
         order = torch.from_numpy(self.indices)[torch.randperm(len(self), generator=generator)]
         draws = self.augment.draw(len(self), generator) if self.augment.active else None
-        return self._batches(order, batch_sizes(len(self), batch_size), draws, device)
+        return self._batches(order, self.sizes(batch_size), draws, device, portion)
 
-    def eval_batches(self, batch_size: int, device: torch.device) -> Iterator[Batch]:
-        sizes = batch_sizes(len(self), batch_size)
-        return self._batches(torch.from_numpy(self.indices), sizes, None, device)
+    def eval_batches(
+        self, batch_size: int, device: torch.device, portion: Portion = WHOLE
+    ) -> Iterator[Batch]:
+        order = torch.from_numpy(self.indices)
+        return self._batches(order, self.sizes(batch_size), None, device, portion)
 
     def _batches(
-        self, order: Tensor, sizes: list[int], draws: Tensor | None, device: torch.device
+        self,
+        order: Tensor,
+        sizes: list[int],
+        draws: Tensor | None,
+        device: torch.device,
+        portion: Portion,
     ) -> Iterator[Batch]:
+        if portion.workers > 1:
+            own, sizes = _own_rows(sizes, portion)
+            order, draws = order[own], None if draws is None else draws[own]
         inputs = self._inputs_near(device)
         labels = torch.from_numpy(self.targets)[order]
         targets = [t.to(device) for t in (self.label.targets(labels) if self.label else [labels])]
@@ -62,20 +72,23 @@ class ArraySplit(Split):
         draws = None if draws is None else draws.to(inputs.device)
         mean_colour = torch.tensor(self.standardise.mean).to(inputs)
         transform = self.standardise.transform(device)
-        per_block = max(_BLOCK_VALUES // (sizes[0] * self.inputs[0].size), 1)
+        per_block = max(_BLOCK_VALUES // (max(sizes[0], 1) * self.inputs[0].size), 1)
         stop = 0
         for first in range(0, len(sizes), per_block):
             block = sizes[first : first + per_block]
             rows = slice(stop, stop := stop + sum(block))
+            # A resume cuts the same blocks, since rounding can depend on a batch's address.
+            if first + len(block) <= portion.skipped or not sum(block):
+                continue
             if draws is None:
                 raw = inputs.index_select(0, order[rows])
             else:
                 raw = self.augment.gather(inputs, order[rows], draws[rows], mean_colour)
             ready = transform((raw.permute(0, 3, 1, 2) if raw.dim() == 4 else raw).to(device))
-            for x, *y in zip(
-                ready.split(block), *(t[rows].split(block) for t in targets), strict=True
-            ):
-                yield Batch(self.expand(x) if self.expand else x, y if self.label else y[0])
+            parts = zip(ready.split(block), *(t[rows].split(block) for t in targets), strict=True)
+            for number, (x, *y) in enumerate(parts, first):
+                if number >= portion.skipped and sizes[number]:
+                    yield Batch(self.expand(x) if self.expand else x, y if self.label else y[0])
 
     def _inputs_near(self, device: torch.device) -> Tensor:
         """On the GPU if they fit there easily."""
@@ -86,12 +99,13 @@ class ArraySplit(Split):
         return self._resident[device]
 
 
-def batch_sizes(count: int, batch_size: int) -> list[int]:
-    """A lone last example joins the batch before it, since batch norm cannot train on one."""
-    full, rest = divmod(count, batch_size)
-    if rest == 1 and full:
-        return [batch_size] * (full - 1) + [batch_size + 1]
-    return [batch_size] * full + [rest] * bool(rest)
+def _own_rows(sizes: list[int], portion: Portion) -> tuple[Tensor, list[int]]:
+    """A mask over the epoch's examples, and how many of each batch it keeps."""
+    own, start = np.zeros(sum(sizes), bool), 0
+    for size in sizes:
+        own[portion.rows(size, start)] = True
+        start += size
+    return torch.from_numpy(own), [portion.count(size) for size in sizes]
 
 
 class InMemoryData(DataConfig):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from orchestrator.data.dataset import Batch, Split
-from orchestrator.data.in_memory import batch_sizes
+from orchestrator.data.portions import WHOLE, Portion
 from orchestrator.data.splitting import Indices
 from orchestrator.errors import BadInput
 from orchestrator.owncode.randomness import seeded
@@ -85,7 +85,7 @@ class OwnSplit(Split):
 
     @abstractmethod
     def _columns(
-        self, batch_size: int, seed: int, shuffled: bool, device: torch.device
+        self, batch_size: int, seed: int, shuffled: bool, device: torch.device, portion: Portion
     ) -> Iterator[Columns]: ...
 
     def renumber(self, numbers: Indices) -> None:
@@ -93,14 +93,15 @@ class OwnSplit(Split):
         if (numbers != np.arange(len(numbers))).any():
             self._numbers = torch.from_numpy(numbers)
 
-    def steps(self, batch_size: int) -> int:
-        return len(batch_sizes(len(self), batch_size))
+    def train_batches(
+        self, batch_size: int, seed: int, device: torch.device, portion: Portion = WHOLE
+    ) -> Iterator[Batch]:
+        return self._batches(self._columns(batch_size, seed, True, device, portion), device)
 
-    def train_batches(self, batch_size: int, seed: int, device: torch.device) -> Iterator[Batch]:
-        return self._batches(self._columns(batch_size, seed, True, device), device)
-
-    def eval_batches(self, batch_size: int, device: torch.device) -> Iterator[Batch]:
-        return self._batches(self._columns(batch_size, _EVAL_SEED, False, device), device)
+    def eval_batches(
+        self, batch_size: int, device: torch.device, portion: Portion = WHOLE
+    ) -> Iterator[Batch]:
+        return self._batches(self._columns(batch_size, _EVAL_SEED, False, device, portion), device)
 
     def _batches(self, batches: Iterator[Columns], device: torch.device) -> Iterator[Batch]:
         for *inputs, targets in batches:
@@ -126,25 +127,35 @@ class IndexedSplit(OwnSplit):
             return [self.source[index] for index in self._indices[:count].tolist()]
 
     def _columns(
-        self, batch_size: int, seed: int, shuffled: bool, device: torch.device
+        self, batch_size: int, seed: int, shuffled: bool, device: torch.device, portion: Portion
     ) -> Iterator[Columns]:
         order = self._indices
         if shuffled:
             order = order[torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))]
-        bounds = [0, *itertools.accumulate(batch_sizes(len(self), batch_size))]
-        return _loaded(_IndexedBatches(self.source, order, bounds, seed), self._workers, device)
+        sizes = self.sizes(batch_size)
+        starts = itertools.accumulate(sizes, initial=0)
+        # Each worker that trains draws its own augmentations.
+        stream = (portion.rank,) if portion.rank else ()
+        batches = [
+            (portion.rows(size, start), derive_seed(seed, number, *stream))
+            for number, (size, start) in enumerate(zip(sizes, starts, strict=False))
+            if number >= portion.skipped and portion.count(size)
+        ]
+        return _loaded(_IndexedBatches(self.source, order, batches), self._workers, device)
 
 
 class _IndexedBatches:
-    def __init__(self, source: Any, order: Tensor, bounds: list[int], seed: int) -> None:
-        self._source, self._order, self._bounds, self._seed = source, order, bounds, seed
+    def __init__(self, source: Any, order: Tensor, batches: list[tuple[slice, int]]) -> None:
+        """Each batch is a part of `order`, and a seed."""
+        self._source, self._order, self._batches = source, order, batches
 
     def __len__(self) -> int:
-        return len(self._bounds) - 1
+        return len(self._batches)
 
     def __getitem__(self, number: int) -> Columns:
-        indices = self._order[self._bounds[number] : self._bounds[number + 1]].tolist()
-        with seeded(derive_seed(self._seed, number)):
+        rows, seed = self._batches[number]
+        indices = self._order[rows].tolist()
+        with seeded(seed):
             if at_once := getattr(self._source, "__getitems__", None):
                 return collated(at_once(indices))
             return collated([self._source[index] for index in indices])
@@ -180,12 +191,12 @@ class StreamSplit(OwnSplit):
         return 1 if all(itertools.starmap(torch.equal, pairs)) else self._workers
 
     def _columns(
-        self, batch_size: int, seed: int, shuffled: bool, device: torch.device
+        self, batch_size: int, seed: int, shuffled: bool, device: torch.device, portion: Portion
     ) -> Iterator[Columns]:
         """Each worker ends on a short chunk, so the chunks are cut again."""
         chunks = _loaded(_StreamChunks(self.source, batch_size, seed), self._readers, device)
         held: Columns = []
-        for size in batch_sizes(len(self), batch_size):
+        for number, size in enumerate(self.sizes(batch_size)):
             while not held or len(held[0]) < size:
                 if (chunk := next(chunks, None)) is None:
                     raise BadInput(
@@ -196,7 +207,8 @@ class StreamSplit(OwnSplit):
                 held = (
                     [torch.cat(pair) for pair in zip(held, chunk, strict=True)] if rest else chunk
                 )
-            yield [column[:size] for column in held]
+            if number >= portion.skipped and portion.count(size):
+                yield [column[portion.rows(size)] for column in held]
             held = [column[size:] for column in held]
 
 

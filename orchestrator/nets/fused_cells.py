@@ -13,6 +13,9 @@ from orchestrator.schema import Count
 
 
 class FusedCell(nn.Module):
+    # PyTorch puts the levels first, whatever `batch_first` says.
+    STATE_BATCH_AXIS = 1
+
     def __init__(self, kernel: nn.RNNBase) -> None:
         super().__init__()
         self.kernel = kernel

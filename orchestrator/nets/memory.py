@@ -27,6 +27,9 @@ def recall(layer: nn.Module) -> list[Tensor] | None:
 
 
 def remember(layer: nn.Module, states: Sequence[Tensor]) -> None:
-    """Gradients stop here, which is what truncates backpropagation."""
+    """Gradients stop here, which is what truncates backpropagation.
+
+    The states take the layout that they have after a checkpoint, since rounding depends on it.
+    """
     if (memory := _current.get()) is not None:
-        memory[layer] = [state.detach() for state in states]
+        memory[layer] = [state.detach().contiguous() for state in states]

@@ -78,6 +78,10 @@ class ParamServerEngine(Engine):
         if training_state is not None:
             self._optimiser_state = training_state
 
+    def artifacts(self) -> dict[str, bytes]:
+        self._collect()
+        return self._local.artifacts()
+
     def close(self) -> None:
         crew, self._crew, self._uncollected = self._crew, None, []
         if crew and ray.is_initialized():

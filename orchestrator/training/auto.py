@@ -1,5 +1,7 @@
 """Classification if the data has classes, and regression if its labels are numbers."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -45,12 +47,24 @@ class _AutoPass(Pass):
     def __init__(self, model: nn.Module, training: bool) -> None:
         self._model, self._training = model, training
         self._pass: Pass | None = None
+        self._regression = False
 
     def step(self, batch: Batch) -> Tensor:
-        if self._pass is None:
-            self._pass = _chosen(isinstance(batch.targets, list)).start(self._model, self._training)
-        return self._pass.step(batch)
+        return self._of(isinstance(batch.targets, list)).step(batch)
 
     def result(self) -> dict[str, float]:
         assert self._pass is not None
         return self._pass.result()
+
+    def tally(self) -> Any:
+        return self._pass and {"regression": self._regression, "tally": self._pass.tally()}
+
+    def add(self, tally: Any) -> None:
+        if tally:
+            self._of(tally["regression"]).add(tally["tally"])
+
+    def _of(self, regression: bool) -> Pass:
+        if self._pass is None:
+            self._regression = regression
+            self._pass = _chosen(regression).start(self._model, self._training)
+        return self._pass

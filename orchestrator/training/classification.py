@@ -1,6 +1,6 @@
 """Cross-entropy, with top-1 and top-5 error."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -103,22 +103,31 @@ class ClassificationPass(Pass):
         self._model, self._label_smoothing = model, label_smoothing
         self._loss = MeanLoss()
         self._pending: list[tuple[Tensor, Tensor]] = []
-        self._misses: Tensor | int = 0
+        self._misses = torch.zeros(2, dtype=torch.long)
 
     def step(self, batch: Batch) -> Tensor:
         scores = self._model(batch.inputs).float()
         loss = F.cross_entropy(scores, batch.targets, label_smoothing=self._label_smoothing)
         if len(self._pending) * scores.numel() > _PENDING_SCORES:
-            self._misses = self._count_misses()
+            self._count_misses()
         self._pending.append((scores.detach(), batch.targets))
         return self._loss.add(loss, scores.shape[0])
 
     def result(self) -> dict[str, float]:
-        self._misses = self._count_misses()
+        self._count_misses()
         err1, err5 = (100 * misses / self._loss.count for misses in self._misses.tolist())
         return {"loss": self._loss.value(), "err1": err1, "err5": err5}
 
-    def _count_misses(self) -> Tensor:
-        scores, targets = map(torch.cat, zip(*self._pending, strict=True))
-        self._pending = []
-        return top_misses(scores, targets) + self._misses
+    def tally(self) -> Any:
+        self._count_misses()
+        return {"loss": self._loss.tally(), "misses": self._misses.cpu()}
+
+    def add(self, tally: Any) -> None:
+        self._loss.add_tally(tally["loss"])
+        self._misses = self._misses.cpu() + tally["misses"]
+
+    def _count_misses(self) -> None:
+        if self._pending:
+            scores, targets = map(torch.cat, zip(*self._pending, strict=True))
+            self._pending = []
+            self._misses = top_misses(scores, targets) + self._misses.to(scores.device)

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,6 +77,13 @@ class ClickPass(Pass):
 
     def result(self) -> dict[str, float]:
         return click_metrics(*self.logits())
+
+    def tally(self) -> Any:
+        return [logits.copy() for logits in self.logits()]
+
+    def add(self, tally: Any) -> None:
+        self._clicked += tally[0].tobytes()
+        self._passed += tally[1].tobytes()
 
 
 class TableTrainingPass(ClickPass):

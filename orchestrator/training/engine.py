@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import torch
 from pydantic import Field, PlainValidator, SerializeAsAny
@@ -74,6 +74,17 @@ class Step(NamedTuple):
     total: int
 
 
+@dataclass(frozen=True)
+class Midway:
+    """Where an epoch stands. With the weights and the training state, it goes on exactly."""
+
+    steps: int
+    # What `train.log_every` has recorded in this epoch.
+    logged: list[Metrics]
+    # For each worker: its pass's `tally`, what that `carried`, and its `generators`.
+    workers: list[dict[str, Any]]
+
+
 class Engine(ABC):
     # In evaluation mode, it is what `weights` describes.
     model: nn.Module
@@ -100,6 +111,18 @@ class Engine(ABC):
     @abstractmethod
     def restore(self, weights: Tensors, training_state: Tensors | None = None) -> None: ...
 
+    @abstractmethod
+    def artifacts(self) -> dict[str, bytes]:
+        """The task's files that show what the model does."""
+
+    def snapshot(self) -> tuple[Tensors, Tensors, Midway]:
+        """The weights, the training state and the rest, while `train_epoch` waits after a step."""
+        raise NotImplementedError
+
+    def go_on_from(self, midway: Midway) -> None:
+        """After `restore`, it makes the next `train_epoch` begin there."""
+        raise NotImplementedError
+
     def take_step_metrics(self) -> list[Metrics]:
         """What `train.log_every` has recorded since the last call, each with `step` and `time`."""
         return []
@@ -109,7 +132,8 @@ class Engine(ABC):
 
 
 class EngineConfig(Config):
-    # It honours `TrainConfig.extensions`, `optim.groups` and `_target_` in every section.
+    # It honours `TrainConfig.extensions`, `optim.groups`, `_target_` in every section,
+    # `checkpoint.every_minutes` and `resources.workers`.
     EXTENDED: ClassVar[bool] = False
 
     name: str

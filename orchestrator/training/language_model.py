@@ -1,10 +1,13 @@
 """Predicting the next token. The loss is in nats per token."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
+from orchestrator.data.portions import Portion
 from orchestrator.data.token_stream import NO_TARGET
 from orchestrator.data.vocabulary import UNKNOWN_ID, Vocabulary
 from orchestrator.errors import BadInput
@@ -12,7 +15,7 @@ from orchestrator.nets.memory import Memory, carrying
 from orchestrator.nets.shapes import Shape, describe
 from orchestrator.schema import Count, NonNegative, Text
 from orchestrator.training.classification import scorer
-from orchestrator.training.task import TASKS, Pass, Task
+from orchestrator.training.task import TASKS, Pass, Task, device_of
 from orchestrator.training.text_sampling import TextSampler
 
 
@@ -98,10 +101,36 @@ class LanguageModelPass(Pass):
         targets = batch.targets.flatten()
         nats = F.cross_entropy(scores, targets, ignore_index=NO_TARGET, reduction="sum")
         count, unknown = (targets != NO_TARGET).sum(), (targets == UNKNOWN_ID).sum()
-        self._totals = self._totals + torch.stack([nats.detach().double(), count, unknown])
+        counted = torch.stack([nats.detach().double(), count, unknown])
+        self._totals = self._totals.to(counted.device) + counted
         return torch.div(nats, count)
 
     def result(self) -> dict[str, float]:
         nats, count, unknown = self._totals
         loss = nats / count
         return {"loss": float(loss), "perplexity": float(loss.exp()), "unknown": float(unknown)}
+
+    def tally(self) -> Any:
+        return self._totals.cpu()
+
+    def add(self, tally: Any) -> None:
+        self._totals = self._totals.cpu() + tally
+
+    def carried(self) -> Any:
+        memory = {
+            name: [state.cpu() for state in self._memory[layer]]
+            for name, layer in self._model.named_modules()
+            if layer in self._memory
+        }
+        return {"windows": self._windows, "memory": memory}
+
+    def carry_on(self, carried: list[Any], portion: Portion) -> None:
+        self._windows, device = carried[0]["windows"], device_of(self._model)
+        for name in carried[0]["memory"]:
+            layer = self._model.get_submodule(name)
+            axis = getattr(layer, "STATE_BATCH_AXIS", 0)
+            self._memory[layer] = []
+            for parts in zip(*(c["memory"][name] for c in carried if c["memory"]), strict=True):
+                whole = torch.cat(parts, axis)
+                rows = torch.arange(whole.shape[axis])[portion.rows(whole.shape[axis])]
+                self._memory[layer].append(whole.index_select(axis, rows).to(device))

@@ -1,27 +1,38 @@
 """The engine that trains one model in this process."""
 
 import math
-from collections.abc import Generator, Iterable
+import time
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from orchestrator.data.dataset import Split
+from orchestrator.data.dataset import Batch, Split
+from orchestrator.data.portions import WHOLE, Portion
+from orchestrator.owncode.importing import active_code
+from orchestrator.owncode.randomness import seed_everything
 from orchestrator.seeds import derive_seed
+from orchestrator.training.averaging import Average
+from orchestrator.training.descent import Descent
 from orchestrator.training.engine import (
     ENGINES,
     Engine,
     EngineConfig,
     Metrics,
+    Midway,
     Setup,
     Step,
     Tensors,
 )
+from orchestrator.training.generators import generator_states, restore_generators
+from orchestrator.training.selection import matches
+from orchestrator.training.task import Pass
 
-# Reading the loss makes the host wait for a GPU.
-GPU_STEPS_PER_LOSS_CHECK = 200
+# Reading the loss makes the host wait for a GPU, and a worker for the others.
+_STEPS_PER_COSTLY_LOSS_CHECK = 200
 
 
 @ENGINES.register("local")
@@ -29,107 +40,208 @@ class LocalEngineConfig(EngineConfig):
     EXTENDED = True
 
     def build(self, setup: Setup) -> Engine:
-        from orchestrator.training.extended import ExtendedEngine, needs_extended
-
-        return ExtendedEngine(setup) if needs_extended(setup) else LocalEngine(setup)
+        return LocalEngine(setup)
 
 
 class LocalEngine(Engine):
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    """A step is one update of the weights, after `train.accumulate` batches."""
+
+    def __init__(self, setup: Setup, portion: Portion = WHOLE) -> None:
+        self._setup, self._portion = setup, portion
         self.model = channels_last(setup.model.to(setup.device))
         if setup.train.compile:
             self.model.compile()
-        self._parameters: Tensors = dict(self.model.named_parameters())
+        self._frozen_statistics = _freeze(self.model, setup.train.freeze)
+        trained: Tensors = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self._dtype = _compute_dtype(setup.train.precision, setup.device)
-        self._scaler = torch.GradScaler(setup.device.type, enabled=self._dtype == torch.float16)
-        self._built_optimiser: torch.optim.Optimizer | None = None
-
-    @property
-    def _optimiser(self) -> torch.optim.Optimizer:
-        # Built on first use: evaluation needs none, and the first one imports torch._dynamo.
-        if self._built_optimiser is None:
-            setup = self._setup
-            self._built_optimiser = setup.optim.build(self._parameter_groups(), setup.device)
-        return self._built_optimiser
-
-    def _parameter_groups(self) -> Iterable[Any]:
-        return self._parameters.values()
+        self._descent = Descent(setup, trained, scaled=self._dtype == torch.float16)
+        self._average = Average(self.model, setup.train.ema) if setup.train.ema else None
+        self._logged: list[tuple[int, float, Tensor | float, Tensor | float]] = []
+        self._resumed: Midway | None = None
+        # The training pass that is under way, and its steps so far.
+        self._under_way: tuple[Pass, int] | None = None
 
     def train_epoch(self, epoch: int) -> Generator[Step, None, Metrics]:
-        setup, split = self._setup, self._setup.dataset.train
-        steps = split.steps(setup.train.batch_size)
-        check_every = 1 if setup.device.type == "cpu" else GPU_STEPS_PER_LOSS_CHECK
-        optimiser, rate = self._optimiser, 0.0
-        yield Step(0, steps)
-        torch.manual_seed(derive_seed(setup.seed, "dropout", epoch))
+        setup, train, split = self._setup, self._setup.train, self._setup.dataset.train
+        sizes, resumed = split.sizes(train.batch_size), self._resumed
+        steps, begun = math.ceil(len(sizes) / train.accumulate), resumed.steps if resumed else 0
+        cheap = setup.device.type == "cpu" and self._portion.workers == 1
+        check_every = 1 if cheap else _STEPS_PER_COSTLY_LOSS_CHECK
+        set_rates, step = self._descent.schedule(steps), (epoch - 1) * steps + begun
+        self._resumed = None
+        yield Step(begun, steps)
+        current = self._begin(epoch, resumed)
+        portion = replace(self._portion, skipped=begun * train.accumulate)
         order_seed = derive_seed(setup.seed, "batches", epoch)
-        self.model.train()
-        current = setup.task.start(self.model, training=True)
-        for done, batch in enumerate(
-            split.train_batches(setup.train.batch_size, order_seed, setup.device)
-        ):
-            step = (epoch - 1) * steps + done
-            rate = setup.optim.lr * setup.schedule.factor(step, steps, setup.train.epochs)
-            for group in optimiser.param_groups:
-                group["lr"] = rate
-            with self._autocast():
-                loss = current.step(batch)
-            if (done + 1) % check_every == 0 and not math.isfinite(loss.item()):
+        batches = split.train_batches(train.batch_size, order_seed, setup.device, portion)
+        for done in range(begun + 1, steps + 1):
+            set_rates(step)
+            step += 1
+            now = sizes[(done - 1) * train.accumulate : done * train.accumulate]
+            loss = self._accumulate(current, batches, now)
+            if done % check_every == 0 and not math.isfinite(self._of_all(loss).item()):
                 break
-            self._descend(loss)
-            yield Step(done + 1, steps)
-        return {**{f"train_{name}": value for name, value in current.result().items()}, "lr": rate}
+            self._update(step, loss)
+            self._under_way = current, done
+            yield Step(done, steps)
+        self._under_way = None
+        self._swap_average()
+        metrics = {f"train_{name}": value for name, value in self._result(current).items()}
+        return metrics | {"lr": set_rates(step - 1)}
 
-    def _descend(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
-        if self._setup.train.clip_norm:
-            self._scaler.unscale_(self._optimiser)
-            nn.utils.clip_grad_norm_(self._parameters.values(), self._setup.train.clip_norm)
-        self._scaler.step(self._optimiser)
-        self._scaler.update()
-        for parameter in self._parameters.values():
-            parameter.grad = None
+    def _begin(self, epoch: int, resumed: Midway | None) -> Pass:
+        setup, portion = self._setup, self._portion
+        # A resume that has no generator's state to restore must not repeat the epoch's draws.
+        stream = (portion.rank, resumed.steps if resumed else 0)
+        seed = seed_everything if active_code() else torch.manual_seed
+        seed(derive_seed(setup.seed, "dropout", epoch, *(stream if any(stream) else ())))
+        self._swap_average()
+        self.model.train()
+        for module in self._frozen_statistics:
+            module.eval()
+        current = setup.task.start(self.model, training=True)
+        if resumed:
+            for worker in resumed.workers[portion.rank :: portion.workers]:
+                current.add(worker["tally"])
+            current.carry_on([worker["carried"] for worker in resumed.workers], portion)
+            if portion.rank < len(resumed.workers):
+                restore_generators(resumed.workers[portion.rank]["generators"], setup.device)
+        return current
+
+    def _accumulate(self, current: Pass, batches: Iterator[Batch], sizes: list[int]) -> Tensor:
+        """Leaves the gradient of the mean loss over all the examples, as one large batch would."""
+        train, total = self._setup.train, None
+        if train.accumulate == 1:
+            return self._backward(current, batches, sizes[0], 1.0, last=True)
+        shares = [size / (train.batch_size * train.accumulate) for size in sizes]
+        for number, (size, share) in enumerate(zip(sizes, shares, strict=True), 1):
+            loss = self._backward(current, batches, size, share, last=number == len(sizes))
+            total = loss if total is None else total + loss
+        assert total is not None
+        torch._foreach_div_(self._descent.gradients(), sum(shares))
+        return total / sum(shares)
+
+    def _backward(
+        self, current: Pass, batches: Iterator[Batch], size: int, share: float, last: bool
+    ) -> Tensor:
+        """Adds `share` of the gradient of the next batch, which has `size` examples in all."""
+        batch = next(batches)
+        with self._autocast():
+            loss = current.step(batch)
+        loss = loss if share == 1 else loss * share
+        self._descent.backward(loss)
+        return loss.detach()
+
+    def _of_all(self, loss: Tensor) -> Tensor:
+        """The loss over the examples of all workers."""
+        return loss
+
+    def _result(self, current: Pass) -> Metrics:
+        return current.result()
+
+    def _update(self, step: int, loss: Tensor) -> None:
+        every = self._setup.train.log_every
+        norm = self._descent.update(measure=every is not None and step % every == 0)
+        if norm is not None:
+            self._logged.append((step, time.time(), self._of_all(loss), norm))
+        if self._average:
+            self._average.update(step)
+
+    def _swap_average(self) -> None:
+        if self._average:
+            self._average.swap()
 
     def evaluate(self, split: Split) -> Metrics:
         """In fp32 and uncompiled, so that the metrics describe the checkpoint on any device."""
+        setup = self._setup
         self.model.eval()
-        current = self._setup.task.start(self.model, training=False)
-        compiled = self._setup.train.compile
+        current = setup.task.start(self.model, training=False)
         with (
             torch.no_grad(),
-            torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
+            torch.compiler.set_stance("force_eager") if setup.train.compile else nullcontext(),
         ):
-            for batch in split.eval_batches(self._setup.train.eval_batch_size, self._setup.device):
+            for batch in split.eval_batches(
+                setup.train.eval_batch_size, setup.device, self._portion
+            ):
                 current.step(batch)
-        return current.result()
+        return self._result(current)
+
+    @torch.no_grad()
+    def artifacts(self) -> dict[str, bytes]:
+        setup = self._setup
+        return setup.task.artifacts(self.model.eval(), setup.dataset, setup.device)
 
     def weights(self) -> Tensors:
         return self.model.state_dict()
 
     def training_state(self) -> Tensors:
-        scaler = {
-            f"scaler/{name}": torch.tensor(value)
-            for name, value in self._scaler.state_dict().items()
-            if name in ("scale", "_growth_tracker")
-        }
-        return self._setup.optim.state_of(self._optimiser, self._parameters) | scaler
+        return self._descent.state() | (self._average.state() if self._average else {})
 
     def restore(self, weights: Tensors, training_state: Tensors | None = None) -> None:
         self.model.load_state_dict(weights)
         if training_state is not None:
-            self._setup.optim.restore(self._optimiser, self._parameters, training_state)
-            saved = {
-                key.removeprefix("scaler/"): value.item()
-                for key, value in training_state.items()
-                if key.startswith("scaler/")
-            }
-            self._scaler.load_state_dict(self._scaler.state_dict() | saved)
+            self._descent.restore(training_state)
+        if self._average:
+            self._average.restore(training_state or {})
+
+    def snapshot(self) -> tuple[Tensors, Tensors, Midway]:
+        if not self._average:
+            return self.weights(), self.training_state(), self.midway()
+        # As in an epoch's checkpoint, the model is the average.
+        self._average.swap()
+        weights, state = on_host(self.weights()), on_host(self.training_state())
+        self._average.swap()
+        return weights, state, self.midway()
+
+    def midway(self) -> Midway:
+        assert self._under_way is not None
+        current, steps = self._under_way
+        own = {
+            "tally": current.tally(),
+            "carried": current.carried(),
+            "generators": generator_states(self._setup.device),
+        }
+        return Midway(steps, self._step_metrics(), [own])
+
+    def go_on_from(self, midway: Midway) -> None:
+        self._resumed = midway
+        self._logged = [
+            (int(line["step"]), line["time"], line["step_loss"], line["step_grad_norm"])
+            for line in midway.logged
+        ]
+
+    def take_step_metrics(self) -> list[Metrics]:
+        lines, self._logged = self._step_metrics(), []
+        return lines
+
+    def _step_metrics(self) -> list[Metrics]:
+        return [
+            {"step": step, "time": when, "step_loss": float(loss), "step_grad_norm": float(norm)}
+            for step, when, loss, norm in self._logged
+        ]
 
     def _autocast(self) -> AbstractContextManager[Any]:
         if self._dtype == torch.float32:
             return nullcontext()
         return torch.autocast(self._setup.device.type, self._dtype)
+
+
+def on_host(tensors: Tensors) -> Tensors:
+    """Copies that training does not change."""
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+
+
+def _freeze(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
+    """Returns the modules whose running statistics are frozen too."""
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if matches(name, patterns):
+            parameter.requires_grad_(False)
+    return [
+        module
+        for name, module in model.named_modules()
+        if getattr(module, "track_running_stats", False)
+        and matches(f"{name}.running_mean", patterns)
+    ]
 
 
 def channels_last(model: nn.Module) -> nn.Module:

@@ -10,10 +10,12 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, DataInfo
+from orchestrator.data.portions import Portion
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
 from orchestrator.owncode.targets import Call
-from orchestrator.training.task import TASKS, MeanLoss, Pass, Task
+from orchestrator.training.attributes import Attributes
+from orchestrator.training.task import TASKS, MeanLoss, Pass, Task, device_of
 
 
 class MeasuredTask(Task):
@@ -80,11 +82,11 @@ class OwnPass(Pass):
     ) -> None:
         self._task, self._tap = task, _Tap(model)
         self._built_in = built_in(self._tap) if built_in else None
-        device = next(model.parameters(), torch.empty(0)).device
-        self._loss = task.loss and _measure(task.loss, "task.loss", device)
+        self._device = device_of(model)
+        self._instances: dict[str, Attributes] = {}
+        self._loss = task.loss and self._measure(task.loss, "task.loss")
         self._metrics = {
-            name: _measure(call, f"task.metrics.{name}", device)
-            for name, call in task.metrics.items()
+            name: self._measure(call, f"task.metrics.{name}") for name, call in task.metrics.items()
         }
         self._means: dict[str, MeanLoss] = {}
 
@@ -117,16 +119,34 @@ class OwnPass(Pass):
             },
         }
 
+    def tally(self) -> Any:
+        means = {name: mean.tally() for name, mean in self._means.items()}
+        return {"built_in": self._built_in and self._built_in.tally(), "means": means}
+
+    def add(self, tally: Any) -> None:
+        if self._built_in:
+            self._built_in.add(tally["built_in"])
+        for name, mean in tally["means"].items():
+            self._means.setdefault(name, MeanLoss()).add_tally(mean)
+
+    def carried(self) -> Any:
+        return {key: attributes.state() for key, attributes in self._instances.items()}
+
+    def carry_on(self, carried: list[Any], portion: Portion) -> None:
+        for key, attributes in self._instances.items():
+            attributes.restore(carried[portion.rank % len(carried)][key], self._device)
+
+    def _measure(self, call: Call, key: str) -> Any:
+        """A class is instantiated anew for each pass; a function gets the output and the target."""
+        if not inspect.isclass(call.resolve(key)):
+            return call.bind(key, 2)
+        measure = call.call(key)
+        measure = measure.to(self._device) if isinstance(measure, nn.Module) else measure
+        self._instances[key] = Attributes(measure, key)
+        return measure
+
     def _add(self, name: str, value: Any, examples: int) -> Tensor:
         return self._means.setdefault(name, MeanLoss()).add(_single(value, name), examples)
-
-
-def _measure(call: Call, key: str, device: torch.device) -> Any:
-    """A class is instantiated anew for each pass; a function gets the output and the target."""
-    if not inspect.isclass(call.resolve(key)):
-        return call.bind(key, 2)
-    measure = call.call(key)
-    return measure.to(device) if isinstance(measure, nn.Module) else measure
 
 
 def _single(value: Any, name: str) -> Tensor:

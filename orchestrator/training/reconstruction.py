@@ -1,7 +1,7 @@
 """Autoencoding: the mean squared error between the output and the standardised input."""
 
 import math
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -59,3 +59,9 @@ class ReconstructionPass(Pass):
 
     def result(self) -> dict[str, float]:
         return {"loss": self._loss.value()}
+
+    def tally(self) -> Any:
+        return self._loss.tally()
+
+    def add(self, tally: Any) -> None:
+        self._loss.add_tally(tally)

@@ -75,17 +75,18 @@ class RegressionPass(Pass):
     def __init__(self, model: nn.Module) -> None:
         self._model, self._loss = model, MeanLoss()
         self._pending: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._sums: Tensor | float = 0.0
+        self._sums = torch.zeros((), dtype=torch.float64)
 
     def step(self, batch: Batch) -> Tensor:
         outputs, targets, units = _compared(self._model, batch)
         if len(self._pending) * outputs.numel() > _PENDING_OUTPUTS:
-            self._sums = self._summed()
+            self._fold()
         self._pending.append((outputs.detach(), targets, units))
         return self._loss.add(F.mse_loss(outputs, targets), len(outputs))
 
     def result(self) -> dict[str, float]:
-        absolute, squared, mean, mean_square = self._summed() / self._loss.count
+        self._fold()
+        absolute, squared, mean, mean_square = self._sums / self._loss.count
         variance = mean_square - mean**2
         explained = torch.where(variance > 1e-12 * mean_square, 1 - squared / variance, torch.nan)
         return {
@@ -95,12 +96,25 @@ class RegressionPass(Pass):
             "r2": explained.nanmean().item(),
         }
 
-    def _summed(self) -> Tensor:
+    def tally(self) -> Any:
+        self._fold()
+        return {"loss": self._loss.tally(), "sums": self._sums.cpu()}
+
+    def add(self, tally: Any) -> None:
+        self._loss.add_tally(tally["loss"])
+        self._sums = self._sums.cpu() + tally["sums"]
+
+    def _fold(self) -> None:
+        if not self._pending:
+            return
         parts = zip(*self._pending, strict=True)
         outputs, targets, units = (torch.cat(part).double() for part in parts)
         self._pending = []
         errors, targets = (outputs - targets) * units, targets * units
-        return torch.stack([errors.abs(), errors**2, targets, targets**2]).sum(1) + self._sums
+        terms = torch.stack([errors.abs(), errors**2, targets, targets**2])
+        # In order, so that the sums do not depend on when this is called.
+        terms[:, 0] += self._sums.to(terms.device)
+        self._sums = terms.cumsum(1)[:, -1].clone()
 
 
 def _scatter(pairs: NDArray[Any], name: str) -> bytes:

@@ -1,13 +1,14 @@
 """A task turns a model and a batch into a loss, and a pass over a split into metrics."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import PlainValidator, SerializeAsAny
 from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
+from orchestrator.data.portions import Portion
 from orchestrator.nets.shapes import Shape
 from orchestrator.schema import Config, Kinds
 
@@ -22,6 +23,21 @@ class Pass(ABC):
     @abstractmethod
     def result(self) -> dict[str, float]:
         """`loss` and the task's other metrics, with each example counted once."""
+
+    @abstractmethod
+    def tally(self) -> Any:
+        """What it has counted so far, as plain data on the CPU. Asking changes no result."""
+
+    @abstractmethod
+    def add(self, tally: Any) -> None:
+        """Counts the examples of another pass too: another worker's, or one that was cut short."""
+
+    def carried(self) -> Any:
+        """What else the next batch depends on, such as recurrent state."""
+        return None
+
+    def carry_on(self, carried: list[Any], portion: Portion) -> None:  # noqa: B027
+        """Given what every worker carried. There may have been more of them, or fewer."""
 
 
 class Task(Config):
@@ -59,13 +75,17 @@ TASKS: Kinds[Task] = Kinds("task", "name", __package__)
 AnyTask = Annotated[SerializeAsAny[Task], PlainValidator(TASKS.validate)]
 
 
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
 class MeanLoss:
-    """The mean of batch losses, weighted by their sizes and summed on the device."""
+    """The mean of batch losses, weighted by their sizes. It seldom waits for the GPU."""
 
     def __init__(self) -> None:
         self._losses: list[Tensor] = []
         self._sizes: list[int] = []
-        self._total: Tensor | float = 0.0
+        self._total = 0.0
         self.count = 0
 
     def add(self, loss: Tensor, size: int) -> Tensor:
@@ -77,11 +97,20 @@ class MeanLoss:
         return loss
 
     def value(self) -> float:
+        total, count = self.tally()
+        return total / count
+
+    def tally(self) -> tuple[float, int]:
         self._fold()
-        return float(self._total) / self.count
+        return self._total, self.count
+
+    def add_tally(self, tally: tuple[float, int]) -> None:
+        self._fold()
+        self._total, self.count = self._total + tally[0], self.count + tally[1]
 
     def _fold(self) -> None:
+        """One by one, so that the sum does not depend on when this is called."""
         if self._losses:
-            losses = torch.stack(self._losses).double()
-            self._total = self._total + losses @ losses.new_tensor(self._sizes)
+            for loss, size in zip(torch.stack(self._losses).tolist(), self._sizes, strict=True):
+                self._total += loss * size
             self._losses, self._sizes = [], []

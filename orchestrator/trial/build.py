@@ -35,6 +35,16 @@ def load_dataset(config: RunConfig, start: Checkpoint | None) -> Dataset:
         return load_for_checkpoint(config, start.manifest, data_info(start))
 
 
+def dataset_identity(config: RunConfig, start: Checkpoint | None) -> object:
+    """All that `load_dataset` depends on, apart from the files and the user's code."""
+    if start is None:
+        return config.data.to_tree()
+    saved = start.manifest
+    origin = saved.model_dump(include={"data", "auto_size", "data_fingerprint", "code"})
+    sections = [saved.config.get(section) for section in ("data", "task", "model")]
+    return config.data.to_tree(), config.eval_only, config.task.name, origin, sections
+
+
 def require_same_data(dataset: Dataset, fingerprint: str | None, config: RunConfig) -> None:
     if fingerprint and dataset.fingerprint != fingerprint:
         raise BadInput(
@@ -89,6 +99,8 @@ def _try_one_batch(config: RunConfig, network: Network, dataset: Dataset) -> Non
     with user_errors("task: a first batch"), torch.no_grad():
         current = config.task.start(network.module.eval(), training=False)
         current.step(next(dataset.val.eval_batches(2, torch.device("cpu"))))
+        if config.checkpoint.every_minutes and not config.eval_only:
+            current.carried()  # Refuses a loss or a metric that cannot be saved.
 
 
 def check_settings(config: RunConfig, network: Network, dataset: Dataset) -> None:

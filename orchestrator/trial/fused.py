@@ -19,6 +19,9 @@ from orchestrator.trial.run import conclude, dataset_of, divergence, recovered, 
 
 def train_fused(job: Job, device: torch.device) -> Generator[Event, None, bool]:
     """Returns False after an error, so that the runs go on alone and only the faulty one fails."""
+    # A resume may have added the key to a sweep that began fused.
+    if any(run.config.get("checkpoint", {}).get("every_minutes") for run in job.runs):
+        return False
     try:
         with ExitStack() as locks:
             ledgers = []
@@ -75,9 +78,7 @@ class _Stack:
 
     def _end(self, ledger: Ledger, ending: tuple[Ending, str | None]) -> Iterator[Event]:
         del self._members[ledger]
-        yield from conclude(
-            ledger, self._evaluator, self._setup.dataset, self._setup.device, ending
-        )
+        yield from conclude(ledger, self._evaluator, self._setup.dataset, ending)
         yield RunEnded(ledger.folder)
 
 

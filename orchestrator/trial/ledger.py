@@ -6,11 +6,12 @@ from typing import Any
 
 from orchestrator.config import RunConfig
 from orchestrator.data.dataset import Dataset
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.owncode.bundle import targets_in
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import is_whole, remove_leftovers
 from orchestrator.store.folders import Ending
+from orchestrator.store.midway import midway_path, remove_midway, saved_steps
 from orchestrator.store.runs import EpochLine, Outcome, RunFolder, StopRequest
 from orchestrator.training.engine import Metrics, Tensors
 from orchestrator.trees import lookup
@@ -32,6 +33,8 @@ class Ledger:
         self.code = folder.code() if targets_in(self._config_tree) else None
         # An epoch whose checkpoint stays, however old it is.
         self.kept_epoch = 0
+        # The steps of the next epoch after which there is a checkpoint.
+        self._midway_steps: list[int] = []
 
     @property
     def epoch(self) -> int:
@@ -61,6 +64,7 @@ class Ledger:
         if lines or checkpoint or faults:
             folder.keep_only(range(self.epoch + 1))
             folder.rewrite_history(self.history)
+        self._keep_midway(saved_steps(folder, self.epoch + 1))
         if self.config.train.log_every:
             folder.forget_steps_after(self.epoch)
         if is_whole(folder.adopted_path(self.epoch)):
@@ -68,6 +72,39 @@ class Ledger:
         if not faults:
             return checkpoint, None
         return checkpoint, f"{faults[0]}\nRun {folder.id} goes back to epoch {self.epoch + 1}."
+
+    def recover_midway(self) -> tuple[Checkpoint | None, str | None]:
+        """After `recover`, the same for the checkpoints inside the next epoch."""
+        fault, found, steps = None, None, list(self._midway_steps)
+        while steps and not found:
+            try:
+                checkpoint = Checkpoint.open(midway_path(self.folder, self.epoch + 1, steps[-1]))
+                checkpoint.verify()
+                found = checkpoint
+            except CorruptCheckpoint as error:
+                fault = fault or error
+                steps.pop()
+        if not fault:
+            return found, None
+        self._keep_midway(steps)
+        place = f"step {steps[-1]}" if steps else "the start"
+        return (
+            found,
+            f"{fault}\nRun {self.folder.id} goes back to {place} of epoch {self.epoch + 1}.",
+        )
+
+    def save_midway(self, steps: int, dataset: Dataset, weights: Tensors, state: Tensors) -> None:
+        path = midway_path(self.folder, self.epoch + 1, steps)
+        Checkpoint.save(path, self._manifest(dataset, self.epoch, {}), weights, state)
+        self._keep_midway([*self._midway_steps, steps][-self.config.checkpoint.keep_last :])
+
+    def forget_midway(self) -> None:
+        if self._midway_steps:
+            self._keep_midway([])
+
+    def _keep_midway(self, steps: list[int]) -> None:
+        self._midway_steps = steps
+        remove_midway(self.folder, but=[midway_path(self.folder, self.epoch + 1, n) for n in steps])
 
     def reason_to_end(self) -> tuple[Ending, str | None] | None:
         train = self.config.train
@@ -92,7 +129,18 @@ class Ledger:
         line |= self._evolving_values()
         improved = not self.history or score(line) > score(self.history[self.best_epoch - 1])
         line.update(best_epoch=epoch if improved else self.best_epoch, time=time.time())
-        manifest = Manifest(
+        manifest = self._manifest(dataset, epoch, line)
+        Checkpoint.save(self.folder.epoch_path(epoch), manifest, weights, training_state)
+        self.folder.append_history(line)
+        self.history.append(line)
+        recent = self.history[-self.config.checkpoint.keep_last :]
+        kept = {line[key] for line in recent for key in ("epoch", "best_epoch")}
+        self.folder.keep_only({*kept, self.kept_epoch})
+        self.forget_midway()
+        return line
+
+    def _manifest(self, dataset: Dataset, epoch: int, line: EpochLine) -> Manifest:
+        return Manifest(
             config=self._config_tree,
             data=dataset.info.to_tree(),
             auto_size=None if self.config.trainer else self.config.task.auto_size(dataset.info),
@@ -102,13 +150,6 @@ class Ledger:
             metrics=line,
             code=self.code,
         )
-        Checkpoint.save(self.folder.epoch_path(epoch), manifest, weights, training_state)
-        self.folder.append_history(line)
-        self.history.append(line)
-        recent = self.history[-self.config.checkpoint.keep_last :]
-        kept = {line[key] for line in recent for key in ("epoch", "best_epoch")}
-        self.folder.keep_only({*kept, self.kept_epoch})
-        return line
 
     def _evolving_values(self) -> Metrics:
         """Population-based training changes these as the run goes, so they are logged per epoch."""
@@ -129,3 +170,5 @@ class Ledger:
             reason=reason,
             metrics=finite_or_none(metrics),
         ).write(self.folder.path)
+        if status != "stopped":
+            self.forget_midway()

@@ -23,7 +23,7 @@ from orchestrator.store.folders import Ending
 from orchestrator.store.runs import Outcome, RunFolder
 from orchestrator.training.engine import Engine, Metrics, Step
 from orchestrator.training.hardware import is_out_of_memory, out_of_memory_reason
-from orchestrator.trial.build import build_setup, load_dataset, require_same_data
+from orchestrator.trial.build import build_setup, dataset_identity, load_dataset, require_same_data
 from orchestrator.trial.events import (
     Assignment,
     EpochSaved,
@@ -34,6 +34,7 @@ from orchestrator.trial.events import (
     RunEnded,
 )
 from orchestrator.trial.ledger import Ledger
+from orchestrator.trial.midway import MidwaySaver
 from orchestrator.trial.reloading import reloaded
 from orchestrator.trial.trainer import TrainerRun
 
@@ -93,24 +94,25 @@ def _train(ledger: Ledger, device: torch.device, until_epoch: int | None) -> Ite
             engine.restore(checkpoint.weights(), checkpoint.training_state())
         elif ledger.start:
             engine.restore(reloaded(engine.model, ledger.start, config).weights)
+        saver = MidwaySaver(ledger, engine, dataset)
+        yield from saver.recover()
         while (ending := ledger.reason_to_end()) is None:
             if until_epoch is not None and ledger.epoch >= until_epoch:
                 return
-            trained, seconds = yield from timed(engine.train_epoch(ledger.epoch + 1), ledger)
-            metrics = validated(trained, seconds, engine, dataset)
+            trained, seconds = yield from timed(saver.train_epoch(), ledger)
+            metrics = validated(trained, seconds + saver.correction, engine, dataset)
             if config.train.log_every:
                 ledger.save_steps(engine.take_step_metrics())
             if ending := divergence(metrics, ledger):
                 break
             line = ledger.save_epoch(metrics, dataset, engine.weights(), engine.training_state())
             yield EpochSaved(ledger.folder, line)
-        yield from conclude(ledger, engine, dataset, device, ending)
+        yield from conclude(ledger, engine, dataset, ending)
 
 
 def dataset_of(ledger: Ledger) -> Dataset:
     config, fingerprint = ledger.config, ledger.record.data_fingerprint
-    fitted = ledger.start.manifest.data if ledger.start else None
-    key = repr((config.data.to_tree(), fitted, fingerprint, ledger.code))
+    key = repr((dataset_identity(config, ledger.start), fingerprint, ledger.code))
     if key not in _loaded:
         _loaded.clear()
         dataset = load_dataset(config, ledger.start)
@@ -171,11 +173,7 @@ def divergence(metrics: Metrics, ledger: Ledger) -> tuple[Ending, str] | None:
 
 
 def conclude(
-    ledger: Ledger,
-    engine: Engine,
-    dataset: Dataset,
-    device: torch.device,
-    ending: tuple[Ending, str | None],
+    ledger: Ledger, engine: Engine, dataset: Dataset, ending: tuple[Ending, str | None]
 ) -> Iterator[Event]:
     """Tests the best checkpoint, as it is on disk, and ends the run."""
     metrics: Metrics = {}
@@ -191,16 +189,13 @@ def conclude(
             metrics |= {f"test_{name}": v for name, v in engine.evaluate(dataset.test).items()}
         # Drawing takes longer than a small trial does; `eval` draws a trial's pictures.
         if ledger.record.trial is None:
-            yield from _save_artifacts(ledger, engine, dataset, device)
+            yield from _save_artifacts(ledger, engine)
     ledger.end(*ending, metrics)
 
 
-def _save_artifacts(
-    ledger: Ledger, engine: Engine, dataset: Dataset, device: torch.device
-) -> Iterator[Event]:
+def _save_artifacts(ledger: Ledger, engine: Engine) -> Iterator[Event]:
     try:
-        with torch.no_grad():
-            files = ledger.config.task.artifacts(engine.model.eval(), dataset, device)
+        files = engine.artifacts()
     except ImportError as error:
         yield Notice(f"No pictures were drawn: {error}.")
         return

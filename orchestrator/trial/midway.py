@@ -1,0 +1,83 @@
+"""`checkpoint.every_minutes`: saves inside an epoch, and goes on from there."""
+
+import math
+import time
+from collections.abc import Generator, Iterator
+
+from orchestrator.data.dataset import Dataset
+from orchestrator.owncode.packing import pack, unpack
+from orchestrator.owncode.randomness import generators_kept
+from orchestrator.training.engine import Engine, Metrics, Midway, Step
+from orchestrator.trial.events import Event, Notice
+from orchestrator.trial.ledger import Ledger
+
+# In state.safetensors, beside what an epoch's checkpoint has there.
+_TENSORS, _LAYOUT = "midway/", "midway_layout"
+
+
+class MidwaySaver:
+    def __init__(self, ledger: Ledger, engine: Engine, dataset: Dataset) -> None:
+        self._ledger, self._engine, self._dataset = ledger, engine, dataset
+        self._earlier_seconds = 0.0
+        # To add to the last epoch's time: its training before a resume, less its saves.
+        self.correction = 0.0
+
+    def recover(self) -> Iterator[Event]:
+        """Whether or not the key is still set."""
+        ledger = self._ledger
+        checkpoint, went_back = ledger.recover_midway()
+        if went_back:
+            yield Notice(went_back)
+        if checkpoint is None:
+            return
+        state = checkpoint.training_state()
+        own = {n.removeprefix(_TENSORS): state.pop(n) for n in [*state] if n.startswith(_TENSORS)}
+        saved = unpack(own, state.pop(_LAYOUT))
+        if saved["adoptions"] != self._adoptions():
+            ledger.forget_midway()
+            return
+        midway, self._earlier_seconds = Midway(**saved["midway"]), saved["seconds"]
+        self._engine.restore(checkpoint.weights(), state)
+        self._engine.go_on_from(midway)
+        if not went_back:
+            place = f"step {midway.steps} of epoch {ledger.epoch + 1}"
+            yield Notice(f"Run {ledger.folder.id} goes on after {place}.")
+
+    def train_epoch(self) -> Generator[Step, None, Metrics]:
+        steps = self._engine.train_epoch(self._ledger.epoch + 1)
+        self.correction, self._earlier_seconds = self._earlier_seconds, 0.0
+        minutes = self._ledger.config.checkpoint.every_minutes
+        return self._saving(steps, minutes * 60) if minutes else steps
+
+    def _saving(
+        self, steps: Generator[Step, None, Metrics], interval: float
+    ) -> Generator[Step, None, Metrics]:
+        began, due = None, math.inf
+        while True:
+            try:
+                step = next(steps)
+            except StopIteration as end:
+                metrics: Metrics = end.value
+                return metrics
+            now = time.perf_counter()
+            if began is None:
+                began, due = now, now + interval
+            elif now >= due:
+                self._save(now - began + self.correction)
+                self.correction -= time.perf_counter() - now
+                # Counted from the end of a save, so that slow storage leaves time to train.
+                due = time.perf_counter() + interval
+            yield step
+
+    def _save(self, seconds: float) -> None:
+        weights, state, midway = self._engine.snapshot()
+        saved = {"midway": vars(midway), "seconds": seconds, "adoptions": self._adoptions()}
+        own, layout = pack(saved)
+        state = state | {_TENSORS + name: t for name, t in own.items()} | {_LAYOUT: layout}
+        with generators_kept():  # A storage library may draw from them.
+            self._ledger.save_midway(midway.steps, self._dataset, weights, state)
+
+    def _adoptions(self) -> int:
+        """Steps that came before the trial adopted another's weights no longer count."""
+        trial = self._ledger.record.trial
+        return len(trial.adoptions) if trial else 0
