@@ -10,7 +10,7 @@ import psutil
 # Most FUSE file systems are remote, and treating a local one as such is merely slower.
 _NETWORK_KINDS = re.compile(
     r"nfs4?|cifs|smb3|smbfs|afpfs|webdav|lustre|gpfs|beegfs|ceph|glusterfs|panfs|wekafs|pvfs2|afs"
-    r"|9p|virtiofs|gfs2|ocfs2|fuse|fuse\.(?!fuse-overlayfs$).+"
+    r"|gfs2|ocfs2|fuse|fuse\.(?!fuse-overlayfs$).+"
 )
 
 
