@@ -1,10 +1,11 @@
-"""Peers D and E, on the cifar network. Prints the images per second of the last epoch.
+"""Peers D and E, on the cifar network. Prints when each epoch began and ended.
 
 D (`loader`): the usual DataLoader, which augments one image at a time.
 E (`bare`): the limit, a channels-last loop over ready tensors, with orchestrator's allocator
 settings.
 """
 
+import json
 import random
 import sys
 import time
@@ -51,13 +52,16 @@ def main(kind: str, path: str, epochs: int) -> None:
         model.to(memory_format=torch.channels_last)
         batches = [(x.contiguous(memory_format=torch.channels_last), y) for x, y in batches]
     optimiser = config.optim.build(model.parameters(), torch.device("cpu"))
-    for _ in range(epochs):
-        began = time.perf_counter()
+    spans = []
+    for epoch in range(1, epochs + 1):
+        began = time.time()
         for images, labels in batches:
             optimiser.zero_grad()
             F.cross_entropy(model(images), labels, label_smoothing=0.1).backward()
             optimiser.step()
-    print(len(data) / (time.perf_counter() - began))
+        spans.append((began, time.time()))
+        print(f"epoch {epoch}/{epochs}", file=sys.stderr)
+    print(json.dumps(spans))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import psutil
 from orchestrator.tracking.target import QUIET_MLFLOW
 
 ORCHESTRATOR = [sys.executable, "-m", "orchestrator"]
+ENVIRONMENT = os.environ | QUIET_MLFLOW | {"PYTHONPATH": str(Path(__file__).parent.parent)}
 
 
 def peer(name: str, *arguments: object) -> list[str]:
@@ -31,14 +32,13 @@ class Measured:
 
 
 def measure(command: list[str], prepare: Callable[[Path], None] | None) -> Measured:
-    environment = os.environ | QUIET_MLFLOW | {"PYTHONPATH": str(Path(__file__).parent.parent)}
     with tempfile.TemporaryDirectory() as name:
         folder, peak = Path(name), 0
         if prepare:
             prepare(folder)
         with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
             began = time.perf_counter()
-            process = psutil.Popen(command, cwd=folder, env=environment, stdout=out, stderr=err)
+            process = psutil.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=out, stderr=err)
             while process.poll() is None:
                 with suppress(psutil.Error):
                     peak = max(peak, process.memory_info().rss)
