@@ -7,8 +7,11 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
+import torch
 
 from orchestrator.trial.ledger import Ledger
+from tests.support import history, weights
 
 EVERY_STEP = "checkpoint.every_minutes=1e-12"
 
@@ -175,3 +178,11 @@ def logged(run):
     path = Path(run["dir"], "steps.jsonl")
     lines = map(json.loads, path.read_text().splitlines() if path.exists() else [])
     return [{key: value for key, value in line.items() if key != "time"} for line in lines]
+
+
+def assert_close_run(ours, theirs):
+    torch.testing.assert_close(weights(ours), weights(theirs))
+    for lines in (history, logged):
+        assert lines(ours) == [pytest.approx(line, rel=1e-4, abs=1e-5) for line in lines(theirs)]
+    for name in (name for name in theirs["metrics"] if name.startswith("test_")):
+        assert ours["metrics"][name] == pytest.approx(theirs["metrics"][name], rel=1e-4)

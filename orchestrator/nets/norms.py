@@ -8,6 +8,11 @@ from orchestrator.nets.spec import LAYERS, Built, Layer, Site
 from orchestrator.schema import Count, Positive
 
 
+def fewest_rows(model: nn.Module) -> int:
+    """That a worker can train on: batch norm needs two."""
+    return 1 + any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in model.modules())
+
+
 class Norm(Layer):
     nip: Count | None = None
     eps: Positive = 1e-5

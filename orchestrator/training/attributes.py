@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.owncode.packing import pack
+from orchestrator.training.moving import moved
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
@@ -46,9 +47,9 @@ class Attributes:
                 # In place, so that a Counter or a defaultdict stays one.
                 held.clear()
                 for key, part in value.items():
-                    held[key] = _moved(part, device)
+                    held[key] = moved(part, device)
             else:
-                setattr(owner, name, _moved(value, device))
+                setattr(owner, name, moved(value, device))
 
 
 def _walk(instance: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -84,11 +85,3 @@ def _digest(value: Any) -> bytes | str:
         return pickle.dumps(value)
     except (pickle.PicklingError, TypeError, AttributeError):
         return repr(value)
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, dict):
-        return {key: _moved(part, device) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_moved(part, device) for part in value)
-    return value.to(device) if isinstance(value, Tensor) else value

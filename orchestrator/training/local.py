@@ -99,7 +99,7 @@ class LocalEngine(Engine):
         self.model.train()
         for module in self._frozen_statistics:
             module.eval()
-        current = setup.task.start(self.model, training=True)
+        current = self._start(training=True)
         if resumed:
             for worker in resumed.workers[portion.rank :: portion.workers]:
                 current.add(worker["tally"])
@@ -107,6 +107,9 @@ class LocalEngine(Engine):
             if portion.rank < len(resumed.workers):
                 restore_generators(resumed.workers[portion.rank]["generators"], setup.device)
         return current
+
+    def _start(self, training: bool) -> Pass:
+        return self._setup.task.start(self.model, training)
 
     def _accumulate(self, current: Pass, batches: Iterator[Batch], sizes: list[int]) -> Tensor:
         """Leaves the gradient of the mean loss over all the examples, as one large batch would."""
@@ -155,16 +158,18 @@ class LocalEngine(Engine):
         """In fp32 and uncompiled, so that the metrics describe the checkpoint on any device."""
         setup = self._setup
         self.model.eval()
-        current = setup.task.start(self.model, training=False)
+        current = self._start(training=False)
         with (
             torch.no_grad(),
             torch.compiler.set_stance("force_eager") if setup.train.compile else nullcontext(),
         ):
-            for batch in split.eval_batches(
-                setup.train.eval_batch_size, setup.device, self._portion
-            ):
-                current.step(batch)
+            size = setup.train.eval_batch_size
+            self._score(current, split.eval_batches(size, setup.device, self._portion))
         return self._result(current)
+
+    def _score(self, current: Pass, batches: Iterator[Batch]) -> None:
+        for batch in batches:
+            current.step(batch)
 
     @torch.no_grad()
     def artifacts(self) -> dict[str, bytes]:

@@ -89,6 +89,23 @@ class OwnPass(Pass):
             name: self._measure(call, f"task.metrics.{name}") for name, call in task.metrics.items()
         }
         self._means: dict[str, MeanLoss] = {}
+        self._updated = {name: m for name, m in self._metrics.items() if hasattr(m, "compute")}
+        # Outputs and targets that the metrics with `update` have yet to see.
+        self.postponed: list[tuple[Any, Any]] | None = None
+
+    def postpone_updates(self) -> None:
+        """The caller passes every worker's `postponed` to `update_metrics`."""
+        self.postponed = [] if self._updated else None
+        for metric in self._updated.values():
+            for part in metric.modules() if isinstance(metric, nn.Module) else [metric]:
+                # A metric from torchmetrics would add up the workers' copies of itself.
+                if hasattr(part, "distributed_available_fn"):
+                    part.distributed_available_fn = lambda: False
+
+    @torch.no_grad()
+    def update_metrics(self, output: Any, expected: Any) -> None:
+        for metric in self._updated.values():
+            metric.update(output, expected)
 
     def step(self, batch: Batch) -> Tensor:
         loss: Tensor = self._built_in.step(batch) if self._built_in else self._tap(batch.inputs)
@@ -102,10 +119,12 @@ class OwnPass(Pass):
         with torch.no_grad():
             output = output.detach().float() if isinstance(output, Tensor) else output
             for name, metric in self._metrics.items():
-                if hasattr(metric, "compute"):
-                    metric.update(output, expected)
-                else:
+                if name not in self._updated:
                     self._add(name, metric(output, expected), batch.size)
+        if self.postponed is not None:
+            self.postponed.append((output, expected))
+        elif self._updated:
+            self.update_metrics(output, expected)
         return loss
 
     def result(self) -> dict[str, float]:
@@ -114,8 +133,7 @@ class OwnPass(Pass):
             **{name: mean.value() for name, mean in self._means.items()},
             **{
                 name: float(_single(metric.compute(), name))
-                for name, metric in self._metrics.items()
-                if hasattr(metric, "compute")
+                for name, metric in self._updated.items()
             },
         }
 

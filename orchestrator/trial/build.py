@@ -7,6 +7,7 @@ from orchestrator.config import ONLY_THE_TRAINER_KNOWS, RunConfig
 from orchestrator.data.dataset import DataInfo, Dataset
 from orchestrator.errors import BadInput
 from orchestrator.nets.network import ModelConfig, Network
+from orchestrator.nets.norms import fewest_rows
 from orchestrator.nets.slots import require_tables_fit
 from orchestrator.owncode.importing import active_code, in_code_directory
 from orchestrator.owncode.randomness import seed_everything
@@ -106,6 +107,16 @@ def _try_one_batch(config: RunConfig, network: Network, dataset: Dataset) -> Non
 def check_settings(config: RunConfig, network: Network, dataset: Dataset) -> None:
     """The part of `check_run` that can differ between runs which share a network."""
     train, optim = config.train, config.optim
+    workers = config.resources.workers
+    if (
+        workers > 1
+        and not config.eval_only
+        and train.batch_size < workers * fewest_rows(network.module)
+    ):
+        raise BadInput(
+            f"train.batch_size: batch norm needs 2 examples on each of the {workers} workers, and "
+            f"they share a batch of {train.batch_size}. Use at least {2 * workers}."
+        )
     keys = [*train.extensions, *["optim.groups"] * bool(optim.groups)]
     if config.trainer or config.eval_only or not (keys or active_code()):
         return

@@ -20,10 +20,12 @@ from orchestrator.owncode.tracebacks import user_traceback
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Ending
+from orchestrator.store.midway import progress_of
 from orchestrator.store.runs import Outcome, RunFolder
 from orchestrator.training.engine import Engine, Metrics, Step
 from orchestrator.training.hardware import is_out_of_memory, out_of_memory_reason
-from orchestrator.trial.build import build_setup, dataset_identity, load_dataset, require_same_data
+from orchestrator.trial.build import dataset_identity, load_dataset, require_same_data
+from orchestrator.trial.engines import build_engine
 from orchestrator.trial.events import (
     Assignment,
     EpochSaved,
@@ -32,6 +34,7 @@ from orchestrator.trial.events import (
     Notice,
     Progress,
     RunEnded,
+    Share,
 )
 from orchestrator.trial.ledger import Ledger
 from orchestrator.trial.midway import MidwaySaver
@@ -45,14 +48,16 @@ _PROGRESS_SECONDS = 0.25
 _loaded: dict[str, Dataset] = {}
 
 
-def train_run(run: Assignment, device: torch.device, until_epoch: int | None) -> Iterator[Event]:
+def train_run(
+    run: Assignment, device: torch.device, share: Share, until_epoch: int | None
+) -> Iterator[Event]:
     """Never raises: whatever goes wrong becomes the run's outcome, or else halts the driver."""
     folder = run.folder
     try:
         with folder.writing():
             try:
                 if folder.outcome() is None:
-                    yield from _train_with_restarts(run, device, until_epoch)
+                    yield from _train_with_restarts(run, device, share, until_epoch)
             except (Locked, StorageError):
                 raise
             except Exception as error:
@@ -66,30 +71,35 @@ def train_run(run: Assignment, device: torch.device, until_epoch: int | None) ->
 
 
 def _train_with_restarts(
-    run: Assignment, device: torch.device, until_epoch: int | None
+    run: Assignment, device: torch.device, share: Share, until_epoch: int | None
 ) -> Iterator[Event]:
-    config = RunConfig.parse(run.config)
-    for restarts_left in range(config.cluster.max_restarts, -1, -1):
+    """Gives up after `cluster.max_restarts` restarts in a row that saved nothing."""
+    config, restarts, saved = RunConfig.parse(run.config), 0, None
+    while True:
         try:
             ledger = Ledger(run.folder, config)
             if ledger.code:  # The driver has trusted it.
                 activate(Code.parse(ledger.code))
             with in_code_directory():
-                yield from _train(ledger, device, until_epoch)
+                yield from _train(ledger, device, share, until_epoch)
             return
         except WorkerLost as error:
-            if not restarts_left:
+            before, saved = saved, progress_of(run.folder)
+            restarts = restarts + 1 if saved == before else 1
+            if restarts > config.cluster.max_restarts:
                 raise
             yield Notice(f"{error} Run {run.folder.id} goes on from its last checkpoint.")
 
 
-def _train(ledger: Ledger, device: torch.device, until_epoch: int | None) -> Iterator[Event]:
+def _train(
+    ledger: Ledger, device: torch.device, share: Share, until_epoch: int | None
+) -> Iterator[Event]:
     config, dataset = ledger.config, dataset_of(ledger)
     if config.trainer:
         latest = yield from recovered(ledger)
         yield from TrainerRun(ledger, dataset, until_epoch).train(latest, device)
         return
-    with closing(config.engine.build(build_setup(config, dataset, device))) as engine:
+    with closing(build_engine(ledger, dataset, device, share)) as engine:
         if checkpoint := (yield from recovered(ledger)):
             engine.restore(checkpoint.weights(), checkpoint.training_state())
         elif ledger.start:

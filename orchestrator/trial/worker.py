@@ -15,10 +15,10 @@ def work(job: Job, share: Share) -> Iterator[Event]:
     with claimed(share.threads, gpus) as device:
         if gpus and device.type == "cpu":
             yield from _no_cuda()
-        if job.fused and (yield from train_fused(job, device)):
+        if job.fused and share.workers == 1 and (yield from train_fused(job, device)):
             return
         for run in job.runs:
-            yield from train_run(run, device, job.until_epoch)
+            yield from train_run(run, device, share, job.until_epoch)
 
 
 @cache

@@ -1,0 +1,1 @@
+"""One model on several Ray actors, with DistributedDataParallel."""

@@ -1,0 +1,110 @@
+"""One worker's copy of the model. Every worker makes the same calls, in the same order."""
+
+from collections.abc import Generator, Iterator
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from orchestrator.data.dataset import Batch
+from orchestrator.data.portions import Portion
+from orchestrator.nets.norms import fewest_rows
+from orchestrator.training.engine import Metrics, Setup, Step
+from orchestrator.training.local import LocalEngine, on_host
+from orchestrator.training.measures import OwnPass
+from orchestrator.training.moving import moved
+from orchestrator.training.task import Pass
+
+
+class _Loss(nn.Module):
+    """What DistributedDataParallel wraps, since a task may call only a part of the model."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.model = model
+        # Stays zero. Its gradient brings a worker that has no rows into the exchange.
+        self.anchor = nn.Parameter(torch.zeros((), device=device))
+
+    def forward(self, current: Pass, batch: Batch | None, weight: float) -> Tensor:
+        self.anchor.grad = None
+        return self.anchor + (0 if batch is None else current.step(batch) * weight)
+
+
+class Replica(LocalEngine):
+    def __init__(self, setup: Setup, rank: int, workers: int) -> None:
+        super().__init__(setup, Portion(rank, workers, fewest_rows(setup.model)))
+
+    @cached_property
+    def _shared(self) -> DistributedDataParallel:
+        # Looking for unused weights also keeps the buckets as they are. Otherwise they are
+        # rebuilt after the first step, which would round differently after a resume.
+        loss = _Loss(self.model, self._setup.device)
+        return DistributedDataParallel(loss, find_unused_parameters=True)
+
+    def train_epoch(self, epoch: int) -> Generator[Step, None, Metrics]:
+        metrics = yield from super().train_epoch(epoch)
+        # All evaluate with the running statistics that are saved, which are the first worker's.
+        buffers = dict(self.model.named_buffers())
+        for name, first in self._gathered(None if self._portion.rank else on_host(buffers))[
+            0
+        ].items():
+            buffers[name].copy_(first)
+        return metrics
+
+    def _start(self, training: bool) -> Pass:
+        current = super()._start(training)
+        if isinstance(current, OwnPass):
+            current.postpone_updates()
+        return current
+
+    def _backward(
+        self, current: Pass, batches: Iterator[Batch], size: int, share: float, last: bool
+    ) -> Tensor:
+        rows, workers = self._portion.count(size), self._portion.workers
+        batch = next(batches) if rows else None
+        with nullcontext() if last else self._shared.no_sync():
+            with self._autocast():
+                # The workers' gradients are averaged, but their rows differ in number.
+                loss: Tensor = self._shared(current, batch, share * rows * workers / size)
+            self._descent.backward(loss)
+        self._pool(current)
+        return loss.detach()
+
+    def _score(self, current: Pass, batches: Iterator[Batch]) -> None:
+        for batch in batches:
+            current.step(batch)
+            self._pool(current)
+        # Another worker may have a batch more.
+        while self._pool(current):
+            pass
+
+    def _pool(self, current: Pass) -> bool:
+        """A metric with `update` has no tally, so it sees all outputs. Says if there were any."""
+        if not isinstance(current, OwnPass) or current.postponed is None:
+            return False
+        everyone = self._gathered(moved(current.postponed, torch.device("cpu")))
+        current.postponed.clear()
+        for pairs in moved(everyone, self._setup.device):
+            for output, expected in pairs:
+                current.update_metrics(output, expected)
+        return any(everyone)
+
+    def _of_all(self, loss: Tensor) -> Tensor:
+        part = loss.float() / self._portion.workers
+        dist.all_reduce(part)
+        return part
+
+    def _result(self, current: Pass) -> Metrics:
+        for rank, tally in enumerate(self._gathered(current.tally())):
+            if rank != self._portion.rank:
+                current.add(tally)
+        return current.result()
+
+    def _gathered(self, own: Any) -> list[Any]:
+        everyone: list[Any] = [None] * self._portion.workers
+        dist.all_gather_object(everyone, own)
+        return everyone
