@@ -16,6 +16,7 @@ from orchestrator.training.engine import Setup
 
 # Under Tune the driver decides how long to wait. Otherwise Ray would wait for ever.
 _SECONDS_TO_FIND_ROOM = 600
+_SECONDS_TO_LEARN_THE_CAUSE = 3
 
 
 class Team(ExitStack):
@@ -69,7 +70,10 @@ class Team(ExitStack):
                     raise WorkerLost(f"The cluster had no room for {self._count} workers in time.")
                 answers[answered[0]] = ray.get(answered[0])
         except ray.exceptions.RayError as error:
-            raise _as_raised_here(error) from None
+            fault = _as_raised_here(error)
+            if isinstance(fault, WorkerLost) and waiting:
+                fault = _lack_of_memory(waiting) or fault
+            raise fault from None
         return [answers[call] for call in calls]
 
     def _reserved(self) -> list[Any]:
@@ -88,6 +92,17 @@ class Team(ExitStack):
             ray.kill(self._actors.pop())
 
 
+def _lack_of_memory(calls: list[Any]) -> MemoryError | None:
+    """A worker that Ray killed for memory is often missed by the others before Ray says why."""
+    for call in ray.wait(calls, num_returns=len(calls), timeout=_SECONDS_TO_LEARN_THE_CAUSE)[0]:
+        try:
+            ray.get(call)
+        except ray.exceptions.RayError as error:
+            if isinstance(fault := _as_raised_here(error), MemoryError):
+                return fault
+    return None
+
+
 def _as_raised_here(error: ray.exceptions.RayError) -> BaseException:
     detail = str(error).strip().partition("\n")[0]
     if isinstance(error, ray.exceptions.RayTaskError):
@@ -96,7 +111,7 @@ def _as_raised_here(error: ray.exceptions.RayError) -> BaseException:
             cause.add_note(error.traceback_str)
         return cause
     if isinstance(error, ray.exceptions.OutOfMemoryError):
-        return MemoryError(detail)
+        return MemoryError("Ray's memory monitor killed one of the workers")
     if getattr(error, "actor_init_failed", False):
         return error
     return WorkerLost(f"One of the workers was lost: {detail}")

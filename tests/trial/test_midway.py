@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator.store.midway import progress_of
 from orchestrator.store.runs import RunFolder
+from orchestrator.trial.ledger import Ledger
 from tests.recipes import (
     EVERY_STEP,
     LEARNED_STATE,
@@ -101,6 +102,23 @@ def test_it_is_neither_best_nor_last(cli, tmp_path):
     scored = cli.ok("eval", "last", f"output_dir={states[5]}", *LOCAL)
     assert scored["metrics"]["val_loss"] == history(whole)[0]["val_loss"]
     assert "checkpoint" in cli.refused("eval", "last", f"output_dir={states[0]}")
+
+
+def test_on_s3_a_failed_run_goes_on_inside_its_epoch(cli, bucket, monkeypatch):
+    whole, save = cli.ok(*SHORT, *LOCAL), Ledger.save_midway
+
+    def save_and_fail(ledger, steps, *rest):
+        save(ledger, steps, *rest)
+        if steps == 3:
+            raise RuntimeError("cut")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "save_midway", save_and_fail)
+        assert cli(*SHORT, *LOCAL, EVERY_STEP, f"output_dir={bucket}").status == 1
+    done = cli("resume", "last", f"output_dir={bucket}", "--json")
+    assert "goes on after step 3 of epoch 1" in done.err
+    for name in ("train_loss", "test_loss"):
+        assert done.json["metrics"][name] == whole["metrics"][name]
 
 
 def test_nothing_is_saved_before_it_is_due(cli, tmp_path):
