@@ -1,6 +1,7 @@
 """`sweep`: many runs."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
@@ -11,8 +12,10 @@ from orchestrator.api.results import SweepResult
 from orchestrator.api.sweep_design import design_sweep
 from orchestrator.compose.composer import to_yaml
 from orchestrator.config import RunConfig
+from orchestrator.errors import Locked
 from orchestrator.owncode.trust import vouch_for
 from orchestrator.places.place import place_of
+from orchestrator.places.s3 import impatient
 from orchestrator.scheduling.launcher import Launcher
 from orchestrator.scheduling.resources import Grant, choose_grant
 from orchestrator.search.space import Space
@@ -94,8 +97,12 @@ def sweep_to_end(
         plan = SweepPlan(roster, tracker.touch)
         try:
             drive(plan, replace(started, roster=roster), launcher, tracker, listener)
-        finally:
-            plan.save_clock()
+        except BaseException:
+            # An outage must neither hold up the exit nor hide its cause.
+            with suppress(OSError, Locked), impatient():
+                plan.save_clock()
+            raise
+        plan.save_clock()
         for text in _remarks(roster, plan):
             listener(Notice(text))
         conclude_sweep(folder, stopped=plan.ended_by is not None)

@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import ModuleType
 from typing import NoReturn, TextIO
 
@@ -72,6 +73,13 @@ def _is_override(word: str) -> bool:
     return bool(_OVERRIDE.fullmatch(word)) and not os.path.isdir(word)
 
 
+def _refuse_addresses(options: argparse.Namespace) -> None:
+    """`Path` makes s3://bucket a local folder named "s3:"."""
+    for name, value in vars(options).items():
+        if isinstance(value, Path) and re.match(r"\w+:/", str(value)):
+            raise BadInput(f"--{name.replace('_', '-')}: it takes a local path, not an address.")
+
+
 def _run(argv: list[str]) -> int:
     if argv == ["--version"]:
         print(f"orchestrator {__version__}")
@@ -82,6 +90,7 @@ def _run(argv: list[str]) -> int:
     verb = given or "train"
     rest = [word for word in rest if not (wants_overview and word in ("-h", "--help"))]
     options = _parser(verb, modules[verb]).parse_intermixed_args(rest)
+    _refuse_addresses(options)
     operands = [word for word in options.words if not _is_override(word)]
     overrides = [word for word in options.words if _is_override(word)]
     with _standard_output(reserved=options.json) as stdout:

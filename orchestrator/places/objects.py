@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, StorageError
 from orchestrator.places import s3
 from orchestrator.places.together import map_together
 
 _ADDRESS = re.compile(r"s3://([A-Za-z0-9][\w.-]*)(/.*)?", re.DOTALL)
+Guard: TypeAlias = Callable[[], None] | None
 
 
 class ObjectStat(NamedTuple):
@@ -102,29 +103,40 @@ class ObjectPath:
         except FileNotFoundError:
             raise self._missing() from None
 
-    def write_bytes(
-        self, content: bytes, before_each_try: Callable[[], None] | None = None
-    ) -> None:
+    def write_bytes(self, content: bytes, before_each_try: Guard = None) -> None:
         """A reader sees the old content or the new."""
 
         def write(files: Any) -> None:
-            if before_each_try:
-                before_each_try()
             with files.open_output_stream(self.key, compression=None) as file:
                 file.write(content)
 
-        s3.call(self.key, write)
+        self._change(write, before_each_try)
 
-    def unlink(self, missing_ok: bool = False) -> None:
+    def unlink(self, missing_ok: bool = False, before_each_try: Guard = None) -> None:
         try:
-            s3.call(self.key, lambda files: files.delete_file(self.key))
+            self._change(lambda files: files.delete_file(self.key), before_each_try)
         except FileNotFoundError:
             if not missing_ok:
                 raise self._missing() from None
 
-    def remove_tree(self) -> None:
+    def remove_tree(self, before_each_try: Guard = None) -> None:
         with suppress(FileNotFoundError):
-            s3.call(self.key, lambda files: files.delete_dir(self.key))
+            self._change(lambda files: files.delete_dir(self.key), before_each_try)
+
+    def _change(self, action: Callable[[Any], None], before_each_try: Guard) -> None:
+        def attempt(files: Any) -> None:
+            if before_each_try:
+                before_each_try()
+            action(files)
+
+        s3.call(self.key, attempt)
+
+    def require_bucket(self) -> None:
+        """Listing a bucket that does not exist finds nothing, as in an empty one."""
+        bucket = self.key.partition("/")[0]
+        with suppress(StorageError):  # A policy may allow only a part of the bucket.
+            if s3.call(bucket, lambda files: files.get_file_info(bucket)).type.name == "NotFound":
+                raise BadInput(f"{self}: there is no bucket '{bucket}'.")
 
     def files_below(self) -> list["ObjectPath"]:
         return [path for path in self._list(recursive=True) if path._listed]

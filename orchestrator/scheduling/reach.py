@@ -34,6 +34,8 @@ def require_reach(config: RunConfig) -> None:
         try:
             if fault := ray.get(question):
                 faults[question] = fault
+        except ray.exceptions.RayTaskError as error:
+            faults[question] = repr(error.cause)
         except ray.exceptions.RayError:
             continue
     for question in late:

@@ -16,6 +16,7 @@ from orchestrator.places.place import Place
 from orchestrator.store.fencing import before_changing
 
 _STAGING_PREFIX = ".partial-"
+_BEING_REMOVED = ".being-removed"
 
 
 def write_synced(path: Place, content: bytes, mode: str = "wb") -> None:
@@ -32,7 +33,17 @@ def write_synced(path: Place, content: bytes, mode: str = "wb") -> None:
 def read_if_present(path: Place) -> bytes | None:
     with suppress(FileNotFoundError, NotADirectoryError):
         return path.read_bytes()
+    if isinstance(path, Path):
+        _forget_misses(path.parent)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return path.read_bytes()
     return None
+
+
+def _forget_misses(folder: Path) -> None:
+    """NFS remembers for up to a minute that a name was missing, unless its folder is opened."""
+    with suppress(OSError):
+        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def sync_folder(path: Path) -> None:
@@ -56,8 +67,10 @@ def replace_file(path: Place, content: bytes) -> None:
 
 
 def remove_file(path: Place) -> None:
+    if isinstance(path, ObjectPath):
+        return path.unlink(True, lambda: before_changing(path))
     before_changing(path)
-    path.unlink(missing_ok=True)
+    return path.unlink(missing_ok=True)
 
 
 def share_file(source: Place, path: Place) -> None:
@@ -93,10 +106,12 @@ def remove_folder(path: Place) -> None:
     before_changing(path)
     if isinstance(path, ObjectPath):
         if files := path.files_below():
-            for record in filter(_is_record, files):
+            records = list(filter(_is_record, files))
+            if len(records) > 1:  # The folders in it must stop counting together.
+                write_synced(path / _BEING_REMOVED, b"")
+            for record in records:
                 remove_file(record)
-            before_changing(path)
-            path.remove_tree()
+            path.remove_tree(lambda: before_changing(path))
         return
     aside = _aside(path)
     try:
@@ -111,7 +126,9 @@ def whole_folders(parent: Place, prefix: str = "") -> list[Place]:
     """The folders in `parent` whose names begin with `prefix`, and whose writing has ended."""
     if isinstance(parent, Path):
         return list(parent.glob(f"{prefix or '[!.]'}*"))
-    found = {file.parent for file in parent.files_below() if _is_record(file)}
+    if parent / _BEING_REMOVED in (files := parent.files_below()):
+        return []
+    found = {file.parent for file in files if _is_record(file)}
     return [path for path in found if path.parent == parent and path.name.startswith(prefix)]
 
 
@@ -128,6 +145,7 @@ def files_below(folder: Place) -> dict[str, Place]:
 
 def is_whole(folder: Place) -> bool:
     if isinstance(folder, Path):
+        _forget_misses(folder.parent)
         return folder.is_dir()
     return any(map(_is_record, folder.glob("*")))
 

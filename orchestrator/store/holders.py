@@ -20,6 +20,8 @@ class Holder(Part):
     # Equal for processes that can see each other.
     machine: str | None = None
     started: str | None = None
+    # It does not hold the lock yet. A number, so that the file keeps its length.
+    waiting: int = 0
     # The file's time, by the storage's clock.
     renewed: float = 0
 

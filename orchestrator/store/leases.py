@@ -52,7 +52,8 @@ def leased(
 
 def is_leased(lock: Place) -> bool:
     """By this machine's clock, since a reader may have no right to write."""
-    return any(not holder.is_over(time.time() - _CLOCK_STEP) for holder in _holders(lock).values())
+    now = time.time() - _CLOCK_STEP
+    return any(not (holder.waiting or holder.is_over(now)) for holder in _holders(lock).values())
 
 
 def _holders(lock: Place) -> dict[Place, Holder]:
@@ -65,25 +66,30 @@ class _Lease:
         self._lock, self._seconds = lock, lease_seconds()
         # Names sort by age, and the oldest contender wins a tie.
         self._file = lock.parent / f"{lock.name}-{time.time_ns():016x}{secrets.token_hex(4)}"
-        self._content = Holder.this_process(self._seconds).encode()
+        self._holder = Holder.this_process(self._seconds)
         self._renewed = _Moment()
         self._busy, self._released, self._lost = threading.Lock(), threading.Event(), False
 
     def acquire(self, refusal: str, wait_seconds: float, notify: Callable[[str], None]) -> None:
         began, first_seen, told = time.monotonic(), dict[Place, float](), False
         while rivals := self._contend():
-            if time.monotonic() - began > wait_seconds:
-                for file, rival in rivals.items():
+            self._holder = self._holder.model_copy(update={"waiting": 1})
+            holders = {file: rival for file, rival in rivals.items() if not rival.waiting}
+            if holders and time.monotonic() - began > wait_seconds:
+                for file, rival in holders.items():
                     if rival.is_here or rival.renewed > first_seen.get(file, rival.renewed):
                         raise Locked(f"{refusal} ({rival} holds it.)")
                 if not told:
-                    told, rival = True, next(iter(rivals.values()))
+                    told, rival = True, next(iter(holders.values()))
                     notify(f"Waiting up to {rival.seconds:g} s for the lease of {rival} to expire.")
-            first_seen = {file: rival.renewed for file, rival in rivals.items()} | first_seen
+            first_seen = {file: rival.renewed for file, rival in holders.items()} | first_seen
             if min(map(str, rivals)) < str(self._file):
                 self._file.unlink(missing_ok=True)
-            # The global generator is the user's, and seeded.
-            time.sleep(random.SystemRandom().uniform(0.2, 0.6))
+            _pause()
+        if self._holder.waiting:
+            self._holder = self._holder.model_copy(update={"waiting": 0})
+            self._renew()
+            self.require()
 
     def _contend(self) -> dict[Place, Holder]:
         """Returns who else has a lease, once those that are over are removed."""
@@ -133,8 +139,7 @@ class _Lease:
             now = _Moment()
             try:
                 self._write(create=False)
-                # A contender may have found it expired just before this write.
-                self._lost = self._may_have_lapsed() and set(_holders(self._lock)) != {self._file}
+                self._lost = self._may_have_lapsed() and not self._outlasts_contenders()
             except FileNotFoundError:
                 self._lost = True
             if self._lost:
@@ -142,21 +147,37 @@ class _Lease:
             else:
                 self._renewed = now
 
+    def _outlasts_contenders(self) -> bool:
+        """One may have found this lease expired just before its renewal, and will remove it."""
+        for _ in range(_TRIES):
+            holders = _holders(self._lock)
+            if (own := holders.pop(self._file, None)) is None:
+                break
+            if all(other.is_over(own.renewed - _CLOCK_STEP) for other in holders.values()):
+                return True
+            _pause()
+        return False
+
     def _write(self, create: bool) -> None:
         if isinstance(self._file, Path):
             # In place: a rename would bring back a file that a contender has removed.
             flags = os.O_WRONLY | os.O_CREAT * create
             with open(os.open(self._file, flags, 0o666), "wb") as file:
-                file.write(self._content)
+                file.write(self._holder.encode())
                 file.flush()
                 os.fsync(file.fileno())
         else:
-            self._file.write_bytes(self._content, None if create else self._require_file)
+            self._file.write_bytes(self._holder.encode(), None if create else self._require_file)
 
     def _require_file(self) -> None:
         with impatient():
             if not self._file.is_file():
                 raise FileNotFoundError(str(self._file))
+
+
+def _pause() -> None:
+    # The global generator is the user's, and seeded.
+    time.sleep(random.SystemRandom().uniform(0.2, 0.6))
 
 
 class _Moment:

@@ -1,12 +1,13 @@
 """Locks that end with their holder: the kernel's on a local disk, and leases elsewhere."""
 
 import fcntl
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.errors import Locked
+from orchestrator.errors import BadInput, Locked
 from orchestrator.places.place import Place, is_remote
 from orchestrator.store.leases import is_leased, leased
 
@@ -14,6 +15,7 @@ from orchestrator.store.leases import is_leased, leased
 SHARED_MARK = ".shared"
 # From a trial's lock up to its output_dir.
 _LEVELS_TO_OUTPUT_DIR = 5
+_WATCH_SECONDS = 1.0
 
 
 @contextmanager
@@ -34,7 +36,30 @@ def exclusive(
                 time.sleep(0.02)
         if remote or _is_marked(path):
             stack.enter_context(leased(path, refusal, wait_seconds, notify))
+        else:
+            stack.enter_context(_leased_once_marked(path))
         yield
+
+
+@contextmanager
+def _leased_once_marked(path: Place) -> Iterator[None]:
+    """Another machine may mount the folder while the lock is held, and sees only leases."""
+    released = threading.Event()
+
+    def watch() -> None:
+        while not released.wait(_WATCH_SECONDS):
+            with suppress(OSError, BadInput):
+                if _is_marked(path):
+                    with leased(path, "", 0, lambda text: None):
+                        released.wait()
+
+    watcher = threading.Thread(target=watch, name="lock", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        released.set()
+        watcher.join(_WATCH_SECONDS)
 
 
 def is_held(path: Place) -> bool:
@@ -47,7 +72,10 @@ def mark_if_mounted(output_dir: Place) -> None:
     if isinstance(output_dir, Path) and is_remote(output_dir):
         output_dir.mkdir(parents=True, exist_ok=True)
         if not (output_dir / SHARED_MARK).exists():
+            in_use = any(output_dir.glob("*/*/driver.lock"))
             (output_dir / SHARED_MARK).touch()
+            if in_use:  # Those that hold the kernel's locks now take leases.
+                time.sleep(3 * _WATCH_SECONDS)
 
 
 def _is_marked(path: Place) -> bool:

@@ -59,7 +59,10 @@ class Store:
         with impatient():
             runs = [RunFolder(p.parent) for p in self.runs_path.glob(f"[!.]*/{RunRecord.FILE}")]
         sweeps = self.sweeps_path.glob(f"[!.]*/{SweepRecord.FILE}")
-        return [*runs, *(SweepFolder(p.parent) for p in sweeps)]
+        found: list[Stored] = [*runs, *(SweepFolder(p.parent) for p in sweeps)]
+        if not found and isinstance(self.path, ObjectPath):
+            self.path.require_bucket()
+        return found
 
     def everything(self) -> list[Stored]:
         top = self.top_level()

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from orchestrator.errors import OrchestratorError
 from orchestrator.places.place import Place
-from orchestrator.store.files import files_below, replace_file
+from orchestrator.places.s3 import impatient
+from orchestrator.store.files import files_below, remove_file, replace_file
 
 
 @contextmanager
@@ -26,7 +27,11 @@ def workbench(folder: Place) -> Iterator[tuple[Path, Callable[[], None]]]:
         stored = _versions(local)
 
         def store() -> None:
-            for name, version in _versions(local).items():
+            present = _versions(local)
+            for name in stored.keys() - present.keys():
+                remove_file(folder / name)
+                del stored[name]
+            for name, version in present.items():
                 if stored.get(name) != version:
                     replace_file(folder / name, (local / name).read_bytes())
                     stored[name] = version
@@ -35,9 +40,10 @@ def workbench(folder: Place) -> Iterator[tuple[Path, Callable[[], None]]]:
             yield local, store
         except Exception:
             # They may tell why it failed.
-            with suppress(OSError, OrchestratorError):
+            with suppress(OSError, OrchestratorError), impatient():
                 store()
             raise
+        store()
 
 
 def _versions(folder: Path) -> dict[str, tuple[int, int]]:

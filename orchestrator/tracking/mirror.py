@@ -115,7 +115,7 @@ class Mirror:
             run = self._client.create_run(experiment, started, tags, view.name)
         run_id, data = run.info.run_id, run.data
         if not view.outcome and folder.mlflow_run != run_id:
-            TrackingLink(run_id=run_id).write(folder.path)
+            TrackingLink(run_id=run_id, view=self._target.view).write(folder.path)
         logged = self._client.get_metric_history(run_id, "train_loss") if data.metrics else []
         last_epoch = max((point.step for point in logged), default=0)
         return _Shown(

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.nets.shapes import Dims, Shape
+from orchestrator.store.folders import TrackingLink
 from orchestrator.store.runs import RunFolder
 
 from orchestrator.tracking.connection import connect  # isort: skip  (first: it quiets MLflow)
@@ -54,7 +55,8 @@ class Signature:
 def log_model(target: Target, run: RunFolder, data: Path, loader: str, signature: Signature) -> str:
     """`loader` is the module whose `_load_pyfunc` gets `data`. Returns where the model lies."""
     try:
-        if run.mlflow_run is None:
+        link = TrackingLink.read_if_present(run.path)
+        if link is None or link.view != target.view:
             Mirror(target, logging.getLogger(__name__).warning).sync(run, live=False)
         client, run_id = connect(target), str(run.mlflow_run)
         logged = client.create_logged_model(

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -27,6 +27,7 @@ from orchestrator.trial.handoff import callbacks_of
 from orchestrator.trial.ledger import Ledger
 
 _LAYOUT = "layout"
+_Result: TypeAlias = tuple[Ending, str | None, Metrics]
 
 
 def saved_state(checkpoint: Checkpoint) -> Any:
@@ -59,24 +60,33 @@ class TrainerRun:
             workbench(ledger.folder.artifacts) as (artifacts, store_artifacts),
             closing(self._reports(self._last_with_state(latest), device, artifacts)) as reports,
         ):
-            while True:
-                try:
-                    epoch, metrics, state = next(reports)
-                except StopIteration as end:
-                    store_artifacts()
-                    return (yield from self._finish(end.value))
-                store_artifacts()
-                # An epoch after the last saved state is trained again, but recorded only once.
-                if epoch <= ledger.epoch:
-                    continue
-                if ledger.epoch >= ledger.config.train.epochs:
-                    return ledger.end("stopped", "it reported past train.epochs", {})
-                ending = (yield from self._record(metrics, state)) or ledger.reason_to_end()
-                # After its last epoch the function goes on, to whatever it does at its end.
-                if ending and ending[0] != "finished":
-                    return ledger.end(*ending, {})
-                if not ending and self._pauses():
-                    return _require_state_to_pause(state)
+            result = yield from self._follow(reports, store_artifacts)
+        # Only now has the function closed its files.
+        return ledger.end(*result) if result else None
+
+    def _follow(
+        self, reports: Generator[Any, None, Any], store_artifacts: Callable[[], None]
+    ) -> Generator[Event, None, _Result | None]:
+        """Returns None at a pause."""
+        ledger = self._ledger
+        while True:
+            try:
+                epoch, metrics, state = next(reports)
+            except StopIteration as end:
+                return (yield from self._finish(end.value))
+            store_artifacts()
+            # An epoch after the last saved state is trained again, but recorded only once.
+            if epoch <= ledger.epoch:
+                continue
+            if ledger.epoch >= ledger.config.train.epochs:
+                return "stopped", "it reported past train.epochs", {}
+            ending = (yield from self._record(metrics, state)) or ledger.reason_to_end()
+            # After its last epoch the function goes on, to whatever it does at its end.
+            if ending and ending[0] != "finished":
+                return *ending, {}
+            if not ending and self._pauses():
+                _require_state_to_pause(state)
+                return None
 
     def _pauses(self) -> bool:
         return self._until_epoch is not None and self._ledger.epoch >= self._until_epoch
@@ -137,7 +147,7 @@ class TrainerRun:
         self._began = time.perf_counter()
         return None
 
-    def _finish(self, returned: Any) -> Iterator[Event]:
+    def _finish(self, returned: Any) -> Generator[Event, None, _Result]:
         """What it returns are final metrics, or its one report if it made none."""
         final = _numbers(returned) if isinstance(returned, Mapping) else {}
         if not self._ledger.epoch:
@@ -147,8 +157,8 @@ class TrainerRun:
                     "context.report({'val_loss': ...}) after each epoch."
                 )
             if ending := (yield from self._record(final, None)):
-                return self._ledger.end(*ending, {})
-        return self._ledger.end("finished", None, final)
+                return *ending, {}
+        return "finished", None, final
 
 
 def _numbers(given: Any) -> Metrics:

@@ -12,7 +12,7 @@ import pytest
 
 from orchestrator.errors import BadInput, Locked
 from orchestrator.places.place import place_of
-from orchestrator.store.leases import leased
+from orchestrator.store.leases import is_leased, leased
 from orchestrator.store.locks import SHARED_MARK, exclusive, is_held
 from tests.support import wait_until
 
@@ -125,6 +125,43 @@ def test_contenders_never_hold_it_together(folder):
     for thread in threads:
         thread.join()
     assert seen == [1] * 5
+
+
+def test_of_two_that_wait_out_a_dead_holder_exactly_one_goes_on(folder, hold):
+    hold("far-away", seconds=6).kill()
+    refused, won, notices = threading.Event(), [], []
+
+    def contend():
+        try:
+            with leased(folder / "lock", "taken", 0, notices.append):
+                won.append(refused.wait(120))
+        except Locked:
+            refused.set()
+
+    threads = [threading.Thread(target=contend) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert won == [True]
+    assert "Waiting up to 6 s for the lease of process" in notices[0]
+
+
+def test_a_dead_contenders_file_does_not_evict_a_holder_that_was_frozen(folder, hold):
+    holder = hold("far-away")
+    holder.send_signal(signal.SIGSTOP)
+    (folder / "lock-left").write_bytes(b'{"seconds": 1}')
+    wait_until(lambda: not is_held(folder / "lock"))
+    holder.send_signal(signal.SIGCONT)
+    assert write_in(holder) == "written\n"
+
+
+def test_a_kernel_lock_becomes_a_lease_when_another_machine_mounts_the_folder(tmp_path):
+    with exclusive(tmp_path / "lock", "taken", 0):
+        assert not is_leased(tmp_path / "lock")
+        (tmp_path / SHARED_MARK).touch()
+        wait_until(lambda: is_leased(tmp_path / "lock"))
+    wait_until(lambda: not is_leased(tmp_path / "lock"))
 
 
 @pytest.mark.parametrize("seconds", ["soon", "0", "nan"])

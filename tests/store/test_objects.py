@@ -3,15 +3,24 @@
 import itertools
 import os
 import threading
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.errors import BadInput, StorageError
+from orchestrator.errors import BadInput, Locked, StorageError
 from orchestrator.places import s3
+from orchestrator.places.objects import ObjectPath
 from orchestrator.places.place import place_of
-from orchestrator.store.files import files_below, remove_file, remove_folder, write_synced
+from orchestrator.store.fencing import guarded
+from orchestrator.store.files import (
+    files_below,
+    remove_file,
+    remove_folder,
+    whole_folders,
+    write_synced,
+)
 from tests.support import wait_until
 
 FOLDERS, FILES = ("a", "é +%20&", ".b"), ("x.json", "y.gz", ".z")
@@ -82,6 +91,33 @@ def test_a_short_outage_is_waited_out_and_appends_once(bucket, relay):
     relay.cut = False
     writer.join()
     assert file.read_bytes() == b"12"
+
+
+@pytest.mark.parametrize("change", [remove_file, lambda file: write_synced(file, b"old")])
+def test_a_change_that_outwaits_its_lease_is_not_made(bucket, relay, change):
+    file = place_of(f"{bucket}/run/file")
+    file.write_bytes(b"new")
+
+    def require():
+        if relay.dropped:
+            relay.cut = False
+            raise Locked("taken over")
+
+    relay.cut = True
+    with guarded(file.parent, require), pytest.raises(Locked):
+        change(file)
+    assert file.read_bytes() == b"new"
+
+
+def test_checkpoints_that_are_removed_together_stop_counting_together(bucket):
+    parent = place_of(f"{bucket}/checkpoints")
+    for name in "ab":
+        (parent / name / "manifest.json").write_bytes(b"{}")
+    assert len(whole_folders(parent)) == 2
+    killed = mock.patch.object(ObjectPath, "unlink", side_effect=KeyboardInterrupt)
+    with killed, pytest.raises(KeyboardInterrupt):
+        remove_folder(parent)
+    assert whole_folders(parent) == []
 
 
 def test_an_outage_is_never_taken_for_a_missing_file(bucket, relay):

@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 import orchestrator
+from orchestrator.api.syncing import sync
 from orchestrator.places import mounts, s3
 from orchestrator.places.objects import ObjectPath
 from orchestrator.places.place import place_of
@@ -141,11 +143,11 @@ def test_each_machine_builds_its_own_mlflow_store(
         other = mlflow_client(f"{bucket}/out")
         assert [logged_steps(other, r.info.run_id) for r in mlflow_runs(other)] == [[1, 2, 3, 4]]
 
-    from orchestrator.api.syncing import sync
-
     store = Store.at(f"{bucket}/out")
     assert sync(store, Target(store.path), pytest.fail, everything=False) == 1
     assert [logged_steps(client, r.info.run_id) for r in mlflow_runs(client)] == [[1, 2, 3, 4]]
+    monkeypatch.setenv("ORCHESTRATOR_CACHE", str(tmp_path / "other"))
+    assert orchestrator.log_model(run["dir"]).startswith((tmp_path / "other").as_uri())
 
 
 def test_a_trainers_files_reach_s3_and_come_back_on_a_resume(cli, in_s3, tmp_path):
@@ -160,13 +162,17 @@ def test_a_trainers_files_reach_s3_and_come_back_on_a_resume(cli, in_s3, tmp_pat
     (tmp_path / "configs" / "own.py").write_text(
         "def train(config, context):\n"
         "    (context.artifacts / 'logs').mkdir(exist_ok=True)\n"
-        "    for epoch in context.epochs():\n"
-        "        with (context.artifacts / 'logs' / 'log.txt').open('a') as log:\n"
+        "    with (context.artifacts / 'logs' / 'log.txt').open('a') as log:\n"
+        "        for epoch in context.epochs():\n"
         "            print(epoch, file=log)\n"
-        "        context.report({'val_loss': 1 / epoch}, state=epoch)\n"
+        "            (context.artifacts / f'{epoch - 1}.txt').unlink(missing_ok=True)\n"
+        "            (context.artifacts / f'{epoch}.txt').touch()\n"
+        "            context.report({'val_loss': epoch}, state=epoch)\n"
     )
     cli.ok(*words, "launcher=local", "train.epochs=2", in_s3)
-    run = cli.ok("resume", "last", "train.epochs=3", in_s3)
+    run = cli.ok("resume", "last", "train.epochs=9", "train.patience=2", in_s3)
+    assert run["status"] == "stopped"
+    assert [file.name for file in place_of(run["dir"]).glob("artifacts/?.txt")] == ["3.txt"]
     assert place_of(f"{run['dir']}/artifacts/logs/log.txt").read_bytes() == b"1\n2\n3\n"
 
 
@@ -175,6 +181,8 @@ def test_bad_storage_is_refused_before_training(cli, bucket, relay):
     assert "s3://BUCKET/FOLDER" in cli.refused(*QUICK, "output_dir=gs://bucket/out")
     assert "hush" not in cli.refused(*QUICK, "output_dir='s3://key:hush@bucket/out'")
     assert "is no run" in cli.refused("eval", f"{bucket}/nothing")
+    assert "no bucket" in cli.refused("runs", f"output_dir={bucket}-not/out")
+    assert "local path" in cli.refused("export", "last", "--output", f"{bucket}/model")
     relay.cut = True
     assert "AWS_ENDPOINT_URL" in cli.refused(*QUICK, f"output_dir={bucket}/out")
     assert "AWS_ENDPOINT_URL" in cli("runs", f"output_dir={bucket}/out").err
@@ -195,6 +203,16 @@ def test_a_long_outage_stops_the_run_and_names_the_resume(cli, in_s3, relay, mon
     relay.cut = False
     assert done.status == 1 and "Traceback" not in done.err
     assert_same_run(cli.ok(*done.err.split()[-3:]), whole)
+
+
+def test_ctrl_c_does_not_wait_for_an_outage(cli, in_s3, relay, monkeypatch):
+    def cut_and_interrupt(*_):
+        relay.cut = True
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("orchestrator.api.sweeping.drive", cut_and_interrupt)
+    monkeypatch.setattr(s3, "time", mock.Mock(wraps=time, sleep=pytest.fail))
+    assert cli("-m", *QUICK, "seed=1,2", in_s3).status == 130
 
 
 @pytest.fixture
