@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import ray
 from ray._private import services
@@ -11,6 +11,7 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 from orchestrator.errors import BadInput
 
 _ANSWER_SECONDS = 10
+_GRPC_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _ABOUT_TOKENS = (
     "`ray get-auth-token` on the head prints the token. Put it in ~/.ray/auth_token, in a file "
     "that RAY_AUTH_TOKEN_PATH names, or in RAY_AUTH_TOKEN. RAY_AUTH_MODE has to be the same as "
@@ -43,8 +44,11 @@ def failure_explained(address: str) -> Iterator[None]:
 
 
 def require_joinable(address: str) -> None:
-    host, _, port = address.rpartition(":")
-    socket.create_connection((host.strip("[]"), int(port)), timeout=_ANSWER_SECONDS).close()
+    if _first_answer(address).startswith((b"HTTP/", b"<")):
+        raise ConnectionError(
+            "a web server answers there, such as Ray's dashboard. Give the port that "
+            "`ray start --head` printed, which by default is 6379."
+        )
     ensure_token_if_auth_enabled(create_token_if_missing=False)
     head = ray._raylet.GcsClient(address=address)  # type: ignore[attr-defined]
     nodes = {node.hex() for node in head.get_all_node_info(timeout=_ANSWER_SECONDS)}
@@ -54,3 +58,13 @@ def require_joinable(address: str) -> None:
             f"one a node that takes no work: ray start --address={address} --num-cpus=0 "
             "--num-gpus=0"
         )
+
+
+def _first_answer(address: str) -> bytes:
+    """Raises if nothing listens."""
+    host, _, port = address.rpartition(":")
+    connection = socket.create_connection((host.strip("[]"), int(port)), timeout=_ANSWER_SECONDS)
+    with connection, suppress(OSError):
+        connection.sendall(_GRPC_GREETING)
+        return connection.recv(16)
+    return b""

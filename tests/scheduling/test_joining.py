@@ -1,4 +1,5 @@
 import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -45,6 +46,14 @@ def test_other_forms_of_address_are_refused(cli, monkeypatch, address, advice):
     message = cli.refused("check", *RUN)
     assert "RAY_ADDRESS" in message and advice in message and "secret" not in message
     assert cli.ok(*RUN, "launcher=local")["status"] == "finished"
+
+
+def test_the_port_of_a_web_server_is_refused(cli):
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+        server.timeout = 60
+        with meanwhile(server.handle_request):
+            message = cli.refused(*RUN, f"cluster.address=127.0.0.1:{server.server_port}")
+    assert "dashboard" in message
 
 
 def test_a_machine_that_is_no_node_is_told_how_to_become_one(cli, cluster, monkeypatch):
