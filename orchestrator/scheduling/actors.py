@@ -8,6 +8,7 @@ from unittest import mock
 from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.air.execution.resources.placement_group import PlacementGroupResourceManager
 from ray.exceptions import RayActorError, RayTaskError
+from ray.tune.execution import class_cache
 
 
 class Actors(RayActorManager):
@@ -35,8 +36,13 @@ class Actors(RayActorManager):
 def actors_of_tune(session_goes_on: bool) -> Iterator[Actors]:
     """For one `tune.run`, which after a Ctrl-C would leave its actors and their resources held."""
     actors = Actors(PlacementGroupResourceManager())
+    # Tune would send the driver's AWS keys to the cluster, where they replace the nodes' own.
+    passed_on = {name for name in class_cache.ENV_VARS_TO_PROPAGATE if not name.startswith("AWS_")}
     try:
-        with mock.patch("ray.tune.execution.tune_controller.RayActorManager", lambda **_: actors):
+        with (
+            mock.patch("ray.tune.execution.tune_controller.RayActorManager", lambda **_: actors),
+            mock.patch.object(class_cache, "ENV_VARS_TO_PROPAGATE", passed_on),
+        ):
             yield actors
     finally:
         # The end of a session frees them too, and does not wait for a head that has died.

@@ -15,6 +15,7 @@ def train(config, context):
     context.restore()
     where = {"pid": os.getpid(), "home": os.environ["HOME"], "from": context.epoch}
     where["card"] = os.environ.get("CUDA_VISIBLE_DEVICES")
+    where["key"] = os.environ.get("AWS_SECRET_ACCESS_KEY")
     with open(folder / "starts", "a") as log:
         log.write(json.dumps(where) + "\\n")
     for epoch in context.epochs():

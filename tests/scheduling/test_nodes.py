@@ -138,10 +138,11 @@ def test_a_driver_that_is_stopped_or_killed_frees_the_cluster(cli, shell, cluste
             assert cli(*words).status == 130
         assert_cluster_is_freed(puppet)
 
-        driver = shell.start(*words)
+        driver = shell.start(*words, env={"AWS_SECRET_ACCESS_KEY": "the driver's"})
         wait_until(lambda: len(puppet.starts()) == 2, driver)
         # It takes the GPU without being asked to.
         assert not ray.available_resources().get("GPU") and puppet.starts()[1]["card"] == "0"
+        assert puppet.starts()[1]["key"] is None
         driver.kill()
         assert_cluster_is_freed(puppet)
 
