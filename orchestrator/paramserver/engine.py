@@ -133,6 +133,8 @@ class ParamServerEngine(Engine):
             cause: Any = error
             while isinstance(cause, ray.exceptions.RayTaskError):
                 cause = cause.cause
+            if isinstance(cause, ray.exceptions.OutOfMemoryError):
+                raise MemoryError("Ray's memory monitor killed a worker or a server") from None
             if isinstance(cause, _DEATHS) and not getattr(cause, "actor_init_failed", False):
                 detail = str(cause).strip().partition("\n")[0]
                 raise WorkerLost(f"A worker or a parameter server was lost: {detail}") from None
