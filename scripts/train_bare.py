@@ -3,7 +3,7 @@
     orchestrator +exp=cifar_resnet data.path=DIR --cfg job --resolve > config.yaml
     python scripts/train_bare.py config.yaml
 
-It needs torch, numpy, pydantic, safetensors and PyYAML, and writes an ordinary run folder.
+It needs torch, numpy, pydantic, psutil, safetensors and PyYAML, and writes an ordinary run folder.
 """
 
 import json
