@@ -26,14 +26,20 @@ pytestmark = pytest.mark.usefixtures("without_charts")
 OWN_DISK = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs own "$0" && cd "$0" && exec "$@"']
 
 
-def epochs_under_way(node):
-    """Of the trial whose lock a worker of this node holds."""
-    for worker in node.workers():
-        with suppress(psutil.Error, OSError):
-            for file in worker.open_files():
-                if file.path.endswith("worker.lock"):
-                    return Path(file.path).with_name("metrics.jsonl").read_text().count("\n")
+def epochs_under_way(worker):
+    """Of the trial whose lock it holds."""
+    with suppress(psutil.Error, OSError):
+        for file in worker.open_files():
+            if file.path.endswith("worker.lock"):
+                return Path(file.path).with_name("metrics.jsonl").read_text().count("\n")
     return 0
+
+
+def freeze_within(worker, epochs):
+    worker.suspend()
+    if not (within := epochs_under_way(worker) in epochs):
+        worker.resume()
+    return within
 
 
 def test_a_sweep_survives_the_loss_of_a_node(cli, shell, cluster, tmp_path):
@@ -49,7 +55,8 @@ def test_a_sweep_survives_the_loss_of_a_node(cli, shell, cluster, tmp_path):
         prefix=[*OWN_DISK, private] if hidden else (),
         env={"TMPDIR": str(private)},
     )
-    wait_until(lambda: 4 <= epochs_under_way(doomed) < 20, driver)
+    (worker,) = wait_until(doomed.workers, driver)
+    wait_until(lambda: epochs_under_way(worker) and freeze_within(worker, range(4, 29)), driver)
     doomed.kill()
     done = shell.finish(driver)
 
