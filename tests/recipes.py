@@ -17,6 +17,7 @@ EVERY_STEP = "checkpoint.every_minutes=1e-12"
 
 SOURCE = """
 import collections
+import multiprocessing
 import os
 import random
 import signal
@@ -103,6 +104,17 @@ class Median(nn.Module):
         return self.reduce(torch.cat(self.scores))
 
 
+class Wrapped:
+    def __init__(self):
+        self.inner, self.lock = Median(), multiprocessing.Lock()
+
+    def update(self, output, target):
+        self.inner.update(output, target)
+
+    def compute(self):
+        return self.inner.compute()
+
+
 class Recent(Seen):
     def __init__(self):
         self.by_class = collections.deque(maxlen=3)
@@ -132,7 +144,7 @@ def own_run(data, noise):
         f"model={{_target_:parts.Net,noise:{noise}}}",
         "optim={_target_:torch.optim.Adam,lr:0.05,weight_decay:0.1}",
         "task.loss={_target_:torch.nn.CrossEntropyLoss}",
-        "task.metrics={seen:{_target_:parts.Seen},median:{_target_:parts.Median},"
+        "task.metrics={seen:{_target_:parts.Seen},median:{_target_:parts.Wrapped},"
         "margin:{_target_:parts.margin}}",
     )
 

@@ -43,8 +43,12 @@ class Team(ExitStack):
         places: list[Whereabouts] = self.all("prepare", make_setup)
         # NCCL refuses two workers on one card.
         backend = "nccl" if self._gpus >= 1 and all(p.has_gpu for p in places) else "gloo"
-        if {place.node for place in places} == {ray.get_runtime_context().get_node_id()}:
-            scratch = tempfile.TemporaryDirectory(prefix="workers-", ignore_cleanup_errors=True)
+        here = ray.get_runtime_context()
+        if {place.node for place in places} == {here.get_node_id()}:
+            # In Ray's own folder, which is cleared even if this process is killed.
+            scratch = tempfile.TemporaryDirectory(
+                dir=here.get_temp_dir(), ignore_cleanup_errors=True
+            )
             file = SharedFile(os.path.join(self.enter_context(scratch), "store"))
             self.all("join", file, [LOOPBACK] * self._count, backend)
         else:

@@ -1,5 +1,6 @@
 """The attributes of the user's loss or metric, which hold what it has gathered in an epoch."""
 
+import inspect
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -28,7 +29,7 @@ class Attributes:
         for path, value in _walk(self._instance):
             if _is_plain(value):
                 state[path] = value
-            elif not callable(value) and self._fixed.get(path) != _digest(value):
+            elif not inspect.isroutine(value) and self._fixed.get(path) != _digest(value):
                 raise BadInput(
                     f"checkpoint.every_minutes: {self._key} keeps a {type(value).__name__} in "
                     f"'{path}', which cannot be saved inside an epoch. Use tensors, arrays, "
@@ -57,7 +58,9 @@ def _walk(instance: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     slots = getattr(instance, "__slots__", ())
     named = {name: getattr(instance, name, None) for name in slots if not name.startswith("__")}
     for name, value in (named | getattr(instance, "__dict__", {})).items():
-        if not (is_module and name in _OF_EVERY_MODULE):
+        if isinstance(value, nn.Module):
+            yield from _walk(value, f"{prefix}{name}.")
+        elif not (is_module and name in _OF_EVERY_MODULE):
             yield prefix + name, value
     if is_module:
         yield from instance.named_buffers(prefix.removesuffix("."), recurse=False)
@@ -75,7 +78,7 @@ def _is_plain(value: Any) -> bool:
         return False
     try:
         pack(value)
-    except OrchestratorError:
+    except (OrchestratorError, TypeError, ValueError):
         return False
     return True
 
@@ -83,5 +86,5 @@ def _is_plain(value: Any) -> bool:
 def _digest(value: Any) -> bytes | str:
     try:
         return pickle.dumps(value)
-    except (pickle.PicklingError, TypeError, AttributeError):
+    except Exception:  # An object may refuse with any error.
         return repr(value)
