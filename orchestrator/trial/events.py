@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from orchestrator.redact import redact
 from orchestrator.store.runs import EpochLine, RunFolder
 from orchestrator.trees import Tree
 
@@ -12,6 +13,11 @@ class Assignment:
     folder: RunFolder
     # The folder's copy has had its credentials removed.
     config: Tree
+
+    def __post_init__(self) -> None:
+        # Tune writes each job to disk, and only the driver talks to MLflow.
+        config = {k: redact(v) if k == "tracking" else v for k, v in self.config.items()}
+        object.__setattr__(self, "config", config)
 
 
 @dataclass(frozen=True)
