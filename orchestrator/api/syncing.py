@@ -1,12 +1,14 @@
 """`sync`: MLflow catches up with the run folders."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from orchestrator.errors import BadInput, OrchestratorError
-from orchestrator.redact import redact
 from orchestrator.store.lookup import Store, Stored
+from orchestrator.store.sweeps import SweepFolder
+from orchestrator.tracking.addresses import without_credentials
 from orchestrator.tracking.target import Target
-from orchestrator.tracking.tracker import Tracker
+from orchestrator.tracking.tracker import Tracker, sync_command
 
 
 def sync(store: Store, target: Target, notify: Callable[[str], None], everything: bool) -> int:
@@ -15,13 +17,24 @@ def sync(store: Store, target: Target, notify: Callable[[str], None], everything
     Folders that a driver is working on are left to it, and those of another MLflow store alone.
     """
     lost = target.sqlite_file is not None and not target.sqlite_file.exists()
-    due = [
-        folder
-        for folder in store.everything()
-        if (everything or lost or not folder.is_tracked_in_full(target.view))
-        and not folder.is_owned()
-        and _belongs_to(folder, target, notify)
-    ]
+    due, elsewhere = list[Stored](), Counter[str | None]()
+    for owner in store.top_level():
+        try:
+            uri = owner.record().config["tracking"]["uri"]
+            members = [owner, *(owner.trials() if isinstance(owner, SweepFolder) else ())]
+            if not _same_store(uri, target.chosen):
+                elsewhere[uri] += 1
+            elif not owner.is_owned():
+                due += [
+                    m
+                    for m in members
+                    if everything or lost or not m.is_tracked_in_full(target.view)
+                ]
+        except BadInput as error:
+            notify(str(error))
+    for uri, count in elsewhere.items() if everything else ():
+        command = sync_command(Target(store.path, uri))
+        notify(f"{count} run(s) and sweep(s) belong to another MLflow store. For those: {command}")
     if due:
         with Tracker(target, notify, live=False) as tracker:
             for folder in sorted(due, key=lambda folder: str(folder.path)):
@@ -31,9 +44,5 @@ def sync(store: Store, target: Target, notify: Callable[[str], None], everything
     return len(due)
 
 
-def _belongs_to(folder: Stored, target: Target, notify: Callable[[str], None]) -> bool:
-    try:
-        return bool(folder.record().config["tracking"]["uri"] == redact(target.chosen))
-    except BadInput as error:
-        notify(str(error))
-        return False
+def _same_store(first: str | None, second: str | None) -> bool:
+    return without_credentials(first or "") == without_credentials(second or "")

@@ -10,9 +10,9 @@ from orchestrator.cli.tables import cell, leaderboard, say_conclusion, tally
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.places.place import Place
 from orchestrator.places.s3 import impatient
-from orchestrator.redact import MASK
 from orchestrator.scheduling.interrupts import last_signal
 from orchestrator.store.lookup import Stored, stored_at
+from orchestrator.tracking.addresses import without_credentials
 
 _LEADERS = 10
 
@@ -90,7 +90,8 @@ def _summarise_sweep(call: Call, result: SweepResult) -> None:
         call.warn(f"The first failure:\n{traceback}")
     say_conclusion(call, result)
     steps = {"View": ["ui"], "List": ["runs", result.sweep], "Report": ["report", result.sweep]}
-    if result.status == "interrupted":
+    cut_off = (t.status in ("interrupted", "failed") and t.epochs for t in result.trials)
+    if result.status == "interrupted" or any(cut_off):
         steps["Resume"] = ["resume", result.sweep]
     if result.best and not result.best.config.get("trainer"):
         steps["Evaluate"] = ["eval", result.sweep]
@@ -109,7 +110,7 @@ def _say_next(call: Call, path: Place, steps: dict[str, list[str]]) -> None:
     call.say(f"\n  Folder:   {path}")
     for name, words in steps.items():
         if name == "View" and uri and uri.startswith("http"):
-            call.say(f"  View:     {uri.replace(f'{MASK}@', '')}")
+            call.say(f"  View:     {without_credentials(uri)}")
             continue
         elsewhere = [f"tracking.uri={uri}"] if name == "View" and uri else []
         call.say(f"  {name + ':':<9} {call.command(folder.output_dir, *words, *elsewhere)}")

@@ -3,13 +3,17 @@
 import os
 import sqlite3
 import tempfile
-from contextlib import closing, suppress
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
+from orchestrator.errors import OrchestratorError
 from orchestrator.locations import cache_dir
 from orchestrator.store.files import replace_file
+from orchestrator.tracking.addresses import with_escaped_password
 from orchestrator.tracking.target import QUIET_MLFLOW, Target
 
 # MLflow reads these when it is imported.
@@ -18,7 +22,12 @@ os.environ.update(QUIET_MLFLOW)
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.tracking import MlflowClient
 from mlflow.version import VERSION
+from sqlalchemy import NullPool, create_engine, func, select
 
+__all__ = ["MlflowClient", "connect"]
+
+_ADVISORY_LOCK = int.from_bytes(b"orch")
+_LONGEST_TURN_SECONDS = 120
 _ARTIFACT_COLUMNS = {
     "experiments": "artifact_location",
     "runs": "artifact_uri",
@@ -35,7 +44,27 @@ def connect(target: Target) -> MlflowClient:
                 _create(database, root)
             if target.chosen is None:
                 _follow_move(database, root)
-    return MlflowClient(target.uri)
+    uri = with_escaped_password(target.uri)
+    with nullcontext() if database or target.is_server else _turn_to_open(uri):
+        return MlflowClient(uri)
+
+
+@contextmanager
+def _turn_to_open(uri: str) -> Iterator[None]:
+    """MLflow makes its tables under no lock, and silently retries a dead database for 100 s."""
+    try:
+        engine = create_engine(uri, poolclass=NullPool)
+    except ImportError as error:
+        raise OrchestratorError(
+            f"its driver is missing ({error}). pip install 'mlflow[db]' brings the usual ones."
+        ) from None
+    with engine.connect() as connection:
+        deadline = time.monotonic() + _LONGEST_TURN_SECONDS
+        while engine.dialect.name == "postgresql" and time.monotonic() < deadline:
+            if connection.scalar(select(func.pg_try_advisory_xact_lock(_ADVISORY_LOCK))):
+                break
+            time.sleep(0.2)
+        yield
 
 
 def _create(database: Path, root: Path) -> None:

@@ -20,9 +20,10 @@ from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
+from sqlalchemy.exc import SQLAlchemyError
 
 from orchestrator.errors import OrchestratorError
-from orchestrator.redact import redact_text
+from orchestrator.tracking.failures import UploadFailed, reason_for
 from orchestrator.tracking.mirror import Mirror
 from orchestrator.tracking.target import Target
 
@@ -76,8 +77,8 @@ def log_model(target: Target, run: RunFolder, data: Path, loader: str, signature
             client.log_model_artifacts(logged.model_id, f"{aside}/model")
         client.finalize_logged_model(logged.model_id, "READY")
         client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
-    except MlflowException as error:
-        raise OrchestratorError(redact_text(f"MLflow did not take the model: {error}")) from None
+    except (MlflowException, SQLAlchemyError, UploadFailed) as error:
+        raise OrchestratorError(f"MLflow did not take the model: {reason_for(error)}") from None
     return str(logged.artifact_location)
 
 

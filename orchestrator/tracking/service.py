@@ -1,23 +1,29 @@
 """The process that writes to MLflow for a driver. `tracker.Tracker` is its other end.
 
-Standard input brings JSON lines: the target, then folders that have changed, then "close".
+Standard input brings JSON lines: the target, then folders that have changed, then "close". Its
+end says that the driver is in a hurry, or dead.
 Standard output takes JSON lines: a notice, or null as a sign of progress.
 """
 
 import gc
 import json
+import logging
 import os
+import signal
 import sys
 import threading
 import time
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, NoReturn
 
+from orchestrator.errors import Locked
 from orchestrator.places.place import Place, place_of
 from orchestrator.redact import redact_text
 from orchestrator.store.folders import Folder, FolderOutcome
 from orchestrator.store.locks import exclusive
 from orchestrator.store.lookup import stored_at
+from orchestrator.tracking.failures import concerns_one_folder, reason_for
+from orchestrator.tracking.patience import wait_until_hopeless
 from orchestrator.tracking.target import Target
 
 if TYPE_CHECKING:
@@ -28,6 +34,7 @@ _BATCH_SECONDS = 1.0
 _YOUNG_TRIAL_SECONDS = 8.0
 _RETRY_SECONDS = 2.0
 _TRIES_AFTER_CLOSE = 3
+_MOST_FOLDERS_NAMED = 5
 
 
 class Service:
@@ -35,53 +42,74 @@ class Service:
         self._target = target
         self._mirror: Mirror | None = None
         self._guard = threading.Lock()
+        # Whether each is new to MLflow.
         self._changed: dict[str, bool] = {}
-        self._unsettled: dict[str, bool] = {}
+        # These get a last look at the close.
+        self._unsettled: set[str] = set()
+        self._faulty: set[str] = set()
         self._first_seen: dict[Place, float] = {}
-        self._closing = threading.Event()
+        self._closing, self._hurry = threading.Event(), threading.Event()
         self._locks, self._locked = ExitStack(), set[Place]()
-        self._replies = os.fdopen(os.dup(1), "w", buffering=1)
+        self._replies = os.dup(1)
         os.dup2(2, 1)
 
     def listen(self) -> None:
-        for line in sys.stdin:
-            if (message := json.loads(line)) == "close":
-                self._closing.set()
-            else:
-                with self._guard:
-                    self._changed.setdefault(message["path"], message["new"])
-        # The driver is gone. Whoever opens its folder next logs the rest.
-        os._exit(1)
+        try:
+            for line in sys.stdin:
+                if (message := json.loads(line)) == "close":
+                    self._closing.set()
+                else:
+                    self._note(message["path"], message["new"])
+        finally:
+            self._hurry.set()
+            self._closing.set()
 
-    def serve(self, live: bool) -> int:
+    def give_up_in_time(self) -> None:
+        self._closing.wait()
+        wait_until_hopeless(self._hurry, lambda: self._reply(None))
+        self._reply(f"MLflow at {self._target.uri} did not answer in time.")
+        self._exit(1)
+
+    def serve(self, live: bool) -> NoReturn:
         failing, tries_left = False, _TRIES_AFTER_CLOSE
         while tries_left:
             closing = self._closing.is_set()
             try:
-                self._sync_changed(live and not closing)
+                self._sync_changed(live and not closing, closing)
             except Exception as error:
                 if not failing:
-                    reason = (str(error).strip() or repr(error)).splitlines()[0][:300]
-                    self._reply(f"MLflow at {self._target.uri} cannot be written: {reason}")
+                    self._reply(
+                        f"MLflow at {self._target.uri} cannot be written: {reason_for(error)}"
+                    )
                 failing, tries_left = True, tries_left - closing
-                time.sleep(_RETRY_SECONDS / (4 if closing else 1))
+                self._closing.wait(_RETRY_SECONDS)
+                time.sleep(_RETRY_SECONDS / 4 * closing)
                 continue
             if failing:
                 self._reply("MLflow has caught up.")
-            if closing:
-                self._locks.close()
-                return 0
             failing = False
+            if closing and not self._changed:
+                if not self._faulty:
+                    self._exit(0)
+                tries_left -= 1
             self._closing.wait(_BATCH_SECONDS)
-        return 1
+        self._exit(1)
 
-    def _sync_changed(self, live: bool) -> None:
+    def _note(self, path: str, new: bool = False) -> None:
+        with self._guard:
+            self._changed.setdefault(path, new)
+
+    def _sync_changed(self, live: bool, closing: bool) -> None:
         if self._mirror is None:
             from orchestrator.tracking.mirror import Mirror
 
-            self._mirror = Mirror(self._target, self._reply)
+            self._mirror = Mirror(self._target, self._reply, lambda f: self._note(str(f.path)))
+        for path in sorted(self._unsettled | self._faulty) if closing else ():
+            self._note(path)
+        if closing:
+            self._unsettled.clear()
         with self._guard:
-            due = list(self._changed if live else self._unsettled | self._changed)
+            due = list(self._changed)
         for path in due:
             folder = stored_at(place_of(path))
             ended = (folder.path / FolderOutcome.FILE).is_file()
@@ -92,15 +120,28 @@ class Service:
             try:
                 self._lock(folder.owner.path)
                 self._mirror.sync(folder, live, new)
-            except Exception:
-                with self._guard:
-                    self._changed[path] = False
-                raise
-            if ended:
-                self._unsettled.pop(path, None)
+            except Exception as error:
+                self._put_off(path, error)
+                continue
+            if self._faulty == {path}:
+                self._reply(f"MLflow has the rest of {folder.id} now.")
+            self._faulty.discard(path)
+            if live and not ended:
+                self._unsettled.add(path)
             else:
-                self._unsettled[path] = False
+                self._unsettled.discard(path)
             self._reply(None)
+
+    def _put_off(self, path: str, error: Exception) -> None:
+        """One folder's fault must not hold up the others. That of the store is raised again."""
+        if not concerns_one_folder(error):
+            if isinstance(error, Locked):
+                self._unlock()
+            self._note(path)
+            raise error
+        if path not in self._faulty and len(self._faulty) < _MOST_FOLDERS_NAMED:
+            self._reply(f"MLflow lacks some of {place_of(path).name}: {reason_for(error)}")
+        self._faulty.add(path)
 
     def _can_wait(self, folder: Folder) -> bool:
         """A trial that ends within seconds is logged in one go, which costs half as much."""
@@ -112,21 +153,37 @@ class Service:
     def _lock(self, owner: Place) -> None:
         """Two writers for one run would log it twice."""
         if owner not in self._locked:
-            self._locks.close()
+            self._unlock()
             refusal = f"another process is logging {owner.name}"
             self._locks.enter_context(exclusive(owner / "mlflow.lock", refusal, wait_seconds=10))
             self._locked = {owner}
 
+    def _unlock(self) -> None:
+        self._locked = set()
+        self._locks.close()
+
+    def _exit(self, status: int) -> NoReturn:
+        try:
+            self._unlock()  # A lease would outlive this process.
+        finally:
+            os._exit(status)
+
     def _reply(self, notice: str | None) -> None:
-        print(json.dumps(notice and redact_text(notice)), file=self._replies)
+        with suppress(BrokenPipeError):
+            os.write(self._replies, json.dumps(notice and redact_text(notice)).encode() + b"\n")
 
 
 def main() -> None:
+    # Slurm and systemd signal every process of a job, and this one has the interruption to record.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.set_threshold(100_000)  # MLflow's import makes objects that need no rescanning.
-    output_dir, chosen, live = json.loads(sys.stdin.readline())
-    service = Service(Target(place_of(output_dir), chosen))
-    threading.Thread(target=service.listen, daemon=True).start()
-    os._exit(service.serve(live))
+    logging.disable()  # MLflow logs a traceback with each error that it raises.
+    if opening := sys.stdin.readline():
+        output_dir, chosen, live = json.loads(opening)
+        service = Service(Target(place_of(output_dir), chosen))
+        for task in (service.listen, service.give_up_in_time):
+            threading.Thread(target=task, daemon=True).start()
+        service.serve(live)
 
 
 if __name__ == "__main__":

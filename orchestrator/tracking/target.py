@@ -35,6 +35,9 @@ def chosen_uri(given: str | None) -> str | None:
             f"tracking.uri: the credentials in {uri} were not saved. Give the URI again, as "
             "tracking.uri=... or in MLFLOW_TRACKING_URI."
         )
+    if not uri.startswith("sqlite:") and re.search(r"\s.*@", uri, re.DOTALL):
+        # It is not shown, since a password with a space would not be masked.
+        raise BadInput("tracking.uri: the credentials hold white space. Write a space as %20.")
     if not _SUPPORTED.match(uri):
         raise BadInput(
             f"tracking.uri: '{uri}' is no database or server. Use sqlite:///FILE, "

@@ -6,6 +6,7 @@ dead server can hold up neither training nor the driver's exit.
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import threading
@@ -15,11 +16,14 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Self
 
+from orchestrator.redact import MASK, redact_text
 from orchestrator.store.folders import Folder
+from orchestrator.tracking.patience import HURRIED_SECONDS
 from orchestrator.tracking.target import QUIET_MLFLOW, Target
 
-_PATIENCE_SECONDS = 90
-_INTERRUPTED_SECONDS = 20
+# The child gives up sooner by itself, unless it is frozen.
+_SILENCE_SECONDS = 90
+_MOST_RESTARTS = 20
 # MLflow would otherwise retry for minutes; the service has its own loop.
 _FEW_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
 
@@ -27,8 +31,49 @@ _FEW_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIM
 class Tracker:
     def __init__(self, target: Target, notify: Callable[[str], None], live: bool = True) -> None:
         """Without `live`, no driver is at work, so a run that has not ended was interrupted."""
-        self._target, self._notify = target, notify
+        self._target, self._notify, self._live = target, notify, live
         self.complete = False
+        # What a new child must be told, if this one is killed.
+        self._touched: dict[str, None] = {}
+        self._closed = self._hung_up = self._given_up = False
+        self._guard, self._ended = threading.RLock(), threading.Event()
+        self._heard = time.monotonic()
+        self._start_child()
+        threading.Thread(target=self._supervise, daemon=True).start()
+
+    def touch(self, folder: Folder, new: bool = False) -> None:
+        """Says that the folder has changed. `new` says that this process just created it."""
+        with self._guard:
+            self._touched[str(folder.path)] = None
+            self._send({"path": str(folder.path), "new": new})
+
+    def finish(self) -> None:
+        """Starts the last sync without waiting for it. Runs that have not ended become KILLED."""
+        with self._guard:
+            self._closed = True
+            self._send("close")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        try:
+            self.finish()
+            self._heard = time.monotonic()
+            while not kind and not self._ended.wait(1):
+                if time.monotonic() - self._heard > _SILENCE_SECONDS:
+                    break
+        finally:
+            self._end_child()
+            if not self.complete:
+                self._notify(
+                    "MLflow is behind, but the run folders have everything. To catch up: "
+                    + sync_command(self._target)
+                )
+
+    def _start_child(self) -> None:
         # -P: a file of the user's named like a library must not be imported in its place.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "orchestrator.tracking.service"],
@@ -40,48 +85,49 @@ class Tracker:
             # Out of reach of Ctrl-C, since it has the interruption to record.
             process_group=0,
         )
-        self._heard = time.monotonic()
-        self._relay = threading.Thread(target=self._relay_notices, daemon=True)
-        self._relay.start()
-        self._send([str(target.output_dir), target.chosen, live])
+        self._send([str(self._target.output_dir), self._target.chosen, self._live])
+        for path in self._touched:
+            self._send({"path": path, "new": False})
+        if self._closed:
+            self._send("close")
+        if self._hung_up:
+            self._close_input()
 
-    def touch(self, folder: Folder, new: bool = False) -> None:
-        """Says that the folder has changed. `new` says that this process just created it."""
-        self._send({"path": str(folder.path), "new": new})
-
-    def finish(self) -> None:
-        """Starts the last sync without waiting for it. Runs that have not ended become KILLED."""
-        self._send("close")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
-    ) -> None:
-        self.finish()
-        self._heard = began = time.monotonic()
+    def _end_child(self) -> None:
         try:
-            while self._relay.is_alive() and time.monotonic() < (
-                began + _INTERRUPTED_SECONDS if kind else self._heard + _PATIENCE_SECONDS
-            ):
-                self._relay.join(0.2)
-            with suppress(subprocess.TimeoutExpired):
-                self.complete = self._process.wait(1) == 0
+            with self._guard:
+                self._hung_up = True
+                self._close_input()
+            self._ended.wait(HURRIED_SECONDS + 2)
         finally:
-            self._process.kill()
-            self._process.wait()
-            with suppress(OSError):
-                self._process.stdin.close()  # type: ignore[union-attr]
-        if not self.complete:
-            self._notify(
-                "MLflow is behind, but the run folders have everything. To catch up: "
-                f"orchestrator sync output_dir={self._target.output_dir}"
-            )
+            with self._guard:
+                self._given_up = True
+                self._process.kill()
+            self.complete = self._process.wait() == 0
 
     def _send(self, message: object) -> None:
+        assert self._process.stdin is not None
         with suppress(OSError):
-            print(json.dumps(message), file=self._process.stdin)
+            # One write, so that a signal cannot come between a message and the end of its line.
+            self._process.stdin.write(json.dumps(message) + "\n")
+
+    def _close_input(self) -> None:
+        assert self._process.stdin is not None
+        with suppress(OSError):
+            self._process.stdin.close()
+
+    def _supervise(self) -> None:
+        try:
+            for restarts_left in range(_MOST_RESTARTS, -1, -1):
+                self._relay_notices()
+                was_killed = self._process.wait() < 0
+                with self._guard:
+                    if not was_killed or self._given_up or not restarts_left:
+                        return
+                    self._close_input()
+                    self._start_child()
+        finally:
+            self._ended.set()
 
     def _relay_notices(self) -> None:
         assert self._process.stdout is not None
@@ -90,3 +136,10 @@ class Tracker:
                 self._heard = time.monotonic()
                 if notice := json.loads(line):
                     self._notify(notice)
+
+
+def sync_command(target: Target) -> str:
+    uri = target.chosen and redact_text(target.chosen)
+    words = [f"output_dir={target.output_dir}", *([f"tracking.uri={uri}"] if uri else [])]
+    masked = f" (with the credentials in place of {MASK})" if uri and MASK in uri else ""
+    return f"orchestrator sync {shlex.join(words)}{masked}"

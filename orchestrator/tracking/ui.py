@@ -37,9 +37,8 @@ def serve_ui(target: Target, port: int, on_ready: Callable[[str], None]) -> None
     command += ["--workers", "1", "--uvicorn-opts", "--log-level warning", "--no-serve-artifacts"]
     command += ["--default-artifact-root", (target.artifact_root or target.output_dir).as_uri()]
     # In the environment, since anyone can read a command line.
-    environment = (
-        os.environ | QUIET_MLFLOW | ONLY_TRACKING | {"MLFLOW_BACKEND_STORE_URI": target.uri}
-    )
+    store = {"MLFLOW_BACKEND_STORE_URI": client.tracking_uri}
+    environment = os.environ | QUIET_MLFLOW | ONLY_TRACKING | store
     server = subprocess.Popen(
         command, env=environment, stdout=sys.stderr, process_group=0, preexec_fn=_end_with_parent
     )

@@ -39,7 +39,7 @@ class View:
 
     @property
     def name(self) -> str:
-        return self.record.name[:_MAX_NAME]
+        return _storable(self.record.name)[:_MAX_NAME]
 
     @property
     def experiment(self) -> str:
@@ -141,4 +141,10 @@ def _key(name: str) -> str:
 
 
 def _texts(values: dict[str, Any], nulls: bool = True) -> dict[str, str]:
-    return {_key(k): as_text(v)[:_MAX_VALUE] for k, v in values.items() if nulls or v is not None}
+    given = {key: value for key, value in values.items() if nulls or value is not None}
+    return {_key(key): _storable(as_text(value))[:_MAX_VALUE] for key, value in given.items()}
+
+
+def _storable(text: str) -> str:
+    """PostgreSQL takes no NUL, and nothing takes the undecodable bytes of a file's name."""
+    return re.sub("[\0\ud800-\udfff]", "\ufffd", text)

@@ -46,12 +46,12 @@ class Postgres:
         wait_until(self._answers, self._process)
 
     def uri(self, database):
-        return f"postgresql://me:{PASSWORD}@127.0.0.1:{self.port}/{database}"
+        return f"postgresql+psycopg2://me:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
     def execute(self, statement):
         import psycopg2
 
-        with closing(psycopg2.connect(self.uri("postgres"))) as connection:
+        with closing(psycopg2.connect(self.uri("postgres").replace("+psycopg2", ""))) as connection:
             connection.autocommit = True
             connection.cursor().execute(statement)
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from orchestrator.cli.call import Call
 from orchestrator.errors import OrchestratorError
+from orchestrator.tracking.addresses import without_credentials
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,7 @@ def run(call: Call) -> int:
             webbrowser.open(url)
 
     if target.is_server:
-        announce(target.uri)
+        announce(without_credentials(target.uri))
         return 0
     with suppress(OrchestratorError):  # It has warned, and what is there can still be shown.
         sync(request.store(), target, call.warn, everything=False)
