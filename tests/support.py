@@ -37,9 +37,9 @@ class Done:
 class Runner:
     """Runs the command line. `__call__` is the subclass's."""
 
-    def ok(self, *words):
+    def ok(self, *words, **options):
         """The --json result of a command that must succeed."""
-        done = self(*words, "--json")
+        done = self(*words, "--json", **options)
         assert done.status == 0, done.err
         return done.json
 
@@ -57,7 +57,7 @@ class ProcessRunner(Runner):
     def __init__(self, folder):
         self.folder, self._started = folder, []
 
-    def start(self, *words, prefix=(), env=None):
+    def start(self, *words, prefix=(), env=None, **options):
         log = self.folder / f"process-{len(self._started)}"
         with log.with_suffix(".out").open("w") as out, log.with_suffix(".err").open("w") as err:
             process = psutil.Popen(
@@ -67,13 +67,16 @@ class ProcessRunner(Runner):
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
+                **options,
             )
         self._started.append((process, log))
         return process
 
+    def log_of(self, process):
+        return next(log for started, log in self._started if started is process)
+
     def finish(self, process):
-        status = process.wait(500)
-        log = next(log for started, log in self._started if started is process)
+        status, log = process.wait(500), self.log_of(process)
         return Done(status, *(log.with_suffix(end).read_text() for end in (".out", ".err")))
 
     def __call__(self, *words, **options):

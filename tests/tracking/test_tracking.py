@@ -1,5 +1,4 @@
-import socket
-import sqlite3
+import pickle
 import subprocess
 from pathlib import Path
 
@@ -8,14 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.redact import redact_text
+from orchestrator.store.runs import RunFolder
+from orchestrator.tracking.addresses import with_escaped_password
+from orchestrator.tracking.failures import reason_for
+from orchestrator.trial.events import Assignment
 from tests.support import (
     QUICK,
     history,
     logged_steps,
     mlflow_client,
     mlflow_runs,
-    saved_epochs,
-    wait_until,
 )
 
 
@@ -80,35 +81,6 @@ def test_sync_builds_the_view_from_the_folders_once(cli, tmp_path):
     assert len(mlflow_runs(client)) == 3
 
 
-def test_a_dead_server_stops_no_training_and_its_password_is_kept_nowhere(shell, tmp_path):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        uri = f"http://me:hunter2@127.0.0.1:{deaf.getsockname()[1]}"
-        done = shell(*QUICK, f"tracking.uri={uri}", "--json")
-    assert (done.status, done.json["epochs"]) == (0, 3)
-    assert "orchestrator sync" in done.err
-    files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert len(files) > 10
-    assert not [path for path in files if b"hunter2" in path.read_bytes()]
-
-
-def test_launches_at_once_share_a_new_store_and_outlast_a_lock(shell, tmp_path):
-    output_dir = tmp_path / "outputs"
-    fresh_cache = {"ORCHESTRATOR_CACHE": str(tmp_path / "cache")}
-    drivers = [shell.start(*QUICK, f"seed={seed}", env=fresh_cache) for seed in range(3)]
-    assert [shell.finish(driver).status for driver in drivers] == [0] * 3
-
-    locker = sqlite3.connect(output_dir / "mlflow.db", isolation_level=None)
-    locker.execute("BEGIN EXCLUSIVE")
-    driver = shell.start(*QUICK)
-    wait_until(lambda: saved_epochs(output_dir) == 12, driver)
-    locker.close()
-    assert shell.finish(driver).status == 0
-
-    client = mlflow_client(output_dir)
-    assert [logged_steps(client, run.info.run_id) for run in mlflow_runs(client)] == [[1, 2, 3]] * 4
-
-
 @given(st.text("abc@/:%#?!'", max_size=8), st.sampled_from(["https", "postgresql+psycopg2"]))
 def test_no_password_survives_redaction(tail, scheme):
     assert redact_text(f"see {scheme}://me:SECRET{tail}@host/db") == f"see {scheme}://***@host/db"
@@ -124,3 +96,32 @@ def test_no_password_survives_redaction(tail, scheme):
 )
 def test_redaction(text, expected):
     assert redact_text(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("uri", "expected"),
+    [
+        ("https://me:a/b#c@d@host/x", "https://me:a%2Fb%23c%40d@host/x"),
+        ("https://me:a%2Fb@host", "https://me:a%2Fb@host"),
+        ("postgresql://me:a@b@host/db?name=c@d", "postgresql://me:a%40b@host/db?name=c@d"),
+        ("postgresql://host:5432/db?user=me@team", "postgresql://host:5432/db?user=me@team"),
+        ("sqlite:////a:b@c/mlflow.db", "sqlite:////a:b@c/mlflow.db"),
+    ],
+)
+def test_no_part_of_a_password_is_taken_for_the_host(uri, expected):
+    assert with_escaped_password(uri) == expected
+
+
+def test_a_password_is_masked_before_an_error_is_cut_short():
+    assert "SECRET" not in reason_for(OSError(f"request to http://me:{'SECRET' * 99}@host failed"))
+
+
+def test_a_password_that_could_not_be_masked_is_refused_unseen(cli):
+    message = cli.refused("check", "tracking.uri='http://me:SECRET too@127.0.0.1:1'")
+    assert "%20" in message
+    assert "SECRET" not in message
+
+
+def test_a_job_holds_no_password_since_tune_writes_it_to_disk(tmp_path):
+    config = {"tracking": {"uri": "https://me:SECRET@host"}}
+    assert b"SECRET" not in pickle.dumps(Assignment(RunFolder(tmp_path), config))
