@@ -5,8 +5,6 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
-import psutil
-
 # Most FUSE file systems are remote, and treating a local one as such is merely slower.
 _NETWORK_KINDS = re.compile(
     r"nfs4?|cifs|smb3|smbfs|afpfs|webdav|lustre|gpfs|beegfs|ceph|glusterfs|panfs|wekafs|pvfs2|afs"
@@ -29,6 +27,10 @@ def _mount_point(path: str) -> str:
 
 @lru_cache(maxsize=64)
 def _is_network_mount(mount_point: str) -> bool:
+    try:
+        import psutil
+    except ImportError:  # scripts/train_bare.py runs without it.
+        return False
     kind, longest = "", 0
     # Of two mounts at one point, the later hides the earlier.
     for mount in psutil.disk_partitions(all=True):

@@ -131,7 +131,17 @@ def test_a_checkpoint_from_a_gpu_evaluates_the_same_on_the_cpu(cli):
 
 def test_the_bare_script_needs_no_ray_mlflow_or_hydra(cli, tmp_path):
     Path("config.yaml").write_text(cli(*QUICK, "--cfg", "job", "--resolve").out)
-    for name in ("ray", "mlflow", "hydra", "omegaconf", "rich", "matplotlib", "optuna", "pyarrow"):
+    for name in [
+        "ray",
+        "mlflow",
+        "hydra",
+        "omegaconf",
+        "rich",
+        "matplotlib",
+        "optuna",
+        "pyarrow",
+        "psutil",
+    ]:
         (tmp_path / f"{name}.py").write_text("raise ImportError('not installed')")
     command = [sys.executable, ROOT / "scripts" / "train_bare.py", "config.yaml"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
