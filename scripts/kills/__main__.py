@@ -15,7 +15,7 @@ from orchestrator.places.place import Place, place_of
 from orchestrator.store.lookup import Stored
 from orchestrator.tracking.connection import connect
 from orchestrator.tracking.target import Target
-from scripts.kills.audit import differences, mlflow_faults
+from scripts.kills.audit import differences, mlflow_faults, runs_of
 from scripts.kills.killer import Killer
 from scripts.kills.processes import Strays, adopt_orphans
 from scripts.kills.subject import Stuck, Subject
@@ -30,9 +30,11 @@ _TRAINING = (
     "data.augment={crop:1}",
     "schedule=one_cycle",
 )
+_SWEEP = ("-m", *_TRAINING, "train.epochs=15", "optim.lr=0.01,0.02,0.03,0.05,0.08,0.1")
 _KINDS = {
-    "run": (*_TRAINING, "train.epochs=80"),
-    "sweep": ("-m", *_TRAINING, "train.epochs=25", "optim.lr=0.01,0.02,0.03,0.05,0.08,0.1"),
+    "run": (*_TRAINING, "train.epochs=60"),
+    "sweep": (*_SWEEP, "sweep.fuse=off"),
+    "fused": (*_SWEEP, "model.layers.1.nop=64"),
 }
 
 
@@ -55,7 +57,7 @@ class Campaign:
         print(f"\n{subject.store.path}")
         if self._uri:  # In the environment, where a resume finds its credentials.
             os.environ["MLFLOW_TRACKING_URI"] = self._uri
-        yield from self.killer.play(subject)
+        yield from self.killer.play(subject, sum(len(run.history()) for run in runs_of(twin)))
         os.environ.pop("MLFLOW_TRACKING_URI", None)
         if len(folders := subject.store.top_level()) != 1:
             yield f"{subject.store.path} has {len(folders)} runs or sweeps"

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
@@ -15,10 +16,18 @@ from scripts.kills.subject import Subject, is_saving
 
 _TO_THE_DRIVER = ("SIGKILL", "SIGTERM", "SIGINT")
 _VICTIMS = {"SIGKILL": 3, "SIGTERM": 1, "SIGINT": 1, "worker": 3, "raylet": 1, "mlflow": 3}
-_MOMENTS = {"starting": 3, "training": 3, "saving": 4}
+_MOMENTS = {"starting": 4, "training": 2, "saving": 3}
 _ENDING = "ending"
 _MOST_KILLS_A_ROUND = 14
 _GRACE_SECONDS = 30
+
+
+class _Kill(NamedTuple):
+    victim: str
+    moment: str
+    # Both from 0 to 1: how long to wait, and which of several workers to take.
+    delay: float
+    which: float
 
 
 class Killer:
@@ -35,14 +44,14 @@ class Killer:
     def kills_left(self) -> int:
         return self._wanted - self.done.total()
 
-    def play(self, subject: Subject) -> Iterator[str]:
+    def play(self, subject: Subject, total_epochs: int) -> Iterator[str]:
         """Kills and resumes the subject until it has ended. Yields faults."""
         last = self.done.total() + min(self.kills_left, _MOST_KILLS_A_ROUND)
         snapshots = []
         while True:
             yield from self._strays.overdue()
             subject.launch()
-            fatal = self._kill_until_fatal(subject, last)
+            fatal = self._kill_until_fatal(subject, last, total_epochs)
             began = time.monotonic()
             status = subject.wait_for_end()
             if fatal:
@@ -54,59 +63,63 @@ class Killer:
         yield from self._strays.wait_for_all()
         yield from {fault for earlier in snapshots for fault in lost_epochs(earlier)}
 
-    def _draw(self) -> tuple[str, str, float, float]:
+    def _draw(self) -> _Kill:
         """The seed fixes the order of the kills. Where each lands also depends on the machine."""
         victim, moment = (
             self._random.choices(list(weights), list(weights.values()))[0]
             for weights in (_VICTIMS, _MOMENTS)
         )
-        return victim, moment, self._random.random(), self._random.random()
+        return _Kill(victim, moment, self._random.random(), self._random.random())
 
-    def _kill_until_fatal(self, subject: Subject, last: int) -> str | None:
+    def _kill_until_fatal(self, subject: Subject, last: int, total_epochs: int) -> str | None:
         """Returns the kill that ends this driver, if there is one."""
         launched, epochs_at_launch = time.monotonic(), subject.epochs()
-        while self.done.total() < last:
-            victim, moment, delay, which = self._next
-            if self.done.total() == last - 1 or subject.has_ended():
-                moment = _ENDING
-            elif moment == "starting" and subject.epochs() > epochs_at_launch:
-                moment = "training"
-            if victim in _TO_THE_DRIVER and moment == "starting":
-                at = launched + delay * self.start_seconds
+        while (left := last - self.done.total()) > 0:
+            kill, epochs = self._next, subject.epochs()
+            if left == 1 or subject.has_ended():
+                kill = kill._replace(moment=_ENDING)
+                subject.wait_for(subject.has_ended, pause=0.01)
+            elif kill.moment != "starting" or epochs > epochs_at_launch:
+                kill = kill._replace(moment="saving" if kill.moment == "saving" else "training")
+                # The round's kills are spread over what is left of its training.
+                share = int(kill.delay * 1.5 * (total_epochs - epochs) / left)
+                subject.wait_for_epochs(min(epochs + share + 1, total_epochs))
+            elif kill.victim in _TO_THE_DRIVER:
+                at = launched + kill.delay * self.start_seconds
                 subject.wait_for(lambda at=at: time.monotonic() > at, pause=0.005)
-            if not (process := self._wait_for_moment(subject, victim, moment, delay, which)):
-                return None
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(getattr(signal, victim, signal.SIGKILL))
-                moment = _ENDING if subject.has_ended() else moment
-                self.done[victim, moment] += 1
-                self._next = self._draw()
-                print(f"{self.done.total():4}  {victim:8} {moment:9} {subject.epochs()} epochs")
-                if victim not in ("worker", "mlflow"):
-                    return victim
-                subject.wait_for(lambda dead=process: dead not in subject.driver.children(True))
+            if process := _take_aim(subject, kill):
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(getattr(signal, kill.victim, signal.SIGKILL))
+                    self._count(subject, kill)
+                    if kill.victim not in ("worker", "mlflow"):
+                        return kill.victim
+                    subject.wait_for(lambda dead=process: dead not in subject.driver.children(True))
+            elif subject.driver.poll() is not None:
+                break
         return None
 
-    def _wait_for_moment(
-        self, subject: Subject, victim: str, moment: str, delay: float, which: float
-    ) -> psutil.Process | None:
-        def candidates() -> list[psutil.Process]:
-            driver = subject.driver
-            return [driver] if victim in _TO_THE_DRIVER else started_by(driver, victim)
+    def _count(self, subject: Subject, kill: _Kill) -> None:
+        moment = _ENDING if subject.has_ended() else kill.moment
+        self.done[kill.victim, moment] += 1
+        self._next = self._draw()
+        print(f"{self.done.total():4}  {kill.victim:8} {moment:9} {subject.epochs()} epochs")
 
-        if moment == _ENDING:
-            subject.wait_for(subject.has_ended, pause=0.01)
-        elif moment != "starting":
-            epochs = subject.epochs()
-            subject.wait_for(lambda: subject.epochs() > epochs or subject.has_ended())
-        subject.wait_for(candidates)
-        if moment != "starting" or victim not in _TO_THE_DRIVER:
-            time.sleep(delay * {"starting": 1.5, "saving": 0.05}.get(moment, 0.3))
-        found, runs = candidates(), subject.runs()
-        if moment == "saving":
-            subject.wait_for(lambda: any(map(is_saving, runs)) or subject.has_ended(), pause=0.0005)
-        alive = found and subject.driver.poll() is None
-        return found[int(which * len(found))] if alive else None
+
+def _take_aim(subject: Subject, kill: _Kill) -> psutil.Process | None:
+    """Waits for the victim to exist, and then for the very instant."""
+
+    def candidates() -> list[psutil.Process]:
+        driver = subject.driver
+        return [driver] if kill.victim in _TO_THE_DRIVER else started_by(driver, kill.victim)
+
+    subject.wait_for(candidates)
+    is_new = kill.moment == "starting" and kill.victim not in _TO_THE_DRIVER
+    time.sleep(kill.delay * (1.5 if is_new else 0.05))
+    found, runs = candidates(), [run for run in subject.runs() if not run.outcome()]
+    if kill.moment == "saving":
+        subject.wait_for(lambda: any(map(is_saving, runs)) or subject.has_ended(), pause=0.0005)
+    alive = found and subject.driver.poll() is None
+    return found[int(kill.which * len(found))] if alive else None
 
 
 def _exit_faults(subject: Subject, fatal: str | None, status: int) -> Iterator[str]:

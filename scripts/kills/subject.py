@@ -67,6 +67,9 @@ class Subject:
             time.sleep(pause)
         return False
 
+    def wait_for_epochs(self, epochs: int) -> None:
+        self.wait_for(lambda: self.epochs() >= epochs)
+
     def wait_for_end(self) -> int:
         self.wait_for(lambda: False)
         return self.driver.returncode
