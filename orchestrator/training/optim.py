@@ -78,14 +78,21 @@ class Sgd(OptimConfig):
     nesterov: bool = False
 
     def build(self, parameters: Iterable[Any], device: torch.device) -> Optimizer:
-        return torch.optim.SGD(
+        fused = device.type == "cuda"
+        optimiser = torch.optim.SGD(
             parameters,
             self.lr,
             self.momentum,
             weight_decay=self.weight_decay,
             nesterov=self.nesterov and self.momentum > 0,
-            fused=device.type == "cuda" or None,
+            fused=fused or None,
         )
+        # The fused step makes its buffers only in its first call, and leaves them uninitialised
+        # if that one overflows.
+        for group in optimiser.param_groups if fused and self.momentum else ():
+            for parameter in group["params"]:
+                optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimiser
 
 
 @OPTIMISERS.register("adamw")
