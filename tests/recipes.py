@@ -21,6 +21,7 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 
 import numpy as np
 import torch
@@ -89,7 +90,35 @@ class Seen:
         self.by_class.update(target.tolist())
 
     def compute(self):
-        return self.by_class.total()
+        total = torch.tensor(self.by_class.total())
+        if torch.distributed.is_initialized():  # as torchmetrics does
+            torch.distributed.all_reduce(total)
+        return total
+
+
+class Memory:
+    '''The bytes that each target would keep alive.'''
+
+    def update(self, output, target):
+        self.each = target.untyped_storage().nbytes() / len(target)
+
+    def compute(self):
+        return self.each
+
+
+class OlderCard(nn.Identity):
+    '''Makes one worker choose fp16, as a GPU without bf16 does, and the others bf16.'''
+
+    def __init__(self, claim):
+        super().__init__()
+        if sys.argv[0].endswith("default_worker.py"):
+            from orchestrator.training import local
+
+            try:
+                os.mkdir(claim)
+                local._compute_dtype = lambda *_: torch.float16
+            except FileExistsError:
+                local._compute_dtype = lambda *_: torch.bfloat16
 
 
 class Median(nn.Module):

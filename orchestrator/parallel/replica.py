@@ -1,7 +1,7 @@
 """One worker's copy of the model. Every worker makes the same calls, in the same order."""
 
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +34,16 @@ class _Loss(nn.Module):
         return self.anchor + (0 if batch is None else current.step(batch) * weight)
 
 
+@contextmanager
+def _as_if_alone() -> Iterator[None]:
+    """Or else a metric that is made for several workers would add up their copies of itself."""
+    world, dist.group.WORLD = dist.group.WORLD, None
+    try:
+        yield
+    finally:
+        dist.group.WORLD = world
+
+
 class Replica(LocalEngine):
     def __init__(self, setup: Setup, rank: int, workers: int) -> None:
         super().__init__(setup, Portion(rank, workers, fewest_rows(setup.model)))
@@ -49,10 +59,9 @@ class Replica(LocalEngine):
         metrics = yield from super().train_epoch(epoch)
         # All evaluate with the running statistics that are saved, which are the first worker's.
         buffers = dict(self.model.named_buffers())
-        for name, first in self._gathered(None if self._portion.rank else on_host(buffers))[
-            0
-        ].items():
-            buffers[name].copy_(first)
+        first = self._gathered(None if self._portion.rank else on_host(buffers))[0]
+        for name, saved in first.items():
+            buffers[name].copy_(saved)
         return metrics
 
     def _start(self, training: bool) -> Pass:
@@ -86,12 +95,18 @@ class Replica(LocalEngine):
         """A metric with `update` has no tally, so it sees all outputs. Says if there were any."""
         if not isinstance(current, OwnPass) or current.postponed is None:
             return False
-        everyone = self._gathered(moved(current.postponed, torch.device("cpu")))
+        # Copies, since a view is sent with all that it is a view of, such as the epoch's labels.
+        everyone = self._gathered(moved(current.postponed, torch.device("cpu"), copy=True))
         current.postponed.clear()
         for pairs in moved(everyone, self._setup.device):
             for output, expected in pairs:
                 current.update_metrics(output, expected)
         return any(everyone)
+
+    def _agreed(self, dtype: torch.dtype) -> torch.dtype:
+        """Only fp16 scales the loss, so unlike cards would average gradients of unlike scales."""
+        chosen = self._gathered(dtype)
+        return next(d for d in (torch.float32, torch.float16, torch.bfloat16) if d in chosen)
 
     def _of_all(self, loss: Tensor) -> Tensor:
         part = loss.float() / self._portion.workers
@@ -102,7 +117,8 @@ class Replica(LocalEngine):
         for rank, tally in enumerate(self._gathered(current.tally())):
             if rank != self._portion.rank:
                 current.add(tally)
-        return current.result()
+        with _as_if_alone():
+            return current.result()
 
     def _gathered(self, own: Any) -> list[Any]:
         everyone: list[Any] = [None] * self._portion.workers

@@ -20,6 +20,7 @@ from orchestrator.training.moving import moved
 
 # Gloo's errors are plain RuntimeErrors.
 _BROKEN_LINK = re.compile(r"gloo/transport|Gloo connect")
+_NO_MEMORY = re.compile(r"out of memory|Failed to CUDA (host )?[cm]?alloc")
 
 
 class Whereabouts(NamedTuple):
@@ -42,7 +43,8 @@ class Worker:
             with in_code_directory():
                 return moved(getattr(self, method)(*arguments), torch.device("cpu"))
         except (Exception, SystemExit) as error:
-            if is_out_of_memory(error):
+            in_nccl = isinstance(error, dist.DistError) and _NO_MEMORY.search(str(error))
+            if in_nccl or is_out_of_memory(error):
                 raise MemoryError(f"worker {self._rank + 1}: {error}") from None
             if isinstance(error, dist.DistError) or _BROKEN_LINK.search(str(error)):
                 detail = str(error).strip().partition("\n")[0]
@@ -55,7 +57,6 @@ class Worker:
 
     def prepare(self, make_setup: Callable[[], Setup]) -> Whereabouts:
         self._setup = make_setup()
-        self._replica = Replica(self._setup, self._rank, self._workers)
         node = ray.get_runtime_context().get_node_id()
         return Whereabouts(node, ray.util.get_node_ip_address(), self._setup.device.type == "cuda")
 
@@ -67,6 +68,7 @@ class Worker:
         self, place: rendezvous.SharedFile | rendezvous.Server, addresses: list[str], backend: str
     ) -> None:
         rendezvous.join(place, addresses[self._rank], backend, self._rank, self._workers)
+        self._replica = Replica(self._setup, self._rank, self._workers)
 
     def restore(self, weights: Tensors, training_state: Tensors | None) -> None:
         self._replica.restore(weights, training_state)

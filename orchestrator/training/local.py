@@ -53,7 +53,7 @@ class LocalEngine(Engine):
             self.model.compile()
         self._frozen_statistics = _freeze(self.model, setup.train.freeze)
         trained: Tensors = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        self._dtype = _compute_dtype(setup.train.precision, setup.device)
+        self._dtype = self._agreed(_compute_dtype(setup.train.precision, setup.device))
         self._descent = Descent(setup, trained, scaled=self._dtype == torch.float16)
         self._average = Average(self.model, setup.train.ema) if setup.train.ema else None
         self._logged: list[tuple[int, float, Tensor | float, Tensor | float]] = []
@@ -134,6 +134,10 @@ class LocalEngine(Engine):
         loss = loss if share == 1 else loss * share
         self._descent.backward(loss)
         return loss.detach()
+
+    def _agreed(self, dtype: torch.dtype) -> torch.dtype:
+        """The precision of all workers, given this one's choice."""
+        return dtype
 
     def _of_all(self, loss: Tensor) -> Tensor:
         """The loss over the examples of all workers."""

@@ -96,11 +96,6 @@ class OwnPass(Pass):
     def postpone_updates(self) -> None:
         """The caller passes every worker's `postponed` to `update_metrics`."""
         self.postponed = [] if self._updated else None
-        for metric in self._updated.values():
-            for part in metric.modules() if isinstance(metric, nn.Module) else [metric]:
-                # A metric from torchmetrics would add up the workers' copies of itself.
-                if hasattr(part, "distributed_available_fn"):
-                    part.distributed_available_fn = lambda: False
 
     @torch.no_grad()
     def update_metrics(self, output: Any, expected: Any) -> None:
@@ -152,7 +147,7 @@ class OwnPass(Pass):
 
     def carry_on(self, carried: list[Any], portion: Portion) -> None:
         for key, attributes in self._instances.items():
-            attributes.restore(carried[portion.rank % len(carried)][key], self._device)
+            attributes.restore(carried[portion.rank % len(carried)][key])
 
     def _measure(self, call: Call, key: str) -> Any:
         """A class is instantiated anew for each pass; a function gets the output and the target."""
@@ -160,7 +155,7 @@ class OwnPass(Pass):
             return call.bind(key, 2)
         measure = call.call(key)
         measure = measure.to(self._device) if isinstance(measure, nn.Module) else measure
-        self._instances[key] = Attributes(measure, key)
+        self._instances[key] = Attributes(measure, key, self._device)
         return measure
 
     def _add(self, name: str, value: Any, examples: int) -> Tensor:

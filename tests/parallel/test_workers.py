@@ -1,10 +1,13 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 
+from orchestrator.parallel.worker import Worker
 from tests.recipes import (
     EVERY_STEP,
     LEARNED_STATE,
@@ -21,6 +24,7 @@ from tests.support import (
     assert_same_run,
     is_alive,
     wait_until,
+    weights,
 )
 
 pytestmark = pytest.mark.usefixtures("shared_ray", "without_pictures")
@@ -64,6 +68,27 @@ def test_the_users_parts_count_each_example_once_with_fewer_rows_than_workers(cl
     assert_close_run(shared, alone)
     assert (shared["metrics"]["train_seen"], shared["metrics"]["val_seen"]) == (41, 9)
     assert_close_run(resumed(cli, states[5], "resources.workers=1"), alone)
+
+
+def test_workers_on_unlike_cards_agree_on_a_precision_and_send_only_their_rows(cli, tmp_path):
+    card = f"{{_target_:parts.OlderCard,claim:'{tmp_path / 'claim'}'}}"
+    words = (*own_parts(), *QUICK, *LOCAL, "task.metrics={bytes:{_target_:parts.Memory}}")
+    words += (f"model.layers=[{card},{{type:flatten}},{{type:fc,nop:auto}}]",)
+    shared, alone = cli.ok(*words, TWO), cli.ok(*words, "train.precision=fp16")
+    assert (tmp_path / "claim").exists()
+    assert shared["metrics"]["train_bytes"] == shared["metrics"]["val_bytes"] == 8
+    torch.testing.assert_close(weights(shared), weights(alone), rtol=0, atol=5e-3)
+
+
+def test_a_lack_of_memory_in_nccl_is_not_taken_for_a_lost_worker(monkeypatch):
+    error = torch.distributed.DistBackendError(
+        "NCCL error in: NCCLUtils.cpp:77, unhandled cuda error\n"
+        "ncclUnhandledCudaError: Call to CUDA function failed.\n"
+        "Last error:\nCuda failure 2 'out of memory'"
+    )
+    monkeypatch.setattr(Worker, "ready", mock.Mock(side_effect=error))
+    with pytest.raises(MemoryError, match="worker 2"):
+        Worker(1, 2).call("ready")
 
 
 def test_recurrent_state_goes_on_with_another_number_of_workers(cli, tmp_path):
