@@ -89,6 +89,7 @@ class LanguageModelPass(Pass):
         self._model, self._reset_every = model, reset_every
         self._windows = 0
         self._memory: Memory = {}
+        self._restored = False
         # Nats, targets, and unknown targets.
         self._totals = torch.zeros((), dtype=torch.float64)
 
@@ -96,6 +97,8 @@ class LanguageModelPass(Pass):
         if self._reset_every and self._windows % self._reset_every == 0:
             self._memory.clear()
         self._windows += 1
+        if self._restored:
+            self._fit_precision(batch.inputs.device.type)
         with carrying(self._memory):
             scores = self._model(batch.inputs).float().flatten(0, 1)
         targets = batch.targets.flatten()
@@ -104,6 +107,13 @@ class LanguageModelPass(Pass):
         counted = torch.stack([nats.detach().double(), count, unknown])
         self._totals = self._totals.to(counted.device) + counted
         return torch.div(nats, count)
+
+    def _fit_precision(self, device: str) -> None:
+        """The state may come from another kind of device, and so in another precision."""
+        half = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        for states in self._memory.values():
+            states[:] = [state if state.dtype == half else state.float() for state in states]
+        self._restored = False
 
     def result(self) -> dict[str, float]:
         nats, count, unknown = self._totals
@@ -126,6 +136,7 @@ class LanguageModelPass(Pass):
 
     def carry_on(self, carried: list[Any], portion: Portion) -> None:
         self._windows, device = carried[0]["windows"], device_of(self._model)
+        self._restored = True
         for name in carried[0]["memory"]:
             layer = self._model.get_submodule(name)
             axis = getattr(layer, "STATE_BATCH_AXIS", 0)

@@ -23,7 +23,7 @@ class MidwaySaver:
         self.correction = 0.0
 
     def recover(self) -> Iterator[Event]:
-        """Whether or not the key is still set."""
+        """Before an epoch, whether or not the key is still set."""
         ledger = self._ledger
         checkpoint, went_back = ledger.recover_midway()
         if went_back:
@@ -39,9 +39,13 @@ class MidwaySaver:
         midway, self._earlier_seconds = Midway(**saved["midway"]), saved["seconds"]
         self._engine.restore(checkpoint.weights(), state)
         self._engine.go_on_from(midway)
-        if not went_back:
-            place = f"step {midway.steps} of epoch {ledger.epoch + 1}"
-            yield Notice(f"Run {ledger.folder.id} goes on after {place}.")
+        place = f"step {midway.steps} of epoch {ledger.epoch + 1}"
+        said = [] if went_back else [f"Run {ledger.folder.id} goes on after {place}."]
+        epochs = checkpoint.manifest.config["train"]["epochs"]
+        if epochs != ledger.config.train.epochs:
+            said.append(f"Those steps had the rates of train.epochs={epochs}.")
+        if said:
+            yield Notice(" ".join(said))
 
     def train_epoch(self) -> Generator[Step, None, Metrics]:
         steps = self._engine.train_epoch(self._ledger.epoch + 1)

@@ -105,10 +105,10 @@ def _train(
         elif ledger.start:
             engine.restore(reloaded(engine.model, ledger.start, config).weights)
         saver = MidwaySaver(ledger, engine, dataset)
-        yield from saver.recover()
         while (ending := ledger.reason_to_end()) is None:
             if until_epoch is not None and ledger.epoch >= until_epoch:
                 return
+            yield from saver.recover()
             trained, seconds = yield from timed(saver.train_epoch(), ledger)
             metrics = validated(trained, seconds + saver.correction, engine, dataset)
             if config.train.log_every:

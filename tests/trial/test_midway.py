@@ -1,10 +1,13 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from orchestrator.store.midway import progress_of
-from orchestrator.store.runs import RunFolder
+from orchestrator.store.runs import RunFolder, StopRequest
+from orchestrator.trial.events import Assignment, Notice, Share
 from orchestrator.trial.ledger import Ledger
+from orchestrator.trial.run import train_run
 from tests.recipes import (
     EVERY_STEP,
     LEARNED_STATE,
@@ -19,6 +22,10 @@ from tests.support import NOISY, QUICK, assert_same_run, crash_states, history
 pytestmark = pytest.mark.usefixtures("without_pictures")
 LOCAL = ("launcher=local", "resources.cpus=1")
 SHORT = (*NOISY, "data.limit=100", "train.epochs=2", "train.batch_size=30")
+PLAIN_STATE = (
+    "{type:recurrent,states:{h:{size:6}},step:[{from:h,to:g,layers:[{type:fc,nop:6}]},"
+    "{from:[x,g],to:h,layers:[{type:join,dim:2},{type:fc,nop:6}]}]}"
+)
 RUNS = {
     "noisy": lambda: SHORT,
     "extended": lambda: (
@@ -29,6 +36,7 @@ RUNS = {
     "regression": regression_run,
     "lstm": lambda: language_run("{type:lstm,nop:8,depth:2,dropout:0.2}"),
     "recurrent": lambda: language_run(LEARNED_STATE),
+    "half": lambda: (*language_run(PLAIN_STATE), "train.precision=bf16"),
     "own": lambda: own_run("Points", noise=0.3),
     "stream": lambda: own_run("Stream", noise=0.3),
 }
@@ -102,6 +110,40 @@ def test_it_is_neither_best_nor_last(cli, tmp_path):
     scored = cli.ok("eval", "last", f"output_dir={states[5]}", *LOCAL)
     assert scored["metrics"]["val_loss"] == history(whole)[0]["val_loss"]
     assert "checkpoint" in cli.refused("eval", "last", f"output_dir={states[0]}")
+
+
+def test_recurrent_state_goes_on_in_another_precision(cli, tmp_path, monkeypatch):
+    """As train.precision=auto has it on a GPU, and then on a CPU."""
+    with cuts(tmp_path / "cuts") as states, monkeypatch.context() as patch:
+        patch.setattr("orchestrator.training.local._compute_dtype", lambda *_: torch.float16)
+        whole = cli.ok(*language_run(PLAIN_STATE), *LOCAL, EVERY_STEP)
+    resumed = cli.ok("resume", "last", f"output_dir={states[0]}")
+    assert resumed["metrics"]["val_loss"] == pytest.approx(whole["metrics"]["val_loss"], rel=1e-2)
+
+
+def test_a_resume_to_another_length_says_what_becomes_of_the_saved_steps(cli, tmp_path):
+    with cuts(tmp_path / "cuts") as states:
+        whole = cli.ok(*SHORT, *LOCAL, EVERY_STEP)
+    longer = cli("resume", "last", f"output_dir={states[1]}", "train.epochs=3", "--json")
+    assert "after step 2 of epoch 1. Those steps had the rates of train.epochs=2." in longer.err
+    shorter = cli("resume", "last", f"output_dir={states[5]}", "train.epochs=1", "--json")
+    assert "goes on after step" not in shorter.err
+    assert history(shorter.json) == history(whole)[:1]
+    assert progress_of(run_in(states[5])) == (1, 0)
+
+
+def test_a_stopped_run_keeps_its_steps_for_a_resume(cli, tmp_path):
+    with cuts(tmp_path / "cuts") as states:
+        whole = cli.ok(*SHORT, *LOCAL, EVERY_STEP)
+    folder = run_in(states[5])
+    StopRequest(reason="enough").write(folder.path)
+    run = Assignment(folder, folder.record().config)
+    events = list(train_run(run, torch.device("cpu"), Share(1, 0, 1), None))
+    assert folder.outcome().status == "stopped"
+    assert not any(isinstance(event, Notice) for event in events)
+    done = cli("resume", "last", f"output_dir={states[5]}", "--json")
+    assert "goes on after step 2 of epoch 2" in done.err
+    assert_same_run(done.json, whole)
 
 
 def test_on_s3_a_failed_run_goes_on_inside_its_epoch(cli, bucket, monkeypatch):
