@@ -9,7 +9,11 @@ import pytest
 import torch
 
 from orchestrator.api.predicting import Predictor
+from orchestrator.config import RunConfig
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.runs import RunFolder
+from orchestrator.trial.ledger import Ledger
+from orchestrator.trial.run import dataset_of
 from tests.data.tables import houses, save
 
 LOCAL = ("launcher=local", "resources.cpus=1")
@@ -52,6 +56,22 @@ def test_unseen_data_is_scored_whole_with_numerals_as_positions(cli):
     assert "model.layers.1.nop=auto" in cli.refused("reload=old", *words)
     tuned = cli.ok("reload=old", *words, "model.layers.1.nop=auto", "train.epochs=1")
     assert best(tuned).weights()["1.weight"].shape == (3, 4)
+
+
+def test_a_reused_worker_keeps_data_to_score_apart_from_data_to_train_on(cli):
+    np.savez("a.npz", x=X, y=X[:, 0] * 9)
+    run = cli.ok("reload=old", *imported(cli, 1), "task=regression", "train.epochs=1")
+    folder = RunFolder(Path(run["dir"]))
+
+    def loaded(eval_only):
+        ledger = Ledger(folder, RunConfig.parse(folder.record().config | {"eval_only": eval_only}))
+        # The fingerprints would tell these two apart as well.
+        ledger.record = ledger.record.model_copy(update={"data_fingerprint": None})
+        return dataset_of(ledger)
+
+    assert loaded(False) is loaded(False)
+    assert loaded(False).test is None
+    assert len(loaded(True).test) == len(X)
 
 
 def test_training_rows_are_never_called_test_data(cli):
