@@ -20,6 +20,7 @@ from orchestrator.search.standings import Trial
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import FolderRecord
+from orchestrator.store.midway import progress_of
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.tracking.target import Target
@@ -111,7 +112,9 @@ def what_extension_does(run: Trial, config: RunConfig, steps: int) -> Iterator[s
         config.train.epochs,
         len(run.history),
     )
-    if before == after or not 0 < done < after or config.trainer:
+    saved, inside = progress_of(run.folder)
+    inside *= saved == done
+    if before == after or done >= after or not (done or inside) or config.trainer:
         return
     steps = math.ceil(steps / config.train.accumulate)
 
@@ -124,10 +127,11 @@ def what_extension_does(run: Trial, config: RunConfig, steps: int) -> Iterator[s
     if rate(last, before) == rate(last, after):
         yield f"From {before} to {after} epochs. The rate's schedule does not depend on the length."
     else:
+        step, epoch = done * steps + inside, f"epoch {done + 1}"
         yield (
             f"From {before} to {after} epochs. The {config.schedule.name} schedule is laid over "
-            f"all {after}, so the learning rate goes from {rate(done * steps - 1, before):.3g} to "
-            f"{rate(done * steps, after):.3g} as epoch {done + 1} begins."
+            f"all {after}, so the learning rate goes from {rate(step - 1, before):.3g} to "
+            f"{rate(step, after):.3g} as {epoch} {'goes on' if inside else 'begins'}."
         )
 
 

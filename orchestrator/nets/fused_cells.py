@@ -23,14 +23,15 @@ class FusedCell(nn.Module):
     def forward(self, sequences: list[Tensor], given: list[Tensor]) -> list[Tensor]:
         states, paired = recall(self), isinstance(self.kernel, nn.LSTM)
         initial = None if states is None else tuple(states) if paired else states[0]
-        output, final = self._without_bf16(sequences[0], initial)
+        output, final = self._where_supported(sequences[0], initial)
         remember(self, final if paired else [final])
         return [output]
 
-    def _without_bf16(self, x: Tensor, initial: Any) -> Any:
-        """Not every device has these kernels in bf16, and PyTorch does not fall back."""
+    def _where_supported(self, x: Tensor, initial: Any) -> Any:
+        """Not every device has these kernels in half precision, and PyTorch does not fall back."""
         device = x.device.type
-        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16:
+        supported = device == "cuda" and torch.get_autocast_dtype(device) == torch.float16
+        if torch.is_autocast_enabled(device) and not supported:
             with torch.autocast(device, enabled=False):
                 return self.kernel(x.float(), initial)
         return self.kernel(x, initial)

@@ -84,8 +84,9 @@ def test_training_alone_returns_to_the_initial_state():
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_it_learns_in_bf16(cli, model):
-    assert cli.ok(*tiny(model), "train.precision=bf16")["metrics"]["val_loss"] < 1
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_it_learns_in_half_precision(cli, model, precision):
+    assert cli.ok(*tiny(model), f"train.precision={precision}")["metrics"]["val_loss"] < 1
 
 
 def test_a_sweep_trains_what_single_runs_do(cli):

@@ -126,6 +126,7 @@ def test_a_resume_to_another_length_says_what_becomes_of_the_saved_steps(cli, tm
         whole = cli.ok(*SHORT, *LOCAL, EVERY_STEP)
     longer = cli("resume", "last", f"output_dir={states[1]}", "train.epochs=3", "--json")
     assert "after step 2 of epoch 1. Those steps had the rates of train.epochs=2." in longer.err
+    assert "as epoch 1 goes on" in longer.err
     shorter = cli("resume", "last", f"output_dir={states[5]}", "train.epochs=1", "--json")
     assert "goes on after step" not in shorter.err
     assert history(shorter.json) == history(whole)[:1]
