@@ -1,6 +1,8 @@
 """The validated config of a run. Sections with behaviour are defined beside it."""
 
+import json
 import os
+import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -15,8 +17,9 @@ from orchestrator.training.engine import AnyEngine, TrainConfig
 from orchestrator.training.optim import AnyOptim
 from orchestrator.training.schedule import AnySchedule
 from orchestrator.training.task import AnyTask
-from orchestrator.trees import Tree
+from orchestrator.trees import Tree, flatten
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 ONLY_THE_TRAINER_KNOWS = (
     "this run has a training function of its own, and only that knows its models. "
     "In Python, orchestrator.load_state(RUN) returns the state that it saved."
@@ -85,6 +88,15 @@ class RunConfig(Config):
     tracking: TrackingConfig = Field(default_factory=TrackingConfig)
     sweep: SweepConfig = Field(default_factory=SweepConfig)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_unicode(cls, tree: Any) -> Any:
+        """Python reads bytes of another encoding, as in an old folder's name, as surrogates."""
+        if not _is_utf8(tree):
+            key, value = next(item for item in flatten(tree).items() if not _is_utf8(item))
+            raise ValueError(f"{key}: {value!a} is not UTF-8, so it cannot be stored.")
+        return tree
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.eval_only and self.reload is None:
@@ -139,6 +151,11 @@ class RunConfig(Config):
         names = self.task.metric_names
         by_split = [f"{split}_{name}" for split in ("train", "val") for name in names]
         return [*by_split, "neg_loss", "lr", "epoch_seconds", "samples_per_second"]
+
+
+def _is_utf8(value: Any) -> bool:
+    text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
+    return text.isascii() or not _SURROGATE.search(text)
 
 
 def is_path_key(key: str) -> bool:

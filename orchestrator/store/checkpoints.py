@@ -1,6 +1,7 @@
 """A checkpoint is a folder of safetensors files and a manifest. Loading one unpickles nothing."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -61,6 +62,8 @@ class Checkpoint:
                     checksums[name] = hashlib.sha256(content).hexdigest()
                     write_synced(aside / name, content)
             manifest = manifest.model_copy(update={"checksums": checksums})
+            own = {Manifest.FILE: _own_checksum(manifest.encode())}
+            manifest = manifest.model_copy(update={"checksums": checksums | own})
             write_synced(aside / Manifest.FILE, manifest.encode())
         return cls(path, manifest)
 
@@ -71,6 +74,10 @@ class Checkpoint:
         return self._tensors(TRAINING_STATE)
 
     def verify(self) -> None:
+        """Only this checks the manifest, so that one may be edited to export or reload it."""
+        path, expected = self.path / Manifest.FILE, self.manifest.checksums.get(Manifest.FILE)
+        if expected and _own_checksum(path.read_bytes()) != expected:
+            raise CorruptCheckpoint(f"{path} is corrupt or edited: it does not match its checksum.")
         for name in (WEIGHTS, TRAINING_STATE):
             if name == WEIGHTS or name in self.manifest.checksums:
                 self._verified_bytes(name)
@@ -100,6 +107,13 @@ class Checkpoint:
                 f"{path} is cut or corrupt: its checksum is not the manifest's."
             )
         return content
+
+
+def _own_checksum(manifest: bytes) -> str:
+    """Of the JSON as it is stored, so that it holds when a later release adds fields."""
+    content = json.loads(manifest)
+    content["checksums"].pop(Manifest.FILE, None)
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _serialise(tensors: Mapping[str, "Tensor"]) -> bytes:

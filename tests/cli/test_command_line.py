@@ -136,3 +136,11 @@ def test_runs_lists_newest_first_and_survives_a_damaged_one(cli):
     assert cli.ok("runs", "--sort", "val_loss")[0]["run"] == first["run"]
     assert "run.json is damaged" in cli.refused("resume", "last")
     assert "output_dir" in cli.refused("runs", "outputdir=x")
+
+
+def test_text_that_is_not_utf8_is_refused(cli, tmp_path, monkeypatch):
+    assert "vars.a: ['caf\\udce9'] is not UTF-8" in cli.refused(*QUICK, "+vars.a=['caf\udce9']")
+    (tmp_path / "caf\udce9").mkdir()
+    monkeypatch.chdir(tmp_path / "caf\udce9")
+    assert "is not UTF-8" in cli.refused(*QUICK)
+    assert "is not UTF-8" in cli.refused("-m", *QUICK, "seed=1,2")

@@ -18,6 +18,10 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+def change_a_number(path):
+    path.write_text(path.read_text().replace('"val_loss": ', '"val_loss": -'))
+
+
 def test_a_killed_run_goes_back_an_epoch_and_says_so(cli, shell, tmp_path):
     words, output_dir = (*NOISY, "launcher=local", "train.epochs=30"), tmp_path / "outputs"
     driver = shell.start(*words)
@@ -42,6 +46,7 @@ def test_a_killed_run_goes_back_an_epoch_and_says_so(cli, shell, tmp_path):
         ("state.safetensors", flip_a_bit),
         ("state.safetensors", Path.unlink),
         ("manifest.json", cut),
+        ("manifest.json", change_a_number),
     ],
 )
 def test_damage_to_any_file_costs_one_epoch(cli, without_pictures, file, damage):
