@@ -16,7 +16,7 @@ data:
     fi
     # EDIT: the command.
     exec orchestrator -m +exp=digits optim.lr=0.01,0.03,0.1 \
-      resources.gpus=0.5 cluster.autoscales=true "$where"
+      resources.gpus=0.5 resources.cpus=4 cluster.autoscales=true "$where"
 ---
 apiVersion: ray.io/v1
 kind: RayJob

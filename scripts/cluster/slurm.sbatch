@@ -16,6 +16,8 @@ set -euo pipefail
 # The job's id survives a requeue, so a folder named after it holds exactly this job's run.
 output_dir=${OUTPUT_ROOT:-$PWD/outputs}/slurm-$SLURM_JOB_ID
 restarts=${SLURM_RESTART_COUNT:-0}
+# One task of an array has the array's own id, by which scancel and scontrol mean all its tasks.
+this_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}
 
 fail() {
     echo "error: $2" >&2
@@ -106,7 +108,7 @@ start_nodes() {
 stop_ray() {
     trap - EXIT
     # Reaches this job's steps and not this script. Ending srun would leave them no time to tidy.
-    scancel --signal=TERM "$SLURM_JOB_ID" || true
+    scancel --signal=TERM "$this_job" || true
     [[ -z $head ]] || kill -TERM "$head" 2>/dev/null || true
     deadline=$((SECONDS + 30))
     while [[ $(jobs -pr) ]] && ((SECONDS < deadline)); do sleep 0.2; done
@@ -146,6 +148,6 @@ stop_ray
 
 if ((out_of_time && status != 0)); then
     ((restarts < ${MAX_REQUEUES:-20})) || fail "$status" "requeued $restarts times. See MAX_REQUEUES."
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$this_job"
 fi
 exit "$status"

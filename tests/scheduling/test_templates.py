@@ -22,7 +22,7 @@ STAND_INS = {
     esac""",
     "srun": """case "$*" in *--nodelist=broken*) exit 1 ;; esac
     while [ "$1" != bash ]; do shift; done; exec "$@" """,
-    "scancel": 'touch "$CALLS/cancelled-$SLURM_RESTART_COUNT"',
+    "scancel": 'echo "$*" >"$CALLS/cancelled-$SLURM_RESTART_COUNT"',
     "ray": """echo "$RAY_AUTH_MODE $RAY_AUTH_TOKEN $*" >>"$CALLS/ray"
     echo "Ray runtime started."
     until [ -e "$CALLS/cancelled-$SLURM_RESTART_COUNT" ]; do sleep 0.1; done""",
@@ -42,6 +42,7 @@ def test_a_requeued_slurm_job_resumes_its_run(environment, puppet, tmp_path):
     root = tmp_path / "it's é"
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "a,broken,b", "SLURMD_NODENAME": "a"}
     job |= {"SLURM_CPUS_ON_NODE": "3", "OUTPUT_ROOT": str(root)}
+    job |= {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2"}
 
     def start(restarts, *more):
         return subprocess.Popen(
@@ -71,7 +72,8 @@ def test_a_requeued_slurm_job_resumes_its_run(environment, puppet, tmp_path):
     resumed = json.loads(second.communicate(timeout=200)[0])
     assert (second.returncode, resumed["run"]) == (0, json.loads(out)["run"])
     assert [start["from"] for start in puppet.starts()] == [0, 1]
-    assert (tmp_path / "scontrol").read_text() == "requeue 7\n"
+    assert (tmp_path / "scontrol").read_text() == "requeue 7_2\n"
+    assert (tmp_path / "cancelled-0").read_text() == "--signal=TERM 7_2\n"
 
 
 def test_a_retried_rayjob_resumes_the_users_code_on_a_fresh_pod(cli, environment, puppet, tmp_path):
