@@ -157,6 +157,16 @@ class Cluster:
         with self.connected():
             wait_until(lambda: not gone & {n["NodeID"] for n in ray.nodes() if n["Alive"]})
 
+    def preempt(self, node):
+        """As a cloud does: Ray is told first. This process has to be connected."""
+        import ray
+        from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+
+        head = ray._raylet.GcsClient(address=self.address)
+        accepted, why_not = head.drain_node(node.id, DRAIN_NODE_REASON_PREEMPTION, "a test", 1)
+        assert accepted, why_not
+        node.kill()
+
     def close(self):
         for node in self.nodes:
             if node.process.poll() is None:

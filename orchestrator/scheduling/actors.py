@@ -1,10 +1,12 @@
 """All that this project does to Tune's private parts. tests/scheduling checks each."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+import ray
 from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.air.execution.resources.placement_group import PlacementGroupResourceManager
 from ray.exceptions import RayActorError, RayTaskError
@@ -19,6 +21,14 @@ class Actors(RayActorManager):
     @property
     def any_placed(self) -> bool:
         return bool(self.num_live_actors)
+
+    def missing_a_node(self) -> list[Any]:
+        """The actors that lost a part of their placement group, which Ray has yet to replace."""
+        return [
+            actor
+            for actor, held in self._live_actors_to_ray_actors_resources.values()
+            if ray.util.placement_group_table(held.placement_group)["state"] != "CREATED"  # type: ignore[attr-defined]
+        ]
 
     def _actor_start_failed(self, tracked_actor: Any, exception: Exception) -> None:
         self.last_failure = exception
@@ -42,6 +52,8 @@ def actors_of_tune(session_goes_on: bool) -> Iterator[Actors]:
         with (
             mock.patch("ray.tune.execution.tune_controller.RayActorManager", lambda **_: actors),
             mock.patch.object(class_cache, "ENV_VARS_TO_PROPAGATE", passed_on),
+            # Tune would take SIGUSR1, Slurm's usual warning, and return as if all were done.
+            mock.patch("ray.tune.tune._setup_signal_catching", threading.Event),
         ):
             yield actors
     finally:

@@ -25,8 +25,11 @@ class Launcher(ExitStack):
 
     @property
     def joins_cluster(self) -> bool:
+        if not self._uses_ray:  # The trial stays here, but its workers go to the cluster.
+            has_actors = self._config.resources.workers > 1 or self._config.engine.actors()
+            return bool(has_actors and self._address)
         ray = sys.modules.get("ray")
-        return self._uses_ray and bool(self._address or (ray and ray.is_initialized()))
+        return bool(self._address or (ray and ray.is_initialized()))
 
     def machines(self) -> list[Machine]:
         """Starts no Ray of its own, so that a request can be refused first."""
@@ -53,11 +56,11 @@ class Launcher(ExitStack):
                     dispatcher.report(event)
                 dispatcher.done()
         elif dispatcher.has_work():
-            cluster = self._config.cluster if self.joins_cluster else None
+            config = self._config if self.joins_cluster else None
             self._connect()
             from orchestrator.scheduling.tune import run_on_tune
 
-            run_on_tune(dispatcher, grant, cluster, self._borrowed)
+            run_on_tune(dispatcher, grant, config, self._borrowed)
 
     def _connect(self) -> None:
         if not self._connected:

@@ -3,18 +3,23 @@
 import logging
 import os
 import pickle
+import shlex
 import tempfile
 import warnings
+from contextlib import nullcontext
 from typing import Any
 from unittest import mock
 
+import ray
 from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.search import Searcher
 
-from orchestrator.config import ClusterConfig
+from orchestrator.config import RunConfig
+from orchestrator.errors import OrchestratorError
 from orchestrator.scheduling.actors import actors_of_tune
 from orchestrator.scheduling.dispatch import Dispatcher
+from orchestrator.scheduling.head import head_watched
 from orchestrator.scheduling.interrupts import raise_if_interrupted
 from orchestrator.scheduling.resources import Grant
 from orchestrator.scheduling.trainable import JobTrainable
@@ -25,10 +30,11 @@ from orchestrator.trial.events import Job
 _LEAN_TUNE = {
     "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
     "TUNE_RESULT_BUFFER_LENGTH": "1",
 }
+# Or else Tune itself restarts the trials of a node that was drained, unannounced and without end.
+_NO_RESTARTS = {"RAY_TRAIN_COUNT_PREEMPTION_AS_FAILURE": "1"}
 
 
 class _JobSource(Searcher):
@@ -39,12 +45,14 @@ class _JobSource(Searcher):
     ) -> None:
         super().__init__()
         self._dispatcher, self._grant, self._watch, self._jobs = dispatcher, grant, watch, jobs
+        self.exhausted = False
 
     def suggest(self, trial_id: str) -> Any:
         if self._dispatcher.running >= self._watch.slots:
             return None
         if (job := self._dispatcher.take()) is None:
-            return None if self._dispatcher.running else Searcher.FINISHED
+            self.exhausted = not self._dispatcher.running
+            return Searcher.FINISHED if self.exhausted else None
         self._jobs[trial_id] = job
         return {"order": pickle.dumps((job, self._grant.share))}
 
@@ -104,25 +112,33 @@ def _bundles(grant: Grant) -> tune.PlacementGroupFactory:
     return tune.PlacementGroupFactory([own, *({"CPU": cpus} for cpus in grant.actors if cpus)])
 
 
+def _resume_command(jobs: dict[str, Job]) -> str:
+    owners = [str(job.runs[0].folder.owner.path) for job in list(jobs.values())]
+    return f"orchestrator resume {shlex.quote(owners[0]) if owners else 'RUN'} cluster.address=..."
+
+
 def run_on_tune(
-    dispatcher: Dispatcher, grant: Grant, cluster: ClusterConfig | None, session_goes_on: bool
+    dispatcher: Dispatcher, grant: Grant, config: RunConfig | None, session_goes_on: bool
 ) -> None:
-    """`cluster` is None on a private Ray, whose one node never changes."""
+    """`config` is None on a private Ray, whose one node never changes."""
     jobs: dict[str, Job] = {}
-    settings = _LEAN_TUNE | {"TUNE_MAX_PENDING_TRIALS_PG": str(grant.most_slots)}
+    settings = _LEAN_TUNE | _NO_RESTARTS | {"TUNE_MAX_PENDING_TRIALS_PG": str(grant.most_slots)}
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    head = ray.get_runtime_context().gcs_address
     with (
         tempfile.TemporaryDirectory(prefix="tune-", ignore_cleanup_errors=True) as scratch,
         mock.patch.dict(os.environ, settings),
         warnings.catch_warnings(),
+        head_watched(head, lambda: _resume_command(jobs)) if config else nullcontext(),
         actors_of_tune(session_goes_on) as actors,
     ):
-        watch = Watch(dispatcher, grant, cluster, actors)
+        watch = Watch(dispatcher, grant, config, actors)
+        source = _JobSource(dispatcher, grant, watch, jobs)
         warnings.filterwarnings("ignore", module=r"ray\.")
         tune.run(
             JobTrainable,
             name="orchestrator",
-            search_alg=_JobSource(dispatcher, grant, watch, jobs),
+            search_alg=source,
             num_samples=-1,
             resources_per_trial=_bundles(grant),
             reuse_actors=True,
@@ -133,3 +149,5 @@ def run_on_tune(
             raise_on_failed_trial=False,
             verbose=0,
         )
+    if not source.exhausted:
+        raise OrchestratorError("Ray Tune stopped before the work was done. `resume` goes on.")

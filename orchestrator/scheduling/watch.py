@@ -1,28 +1,36 @@
 """Keeps an eye on the nodes while Tune runs, and decides what a failed worker means."""
 
 import time
+from typing import Any
 
+import ray
 from ray.exceptions import OutOfMemoryError, RayActorError
 
-from orchestrator.config import ClusterConfig
+from orchestrator.config import RunConfig
 from orchestrator.errors import OrchestratorError
 from orchestrator.scheduling.actors import Actors
 from orchestrator.scheduling.capacity import Capacity
 from orchestrator.scheduling.dispatch import Dispatcher
 from orchestrator.scheduling.installations import Installations
+from orchestrator.scheduling.reach import DataWatch
 from orchestrator.scheduling.resources import Grant
 from orchestrator.scheduling.session import cluster_machines
 from orchestrator.trial.events import Job
 
 _LOOK_EVERY_SECONDS = 1
+# Where there is room, Ray replaces a lost part of a placement group at once.
+_SECONDS_TO_REPLACE = 5
 
 
 class Watch:
     def __init__(
-        self, dispatcher: Dispatcher, grant: Grant, cluster: ClusterConfig | None, actors: Actors
+        self, dispatcher: Dispatcher, grant: Grant, config: RunConfig | None, actors: Actors
     ) -> None:
+        """`config` is None on a private Ray, whose one node never changes."""
         self._dispatcher, self._grant, self._actors = dispatcher, grant, actors
-        self._capacity = Capacity(grant, cluster, dispatcher.say) if cluster else None
+        self._capacity = Capacity(grant, config.cluster, dispatcher.say) if config else None
+        self._data = DataWatch(config) if config else None
+        self._incomplete_since: dict[Any, float] = {}
         self._installations = Installations()
         self._next_look = 0.0
 
@@ -32,10 +40,21 @@ class Watch:
 
     def look(self) -> None:
         now = time.monotonic()
-        if self._capacity and now >= self._next_look and self._dispatcher.running:
+        if self._capacity and self._data and now >= self._next_look and self._dispatcher.running:
             self._next_look = now + _LOOK_EVERY_SECONDS
             self._installations.check(wait=False)
+            self._data.check()
+            if self._grant.workers > 1 or self._grant.actors:
+                self._break_up_incomplete(now)
             self._capacity.update(cluster_machines(), self._actors.any_placed, now)
+
+    def _break_up_incomplete(self, now: float) -> None:
+        """Trials that each keep a part of what they need would wait for one another for ever."""
+        earlier = self._incomplete_since
+        self._incomplete_since = {a: earlier.get(a, now) for a in self._actors.missing_a_node()}
+        for actor, since in self._incomplete_since.items():
+            if now - since >= _SECONDS_TO_REPLACE:
+                ray.kill(actor)
 
     def failed(self, job: Job) -> None:
         error = self._actors.last_failure

@@ -76,9 +76,14 @@ def test_a_run_without_nodes_stops_and_later_waits_for_the_autoscaler(
     cli, cluster, puppet, tmp_path
 ):
     node = cluster.add_node()
-    with meanwhile(lambda: wait_until(lambda: saved_epochs(tmp_path / "outputs")) and node.kill()):
+
+    def preempt():
+        wait_until(lambda: saved_epochs(tmp_path / "outputs"))
+        cluster.preempt(node)
+
+    with meanwhile(preempt):
         stranded = cli(*puppet.words, "trainer.hold=2", "cluster.wait_minutes=0.02")
-    assert stranded.status == 1
+    assert stranded.status == 1 and stranded.out.count("died") == 1
     assert "only 0 CPU(s)" in stranded.out and "cluster.wait_minutes" in stranded.err
     (run,) = cli.ok("runs")
     assert (run["status"], run["epochs"]) == ("interrupted", 1)

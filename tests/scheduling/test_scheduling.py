@@ -1,3 +1,5 @@
+import os
+import signal
 import socket
 import threading
 from contextlib import suppress
@@ -10,6 +12,7 @@ from orchestrator.api.request import Request
 from orchestrator.api.training import validated
 from orchestrator.errors import BadInput
 from orchestrator.scheduling.resources import Machine, choose_grant
+from tests.scheduling.puppet import meanwhile
 from tests.support import NOISY, assert_same_run, saved_epochs, wait_until
 
 
@@ -66,6 +69,30 @@ def test_restarts_are_bounded(cli, shared_ray, tmp_path):
     done = cli(*NOISY, "train.epochs=10000", "cluster.max_restarts=0", "--json")
     assert (done.status, done.json["status"]) == (1, "failed")
     assert "died" in done.json["reason"]
+
+
+def test_sigusr1_is_left_to_the_caller_and_does_not_cut_a_sweep_short(
+    cli, shared_ray, puppet, without_charts
+):
+    def warn():
+        wait_until(puppet.starts)
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: puppet.let_go())
+    try:
+        with meanwhile(warn):
+            words = ("trainer.hold=1", "seed=0,1", "sweep.max_concurrent=1")
+            sweep = cli.ok("-m", *puppet.words, *words)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert [trial["status"] for trial in sweep["trials"]] == ["finished"] * 2
+
+
+def test_a_sweep_that_tune_leaves_early_is_not_finished(cli, shared_ray, monkeypatch):
+    monkeypatch.setattr("ray.tune.run", lambda *_, **__: None)
+    done = cli("-m", *NOISY, "seed=0,1")
+    assert done.status == 1 and "stopped before" in done.err
+    assert cli.ok("runs")[0]["status"] == "interrupted"
 
 
 def test_population_based_training_on_ray_equals_the_local_launcher(cli, shared_ray):
