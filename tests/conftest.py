@@ -34,6 +34,16 @@ def own_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def environment_restored():
+    """Set up first and undone last, so that fixtures which each restore it cannot leak a value."""
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before.items() - os.environ.items())
+
+
 class InProcessRunner(Runner):
     def __init__(self, capfd):
         self._capfd = capfd

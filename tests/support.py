@@ -116,12 +116,14 @@ def saved_epochs(output_dir):
 
 
 def history(result, timings=False):
-    lines = map(json.loads, (place_of(result["dir"]) / "metrics.jsonl").read_bytes().splitlines())
+    lines = map(
+        json.loads, (place_of(str(result["dir"])) / "metrics.jsonl").read_bytes().splitlines()
+    )
     return [{k: v for k, v in line.items() if timings or k not in TIMINGS} for line in lines]
 
 
 def weights(result, which="last"):
-    return load((place_of(result["checkpoints"][which]) / "model.safetensors").read_bytes())
+    return load((place_of(str(result["checkpoints"][which])) / "model.safetensors").read_bytes())
 
 
 def assert_same_run(first, second):

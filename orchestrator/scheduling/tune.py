@@ -125,8 +125,12 @@ def run_on_tune(
     settings = _LEAN_TUNE | _NO_RESTARTS | {"TUNE_MAX_PENDING_TRIALS_PG": str(grant.most_slots)}
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     head = ray.get_runtime_context().gcs_address
+    # A private Ray's folder is removed after a SIGKILL too.
+    parent = None if config else ray.get_runtime_context().get_temp_dir()
     with (
-        tempfile.TemporaryDirectory(prefix="tune-", ignore_cleanup_errors=True) as scratch,
+        tempfile.TemporaryDirectory(
+            prefix="tune-", dir=parent, ignore_cleanup_errors=True
+        ) as scratch,
         mock.patch.dict(os.environ, settings),
         warnings.catch_warnings(),
         head_watched(head, lambda: _resume_command(jobs)) if config else nullcontext(),

@@ -97,6 +97,9 @@ def test_actors_that_could_never_start_are_refused(monkeypatch):
     with pytest.raises(BadInput, match="not reserved"):
         actor_options([1e6])
     group = ray.util.placement_group([{"CPU": 0.5}, {"CPU": 0.5}])
+    assert group.wait(
+        240
+    )  # Ray leaks the CPUs of a group that is removed while it is being placed.
     monkeypatch.setattr(ray.util, "get_current_placement_group", lambda: group)
     context = mock.Mock(get_assigned_resources=dict)
     monkeypatch.setattr(ray, "get_runtime_context", lambda: context)

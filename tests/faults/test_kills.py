@@ -25,7 +25,8 @@ def is_linked(output_dir):
 def test_a_run_outlives_its_driver_and_then_its_raylet(cli, shell, tmp_path):
     words, output_dir = (*NOISY, "train.epochs=60"), tmp_path / "outputs"
     whole = cli.ok(*words, "launcher=local", "output_dir=whole")
-    driver = shell.start(*words)
+    (tmp_path / "temporary").mkdir()
+    driver = shell.start(*words, env={"TMPDIR": str(tmp_path / "temporary")})
     wait_until(lambda: saved_epochs(output_dir) >= 3 and is_linked(output_dir), driver)
     family = driver.children(recursive=True)
     assert child(driver, "worker") in family
@@ -35,6 +36,7 @@ def test_a_run_outlives_its_driver_and_then_its_raylet(cli, shell, tmp_path):
 
     assert [run["status"] for run in cli.ok("runs")] == ["interrupted"]
     assert_all_end(family)
+    assert not list(tmp_path.glob("temporary/tune-*"))
     assert [run.info.status for run in mlflow_runs(mlflow_client(output_dir))] == ["KILLED"]
 
     epochs, driver = saved_epochs(output_dir), shell.start("resume", "last", "--json")

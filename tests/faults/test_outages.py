@@ -36,7 +36,8 @@ def test_training_goes_on_while_the_server_is_down(shell, pace, gateway, tmp_pat
     done = shell.finish(driver)
 
     assert done.status == 0
-    assert "MLflow has caught up" in done.err
+    # The second, if the server went while an artifact was on its way.
+    assert "MLflow has caught up" in done.err or "MLflow has the rest of" in done.err
     assert_shown_once(done.json, gateway=gateway)
 
 
