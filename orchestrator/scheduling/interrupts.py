@@ -64,6 +64,29 @@ def handlers_kept() -> Iterator[None]:
 
 
 @contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Signals take effect after the block, unless there are three."""
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS if _on_main_thread()}
+    before = {number: handler for number, handler in handlers.items() if callable(handler)}
+    held: list[int] = []
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        held.append(number)
+        if len(held) + len(_received) >= 3:
+            raise KeyboardInterrupt
+
+    try:
+        for number in before:
+            signal.signal(number, hold)
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
+
+
+@contextmanager
 def abortable() -> Iterator[Callable[[str], None]]:
     """Yields a function with which another thread ends the block, as an error with that message."""
     on_main_thread, is_open = _on_main_thread(), True

@@ -14,7 +14,7 @@ import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
-from orchestrator.scheduling.interrupts import abortable, handlers_kept
+from orchestrator.scheduling.interrupts import abortable, handlers_kept, uninterrupted
 from orchestrator.scheduling.janitor import Janitor
 from orchestrator.scheduling.joining import (
     cluster_of_this_machine,
@@ -54,11 +54,21 @@ def ray_session(address: str | None) -> Iterator[bool]:
     with ExitStack() as stack:
         with handlers_kept(), chdir(_trusted_folder()):
             if address:
-                stack.callback(ray.shutdown)
+                stack.callback(_shut_down)
                 _join(address)
             else:
                 _start_private(stack)
         yield False
+
+
+def _shut_down(janitor: Janitor | None = None) -> None:
+    """A Ray that is left half shut down would hold up the exit for a minute."""
+    with uninterrupted():
+        try:
+            ray.shutdown()
+        finally:
+            if janitor:
+                janitor.clean_up()
 
 
 def _trusted_folder() -> Path:
@@ -86,8 +96,7 @@ def _start_private(stack: ExitStack) -> None:
     short = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
     temp_dir = tempfile.mkdtemp(prefix="ray-", dir=root if short else "/tmp")
     janitor = Janitor(temp_dir)
-    for step in (janitor.clean_up, ray.shutdown):
-        stack.callback(step)  # They run last to first.
+    stack.callback(_shut_down, janitor)
     janitor.watch(stack.enter_context(abortable()))
     machine = this_machine()
     with _loopback_only(), mock.patch("ray._private.services.ConsolePopen", janitor.start_process):

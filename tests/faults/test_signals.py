@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 from contextlib import suppress
 
@@ -63,6 +65,29 @@ def test_the_same_while_ray_starts(shell):
 
     assert_stopped_cleanly(done, signal.SIGTERM, family)
     assert_shown_once(done.json)
+
+
+SIGNALLED_AS_RAY_ENDS = """
+import os, signal, ray
+from orchestrator.scheduling.interrupts import install_handlers
+from orchestrator.scheduling.session import ray_session
+
+disconnect = ray._private.worker.disconnect
+ray._private.worker.disconnect = lambda *given: (signal.raise_signal(15), disconnect(*given))
+install_handlers()
+try:
+    with ray_session(None):
+        pass
+except KeyboardInterrupt:
+    print("interrupted, and Ray is", "up" if ray.is_initialized() else "down", flush=True)
+os._exit(0)
+"""
+
+
+def test_a_signal_does_not_leave_ray_half_shut_down():
+    command = [sys.executable, "-c", SIGNALLED_AS_RAY_ENDS]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "interrupted, and Ray is down" in done.stdout, done.stderr
 
 
 def test_a_server_that_hangs_does_not_hold_it_up(shell, gateway):
