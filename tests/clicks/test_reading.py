@@ -41,7 +41,7 @@ def test_ids_are_stable_and_tell_columns_and_values_apart(tmp_path):
 @pytest.mark.parametrize(
     ("content", "options"),
     [
-        (gzip.compress(CSV.encode()), {}),
+        (gzip.compress(CSV.encode(), mtime=0), {}),
         (CSV.encode("utf-16"), {}),
         (CSV.replace("\n", "\r\n").encode("utf-8-sig"), {}),
         (CSV.replace(",", "\t"), {}),
@@ -100,7 +100,7 @@ def test_multislot_keeps_every_id(tmp_path_factory, rows):
         (SLOTS + "2 1 1 1 4\n", {}, "line 3, slot slot0: it has 2 values"),
         (SLOTS + f"1 1 2 4 {2**64}\n", {}, "line 3, slot slot1: found '1844"),
         (SLOTS + "1 1 1 -4\n", {"columns": ["y", "ad"]}, "line 3, slot ad: found '-4'"),
-        (gzip.compress(CSV.encode())[:-9], {}, "cannot be read to its end"),
+        (gzip.compress(CSV.encode(), mtime=0)[:-9], {}, "cannot be read to its end"),
         ("\n", {}, "is empty"),
         ("label,a\n", {}, "no examples"),
         ("PAR1\0\0", {}, "is not text"),
