@@ -123,7 +123,9 @@ def history(result, timings=False):
 
 
 def weights(result, which="last"):
-    return load((place_of(str(result["checkpoints"][which])) / "model.safetensors").read_bytes())
+    file = place_of(str(result["checkpoints"][which])) / "model.safetensors"
+    # `load` gives them in another order each time.
+    return dict(sorted(load(file.read_bytes()).items()))
 
 
 def assert_same_run(first, second):
