@@ -57,7 +57,7 @@ with tempfile.TemporaryDirectory() as folder:
             "One worker on both CPUs": [*ours, "resources.cpus=2"],
             "One worker on one CPU": [*one_cpu, f"train.epochs={EPOCHS // 2}"],
         }
-    players = take_turns(commands, Path(folder), warm="epoch 1/")
+    players = take_turns(commands, Path(folder), warm=" 1/")
     speeds = {name: images_per_second(player) for name, player in players.items()}
 
 print_table(
