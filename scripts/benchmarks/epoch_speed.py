@@ -3,7 +3,6 @@
 The images are random, since their content does not change the work.
 """
 
-import argparse
 import json
 import tempfile
 from pathlib import Path
@@ -33,10 +32,6 @@ def images_per_second(player: Player) -> float:
     return IMAGES * len(spans) / sum(player.running_seconds(*span) for span in spans)
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--workers", action="store_true", help="compare two workers with one instead")
-options = parser.parse_args()
-
 with tempfile.TemporaryDirectory() as folder:
     path = Path(folder, "images.npz")
     x = np.random.default_rng(0).integers(256, size=(IMAGES, 32, 32, 3), dtype=np.uint8)
@@ -50,13 +45,6 @@ with tempfile.TemporaryDirectory() as folder:
         "D: `DataLoader`, augmenting each image": peer("cifar_loops", "loader", path, EPOCHS // 2),
         "E: a bare channels-last loop": peer("cifar_loops", "bare", path, EPOCHS),
     }
-    if options.workers:
-        one_cpu = [*ours, "resources.cpus=1"]
-        commands = {
-            "orchestrator": [*one_cpu, "resources.workers=2"],
-            "One worker on both CPUs": [*ours, "resources.cpus=2"],
-            "One worker on one CPU": [*one_cpu, f"train.epochs={EPOCHS // 2}"],
-        }
     players = take_turns(commands, Path(folder), warm=" 1/")
     speeds = {name: images_per_second(player) for name, player in players.items()}
 
