@@ -67,6 +67,14 @@ def hold(folder):
         process.communicate()
 
 
+def run_in_threads(contend, count):
+    threads = [threading.Thread(target=contend) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
 def write_in(holder):
     print(file=holder.stdin, flush=True)
     return holder.stdout.readline()
@@ -119,11 +127,7 @@ def test_contenders_never_hold_it_together(folder):
             seen.append(len(inside))
             inside.pop()
 
-    threads = [threading.Thread(target=contend) for _ in range(5)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    run_in_threads(contend, 5)
     assert seen == [1] * 5
 
 
@@ -138,11 +142,7 @@ def test_of_two_that_wait_out_a_dead_holder_exactly_one_goes_on(folder, hold):
         except Locked:
             refused.set()
 
-    threads = [threading.Thread(target=contend) for _ in range(2)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    run_in_threads(contend, 2)
     assert won == [True]
     assert "Waiting up to 6 s for the lease of process" in notices[0]
 
