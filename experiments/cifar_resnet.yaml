@@ -1,5 +1,5 @@
 # @package _global_
-# For a GPU. docs/performance.md says what has been measured.
+# For a GPU. docs/reference/performance.md says what has been measured.
 defaults:
   - cifar
   - override /model: resnet18

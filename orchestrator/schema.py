@@ -69,11 +69,12 @@ ClassT = TypeVar("ClassT", bound=type)
 class Kinds(Generic[KindT]):
     """Config classes chosen by a short name, such as `type: conv` or `name: cifar10`.
 
-    A kind registers itself with `@KINDS.register(name)` in any module of `package`.
+    A kind registers itself with `@KINDS.register(name)` in any module that lies directly in
+    one of `packages`.
     """
 
-    def __init__(self, noun: str, tag: str, package: str) -> None:
-        self._noun, self._tag, self._package = noun, tag, package
+    def __init__(self, noun: str, tag: str, *packages: str) -> None:
+        self._noun, self._tag, self._packages = noun, tag, packages
         self._classes: dict[str, type[KindT]] = {}
         self._own: Any = None
         self._discovered = False
@@ -88,8 +89,9 @@ class Kinds(Generic[KindT]):
 
     def classes(self) -> dict[str, type[KindT]]:
         if not self._discovered:
-            for module in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
-                importlib.import_module(f"{self._package}.{module.name}")
+            for package in self._packages:
+                for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+                    importlib.import_module(f"{package}.{module.name}")
             self._discovered = True
         return self._classes
 

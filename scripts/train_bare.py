@@ -16,16 +16,16 @@ import yaml
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from orchestrator.config import RunConfig, with_absolute_paths
+from orchestrator.config.run import RunConfig, with_absolute_paths
 from orchestrator.errors import BadInput
-from orchestrator.scheduling.resources import choose_grant, this_machine
-from orchestrator.search.standings import Trial
+from orchestrator.launch.resources import choose_grant, this_machine
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Provenance, new_id
 from orchestrator.store.lookup import Store
 from orchestrator.store.runs import RunFolder, RunRecord
 from orchestrator.trial.build import check_run, load_dataset
 from orchestrator.trial.events import Assignment, EpochSaved, Job
+from orchestrator.trial.summary import Trial
 from orchestrator.trial.worker import work
 
 

@@ -142,7 +142,7 @@ class Cluster:
     @contextmanager
     def connected(self):
         """Within it, this process can call Ray itself."""
-        from orchestrator.scheduling.session import ray_session
+        from orchestrator.launch.session import ray_session
 
         with self.joined(), ray_session(self.address):
             yield

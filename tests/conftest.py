@@ -23,6 +23,17 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the soak tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        left_out = [item for item in items if item.get_closest_marker("long")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_environment(tmp_path_factory):
     """No test sees the user's cache, cluster or tracking server."""
@@ -83,7 +94,7 @@ def shell(tmp_path):
 @pytest.fixture(scope="module")
 def shared_ray():
     """One Ray for a module, which `cli` and `tracked_cli` then use."""
-    from orchestrator.scheduling.session import ray_session
+    from orchestrator.launch.session import ray_session
 
     with ray_session(None):
         yield
@@ -101,11 +112,11 @@ def outside_data():
 @pytest.fixture
 def without_charts(monkeypatch):
     """For sweeps whose report is not what is tested, since drawing takes longer than they do."""
-    monkeypatch.setattr("orchestrator.reporting.page.draw_charts", lambda *_: {})
-    monkeypatch.setattr("orchestrator.reporting.page.parameter_importance", lambda *_: {})
+    monkeypatch.setattr("orchestrator.sweeps.report.page.draw_charts", lambda *_: {})
+    monkeypatch.setattr("orchestrator.sweeps.report.page.parameter_importance", lambda *_: {})
 
 
 @pytest.fixture
 def without_pictures(monkeypatch):
     """For many small runs in this process, since drawing takes longer than they do."""
-    monkeypatch.setattr("orchestrator.training.local.LocalEngine.artifacts", lambda _: {})
+    monkeypatch.setattr("orchestrator.engines.local.LocalEngine.artifacts", lambda _: {})

@@ -17,7 +17,7 @@ import psutil
 import torch
 from safetensors.torch import load
 
-from orchestrator.places.place import place_of
+from orchestrator.store.backends.place import place_of
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMINGS = ("time", "epoch_seconds", "samples_per_second")

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from orchestrator.config import RunConfig
-from orchestrator.scheduling.dispatch import Dispatcher, Plan
-from orchestrator.scheduling.launcher import Launcher
-from orchestrator.scheduling.resources import Grant
+from orchestrator.config.run import RunConfig
+from orchestrator.launch.dispatch import Dispatcher, Plan
+from orchestrator.launch.launcher import Launcher
+from orchestrator.launch.resources import Grant
 from orchestrator.store.lookup import Stored
-from orchestrator.sweeping.roster import Roster
+from orchestrator.sweeps.study import Study
 from orchestrator.tracking.target import Target
 from orchestrator.tracking.tracker import Tracker
 from orchestrator.trial.events import EpochSaved, Event, Notice, RunEnded
@@ -24,7 +24,7 @@ class Started:
     config: RunConfig
     grant: Grant
     # A sweep's trials, which change as it runs.
-    roster: Roster | None = None
+    study: Study | None = None
 
 
 Listener: TypeAlias = Callable[[Event | Started], None]

@@ -8,11 +8,8 @@ from typing import Any, Literal
 
 from orchestrator.api.destinations import free_destination
 from orchestrator.errors import BadInput
-from orchestrator.legacy.class_lists import read_class_list, read_class_mapping
+from orchestrator.importers.class_lists import read_class_list, read_class_mapping
 from orchestrator.nets.network import ModelConfig, Network
-from orchestrator.owncode.bundle import Code
-from orchestrator.owncode.importing import in_code_directory
-from orchestrator.owncode.trust import vouch_for
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.store.lookup import run_of
@@ -23,8 +20,11 @@ from orchestrator.surgery.batch_norm import Rewrite, fold_batch_norms, freeze_ba
 from orchestrator.surgery.classes import ClassMap
 from orchestrator.surgery.examples import example_input
 from orchestrator.surgery.parts import Part
-from orchestrator.training.classification import scorer
+from orchestrator.tasks.classification import scorer
 from orchestrator.trial.build import data_info, load_network
+from orchestrator.usercode.bundle import Code
+from orchestrator.usercode.importing import in_code_directory
+from orchestrator.usercode.trust import vouch_for
 
 Format = Literal["checkpoint", "onnx", "pt2"]
 _PROGRAMS = {"onnx": programs.to_onnx, "pt2": programs.to_pt2}

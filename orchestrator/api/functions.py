@@ -1,4 +1,4 @@
-"""The Python API, which `import orchestrator` offers. docs/python-api.md describes it.
+"""The Python API, which `import orchestrator` offers. docs/reference/python-api.md describes it.
 
 An override is a string as on the command line, or a dict from dotted keys to values.
 """
@@ -17,7 +17,7 @@ from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult, SweepResult, model_checkpoint
 from orchestrator.api.session import Location, Overrides, log_event, session
 from orchestrator.errors import OrchestratorError
-from orchestrator.places.objects import ObjectPath
+from orchestrator.store.backends.objects import ObjectPath
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.trial.build import load_network
 from orchestrator.trial.trainer import saved_state

@@ -6,25 +6,25 @@ from pathlib import Path
 from orchestrator.api.destinations import free_destination
 from orchestrator.api.request import Request
 from orchestrator.api.training import validated
-from orchestrator.compose.composer import OPERATIONAL_KEYS
-from orchestrator.config import RunConfig
+from orchestrator.config.composer import OPERATIONAL_KEYS
+from orchestrator.config.run import RunConfig
 from orchestrator.data.dataset import DataInfo
 from orchestrator.data.none import NoData
 from orchestrator.data.preprocessing import Standardise
 from orchestrator.errors import BadInput
-from orchestrator.legacy import progressive_gan
-from orchestrator.legacy.class_lists import read_class_list
-from orchestrator.legacy.formats import importer_for, model_file
-from orchestrator.legacy.imported import Model, Source
+from orchestrator.importers import progressive_gan
+from orchestrator.importers.class_lists import read_class_list
+from orchestrator.importers.formats import importer_for, model_file
+from orchestrator.importers.imported import Model, Source
 from orchestrator.nets.network import ModelConfig, Network
 from orchestrator.nets.shapes import Shape, describe, shape_to_json
-from orchestrator.owncode.trust import vouch_for
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import staged_folder
 from orchestrator.surgery.specs import model_of, spec_of
 from orchestrator.trees import Tree
 from orchestrator.trial.build import require_fit
 from orchestrator.trial.code import activate_for_new
+from orchestrator.usercode.trust import vouch_for
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from orchestrator.api.predicting import Predictor
 from orchestrator.api.request import Request
 from orchestrator.data.preprocessing import Standardise
-from orchestrator.data.table_inputs import TableInputs
+from orchestrator.data.tables.inputs import TableInputs
 from orchestrator.errors import BadInput
-from orchestrator.owncode.importing import activate, active_code
-from orchestrator.owncode.randomness import generators_kept
-from orchestrator.owncode.trust import code_session
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import run_of
 from orchestrator.tracking.target import Target
+from orchestrator.usercode.importing import activate, active_code
+from orchestrator.usercode.randomness import generators_kept
+from orchestrator.usercode.trust import code_session
 
 
 def log_checkpoint(checkpoint: Checkpoint, request: Request) -> str:

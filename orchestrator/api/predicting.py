@@ -11,15 +11,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from orchestrator.data.image_files import images_under
+from orchestrator.data.images.files import images_under
 from orchestrator.data.preprocessing import Inputs
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import describe
-from orchestrator.reporting.spreadsheet import to_csv
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
-from orchestrator.training.classification import scorer
-from orchestrator.training.click import without_sigmoid
+from orchestrator.sweeps.report.spreadsheet import to_csv
+from orchestrator.tasks.classification import scorer
+from orchestrator.tasks.click import without_sigmoid
 from orchestrator.trial.build import data_info, load_network
 
 _BATCH_SIZE = 256

@@ -1,14 +1,14 @@
 """`report`: a sweep as one HTML page."""
 
 from orchestrator.api.results import SweepResult
-from orchestrator.places.place import Place
+from orchestrator.store.backends.place import Place
 from orchestrator.store.files import replace_file
 
 REPORT_FILE = "report.html"
 
 
 def write_report(result: SweepResult, path: Place) -> None:
-    from orchestrator.reporting.page import report_page
+    from orchestrator.sweeps.report.page import report_page
 
     page = report_page(
         result.name,

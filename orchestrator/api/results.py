@@ -3,27 +3,28 @@
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
+from orchestrator.config.objective import Objective
+from orchestrator.config.space import Dimension, Point
+from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
-from orchestrator.places.place import Place
-from orchestrator.places.together import map_together
-from orchestrator.search.settings import Objective, SweepConfig
-from orchestrator.search.space import Dimension, Point
-from orchestrator.search.standings import (
-    Estimate,
-    Stage,
-    Standing,
-    Trial,
-    lineage,
-    rank,
-    verdict,
-    winner,
-)
+from orchestrator.store.backends.place import Place
+from orchestrator.store.backends.together import map_together
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Status
 from orchestrator.store.lookup import Stored
 from orchestrator.store.runs import EpochLine, RunFolder, metrics_of
 from orchestrator.store.sweeps import Fusion, SweepFolder
+from orchestrator.sweeps.ranking import (
+    Estimate,
+    Stage,
+    Standing,
+    lineage,
+    rank,
+    verdict,
+    winner,
+)
 from orchestrator.trees import Tree
+from orchestrator.trial.summary import Trial
 
 if TYPE_CHECKING:
     from pandas import DataFrame

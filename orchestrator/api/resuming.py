@@ -7,11 +7,10 @@ from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult, SweepResult
 from orchestrator.api.run_resuming import resume_run
 from orchestrator.api.sweep_resuming import resume_sweep
-from orchestrator.compose.composer import resolve
-from orchestrator.compose.overrides import Override
-from orchestrator.config import with_absolute_paths
+from orchestrator.config.composer import resolve
+from orchestrator.config.overrides import Override
+from orchestrator.config.run import with_absolute_paths
 from orchestrator.errors import BadInput, nearest
-from orchestrator.owncode.trust import vouch_for
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import Stored, run_of
 from orchestrator.store.runs import RunFolder
@@ -19,6 +18,7 @@ from orchestrator.store.sweeps import SweepFolder
 from orchestrator.trees import Tree, assign
 from orchestrator.trial.code import activate_for_resume
 from orchestrator.trial.events import Notice
+from orchestrator.usercode.trust import vouch_for
 
 _MOVES = (
     "resources",

@@ -7,16 +7,14 @@ from orchestrator.api.driver import Listener, Started, tracked
 from orchestrator.api.results import RunResult
 from orchestrator.api.sweeping import conclude_sweep
 from orchestrator.api.training import check_here, run_to_end, validated
-from orchestrator.compose.composer import escaped, to_yaml
-from orchestrator.config import RunConfig
+from orchestrator.config.composer import escaped, to_yaml
+from orchestrator.config.run import RunConfig
 from orchestrator.data.dataset import Dataset
 from orchestrator.errors import BadInput, CorruptCheckpoint
-from orchestrator.owncode.tracebacks import user_errors
-from orchestrator.places.place import place_of
+from orchestrator.launch.launcher import Launcher
+from orchestrator.launch.resources import Grant, choose_grant
 from orchestrator.redact import redact
-from orchestrator.scheduling.launcher import Launcher
-from orchestrator.scheduling.resources import Grant, choose_grant
-from orchestrator.search.standings import Trial
+from orchestrator.store.backends.place import place_of
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import FolderRecord
@@ -27,6 +25,8 @@ from orchestrator.tracking.target import Target
 from orchestrator.trees import Tree, merged
 from orchestrator.trial.build import load_dataset, require_same_data
 from orchestrator.trial.events import Notice
+from orchestrator.trial.summary import Trial
+from orchestrator.usercode.tracebacks import user_errors
 
 
 def changed_config(record: FolderRecord, changes: Tree) -> RunConfig:

@@ -14,12 +14,12 @@ import torch
 from orchestrator.api.driver import Started
 from orchestrator.api.request import Request
 from orchestrator.errors import BadInput
-from orchestrator.owncode.randomness import generators_kept
-from orchestrator.owncode.trust import code_session
-from orchestrator.places.objects import ObjectPath
+from orchestrator.store.backends.objects import ObjectPath
 from orchestrator.store.runs import metrics_of
 from orchestrator.trees import TARGET, Tree
 from orchestrator.trial.events import EpochSaved, Event, Notice
+from orchestrator.usercode.randomness import generators_kept
+from orchestrator.usercode.trust import code_session
 
 Location: TypeAlias = str | os.PathLike[str]
 Overrides: TypeAlias = str | Mapping[str, Any]

@@ -7,25 +7,25 @@ from dataclasses import dataclass
 
 from orchestrator.api.request import Request
 from orchestrator.api.training import check_here
-from orchestrator.compose.composer import (
+from orchestrator.config.composer import (
     OPERATIONAL_KEYS,
     require_declared,
     resolve,
     with_environment_frozen,
 )
-from orchestrator.compose.overrides import Override
-from orchestrator.config import RunConfig
+from orchestrator.config.overrides import Override
+from orchestrator.config.run import RunConfig
+from orchestrator.config.space import Dimension, Point, Space, Template, Variant, conditions_last
+from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
-from orchestrator.owncode.bundle import Code
-from orchestrator.places.place import place_of
-from orchestrator.search.settings import SweepConfig
-from orchestrator.search.space import Dimension, Point, Space, Template, Variant, conditions_last
+from orchestrator.store.backends.place import place_of
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.sweeping.pbt import require_exchangeable
-from orchestrator.sweeping.points import Candidate, PointChecker
+from orchestrator.sweeps.pbt import require_exchangeable
+from orchestrator.sweeps.points import Candidate, PointChecker
 from orchestrator.tracking.target import chosen_uri
 from orchestrator.trees import TARGET, Tree
 from orchestrator.trial.code import activate_for_new
+from orchestrator.usercode.bundle import Code
 
 _DEFAULT_TRIALS = 20
 _DEFAULT_POPULATION = 8

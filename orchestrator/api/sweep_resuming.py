@@ -15,18 +15,18 @@ from orchestrator.api.run_resuming import (
     what_extension_does,
 )
 from orchestrator.api.sweeping import sweep_grant, sweep_to_end
-from orchestrator.compose.composer import escaped
-from orchestrator.config import RunConfig
+from orchestrator.config.composer import escaped
+from orchestrator.config.run import RunConfig
+from orchestrator.config.space import Dimension, Space, Template
 from orchestrator.errors import BadInput
-from orchestrator.places.together import map_together
-from orchestrator.scheduling.launcher import Launcher
-from orchestrator.search.space import Dimension, Space, Template
-from orchestrator.search.standings import Trial
+from orchestrator.launch.launcher import Launcher
+from orchestrator.store.backends.together import map_together
 from orchestrator.store.runs import RunFolder, StopRequest
 from orchestrator.store.sweeps import SweepFolder
-from orchestrator.sweeping.plan import OUT_OF_TIME, TARGET_REACHED
+from orchestrator.sweeps.plan import OUT_OF_TIME, TARGET_REACHED
 from orchestrator.trees import ABSENT, Tree, lookup, merged
 from orchestrator.trial.events import Notice
+from orchestrator.trial.summary import Trial
 
 
 def resume_sweep(folder: SweepFolder, changes: Tree, listener: Listener) -> SweepResult:

@@ -10,25 +10,25 @@ from orchestrator.api.reports import REPORT_FILE, write_report
 from orchestrator.api.request import Request
 from orchestrator.api.results import SweepResult
 from orchestrator.api.sweep_design import design_sweep
-from orchestrator.compose.composer import to_yaml
-from orchestrator.config import RunConfig
+from orchestrator.config.composer import to_yaml
+from orchestrator.config.run import RunConfig
+from orchestrator.config.space import Space
 from orchestrator.errors import Locked
-from orchestrator.owncode.trust import vouch_for
-from orchestrator.places.place import place_of
-from orchestrator.places.s3 import impatient
-from orchestrator.scheduling.launcher import Launcher
-from orchestrator.scheduling.resources import Grant, choose_grant
-from orchestrator.search.space import Space
+from orchestrator.launch.launcher import Launcher
+from orchestrator.launch.resources import Grant, choose_grant
+from orchestrator.store.backends.place import place_of
+from orchestrator.store.backends.s3 import impatient
 from orchestrator.store.folders import new_id
 from orchestrator.store.lookup import Store
 from orchestrator.store.sweeps import SweepFolder, SweepOutcome, SweepRecord
-from orchestrator.sweeping.fusion import decide_fusion
-from orchestrator.sweeping.plan import SweepPlan
-from orchestrator.sweeping.points import PointChecker
-from orchestrator.sweeping.roster import Roster
+from orchestrator.sweeps.fusion import decide_fusion
+from orchestrator.sweeps.plan import SweepPlan
+from orchestrator.sweeps.points import PointChecker
+from orchestrator.sweeps.study import Study
 from orchestrator.tracking.provenance import gather_provenance
 from orchestrator.tracking.target import Target
 from orchestrator.trial.events import Notice
+from orchestrator.usercode.trust import vouch_for
 
 _MANY_POINTS = 4096
 
@@ -90,20 +90,20 @@ def sweep_to_end(
     target = Target(place_of(config.output_dir), config.tracking.uri)
     with tracked(folder, target, listener, new) as tracker, launcher:
         checker = PointChecker(space, folder.start_path)
-        roster = Roster(folder, config, checker, lambda t: tracker.touch(t.folder, new=True))
+        study = Study(folder, config, checker, lambda t: tracker.touch(t.folder, new=True))
         for trial in folder.trials():
             if not trial.is_tracked_in_full(target.view):
                 tracker.touch(trial)
-        plan = SweepPlan(roster, tracker.touch)
+        plan = SweepPlan(study, tracker.touch)
         try:
-            drive(plan, replace(started, roster=roster), launcher, tracker, listener)
+            drive(plan, replace(started, study=study), launcher, tracker, listener)
         except BaseException:
             # An outage must neither hold up the exit nor hide its cause.
             with suppress(OSError, Locked), impatient():
                 plan.save_clock()
             raise
         plan.save_clock()
-        for text in _remarks(roster, plan):
+        for text in _remarks(study, plan):
             listener(Notice(text))
         conclude_sweep(folder, stopped=plan.ended_by is not None)
         tracker.touch(folder)
@@ -111,12 +111,12 @@ def sweep_to_end(
     return SweepResult.read(folder)
 
 
-def _remarks(roster: Roster, plan: SweepPlan) -> list[str]:
-    settings, remarks = roster.config.sweep, []
+def _remarks(study: Study, plan: SweepPlan) -> list[str]:
+    settings, remarks = study.config.sweep, []
     if plan.ended_by:
         remarks.append(f"Stopped: {plan.ended_by}.")
-    elif roster.exhausted and settings.trials:
-        remarks.append(f"The space has only {roster.points} distinct configuration(s).")
+    elif study.exhausted and settings.trials:
+        remarks.append(f"The space has only {study.points} distinct configuration(s).")
     if plan.removed_checkpoints:
         remarks.append(
             f"Removed the checkpoints of the {plan.removed_checkpoints} worst trial(s), to stay "

@@ -2,10 +2,10 @@
 
 import torch
 
-from orchestrator.data.vocabulary import Vocabulary
+from orchestrator.data.text.vocabulary import Vocabulary
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.training.text_sampling import TextSampler
+from orchestrator.tasks.text_sampling import TextSampler
 from orchestrator.trial.build import data_info, load_network
 
 

@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from orchestrator.api.driver import Listener, Started, drive, silent, tracked
 from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult
-from orchestrator.compose.composer import resolve, to_yaml
-from orchestrator.config import RunConfig, with_absolute_paths
+from orchestrator.config.composer import resolve, to_yaml
+from orchestrator.config.run import RunConfig, with_absolute_paths
 from orchestrator.data.dataset import Dataset
+from orchestrator.launch.dispatch import SingleJob
+from orchestrator.launch.launcher import Launcher
+from orchestrator.launch.resources import choose_grant, this_machine
 from orchestrator.nets.network import Network
-from orchestrator.owncode.bundle import Code
-from orchestrator.owncode.trust import vouch_for
-from orchestrator.places.place import place_of
-from orchestrator.scheduling.dispatch import SingleJob
-from orchestrator.scheduling.launcher import Launcher
-from orchestrator.scheduling.resources import choose_grant, this_machine
+from orchestrator.store.backends.place import place_of
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import new_id
 from orchestrator.store.lookup import Store
@@ -28,6 +26,8 @@ from orchestrator.trial.build import check_run, load_dataset
 from orchestrator.trial.code import activate_for_new
 from orchestrator.trial.events import Assignment, Job, Notice
 from orchestrator.trial.reloading import describe_reload
+from orchestrator.usercode.bundle import Code
+from orchestrator.usercode.trust import vouch_for
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from orchestrator.redact import redact, redact_text
 
 if TYPE_CHECKING:
     from orchestrator.api.request import Request
-    from orchestrator.places.place import Place
+    from orchestrator.store.backends.place import Place
     from orchestrator.store.checkpoints import Checkpoint
 
 

@@ -18,8 +18,8 @@ from orchestrator import __version__
 from orchestrator.cli import verbs
 from orchestrator.cli.call import Call
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError, suggest
+from orchestrator.launch.interrupts import install_handlers, last_signal
 from orchestrator.redact import redact_text
-from orchestrator.scheduling.interrupts import install_handlers, last_signal
 
 _OVERRIDE = re.compile(r"[+~]{0,2}[\w.@\-/]+=.*|~[\w.]+", re.DOTALL)
 _SHARED_FLAGS_WITH_VALUES = ("--config-dir", "-cd", "--cfg", "-c")
@@ -99,7 +99,7 @@ def _run(argv: list[str]) -> int:
             from orchestrator.cli.overview import print_overview
 
             return print_overview(call, modules)
-        from orchestrator.owncode.trust import code_session
+        from orchestrator.usercode.trust import code_session
 
         with code_session(call.config_dirs, options.trust_code):
             return int(modules[verb].run(call))

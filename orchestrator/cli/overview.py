@@ -29,7 +29,7 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def print_config(call: Call, *extra_overrides: str) -> int:
-    from orchestrator.compose.composer import resolve, to_yaml
+    from orchestrator.config.composer import resolve, to_yaml
 
     request = call.request(*extra_overrides)
     tree = request.tree() if call.options.multirun else request.single_tree()

@@ -13,7 +13,7 @@ from orchestrator.api.driver import Started
 from orchestrator.cli.call import Call
 from orchestrator.cli.tables import cell, leaderboard, tally, trial_status
 from orchestrator.store.runs import EpochLine, RunFolder, metrics_of
-from orchestrator.sweeping.roster import Roster
+from orchestrator.sweeps.study import Study
 from orchestrator.trial.events import EpochSaved, Event, Notice, Progress, RunEnded
 
 _LIVE_ROWS = 12
@@ -39,8 +39,8 @@ class Display(ExitStack):
         elif isinstance(event, Started):
             self.started = event
             self._announce(event)
-            if event.roster:
-                self._view = _SweepView(self._call, event.roster, self)
+            if event.study:
+                self._view = _SweepView(self._call, event.study, self)
             else:
                 self._view = _RunView(self._call, event, self)
         elif self._view:
@@ -57,13 +57,13 @@ class Display(ExitStack):
         data = getattr(config.data, "target", config.data.name)
         how = f"by {config.trainer.target}" if config.trainer else f"on {data}"
         what = f"Run {started.folder.id}: {config.name} {how}"
-        if started.roster:
+        if started.study:
             settings = config.sweep
             scheduler = "" if settings.scheduler == "none" else f" with {settings.scheduler}"
             what = f"Sweep {started.folder.id}: {config.name}, {settings.search} search{scheduler}"
             where = f"{grant.slots} at a time, each on {where}"
         self._call.say(f"{what}; {where}, in {launcher}", "bold")
-        if started.roster and (fusion := started.roster.folder.record().fusion).width > 1:
+        if started.study and (fusion := started.study.folder.record().fusion).width > 1:
             self._call.say(f"Fusion: {fusion.reason}")
 
 
@@ -120,8 +120,8 @@ def _fixed(value: float | None) -> str:
 
 
 class _SweepView:
-    def __init__(self, call: Call, roster: Roster, stack: ExitStack) -> None:
-        self._call, self._roster, self._drawn = call, roster, 0.0
+    def __init__(self, call: Call, study: Study, stack: ExitStack) -> None:
+        self._call, self._study, self._drawn = call, study, 0.0
         self._live = None
         if call.console.is_terminal:
             live = Live("starting", console=call.console, transient=True, auto_refresh=False)
@@ -129,16 +129,16 @@ class _SweepView:
             live.refresh()
 
     def show(self, event: Event) -> None:
-        roster, objective = self._roster, self._roster.config.objective
+        study, objective = self._study, self._study.config.objective
         if self._live and time.monotonic() - self._drawn > 0.5:
-            counts = tally(trial_status(trial, "running") for trial in roster.trials.values())
-            standings = roster.standings()
+            counts = tally(trial_status(trial, "running") for trial in study.trials.values())
+            standings = study.standings()
             shown = [s for place, s in enumerate(standings) if place < _LIVE_ROWS or not s.settled]
             top = leaderboard(shown[: max(self._call.console.height - 8, 3)], objective, "running")
             self._live.update(Group(top, Text(counts)), refresh=True)
             self._drawn = time.monotonic()
         if isinstance(event, RunEnded):
-            trial = roster.trials[event.run]
+            trial = study.trials[event.run]
             if trial.outcome and (trial.broken or not self._live):
                 value = cell(trial.metrics.get(objective.metric))
                 score = f"  {objective.metric} {value}" if value else ""

@@ -8,9 +8,9 @@ from orchestrator.cli.call import Call
 from orchestrator.cli.progress import Display
 from orchestrator.cli.tables import cell, leaderboard, say_conclusion, tally
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
-from orchestrator.places.place import Place
-from orchestrator.places.s3 import impatient
-from orchestrator.scheduling.interrupts import last_signal
+from orchestrator.launch.interrupts import last_signal
+from orchestrator.store.backends.place import Place
+from orchestrator.store.backends.s3 import impatient
 from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.tracking.addresses import without_credentials
 

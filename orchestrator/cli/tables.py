@@ -9,11 +9,12 @@ from rich.table import Table
 
 from orchestrator.api.results import SweepResult
 from orchestrator.cli.call import Call
+from orchestrator.config.objective import Objective
+from orchestrator.config.space import label
 from orchestrator.redact import redact_text
-from orchestrator.search.settings import Objective
-from orchestrator.search.space import label
-from orchestrator.search.standings import Standing, Trial
+from orchestrator.sweeps.ranking import Standing
 from orchestrator.trees import as_text
+from orchestrator.trial.summary import Trial
 
 _LONGEST_UNBROKEN = 11
 _NUMERIC = re.compile(r"[-+\d.,e± ]*")

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import torch
 from pydantic import Field, PlainValidator, SerializeAsAny
 
+from orchestrator.data import PACKAGES
 from orchestrator.data.portions import WHOLE, Portion, batch_sizes
 from orchestrator.data.preprocessing import AnyPreprocessing, Preprocessing, Standardise
 from orchestrator.errors import BadInput
@@ -146,5 +147,5 @@ class DataConfig(Config):
         return self.load(origin.info)
 
 
-DATASETS: Kinds[DataConfig] = Kinds("dataset", "name", __package__)
+DATASETS: Kinds[DataConfig] = Kinds("dataset", "name", *PACKAGES)
 AnyData = Annotated[SerializeAsAny[DataConfig], PlainValidator(DATASETS.validate)]

@@ -1,4 +1,4 @@
-"""How large a packed file may turn out to be. docs/data.md states these."""
+"""How large a packed file may turn out to be. docs/reference/data.md states these."""
 
 from orchestrator.errors import BadInput
 

@@ -18,12 +18,12 @@ from orchestrator.data.preprocessing import PREPROCESSINGS, Inputs, Standardise
 from orchestrator.data.splitting import hold_out, limited
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
-from orchestrator.owncode.randomness import seeded
-from orchestrator.owncode.targets import Call
-from orchestrator.owncode.tracebacks import user_errors
 from orchestrator.schema import Count, Natural, Text
 from orchestrator.seeds import derive_seed
 from orchestrator.trees import TARGET, merged
+from orchestrator.usercode.randomness import seeded
+from orchestrator.usercode.targets import Call
+from orchestrator.usercode.tracebacks import user_errors
 
 _SPLITS = ("train", "val", "test")
 _MOST_LABELS_READ = 20_000

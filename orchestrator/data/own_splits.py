@@ -16,8 +16,8 @@ from orchestrator.data.dataset import Batch, Split
 from orchestrator.data.portions import WHOLE, Portion
 from orchestrator.data.splitting import Indices
 from orchestrator.errors import BadInput
-from orchestrator.owncode.randomness import seeded
 from orchestrator.seeds import derive_seed
+from orchestrator.usercode.randomness import seeded
 
 # A batch of each input, and then of the targets.
 Columns: TypeAlias = list[Tensor]

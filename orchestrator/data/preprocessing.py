@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from pydantic import PlainValidator, SerializeAsAny
 from torch import Tensor
 
-from orchestrator.data.image_files import read_image
+from orchestrator.data import PACKAGES
+from orchestrator.data.images.files import read_image
 from orchestrator.data.npy import conform_batch, read_npy
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, describe
@@ -83,7 +84,7 @@ class Preprocessing(Config):
         raise BadInput(f"A model with {self.name} preprocessing predicts from files. Give a path.")
 
 
-PREPROCESSINGS: Kinds[Preprocessing] = Kinds("preprocessing", "name", __package__)
+PREPROCESSINGS: Kinds[Preprocessing] = Kinds("preprocessing", "name", *PACKAGES)
 AnyPreprocessing = Annotated[SerializeAsAny[Preprocessing], PlainValidator(PREPROCESSINGS.validate)]
 
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from orchestrator.nets.shapes import Shape, describe
 from orchestrator.nets.spec import LAYERS, Built, Layer, Site
-from orchestrator.owncode.targets import Call
-from orchestrator.owncode.tracebacks import user_errors
+from orchestrator.usercode.targets import Call
+from orchestrator.usercode.tracebacks import user_errors
 
 _DRY_RUN_BATCH = 2
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import CorruptCheckpoint
-from orchestrator.places.place import Place
+from orchestrator.store.backends.place import Place
 from orchestrator.store.files import share_file, staged_folder, write_synced
 from orchestrator.store.records import Record
 
@@ -33,7 +33,7 @@ class Manifest(Record):
     # This epoch's line of metrics.jsonl, which is appended only after the checkpoint exists.
     metrics: dict[str, Any] = {}
     checksums: dict[str, str] = {}
-    # The user's modules, if the config has a `_target_`: see `owncode.bundle.Code`.
+    # The user's modules, if the config has a `_target_`: see `usercode.bundle.Code`.
     code: dict[str, Any] | None = None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from orchestrator.places.place import Place
+from orchestrator.store.backends.place import Place
 
 _guards: list[tuple[str, Callable[[], None]]] = []
 

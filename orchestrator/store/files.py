@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.places.objects import ObjectPath
-from orchestrator.places.place import Place
+from orchestrator.store.backends.objects import ObjectPath
+from orchestrator.store.backends.place import Place
 from orchestrator.store.fencing import before_changing
 
 _STAGING_PREFIX = ".partial-"

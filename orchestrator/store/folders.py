@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias
 
-from orchestrator.places.place import Place
 from orchestrator.redact import redact_text
+from orchestrator.store.backends.place import Place
 from orchestrator.store.files import remove_file, staged_folder, write_synced
 from orchestrator.store.locks import exclusive, is_held, mark_if_mounted
 from orchestrator.store.records import Part, Record
@@ -64,7 +64,7 @@ class TrackingLink(Record):
 
 
 class CodeRecord(Record):
-    """The user's modules: see `owncode.bundle.Code`. A sweep has one for all of its trials."""
+    """The user's modules: see `usercode.bundle.Code`. A sweep has one for all of its trials."""
 
     FILE = "code.json"
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from orchestrator.places.place import Place
+from orchestrator.store.backends.place import Place
 from orchestrator.store.records import FORMAT_VERSION, Part
 
 

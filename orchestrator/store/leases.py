@@ -14,9 +14,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.errors import BadInput, Locked, StorageError
-from orchestrator.places.place import Place
-from orchestrator.places.s3 import impatient
 from orchestrator.store import fencing
+from orchestrator.store.backends.place import Place
+from orchestrator.store.backends.s3 import impatient
 from orchestrator.store.holders import Holder
 
 _DEFAULT_SECONDS = 30.0

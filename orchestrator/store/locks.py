@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.errors import BadInput, Locked
-from orchestrator.places.place import Place, is_remote
+from orchestrator.store.backends.place import Place, is_remote
 from orchestrator.store.leases import is_leased, leased
 
 # In an output_dir that other machines mount. It makes the machine that exports it take leases too.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Self, TypeAlias
 
 from orchestrator.errors import BadInput, StorageError
-from orchestrator.places.objects import ObjectPath
-from orchestrator.places.place import Place, place_of
-from orchestrator.places.s3 import impatient
+from orchestrator.store.backends.objects import ObjectPath
+from orchestrator.store.backends.place import Place, place_of
+from orchestrator.store.backends.s3 import impatient
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.folders import new_id
 from orchestrator.store.runs import RunFolder, RunRecord

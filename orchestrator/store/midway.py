@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from orchestrator.places.place import Place
+from orchestrator.store.backends.place import Place
 from orchestrator.store.checkpoints import Manifest
 from orchestrator.store.files import remove_folder, whole_folders
 from orchestrator.store.runs import RunFolder

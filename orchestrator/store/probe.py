@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from orchestrator.errors import BadInput
-from orchestrator.places.place import Place
-from orchestrator.places.s3 import impatient
+from orchestrator.store.backends.place import Place
+from orchestrator.store.backends.s3 import impatient
 from orchestrator.store.files import write_synced
 from orchestrator.store.folders import new_id
 from orchestrator.store.locks import mark_if_mounted

@@ -6,8 +6,8 @@ from typing import ClassVar, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from orchestrator.errors import BadInput
-from orchestrator.places.place import Place
 from orchestrator.redact import redact
+from orchestrator.store.backends.place import Place
 from orchestrator.store.files import read_if_present, replace_file
 
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from orchestrator.errors import BadInput, CorruptCheckpoint
-from orchestrator.places.place import Place
+from orchestrator.store.backends.place import Place
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import (
     is_whole,

@@ -4,7 +4,7 @@ import hashlib
 import os
 from typing import Any, Self
 
-from orchestrator.places.place import Place
+from orchestrator.store.backends.place import Place
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
 from orchestrator.store.records import Part

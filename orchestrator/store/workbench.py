@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.errors import OrchestratorError
-from orchestrator.places.place import Place
-from orchestrator.places.s3 import impatient
+from orchestrator.store.backends.place import Place
+from orchestrator.store.backends.s3 import impatient
 from orchestrator.store.files import files_below, remove_file, replace_file
 
 

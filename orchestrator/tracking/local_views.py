@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orchestrator.errors import BadInput
 from orchestrator.locations import cache_dir
-from orchestrator.places.place import Place, is_remote
+from orchestrator.store.backends.place import Place, is_remote
 
 # Unlike /tmp, it outlasts a reboot.
 _LOCAL_DISK = Path("/var/tmp")

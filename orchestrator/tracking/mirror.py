@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from orchestrator.places.place import Place, local_copy
+from orchestrator.store.backends.place import Place, local_copy
 from orchestrator.store.files import files_below
 from orchestrator.store.folders import Folder, TrackingLink
 from orchestrator.store.lookup import Stored

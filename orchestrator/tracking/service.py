@@ -17,8 +17,8 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from orchestrator.errors import Locked
-from orchestrator.places.place import Place, place_of
 from orchestrator.redact import redact_text
+from orchestrator.store.backends.place import Place, place_of
 from orchestrator.store.folders import Folder, FolderOutcome
 from orchestrator.store.locks import exclusive
 from orchestrator.store.lookup import stored_at

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Self
 
 from orchestrator.errors import BadInput
-from orchestrator.places.place import Place, is_remote
 from orchestrator.redact import MASK, redact_text
+from orchestrator.store.backends.place import Place, is_remote
 from orchestrator.tracking.local_views import identity_of, local_folder_for
 
 _SUPPORTED = re.compile(r"sqlite:///.|https?://.|(postgresql|mysql|mssql)(\+\w+)?://|databricks")

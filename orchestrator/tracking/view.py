@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from orchestrator.search.settings import Objective
-from orchestrator.search.space import Dimension
-from orchestrator.search.standings import Trial
+from orchestrator.config.objective import Objective
+from orchestrator.config.space import Dimension
 from orchestrator.store.folders import FolderOutcome, FolderRecord
 from orchestrator.store.lookup import Stored
 from orchestrator.store.runs import RunFolder, metrics_of
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.trees import as_text, flatten
+from orchestrator.trial.summary import Trial
 
 ID_TAG = "orchestrator.id"
 _MAX_KEY, _MAX_VALUE, _MAX_NAME = 240, 6000, 240

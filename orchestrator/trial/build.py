@@ -3,26 +3,26 @@
 import torch
 from torch import nn
 
-from orchestrator.config import ONLY_THE_TRAINER_KNOWS, RunConfig
+from orchestrator.config.run import ONLY_THE_TRAINER_KNOWS, RunConfig
 from orchestrator.data.dataset import DataInfo, Dataset
+from orchestrator.engines.engine import Setup
+from orchestrator.engines.local import channels_last
 from orchestrator.errors import BadInput
 from orchestrator.nets.network import ModelConfig, Network
 from orchestrator.nets.norms import fewest_rows
 from orchestrator.nets.slots import require_tables_fit
-from orchestrator.owncode.importing import active_code, in_code_directory
-from orchestrator.owncode.randomness import seed_everything
-from orchestrator.owncode.tracebacks import user_errors
+from orchestrator.optim.selection import matches, require_matches
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.training.auto import Auto
-from orchestrator.training.engine import Setup
-from orchestrator.training.local import channels_last
-from orchestrator.training.selection import matches, require_matches
+from orchestrator.tasks.auto import Auto
 from orchestrator.trees import TARGET
 from orchestrator.trial.code import activate_for_model
 from orchestrator.trial.origin import load_for_checkpoint
 from orchestrator.trial.reloading import growing, reloaded
 from orchestrator.trial.reloading import require_fit as require_fit
+from orchestrator.usercode.importing import active_code, in_code_directory
+from orchestrator.usercode.randomness import seed_everything
+from orchestrator.usercode.tracebacks import user_errors
 
 
 def data_info(checkpoint: Checkpoint) -> DataInfo:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from orchestrator.errors import BadInput
-from orchestrator.owncode.bundle import Code, calls_in, gather, targets_in
-from orchestrator.owncode.importing import activate
-from orchestrator.owncode.trust import module_folders, trusted_code
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Folder
 from orchestrator.trees import Tree, flatten
+from orchestrator.usercode.bundle import Code, calls_in, gather, targets_in
+from orchestrator.usercode.importing import activate
+from orchestrator.usercode.trust import module_folders, trusted_code
 
 
 def activate_for_new(configs: Sequence[Tree], starts: Iterable[Checkpoint] = ()) -> Code | None:

@@ -8,8 +8,8 @@ from typing import Any, SupportsFloat
 import torch
 
 from orchestrator.data.dataset import Dataset
-from orchestrator.owncode.randomness import seed_everything
 from orchestrator.seeds import derive_seed
+from orchestrator.usercode.randomness import seed_everything
 
 
 @dataclass

@@ -5,32 +5,39 @@ from functools import partial
 
 import torch
 
-from orchestrator.config import RunConfig
+from orchestrator.config.run import RunConfig
 from orchestrator.data.dataset import Dataset
-from orchestrator.owncode.bundle import Code
-from orchestrator.owncode.importing import activate, in_code_directory
+from orchestrator.engines.engine import Engine, Setup
+from orchestrator.engines.hardware import claim
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.training.engine import Engine, Setup
-from orchestrator.training.hardware import claim
 from orchestrator.trees import Tree
 from orchestrator.trial.build import build_setup, load_dataset, require_same_data
 from orchestrator.trial.events import Share
-from orchestrator.trial.ledger import Ledger
+from orchestrator.trial.recorder import Recorder
+from orchestrator.usercode.bundle import Code
+from orchestrator.usercode.importing import activate, in_code_directory
 
 
-def build_engine(ledger: Ledger, dataset: Dataset, device: torch.device, share: Share) -> Engine:
-    config = ledger.config
+def build_engine(
+    recorder: Recorder, dataset: Dataset, device: torch.device, share: Share
+) -> Engine:
+    config = recorder.config
     setup = build_setup(config, dataset, device)
     if share.workers == 1:
         return config.engine.build(setup)
-    from orchestrator.parallel.engine import ParallelEngine
-    from orchestrator.parallel.team import Team
+    from orchestrator.engines.data_parallel.engine import ParallelEngine
+    from orchestrator.engines.data_parallel.team import Team
 
     return ParallelEngine(
         setup,
         Team(share.workers, share.cpus, share.gpus),
         partial(
-            _worker_setup, config.to_tree(), ledger.code, ledger.start, dataset.fingerprint, share
+            _worker_setup,
+            config.to_tree(),
+            recorder.code,
+            recorder.start,
+            dataset.fingerprint,
+            share,
         ),
         pause_seconds=60 * (config.checkpoint.every_minutes or math.inf),
     )

@@ -5,27 +5,27 @@ import time
 from collections.abc import Generator, Iterator
 
 from orchestrator.data.dataset import Dataset
-from orchestrator.owncode.packing import pack, unpack
-from orchestrator.owncode.randomness import generators_kept
-from orchestrator.training.engine import Engine, Metrics, Midway, Step
+from orchestrator.engines.engine import Engine, Metrics, Midway, Step
 from orchestrator.trial.events import Event, Notice
-from orchestrator.trial.ledger import Ledger
+from orchestrator.trial.recorder import Recorder
+from orchestrator.usercode.packing import pack, unpack
+from orchestrator.usercode.randomness import generators_kept
 
 # In state.safetensors, beside what an epoch's checkpoint has there.
 _TENSORS, _LAYOUT = "midway/", "midway_layout"
 
 
 class MidwaySaver:
-    def __init__(self, ledger: Ledger, engine: Engine, dataset: Dataset) -> None:
-        self._ledger, self._engine, self._dataset = ledger, engine, dataset
+    def __init__(self, recorder: Recorder, engine: Engine, dataset: Dataset) -> None:
+        self._recorder, self._engine, self._dataset = recorder, engine, dataset
         self._earlier_seconds = 0.0
         # To add to the last epoch's time: its training before a resume, less its saves.
         self.correction = 0.0
 
     def recover(self) -> Iterator[Event]:
         """Before an epoch, whether or not the key is still set."""
-        ledger = self._ledger
-        checkpoint, went_back = ledger.recover_midway()
+        recorder = self._recorder
+        checkpoint, went_back = recorder.recover_midway()
         if went_back:
             yield Notice(went_back)
         if checkpoint is None:
@@ -34,23 +34,23 @@ class MidwaySaver:
         own = {n.removeprefix(_TENSORS): state.pop(n) for n in [*state] if n.startswith(_TENSORS)}
         saved = unpack(own, state.pop(_LAYOUT))
         if saved["adoptions"] != self._adoptions():
-            ledger.forget_midway()
+            recorder.forget_midway()
             return
         midway, self._earlier_seconds = Midway(**saved["midway"]), saved["seconds"]
         self._engine.restore(checkpoint.weights(), state)
         self._engine.go_on_from(midway)
-        place = f"step {midway.steps} of epoch {ledger.epoch + 1}"
-        said = [] if went_back else [f"Run {ledger.folder.id} goes on after {place}."]
+        place = f"step {midway.steps} of epoch {recorder.epoch + 1}"
+        said = [] if went_back else [f"Run {recorder.folder.id} goes on after {place}."]
         epochs = checkpoint.manifest.config["train"]["epochs"]
-        if epochs != ledger.config.train.epochs:
+        if epochs != recorder.config.train.epochs:
             said.append(f"Those steps had the rates of train.epochs={epochs}.")
         if said:
             yield Notice(" ".join(said))
 
     def train_epoch(self) -> Generator[Step, None, Metrics]:
-        steps = self._engine.train_epoch(self._ledger.epoch + 1)
+        steps = self._engine.train_epoch(self._recorder.epoch + 1)
         self.correction, self._earlier_seconds = self._earlier_seconds, 0.0
-        minutes = self._ledger.config.checkpoint.every_minutes
+        minutes = self._recorder.config.checkpoint.every_minutes
         return self._saving(steps, minutes * 60) if minutes else steps
 
     def _saving(
@@ -79,9 +79,9 @@ class MidwaySaver:
         own, layout = pack(saved)
         state = state | {_TENSORS + name: t for name, t in own.items()} | {_LAYOUT: layout}
         with generators_kept():  # A storage library may draw from them.
-            self._ledger.save_midway(midway.steps, self._dataset, weights, state)
+            self._recorder.save_midway(midway.steps, self._dataset, weights, state)
 
     def _adoptions(self) -> int:
         """Steps that came before the trial adopted another's weights no longer count."""
-        trial = self._ledger.record.trial
+        trial = self._recorder.record.trial
         return len(trial.adoptions) if trial else 0

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from orchestrator.config import RunConfig
+from orchestrator.config.run import RunConfig
 from orchestrator.data.dataset import DataInfo, Dataset, Origin
 from orchestrator.data.remarks import tell
 from orchestrator.errors import BadInput

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from orchestrator.config import RunConfig
+from orchestrator.config.run import RunConfig
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import describe
+from orchestrator.optim.selection import listed, matches, require_matches
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.training.selection import listed, matches, require_matches
 
 
 @dataclass(frozen=True)

@@ -11,19 +11,16 @@ from typing import TypeVar
 
 import torch
 
-from orchestrator.config import RunConfig
+from orchestrator.config.run import RunConfig
 from orchestrator.data.dataset import Dataset
+from orchestrator.engines.engine import Engine, Metrics, Step
+from orchestrator.engines.hardware import is_out_of_memory, out_of_memory_reason
 from orchestrator.errors import Locked, OrchestratorError, StorageError, UserCodeError, WorkerLost
-from orchestrator.owncode.bundle import Code
-from orchestrator.owncode.importing import activate, active_code, in_code_directory
-from orchestrator.owncode.tracebacks import user_traceback
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Ending
 from orchestrator.store.midway import progress_of
 from orchestrator.store.runs import Outcome, RunFolder
-from orchestrator.training.engine import Engine, Metrics, Step
-from orchestrator.training.hardware import is_out_of_memory, out_of_memory_reason
 from orchestrator.trial.build import dataset_identity, load_dataset, require_same_data
 from orchestrator.trial.engines import build_engine
 from orchestrator.trial.events import (
@@ -36,10 +33,13 @@ from orchestrator.trial.events import (
     RunEnded,
     Share,
 )
-from orchestrator.trial.ledger import Ledger
 from orchestrator.trial.midway import MidwaySaver
+from orchestrator.trial.recorder import Recorder
 from orchestrator.trial.reloading import reloaded
 from orchestrator.trial.trainer import TrainerRun
+from orchestrator.usercode.bundle import Code
+from orchestrator.usercode.importing import activate, active_code, in_code_directory
+from orchestrator.usercode.tracebacks import user_traceback
 
 ResultT = TypeVar("ResultT")
 
@@ -77,11 +77,11 @@ def _train_with_restarts(
     config, restarts, saved = RunConfig.parse(run.config), 0, None
     while True:
         try:
-            ledger = Ledger(run.folder, config)
-            if ledger.code:  # The driver has trusted it.
-                activate(Code.parse(ledger.code))
+            recorder = Recorder(run.folder, config)
+            if recorder.code:  # The driver has trusted it.
+                activate(Code.parse(recorder.code))
             with in_code_directory():
-                yield from _train(ledger, device, share, until_epoch)
+                yield from _train(recorder, device, share, until_epoch)
             return
         except WorkerLost as error:
             before, saved = saved, progress_of(run.folder)
@@ -92,57 +92,57 @@ def _train_with_restarts(
 
 
 def _train(
-    ledger: Ledger, device: torch.device, share: Share, until_epoch: int | None
+    recorder: Recorder, device: torch.device, share: Share, until_epoch: int | None
 ) -> Iterator[Event]:
-    config, dataset = ledger.config, dataset_of(ledger)
+    config, dataset = recorder.config, dataset_of(recorder)
     if config.trainer:
-        latest = yield from recovered(ledger)
-        yield from TrainerRun(ledger, dataset, until_epoch).train(latest, device)
+        latest = yield from recovered(recorder)
+        yield from TrainerRun(recorder, dataset, until_epoch).train(latest, device)
         return
-    with closing(build_engine(ledger, dataset, device, share)) as engine:
-        if checkpoint := (yield from recovered(ledger)):
+    with closing(build_engine(recorder, dataset, device, share)) as engine:
+        if checkpoint := (yield from recovered(recorder)):
             engine.restore(checkpoint.weights(), checkpoint.training_state())
-        elif ledger.start:
-            engine.restore(reloaded(engine.model, ledger.start, config).weights)
-        saver = MidwaySaver(ledger, engine, dataset)
-        while (ending := ledger.reason_to_end()) is None:
-            if until_epoch is not None and ledger.epoch >= until_epoch:
+        elif recorder.start:
+            engine.restore(reloaded(engine.model, recorder.start, config).weights)
+        saver = MidwaySaver(recorder, engine, dataset)
+        while (ending := recorder.reason_to_end()) is None:
+            if until_epoch is not None and recorder.epoch >= until_epoch:
                 return
             yield from saver.recover()
-            trained, seconds = yield from timed(saver.train_epoch(), ledger)
+            trained, seconds = yield from timed(saver.train_epoch(), recorder)
             metrics = validated(trained, seconds + saver.correction, engine, dataset)
             if config.train.log_every:
-                ledger.save_steps(engine.take_step_metrics())
-            if ending := divergence(metrics, ledger):
+                recorder.save_steps(engine.take_step_metrics())
+            if ending := divergence(metrics, recorder):
                 break
-            line = ledger.save_epoch(metrics, dataset, engine.weights(), engine.training_state())
-            yield EpochSaved(ledger.folder, line)
-        yield from conclude(ledger, engine, dataset, ending)
+            line = recorder.save_epoch(metrics, dataset, engine.weights(), engine.training_state())
+            yield EpochSaved(recorder.folder, line)
+        yield from conclude(recorder, engine, dataset, ending)
 
 
-def dataset_of(ledger: Ledger) -> Dataset:
-    config, fingerprint = ledger.config, ledger.record.data_fingerprint
-    key = repr((dataset_identity(config, ledger.start), fingerprint, ledger.code))
+def dataset_of(recorder: Recorder) -> Dataset:
+    config, fingerprint = recorder.config, recorder.record.data_fingerprint
+    key = repr((dataset_identity(config, recorder.start), fingerprint, recorder.code))
     if key not in _loaded:
         _loaded.clear()
-        dataset = load_dataset(config, ledger.start)
+        dataset = load_dataset(config, recorder.start)
         require_same_data(dataset, fingerprint, config)
         _loaded[key] = dataset
     return _loaded[key]
 
 
-def recovered(ledger: Ledger) -> Generator[Event, None, Checkpoint | None]:
-    checkpoint, went_back = ledger.recover()
+def recovered(recorder: Recorder) -> Generator[Event, None, Checkpoint | None]:
+    checkpoint, went_back = recorder.recover()
     if went_back:
         yield Notice(went_back)
     if checkpoint:
         # A crash may have come between saving this epoch and reporting it.
-        yield EpochSaved(ledger.folder, ledger.history[-1])
+        yield EpochSaved(recorder.folder, recorder.history[-1])
     return checkpoint
 
 
 def timed(
-    steps: Generator[Step, None, ResultT], ledger: Ledger
+    steps: Generator[Step, None, ResultT], recorder: Recorder
 ) -> Generator[Event, None, tuple[ResultT, float]]:
     """Runs an epoch, reporting progress now and then. The clock starts at its first `Step`."""
     began = reported = None
@@ -155,7 +155,7 @@ def timed(
         began = began or now
         if now - (reported or began) > _PROGRESS_SECONDS:
             reported = now
-            yield Progress(ledger.folder, ledger.epoch + 1, *step)
+            yield Progress(recorder.folder, recorder.epoch + 1, *step)
 
 
 def validated(trained: Metrics, seconds: float, engine: Engine, dataset: Dataset) -> Metrics:
@@ -175,42 +175,42 @@ def _validation(engine: Engine, dataset: Dataset) -> Metrics:
     return {**metrics, "neg_loss": -metrics["val_loss"]}
 
 
-def divergence(metrics: Metrics, ledger: Ledger) -> tuple[Ending, str] | None:
+def divergence(metrics: Metrics, recorder: Recorder) -> tuple[Ending, str] | None:
     for name in ("train_loss", "val_loss"):
         if not math.isfinite(metrics[name]):
-            return "diverged", f"{name} became {metrics[name]} in epoch {ledger.epoch + 1}"
+            return "diverged", f"{name} became {metrics[name]} in epoch {recorder.epoch + 1}"
     return None
 
 
 def conclude(
-    ledger: Ledger, engine: Engine, dataset: Dataset, ending: tuple[Ending, str | None]
+    recorder: Recorder, engine: Engine, dataset: Dataset, ending: tuple[Ending, str | None]
 ) -> Iterator[Event]:
     """Tests the best checkpoint, as it is on disk, and ends the run."""
     metrics: Metrics = {}
-    best = ledger.best_checkpoint()
+    best = recorder.best_checkpoint()
     if best and ending[0] != "diverged":
-        unchanged = best is ledger.start and not ledger.config.eval_only
+        unchanged = best is recorder.start and not recorder.config.eval_only
         engine.restore(
-            reloaded(engine.model, best, ledger.config).weights if unchanged else best.weights()
+            reloaded(engine.model, best, recorder.config).weights if unchanged else best.weights()
         )
-        if ledger.config.eval_only and dataset.val is not dataset.test:
+        if recorder.config.eval_only and dataset.val is not dataset.test:
             metrics = _validation(engine, dataset)
         if dataset.test is not None:
             metrics |= {f"test_{name}": v for name, v in engine.evaluate(dataset.test).items()}
         # Drawing takes longer than a small trial does; `eval` draws a trial's pictures.
-        if ledger.record.trial is None:
-            yield from _save_artifacts(ledger, engine)
-    ledger.end(*ending, metrics)
+        if recorder.record.trial is None:
+            yield from _save_artifacts(recorder, engine)
+    recorder.end(*ending, metrics)
 
 
-def _save_artifacts(ledger: Ledger, engine: Engine) -> Iterator[Event]:
+def _save_artifacts(recorder: Recorder, engine: Engine) -> Iterator[Event]:
     try:
         files = engine.artifacts()
     except ImportError as error:
         yield Notice(f"No pictures were drawn: {error}.")
         return
     for name, content in files.items():
-        replace_file(ledger.folder.artifacts / name, content)
+        replace_file(recorder.folder.artifacts / name, content)
 
 
 def record_failure(folder: RunFolder, error: Exception) -> None:

@@ -11,20 +11,20 @@ from typing import Any, TypeAlias
 import torch
 
 from orchestrator.data.dataset import Dataset
+from orchestrator.engines.engine import Metrics
 from orchestrator.errors import BadInput, OrchestratorError, suggest
-from orchestrator.owncode.packing import pack, unpack
-from orchestrator.owncode.randomness import seed_everything
-from orchestrator.owncode.tracebacks import user_errors
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import TRAINING_STATE, Checkpoint
 from orchestrator.store.folders import Ending
 from orchestrator.store.runs import BOOKKEEPING
 from orchestrator.store.workbench import workbench
-from orchestrator.training.engine import Metrics
 from orchestrator.trial.context import Context
 from orchestrator.trial.events import EpochSaved, Event
 from orchestrator.trial.handoff import callbacks_of
-from orchestrator.trial.ledger import Ledger
+from orchestrator.trial.recorder import Recorder
+from orchestrator.usercode.packing import pack, unpack
+from orchestrator.usercode.randomness import seed_everything
+from orchestrator.usercode.tracebacks import user_errors
 
 _LAYOUT = "layout"
 _Result: TypeAlias = tuple[Ending, str | None, Metrics]
@@ -44,31 +44,31 @@ def _has_state(checkpoint: Checkpoint) -> bool:
 
 
 class TrainerRun:
-    def __init__(self, ledger: Ledger, dataset: Dataset, until_epoch: int | None) -> None:
-        self._ledger, self._dataset, self._until_epoch = ledger, dataset, until_epoch
+    def __init__(self, recorder: Recorder, dataset: Dataset, until_epoch: int | None) -> None:
+        self._recorder, self._dataset, self._until_epoch = recorder, dataset, until_epoch
         self._began = time.perf_counter()
         self._source: Checkpoint | None = None
 
     def train(self, latest: Checkpoint | None, device: torch.device) -> Iterator[Event]:
-        ledger = self._ledger
-        ending = ledger.reason_to_end()
+        recorder = self._recorder
+        ending = recorder.reason_to_end()
         if ending and ending[0] != "finished":
-            return ledger.end(*ending, {})
+            return recorder.end(*ending, {})
         if not ending and self._pauses():
             return None
         with (
-            workbench(ledger.folder.artifacts) as (artifacts, store_artifacts),
+            workbench(recorder.folder.artifacts) as (artifacts, store_artifacts),
             closing(self._reports(self._last_with_state(latest), device, artifacts)) as reports,
         ):
             result = yield from self._follow(reports, store_artifacts)
         # Only now has the function closed its files.
-        return ledger.end(*result) if result else None
+        return recorder.end(*result) if result else None
 
     def _follow(
         self, reports: Generator[Any, None, Any], store_artifacts: Callable[[], None]
     ) -> Generator[Event, None, _Result | None]:
         """Returns None at a pause."""
-        ledger = self._ledger
+        recorder = self._recorder
         while True:
             try:
                 epoch, metrics, state = next(reports)
@@ -76,11 +76,11 @@ class TrainerRun:
                 return (yield from self._finish(end.value))
             store_artifacts()
             # An epoch after the last saved state is trained again, but recorded only once.
-            if epoch <= ledger.epoch:
+            if epoch <= recorder.epoch:
                 continue
-            if ledger.epoch >= ledger.config.train.epochs:
+            if recorder.epoch >= recorder.config.train.epochs:
                 return "stopped", "it reported past train.epochs", {}
-            ending = (yield from self._record(metrics, state)) or ledger.reason_to_end()
+            ending = (yield from self._record(metrics, state)) or recorder.reason_to_end()
             # After its last epoch the function goes on, to whatever it does at its end.
             if ending and ending[0] != "finished":
                 return *ending, {}
@@ -89,20 +89,20 @@ class TrainerRun:
                 return None
 
     def _pauses(self) -> bool:
-        return self._until_epoch is not None and self._ledger.epoch >= self._until_epoch
+        return self._until_epoch is not None and self._recorder.epoch >= self._until_epoch
 
     def _last_with_state(self, latest: Checkpoint | None) -> int:
-        folder = self._ledger.folder
+        folder = self._recorder.folder
         earlier = (Checkpoint.open(folder.epoch_path(n)) for n in reversed(folder.saved_epochs()))
         found = next((c for c in (latest, *earlier) if c and _has_state(c)), None)
-        self._source = found or self._ledger.start
-        self._ledger.kept_epoch = epoch = found.manifest.epoch if found else 0
+        self._source = found or self._recorder.start
+        self._recorder.kept_epoch = epoch = found.manifest.epoch if found else 0
         return epoch
 
     def _reports(
         self, done: int, device: torch.device, artifacts: Path
     ) -> Generator[Any, None, Any]:
-        config = self._ledger.config
+        config = self._recorder.config
         trainer = config.trainer
         assert trainer is not None
 
@@ -124,33 +124,33 @@ class TrainerRun:
         return callbacks_of(function)
 
     def _record(self, given: Any, state: Any) -> Generator[Event, None, tuple[Ending, str] | None]:
-        ledger, metrics = self._ledger, _numbers(given)
+        recorder, metrics = self._recorder, _numbers(given)
         if "val_loss" in metrics:
             metrics.setdefault("neg_loss", -metrics["val_loss"])
         metrics.setdefault("epoch_seconds", time.perf_counter() - self._began)
-        if (objective := ledger.config.objective.metric) not in metrics:
+        if (objective := recorder.config.objective.metric) not in metrics:
             raise BadInput(
                 f"objective.metric: the function reported no '{objective}', which runs are ranked "
                 f"by. Report val_loss, or set objective.metric. {suggest(objective, metrics)}"
             )
         for name in ("train_loss", "val_loss", objective):
             if not math.isfinite(metrics.get(name, 0)):
-                return "diverged", f"{name} became {metrics[name]} in epoch {ledger.epoch + 1}"
+                return "diverged", f"{name} became {metrics[name]} in epoch {recorder.epoch + 1}"
         if state is None:
-            line = ledger.save_epoch(metrics, self._dataset, {}, None)
+            line = recorder.save_epoch(metrics, self._dataset, {}, None)
         else:
             tensors, layout = pack(state)
-            ledger.kept_epoch = ledger.epoch + 1
-            line = ledger.save_epoch(metrics, self._dataset, tensors, {_LAYOUT: layout})
-            self._source = Checkpoint.open(ledger.folder.epoch_path(ledger.epoch))
-        yield EpochSaved(ledger.folder, line)
+            recorder.kept_epoch = recorder.epoch + 1
+            line = recorder.save_epoch(metrics, self._dataset, tensors, {_LAYOUT: layout})
+            self._source = Checkpoint.open(recorder.folder.epoch_path(recorder.epoch))
+        yield EpochSaved(recorder.folder, line)
         self._began = time.perf_counter()
         return None
 
     def _finish(self, returned: Any) -> Generator[Event, None, _Result]:
         """What it returns are final metrics, or its one report if it made none."""
         final = _numbers(returned) if isinstance(returned, Mapping) else {}
-        if not self._ledger.epoch:
+        if not self._recorder.epoch:
             if not final:
                 raise BadInput(
                     "trainer: the function returned without a result. Call "

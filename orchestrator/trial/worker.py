@@ -4,7 +4,7 @@ import socket
 from collections.abc import Iterator
 from functools import cache
 
-from orchestrator.training.hardware import claimed
+from orchestrator.engines.hardware import claimed
 from orchestrator.trial.events import Event, Job, Notice, Share
 from orchestrator.trial.fused import train_fused
 from orchestrator.trial.run import train_run

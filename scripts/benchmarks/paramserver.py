@@ -27,9 +27,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from orchestrator.api.request import Request
 from orchestrator.api.training import check
+from orchestrator.engines.hardware import claim
+from orchestrator.launch.session import ray_session
 from orchestrator.nets.sparse_table import STATISTICS
-from orchestrator.scheduling.session import ray_session
-from orchestrator.training.hardware import claim
 from orchestrator.trial.build import build_setup
 
 # Every id of a rare slot is new, which is the most work for a table that grows.

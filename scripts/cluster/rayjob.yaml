@@ -1,5 +1,5 @@
 # Runs one orchestrator command on KubeRay 1.5.1 or later, and resumes it when the job is retried.
-# Change the lines marked EDIT, then `kubectl apply -f` this file. See docs/cluster.md.
+# Change the lines marked EDIT, then `kubectl apply -f` this file. See docs/reference/cluster.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -3,7 +3,7 @@
 #
 #   sbatch --nodes=4 --gpus-per-node=2 --time=4:00:00 scripts/cluster/slurm.sbatch +exp=cifar ...
 #
-# Submit it from a shell that has `orchestrator` and `ray` on its PATH. See docs/cluster.md.
+# Submit it from a shell that has `orchestrator` and `ray` on its PATH. See docs/reference/cluster.md.
 #
 #SBATCH --job-name=orchestrator
 #SBATCH --exclusive
@@ -28,7 +28,7 @@ choose_command() {
     local word runs where="output_dir='${output_dir//\'/\\\'}'"
     for word in "$@"; do
         case ${word#"${word%%[!+]*}"} in
-        output_dir=* | cluster.address=*) fail 2 "this script sets ${word%%=*}. See docs/cluster.md." ;;
+        output_dir=* | cluster.address=*) fail 2 "this script sets ${word%%=*}. See docs/reference/cluster.md." ;;
         esac
     done
     runs=$(orchestrator runs "$where" --json)

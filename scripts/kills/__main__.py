@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.places.place import Place, place_of
+from orchestrator.store.backends.place import Place, place_of
 from orchestrator.store.lookup import Stored
 from orchestrator.tracking.connection import connect
 from orchestrator.tracking.target import Target

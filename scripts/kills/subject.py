@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.places.place import Place
+from orchestrator.store.backends.place import Place
 from orchestrator.store.files import whole_folders
 from orchestrator.store.lookup import Store, Stored
 from orchestrator.store.runs import EpochLine, RunFolder

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.usefixtures("without_charts")
 
 def test_the_documented_example_runs_and_its_mlflow_model_predicts_the_same(tracked_cli):
     code = "".join(
-        re.findall(r"```python\n(.*?)```", (ROOT / "docs/python-api.md").read_text(), re.S)
+        re.findall(
+            r"```python\n(.*?)```", (ROOT / "docs/reference/python-api.md").read_text(), re.S
+        )
     )
     code = code.replace('"+exp=digits"', '"+exp=digits", "launcher=local", "resources.cpus=1"')
     exec(code.replace("evaluate(sweep)", "evaluate(sweep, 'resources.cpus=1')"), names := {})

@@ -58,7 +58,7 @@ from tests.support import QUICK, ROOT
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(cli, monkeypatch, words, expected):
-    monkeypatch.setattr("orchestrator.scheduling.launcher.Launcher.run", None)
+    monkeypatch.setattr("orchestrator.launch.launcher.Launcher.run", None)
     assert expected in cli.refused("+exp=digits", *words)
     assert not Path("outputs").exists()
 

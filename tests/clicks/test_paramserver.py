@@ -8,9 +8,9 @@ import pytest
 import ray
 import torch
 
+from orchestrator.engines.paramserver.engine import ParamServerEngine
+from orchestrator.engines.paramserver.placement import actor_options
 from orchestrator.errors import BadInput
-from orchestrator.paramserver.engine import ParamServerEngine
-from orchestrator.paramserver.placement import actor_options
 from tests.support import history, weights
 
 pytestmark = pytest.mark.usefixtures("shared_ray")

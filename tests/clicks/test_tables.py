@@ -12,7 +12,7 @@ from orchestrator.nets.id_index import IdIndex
 from orchestrator.nets.network import ModelConfig
 from orchestrator.nets.slots import SlotInputs, tables_of
 from orchestrator.nets.sparse_table import SparseTable, TableRules, TableSpec, Update
-from orchestrator.training.click import TableTrainingPass, click_metrics
+from orchestrator.tasks.click import TableTrainingMeter, click_metrics
 
 ANY_ID = st.integers(1, 2**64 - 1) | st.integers(1, 40)
 
@@ -80,7 +80,7 @@ def test_rows_of_one_value_train_as_pytorch_adagrad_does():
     model = network(type="slot_linear", lr=0.3, damping=2.0)
     weights = torch.zeros(6, requires_grad=True)
     optimiser = torch.optim.Adagrad([weights], 0.3, initial_accumulator_value=2.0, eps=0)
-    rng, current, shows, clicks = np.random.default_rng(0), TableTrainingPass(model), 0, 0
+    rng, current, shows, clicks = np.random.default_rng(0), TableTrainingMeter(model), 0, 0
     for _ in range(5):
         ids, labels = rng.integers(0, 6, (7, 2, 3)), torch.tensor(rng.integers(0, 2, 7)).float()
         # Scaled, as under fp16.

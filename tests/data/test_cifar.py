@@ -7,7 +7,7 @@ import tarfile
 import numpy as np
 import pytest
 
-from orchestrator.data.safe_pickle import load_plain
+from orchestrator.data.images.safe_pickle import load_plain
 from orchestrator.errors import BadInput
 from tests.data.reading import decoded, load, refusal
 

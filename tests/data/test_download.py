@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from orchestrator.data import download
-from orchestrator.data.cifar import Cifar
 from orchestrator.data.download import DownloadFailed, RemoteFile
+from orchestrator.data.images.cifar import Cifar
 from tests.data.reading import load, refusal
 from tests.data.test_cifar import PER_BATCH, pack, write_cifar
 

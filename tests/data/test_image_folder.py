@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from orchestrator.data.image_files import read_image
+from orchestrator.data.images.files import read_image
 from tests.data.reading import decoded, load, refusal, whole
 
 RED = (200, 30, 30)
@@ -96,7 +96,7 @@ def test_split_folders_share_the_training_classes(tmp_path):
 def test_images_are_decoded_once_and_never_all_in_memory(folder):
     for number in range(150):
         save(folder / f"cat/more{number}.bmp")
-    with mock.patch("orchestrator.data.image_folder.read_image", side_effect=read_image) as read:
+    with mock.patch("orchestrator.data.images.folder.read_image", side_effect=read_image) as read:
         tracemalloc.start()
         images = decoded("image_folder", folder, size=256).arrays["train_x"]
         _, peak = tracemalloc.get_traced_memory()

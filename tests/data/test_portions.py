@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data.augment import Augment
+from orchestrator.data.images.augment import Augment
 from orchestrator.data.in_memory import ArraySplit
 from orchestrator.data.own_splits import IndexedSplit, StreamSplit
 from orchestrator.data.portions import Portion
-from orchestrator.data.token_stream import TokenStream
+from orchestrator.data.text.token_stream import TokenStream
 
 CPU = torch.device("cpu")
 

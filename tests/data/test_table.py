@@ -4,7 +4,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from orchestrator.data.sheets.sources import read_sheet
+from orchestrator.data.tables.sheets.sources import read_sheet
 from tests.data.reading import load, refusal, whole
 from tests.data.tables import houses, save
 
@@ -126,7 +126,9 @@ def test_settings_that_do_not_fit_are_explained(table):
 
 def test_a_table_is_decoded_once_and_its_fingerprint_follows_the_content(tmp_path):
     first, second = (save(tmp_path / name, houses()) for name in ("a.csv", "b.csv"))
-    with mock.patch("orchestrator.data.sheets.decoding.read_sheet", wraps=read_sheet) as read:
+    with mock.patch(
+        "orchestrator.data.tables.sheets.decoding.read_sheet", wraps=read_sheet
+    ) as read:
         found = {load("table", p, label="price").fingerprint for p in (first, first, second)}
     assert (read.call_count, len(found)) == (2, 1)
     assert load("table", save(first, houses(61)), label="price").fingerprint not in found

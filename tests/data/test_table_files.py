@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.data import limits
-from orchestrator.data.sheets.numerals import by_decimal_mark
+from orchestrator.data.tables.sheets.numerals import by_decimal_mark
 from tests.data.reading import load, refusal, whole
 from tests.data.tables import as_csv, houses, save
 

@@ -10,10 +10,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data import text_files, token_stream
-from orchestrator.data.text import TextData
-from orchestrator.data.token_stream import NO_TARGET, TokenStream
-from orchestrator.data.tokens import Numbering, tokenise
+from orchestrator.data.text import files as text_files
+from orchestrator.data.text import token_stream
+from orchestrator.data.text.corpus import TextData
+from orchestrator.data.text.token_stream import NO_TARGET, TokenStream
+from orchestrator.data.text.tokens import Numbering, tokenise
 from orchestrator.errors import BadInput
 
 CPU = torch.device("cpu")

@@ -2,7 +2,7 @@
 
 import shlex
 
-from orchestrator.places.place import place_of
+from orchestrator.store.backends.place import place_of
 from orchestrator.store.lookup import stored_at
 from scripts.kills.audit import mlflow_faults
 from scripts.kills.processes import started_by

@@ -69,8 +69,8 @@ def test_the_same_while_ray_starts(shell):
 
 SIGNALLED_AS_RAY_ENDS = """
 import os, signal, ray
-from orchestrator.scheduling.interrupts import install_handlers
-from orchestrator.scheduling.session import ray_session
+from orchestrator.launch.interrupts import install_handlers
+from orchestrator.launch.session import ray_session
 
 disconnect = ray._private.worker.disconnect
 ray._private.worker.disconnect = lambda *given: (signal.raise_signal(15), disconnect(*given))

@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from orchestrator.errors import BadInput, Locked
-from orchestrator.places.place import place_of
+from orchestrator.store.backends.place import place_of
 from orchestrator.store.leases import is_leased, leased
 from orchestrator.store.locks import SHARED_MARK, exclusive, is_held
 from tests.support import wait_until
@@ -19,7 +19,7 @@ from tests.support import wait_until
 HOLDER = """
 import socket, sys
 from orchestrator.errors import Locked
-from orchestrator.places.place import place_of
+from orchestrator.store.backends.place import place_of
 from orchestrator.store.files import replace_file
 from orchestrator.store.leases import leased
 

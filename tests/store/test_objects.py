@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import BadInput, Locked, StorageError
-from orchestrator.places import s3
-from orchestrator.places.objects import ObjectPath
-from orchestrator.places.place import place_of
+from orchestrator.store.backends import s3
+from orchestrator.store.backends.objects import ObjectPath
+from orchestrator.store.backends.place import place_of
 from orchestrator.store.fencing import guarded
 from orchestrator.store.files import (
     files_below,

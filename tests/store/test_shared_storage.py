@@ -13,9 +13,9 @@ import pytest
 
 import orchestrator
 from orchestrator.api.syncing import sync
-from orchestrator.places import mounts, s3
-from orchestrator.places.objects import ObjectPath
-from orchestrator.places.place import place_of
+from orchestrator.store.backends import mounts, s3
+from orchestrator.store.backends.objects import ObjectPath
+from orchestrator.store.backends.place import place_of
 from orchestrator.store.files import files_below
 from orchestrator.store.locks import SHARED_MARK
 from orchestrator.store.lookup import Store

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from orchestrator.errors import BadInput
-from orchestrator.legacy.class_lists import read_class_list, read_class_mapping
+from orchestrator.importers.class_lists import read_class_list, read_class_mapping
 from orchestrator.surgery.classes import ClassMap
-from tests.legacy.torch7_writer import dumps
+from tests.importers.torch7_writer import dumps
 
 SOURCE = ["cat", "car", "dog", "ship"]
 PETS = ClassMap(SOURCE, ["car", "pet"], {"cat": "pet", "dog": "pet"})

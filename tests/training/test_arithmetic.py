@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from orchestrator.data.dataset import Batch
-from orchestrator.training.classification import Classification
-from orchestrator.training.schedule import SCHEDULES
+from orchestrator.optim.schedules import SCHEDULES
+from orchestrator.tasks.classification import Classification
 
 
 @given(st.integers(1, 12), st.lists(st.integers(1, 9), min_size=1, max_size=6), st.integers(0, 99))

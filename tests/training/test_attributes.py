@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from orchestrator.errors import BadInput
-from orchestrator.owncode.packing import pack, unpack
-from orchestrator.training.attributes import Attributes
+from orchestrator.tasks.attributes import Attributes
+from orchestrator.usercode.packing import pack, unpack
 
 # The second stands for a GPU.
 CPU, OTHER = torch.device("cpu"), torch.device("meta")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from orchestrator.training.engine import Midway
-from orchestrator.training.moving import moved
-from orchestrator.training.optim import Sgd
+from orchestrator.engines.engine import Midway
+from orchestrator.optim.optimisers import Sgd
+from orchestrator.tasks.moving import moved
 
 Pair = namedtuple("Pair", "scores name")
 

@@ -9,12 +9,12 @@ from PIL import Image
 
 from orchestrator.api.text_samples import load_text_sampler
 from orchestrator.data.dataset import Batch, DataInfo
-from orchestrator.data.vocabulary import Vocabulary
+from orchestrator.data.text.vocabulary import Vocabulary
 from orchestrator.errors import BadInput
 from orchestrator.nets.network import ModelConfig
 from orchestrator.store.checkpoints import Checkpoint, Manifest
-from orchestrator.training.language_model import LanguageModel
-from orchestrator.training.text_sampling import TextSampler
+from orchestrator.tasks.language_model import LanguageModel
+from orchestrator.tasks.text_sampling import TextSampler
 from tests.support import assert_same_run, history, mlflow_client
 
 LINE = "the quick fox jumps over the dog\n"

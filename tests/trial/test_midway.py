@@ -6,7 +6,7 @@ import torch
 from orchestrator.store.midway import progress_of
 from orchestrator.store.runs import RunFolder, StopRequest
 from orchestrator.trial.events import Assignment, Notice, Share
-from orchestrator.trial.ledger import Ledger
+from orchestrator.trial.recorder import Recorder
 from orchestrator.trial.run import train_run
 from tests.recipes import (
     EVERY_STEP,
@@ -115,7 +115,7 @@ def test_it_is_neither_best_nor_last(cli, tmp_path):
 def test_recurrent_state_goes_on_in_another_precision(cli, tmp_path, monkeypatch):
     """As train.precision=auto has it on a GPU, and then on a CPU."""
     with cuts(tmp_path / "cuts") as states, monkeypatch.context() as patch:
-        patch.setattr("orchestrator.training.local._compute_dtype", lambda *_: torch.float16)
+        patch.setattr("orchestrator.engines.local._compute_dtype", lambda *_: torch.float16)
         whole = cli.ok(*language_run(PLAIN_STATE), *LOCAL, EVERY_STEP)
     resumed = cli.ok("resume", "last", f"output_dir={states[0]}")
     assert resumed["metrics"]["val_loss"] == pytest.approx(whole["metrics"]["val_loss"], rel=1e-2)
@@ -148,15 +148,15 @@ def test_a_stopped_run_keeps_its_steps_for_a_resume(cli, tmp_path):
 
 
 def test_on_s3_a_failed_run_goes_on_inside_its_epoch(cli, bucket, monkeypatch):
-    whole, save = cli.ok(*SHORT, *LOCAL), Ledger.save_midway
+    whole, save = cli.ok(*SHORT, *LOCAL), Recorder.save_midway
 
-    def save_and_fail(ledger, steps, *rest):
-        save(ledger, steps, *rest)
+    def save_and_fail(recorder, steps, *rest):
+        save(recorder, steps, *rest)
         if steps == 3:
             raise RuntimeError("cut")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Ledger, "save_midway", save_and_fail)
+        patch.setattr(Recorder, "save_midway", save_and_fail)
         assert cli(*SHORT, *LOCAL, EVERY_STEP, f"output_dir={bucket}").status == 1
     done = cli("resume", "last", f"output_dir={bucket}", "--json")
     assert "goes on after step 3 of epoch 1" in done.err

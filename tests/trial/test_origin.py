@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from orchestrator.api.predicting import Predictor
-from orchestrator.config import RunConfig
+from orchestrator.config.run import RunConfig
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.runs import RunFolder
-from orchestrator.trial.ledger import Ledger
+from orchestrator.trial.recorder import Recorder
 from orchestrator.trial.run import dataset_of
 from tests.data.tables import houses, save
 
@@ -64,10 +64,12 @@ def test_a_reused_worker_keeps_data_to_score_apart_from_data_to_train_on(cli):
     folder = RunFolder(Path(run["dir"]))
 
     def loaded(eval_only):
-        ledger = Ledger(folder, RunConfig.parse(folder.record().config | {"eval_only": eval_only}))
+        recorder = Recorder(
+            folder, RunConfig.parse(folder.record().config | {"eval_only": eval_only})
+        )
         # The fingerprints would tell these two apart as well.
-        ledger.record = ledger.record.model_copy(update={"data_fingerprint": None})
-        return dataset_of(ledger)
+        recorder.record = recorder.record.model_copy(update={"data_fingerprint": None})
+        return dataset_of(recorder)
 
     assert loaded(False) is loaded(False)
     assert loaded(False).test is None

@@ -23,7 +23,7 @@ def test_a_kill_between_any_two_writes_resumes_bit_for_bit(cli, tmp_path, optim)
     resumable = [state for state in states if list(state.glob("runs/[!.]*"))]
     assert len(resumable) > 25
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("orchestrator.training.classification.confusion_picture", lambda *_: b"")
+        patch.setattr("orchestrator.tasks.classification.confusion_picture", lambda *_: b"")
         for state in resumable:
             resumed = cli.ok("resume", "last", f"output_dir={state}")
             assert_same_run(resumed, whole)

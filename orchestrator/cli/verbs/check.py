@@ -7,7 +7,7 @@ from orchestrator.cli.call import Call
 from orchestrator.cli.overview import add_config_flags, print_config
 
 if TYPE_CHECKING:
-    from orchestrator.config import RunConfig
+    from orchestrator.config.run import RunConfig
     from orchestrator.data.dataset import Dataset
     from orchestrator.nets.network import Network
 

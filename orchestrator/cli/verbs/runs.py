@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(call: Call) -> int:
     from orchestrator.api.results import SweepResult, result_of
     from orchestrator.cli.tables import leaderboard, say_conclusion, table
-    from orchestrator.reporting.spreadsheet import to_csv
     from orchestrator.store.checkpoints import Checkpoint
+    from orchestrator.sweeps.report.spreadsheet import to_csv
 
     options, request = call.options, call.request()
     request.require_only_location("runs")
@@ -89,7 +89,7 @@ def _row(result: "RunResult | SweepResult") -> Row:
 
 def _sorted(pairs: list[tuple[Row, Any]], options: argparse.Namespace) -> list[tuple[Row, Any]]:
     """Rows without the column come last, in either order."""
-    from orchestrator.search.settings import Objective
+    from orchestrator.config.objective import Objective
 
     column = options.sort
     if column is None or not pairs:

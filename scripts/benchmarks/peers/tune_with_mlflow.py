@@ -8,7 +8,7 @@ import torch
 from ray import tune
 from ray.air.integrations.mlflow import MLflowLoggerCallback
 
-from orchestrator.scheduling.session import ray_session
+from orchestrator.launch.session import ray_session
 from peers import digits
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.training.hardware import claimed, is_out_of_memory
+from orchestrator.engines.hardware import claimed, is_out_of_memory
 
 ROOT = Path(__file__).resolve().parents[3]
 # The first layer's weights alone.
@@ -74,7 +74,7 @@ def test_a_fraction_caps_the_allocator_only_while_it_is_claimed():
 def test_a_process_whose_kernel_failed_takes_no_further_trial():
     script = """
 import contextlib, torch
-from orchestrator.training.hardware import claimed
+from orchestrator.engines.hardware import claimed
 with claimed(1, 1) as device, contextlib.suppress(RuntimeError):
     torch.zeros(2, device=device)[torch.tensor([5], device=device)].item()
 """

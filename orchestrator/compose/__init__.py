@@ -1,1 +1,0 @@
-"""YAML files and overrides become plain data. No DictConfig leaves this package."""

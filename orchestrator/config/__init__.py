@@ -1,0 +1,1 @@
+"""Composes a config with Hydra, and validates it with pydantic."""

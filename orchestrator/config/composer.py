@@ -1,0 +1,214 @@
+"""Hydra chooses and merges the files; values from the command line go on top.
+
+Values are set on plain data, not through Hydra, so that a key with a default needs no `+`,
+a typo meets the schema and its suggestions, and a sweep composes its files only once.
+"""
+
+import copy
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra.core.object_type import ObjectType
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from orchestrator.config.overrides import Override, parse_overrides
+from orchestrator.config.sources import config_loader
+from orchestrator.config.space import Dimension
+from orchestrator.config.space_syntax import parse_space
+from orchestrator.errors import BadInput, suggest
+from orchestrator.trees import ABSENT, TARGET, Tree, assign, flatten, lookup, merged
+
+# These say where and how a run executes, and leave its results alone.
+OPERATIONAL_KEYS = ("output_dir", "launcher", "resources", "cluster", "tracking", "sweep")
+_READS_OUTSIDE = re.compile(r"\$\{(oc\.env|now):")
+_READS_A_KEY = re.compile(r"\$\{(?!(oc\.env|oc\.decode|now):)")
+_SECTION_GROUPS = ("data", "model", "task", "optim", "schedule", "engine")
+
+
+class Composer:
+    def __init__(self, config_dirs: Sequence[Path] = ()) -> None:
+        self._loader = config_loader(config_dirs)
+        found = self._loader.repository.get_group_options("", ObjectType.GROUP)
+        self._composed: dict[tuple[str, ...], Tree] = {}
+        self._groups = {
+            group for group in (*found, "exp") if group != "hydra" and self.options(group)
+        }
+
+    def options(self, group: str) -> list[str]:
+        # The loader's own method copies the whole repository at each call.
+        return self._loader.repository.get_group_options(group)
+
+    def groups(self) -> dict[str, list[str]]:
+        return {group: self.options(group) for group in sorted(self._groups)}
+
+    def parse(self, given: Sequence[str | Tree]) -> list[Override]:
+        return parse_overrides(given, self._loader, self._groups)
+
+    def parse_space(self, space: dict[str, Any]) -> list[Dimension]:
+        return list(parse_space(space, self._loader, self._groups))
+
+    def compose(self, overrides: Sequence[Override], saved: Tree | None = None) -> Tree:
+        """The config with its interpolations unresolved. `saved` stands in for the defaults."""
+        if saved is None:
+            tree = self._files("config", overrides)
+        else:
+            tree = _on_top_of(self._files("config", []), escaped(saved), keep_nulls=True)
+            tree = _on_top_of(tree, self._files("reload", overrides), keep_nulls=False)
+        # A new `_target_` clears its section, which must not undo the arguments given with it.
+        for override in sorted(overrides, key=lambda o: not _names_code_for_section(o)):
+            if not override.is_group:
+                apply_value(tree, override)
+        return tree
+
+    def _files(self, primary: str, overrides: Sequence[Override]) -> Tree:
+        choices = {o.key: o for o in overrides if o.is_group}
+        texts = [self._group_override(override) for override in choices.values()]
+        if (key := (primary, *texts)) not in self._composed:
+            self._composed[key] = self._load(primary, texts)
+        return copy.deepcopy(self._composed[key])
+
+    def _load(self, primary: str, texts: list[str]) -> Tree:
+        try:
+            config = self._loader.load_configuration(primary, texts, RunMode.RUN)
+        except MissingConfigException as error:
+            raise BadInput(str(error).partition("Config search path")[0].strip()) from None
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise BadInput(f"{error}\n{error.__cause__ or ''}".strip()) from None
+        except RecursionError:
+            raise BadInput("Some config files inherit from each other in a circle.") from None
+        OmegaConf.set_struct(config, False)
+        del config["hydra"]
+        tree = cast(Tree, OmegaConf.to_container(config))
+        if own := [key for key in _SECTION_GROUPS if lookup(tree, f"{key}.{TARGET}") is not ABSENT]:
+            layered = self._layered(primary, texts)
+            tree |= {key: layered[key] for key in own}
+        return tree
+
+    def _layered(self, primary: str, texts: list[str]) -> Tree:
+        """The same files by the rule of `merged`. Hydra would mix a `_target_` with a default."""
+        tree: Tree = {}
+        for file in self._loader.compute_defaults_list(primary, texts, RunMode.RUN).defaults:
+            loaded = self._loader.repository.load_config(file.config_path or "")
+            assert loaded is not None
+            content: Any = OmegaConf.to_container(loaded.config)
+            for part in reversed(file.package.split(".") if file.package else []):
+                content = {part: content}
+            tree = merged(tree, content)
+        return tree
+
+    def _group_override(self, override: Override) -> str:
+        group, options = override.key, self.options(override.key)
+        if override.prefix == "~":
+            return f"~{group}"
+        choice = str(override.value).removesuffix(".yaml")
+        if not self._loader.repository.config_exists(f"{group}/{choice}"):
+            raise BadInput(f"{group}: there is no '{choice}'. {suggest(choice, options)}")
+        return f"{'' if group in _SECTION_GROUPS else '+'}{group}='{choice}'"
+
+
+def _names_code_for_section(override: Override) -> bool:
+    return override.key.partition(".")[2] == TARGET
+
+
+def apply_value(tree: Tree, override: Override) -> None:
+    require_declared(tree, override)
+    assign(tree, override.key, ABSENT if override.prefix == "~" else override.value)
+
+
+def require_declared(tree: Tree, override: Override) -> None:
+    """Catches the typos that no schema can."""
+    key = override.key
+    if lookup(tree, key) is ABSENT:
+        if override.prefix == "~":
+            raise BadInput(f"~{key}: there is no such key to remove.")
+        if key.startswith("vars.") and not override.prefix:
+            known = flatten(tree.get("vars") or {}, "vars").keys() - {"vars"}
+            hint = suggest(key, known) if known else ""
+            raise BadInput(f"{key}: unknown key; add it with +{key}=... {hint}")
+
+
+def _on_top_of(base: Tree, given: Tree, keep_nulls: bool) -> Tree:
+    """A section of another kind replaces the base's; one of the same kind is merged into it."""
+    tree = dict(base)
+    for key, section in given.items():
+        if key in _SECTION_GROUPS and isinstance(section, dict):
+            if keep_nulls or _is_another_kind(section, base[key]):
+                tree[key] = section
+                continue
+            # A group file's nulls are placeholders, which must not wipe a saved value.
+            section = {k: value for k, value in section.items() if value is not None}
+        tree[key] = merged(base.get(key), section)
+    return tree
+
+
+def _is_another_kind(section: Tree, base: Tree) -> bool:
+    if TARGET in section:
+        return bool(section[TARGET] != base.get(TARGET))
+    if TARGET in base:
+        return "name" in section or isinstance(section.get("layers"), list)
+    return bool(section.get("name", base.get("name")) != base.get("name"))
+
+
+def escaped(value: Any) -> Any:
+    """A saved config is resolved already, and must not be able to read the environment."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    if isinstance(value, str) and "${" in value:
+        *heads, tail = value.split("${")
+        doubled = (head + head[len(head.rstrip("\\")) :] for head in heads)
+        return "".join(head + "\\${" for head in doubled) + tail
+    return value
+
+
+def resolve(tree: Tree, only: Sequence[str] | None = None) -> Tree:
+    """A copy with every interpolation filled in. `only` picks top-level keys."""
+    wanted = tree if only is None else {key: tree[key] for key in only if key in tree}
+    if "${" not in (text := repr(wanted)) and "???" not in text:
+        return copy.deepcopy(wanted)
+    try:
+        config = OmegaConf.create(tree)
+        values = {key: config[key] for key in wanted}
+        return {
+            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(value)
+            else value
+            for key, value in values.items()
+        }
+    except OmegaConfBaseException as error:
+        key = str(error.full_key).replace("[", ".").replace("]", "")
+        raise BadInput(f"{key}: {str(error).splitlines()[0]}") from None
+
+
+def with_environment_frozen(tree: Tree) -> Tree:
+    """Fills in the values that come only from the environment or the clock, which a later
+    resume must not read again. Those that refer to other keys stay as they are."""
+    frozen = copy.deepcopy(tree)
+    for key, value in flatten(tree).items():
+        if _READS_OUTSIDE.search(text := repr(value)) and not _READS_A_KEY.search(text):
+            assign(frozen, key, escaped(resolve({key: value})[key]))
+    return frozen
+
+
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    """Ten times as fast as OmegaConf's, which counts where each trial gets a config.yaml."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+# OmegaConf reads 1e3 as a number, so as text it needs quotes.
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d_.]+[eE][-+]?\d+$"), list("-+0123456789.")
+)
+
+
+def to_yaml(tree: Tree) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

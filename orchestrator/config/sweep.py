@@ -1,0 +1,59 @@
+"""The `sweep` section."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from orchestrator.schema import Config, Count, Natural, NonNegative, Positive
+
+
+class AshaConfig(Config):
+    grace_epochs: Count = 1
+    reduction: int = Field(default=3, ge=2)
+
+
+class PbtConfig(Config):
+    every: Count = 2
+    quantile: float = Field(default=0.25, gt=0, le=0.5)
+    resample: float = Field(default=0.25, ge=0, le=1)
+
+
+class SweepConfig(Config):
+    space: dict[str, Any] = {}
+    # The sweep to run when neither the command line nor `space` gives a space.
+    suggested: dict[str, Any] | None = None
+    search: Literal["grid", "random", "tpe"] | None = None
+    scheduler: Literal["none", "asha", "pbt"] | None = None
+    trials: Count | None = None
+    max_minutes: Positive | None = None
+    target: float | None = None
+    seed: int = 0
+    seeds: Count = 1
+    confirm: Natural = 0
+    confirm_seeds: Count = 3
+    max_concurrent: Count | None = None
+    skip_invalid: bool = False
+    fuse: Literal["auto", "off"] = "auto"
+    max_disk_gb: NonNegative = 10.0
+    keep_top: Count = 5
+    asha: AshaConfig = Field(default_factory=AshaConfig)
+    pbt: PbtConfig = Field(default_factory=PbtConfig)
+
+    @field_validator("fuse", mode="before")
+    @classmethod
+    def _yaml_reads_off_as_false(cls, given: Any) -> Any:
+        return "off" if given is False else given
+
+    @model_validator(mode="after")
+    def _can_be_combined(self) -> Self:
+        if self.scheduler == "pbt" and self.search == "tpe":
+            raise ValueError(
+                "search=tpe cannot be combined with scheduler=pbt: a population is drawn all at "
+                "once, so TPE would have nothing to learn from. Use sweep.search=random."
+            )
+        if self.scheduler == "pbt" and (self.seeds > 1 or self.confirm):
+            raise ValueError(
+                "scheduler=pbt changes its trials as they train, so there is no one setting to "
+                "repeat. Leave out sweep.seeds and sweep.confirm."
+            )
+        return self

@@ -1,0 +1,1 @@
+"""Image datasets, and their augmentation."""

@@ -1,0 +1,206 @@
+"""CIFAR-10 and CIFAR-100, in the binary or the Python layout, unpacked or as an archive."""
+
+import tarfile
+import zlib
+from dataclasses import dataclass
+from lzma import LZMAError
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.data.cache import Decoded
+from orchestrator.data.dataset import DATASETS
+from orchestrator.data.download import RemoteFile
+from orchestrator.data.images.published import PublishedData
+from orchestrator.data.images.safe_pickle import load_plain
+from orchestrator.data.limits import require_unpackable
+from orchestrator.errors import BadInput
+
+_MIRRORS = ("https://www.cs.toronto.edu/~kriz/", "https://cave.cs.toronto.edu/kriz/")
+_PIXELS = 3 * 32 * 32
+_ARCHIVE_ENDINGS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
+
+
+@dataclass(frozen=True)
+class _Edition:
+    stem: str
+    sha256: str
+    class_count: int
+    train: tuple[str, ...]
+    test: str
+    label_bytes: int
+    label_key: str
+    names_text: str
+    names_pickle: str
+    names_key: str
+
+    def members(self, suffix: str) -> list[str]:
+        return [name + suffix for name in (*self.train, self.test)]
+
+
+_EDITIONS = {
+    "cifar10": _Edition(
+        stem="cifar-10",
+        sha256="c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+        class_count=10,
+        train=tuple(f"data_batch_{number}" for number in range(1, 6)),
+        test="test_batch",
+        label_bytes=1,
+        label_key="labels",
+        names_text="batches.meta.txt",
+        names_pickle="batches.meta",
+        names_key="label_names",
+    ),
+    "cifar100": _Edition(
+        stem="cifar-100",
+        sha256="58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
+        class_count=100,
+        train=("train",),
+        test="test",
+        label_bytes=2,
+        label_key="fine_labels",
+        names_text="fine_label_names.txt",
+        names_pickle="meta",
+        names_key="fine_label_names",
+    ),
+}
+
+
+@DATASETS.register(*_EDITIONS)
+class Cifar(PublishedData):
+    @property
+    def _edition(self) -> _Edition:
+        return _EDITIONS[self.name]
+
+    @property
+    def _file_names(self) -> set[str]:
+        edition = self._edition
+        names = (edition.names_text, edition.names_pickle)
+        return {*edition.members(".bin"), *edition.members(""), *names}
+
+    def remote_files(self) -> list[RemoteFile]:
+        return [RemoteFile(f"{self._edition.stem}-binary.tar.gz", self._edition.sha256, _MIRRORS)]
+
+    def locate(self, place: Path) -> list[Path] | None:
+        if place.is_file():
+            return self.locate(place.parent) if place.name in self._file_names else [place]
+        stem = self._edition.stem
+        layouts = ("batches-bin", "binary", "batches-py", "python")
+        for folder in (place, *(place / f"{stem}-{layout}" for layout in layouts)):
+            files = sorted(folder / n for n in self._file_names if (folder / n).is_file())
+            if files:
+                return files
+        archives = (p for p in place.glob(f"{stem}-*") if p.name.endswith(_ARCHIVE_ENDINGS))
+        return sorted(archives)[:1] or None
+
+    def read(self, files: list[Path]) -> Decoded:
+        edition = self._edition
+        if files[0].name in self._file_names:
+            place, content = files[0].parent, {path.name: path.read_bytes() for path in files}
+        else:
+            place, content = files[0], self._unpack(files[0])
+        layouts = edition.members(".bin"), edition.members("")
+        members = max(layouts, key=lambda names: sum(name in content for name in names))
+        if missing := [name for name in members if name not in content]:
+            raise BadInput(f"{place} lacks {', '.join(missing)} of {self.name}. Get it again.")
+        parse = self._parse_binary if members[0].endswith(".bin") else self._parse_pickle
+        batches = [self._checked(*parse(content.pop(n), place / n), place / n) for n in members]
+        self._require_equal_lengths(members, batches, place)
+        arrays = {
+            "train_x": np.concatenate([images for images, _ in batches[:-1]]),
+            "train_y": np.concatenate([labels for _, labels in batches[:-1]]),
+            "test_x": batches[-1][0],
+            "test_y": batches[-1][1],
+        }
+        return Decoded(arrays, {"classes": self._class_names(content, place)})
+
+    def _unpack(self, path: Path) -> dict[str, bytes]:
+        """Into memory, so that a member's name never becomes a path."""
+        content, unpacked = {}, 0
+        try:
+            with tarfile.open(path) as archive:
+                for member in archive:
+                    name = PurePosixPath(member.name).name
+                    unpacked += tarfile.BLOCKSIZE + member.size
+                    require_unpackable(unpacked, path, "This is not CIFAR.")
+                    if member.isfile() and name in self._file_names:
+                        content[name] = archive.extractfile(member).read()  # type: ignore[union-attr]
+                # The compressor's checksum is checked only at the end of the stream.
+                archive.fileobj.read(1 << 20)
+        except (tarfile.TarError, EOFError, OSError, zlib.error, LZMAError) as error:
+            reason = str(error).splitlines()[0]
+            raise BadInput(
+                f"{path} is cut, corrupt or no archive ({reason}). Get it again."
+            ) from None
+        return content
+
+    def _parse_binary(self, content: bytes, source: Path) -> tuple[Any, Any]:
+        head = self._edition.label_bytes
+        if not content or len(content) % (head + _PIXELS):
+            raise BadInput(
+                f"{source} is cut: its {len(content):,} bytes are not a whole number of "
+                f"{head + _PIXELS:,}-byte records. Get it again."
+            )
+        records = np.frombuffer(content, np.uint8).reshape(-1, head + _PIXELS)
+        return records[:, head:], records[:, head - 1]
+
+    def _parse_pickle(self, content: bytes, source: Path) -> tuple[Any, Any]:
+        pixels, labels = _entries(content, source, "data", self._edition.label_key)
+        return pixels, labels
+
+    def _checked(self, pixels: Any, labels: Any, source: Path) -> tuple[NDArray[Any], NDArray[Any]]:
+        try:
+            pixels, labels = np.asarray(pixels), np.asarray(labels, np.int64)
+        except (ValueError, TypeError, OverflowError):
+            raise BadInput(f"{source} is corrupt: its labels are not numbers.") from None
+        if pixels.dtype != np.uint8 or not labels.size or pixels.shape != (labels.size, _PIXELS):
+            raise BadInput(
+                f"{source} holds {pixels.dtype} data shaped {pixels.shape} and {labels.size} "
+                f"labels, but {self.name} has a row of {_PIXELS} bytes per label."
+            )
+        count = self._edition.class_count
+        if len(wrong := np.flatnonzero((labels < 0) | (labels >= count))):
+            raise BadInput(
+                f"{source} is corrupt: image {wrong[0]} has the label {labels.flat[wrong[0]]}, "
+                f"but {self.name} has 0 to {count - 1}. Get it again."
+            )
+        return pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels.reshape(-1)
+
+    def _require_equal_lengths(self, names: list[str], batches: list[Any], place: Path) -> None:
+        """Shows a training batch that was cut exactly between two records."""
+        lengths = [len(labels) for _, labels in batches[:-1]]
+        if min(lengths) != max(lengths):
+            raise BadInput(
+                f"{place / names[lengths.index(min(lengths))]} is cut: it has {min(lengths):,} "
+                f"images where another batch has {max(lengths):,}. Get it again."
+            )
+
+    def _class_names(self, content: dict[str, bytes], place: Path) -> list[str]:
+        edition = self._edition
+        if (file := edition.names_text) in content:
+            names = content[file].decode("utf-8-sig", "replace").split()
+        elif (file := edition.names_pickle) in content:
+            (listed,) = _entries(content[file], place / file, edition.names_key)
+            names = [_text(name) for name in listed] if isinstance(listed, list) else []
+        elif self.name == "cifar10":
+            names = _CIFAR10_CLASSES.split()
+        else:
+            names = [str(number) for number in range(edition.class_count)]
+        if len(names) != edition.class_count:
+            raise BadInput(f"{place / file} names {len(names)} classes, not {edition.class_count}.")
+        return names
+
+
+def _text(value: object) -> str:
+    return value.decode("latin1") if isinstance(value, bytes) else str(value)
+
+
+def _entries(content: bytes, source: Path, *keys: str) -> Any:
+    loaded = load_plain(content, source)
+    entries = {_text(k): v for k, v in loaded.items()} if isinstance(loaded, dict) else {}
+    if missing := [key for key in keys if key not in entries]:
+        raise BadInput(f"{source} is no CIFAR file: it has no '{missing[0]}' entry.")
+    return tuple(entries[key] for key in keys)

@@ -1,0 +1,169 @@
+"""CSV and TSV: finds the delimiter and the header, and reads every cell as text."""
+
+import csv
+import io
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from orchestrator.data.tables.sheets.encodings import read_utf8
+from orchestrator.data.tables.sheets.sheet import Sheet, folded
+from orchestrator.errors import BadInput
+
+# A tie goes to the first, since cells hold commas more often than tabs.
+_DELIMITERS = "\t;|,"
+_SAMPLE_ROWS = 100
+_TOTALS = ("total", "total:", "totals", "grand total", "sum")
+_LONGEST_ROW_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class _Text:
+    """pyarrow reads the body. Python's reader serves the first rows, and knows line numbers."""
+
+    path: Path
+    content: bytes
+    delimiter: str
+    header: Sequence[str] = ()
+    header_end: int = 0
+
+    def records(self) -> Iterator[tuple[int, int, list[str]]]:
+        """The first line, the last line and the cells of each row below the header."""
+        lines = io.TextIOWrapper(io.BytesIO(self.content), "utf-8", newline="")
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
+        end = 0
+        try:
+            for cells in reader:
+                start, end = end + 1, reader.line_num
+                if start > self.header_end and any(cell.strip() for cell in cells):
+                    yield start, end, cells
+        except csv.Error:
+            raise self.open_quote(f"line {end + 1}") from None
+
+    def line_of(self, row: int) -> str:
+        return f"line {next(itertools.islice(self.records(), row, None), ('?',))[0]}"
+
+    def open_quote(self, place: str) -> BadInput:
+        return BadInput(f'{self.path}, {place}: a quote (") is never closed. Close or remove it.')
+
+    def body(self) -> pa.Buffer:
+        if f'{self.delimiter} "'.encode() in self.content:
+            # To pyarrow, a quote after a space is part of the cell.
+            rewritten = io.StringIO()
+            writer = csv.writer(rewritten, delimiter=self.delimiter)
+            writer.writerows(cells for _, _, cells in self.records())
+            return pa.py_buffer(rewritten.getvalue().encode())
+        lines = io.TextIOWrapper(io.BytesIO(self.content), "utf-8", newline="")
+        start = sum(len(line.encode()) for line in itertools.islice(lines, self.header_end))
+        return pa.py_buffer(self.content).slice(start)
+
+
+def read_delimited(path: Path, expected: Sequence[str]) -> Sheet:
+    """The header is the row that has the most of the `expected` column names."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW_BYTES))
+    text = _as_wide_as_its_rows(_with_header(path, read_utf8(path), expected))
+    names = [str(position) for position in range(len(text.header))]
+    try:
+        table = pyarrow.csv.read_csv(
+            text.body(),
+            # pyarrow's threads would call the handler below, and can then hang the exit.
+            pyarrow.csv.ReadOptions(
+                column_names=names, block_size=_LONGEST_ROW_BYTES, use_threads=False
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=text.delimiter,
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: (
+                    "error"
+                    if row.text.replace(text.delimiter, "").replace('""', "").strip()
+                    else "skip"
+                ),
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False
+            ),
+        )
+    except pa.ArrowInvalid as error:
+        raise _uneven(text, error) from None
+    table = _without_blank_rows(table).rename_columns(text.header)
+    sheet = Sheet(str(path), table, text.line_of, text.delimiter)
+    _check_last_row(text, table)
+    return sheet
+
+
+def _check_last_row(text: _Text, table: pa.Table) -> None:
+    first, last = table.columns[0], table.columns[-1]
+    # A quote left open in the last column takes in the rest of the file, and no row is uneven.
+    if "\n" in last[-1].as_py().strip() and not text.content.rstrip().endswith(b'"'):
+        raise text.open_quote(text.line_of(len(table) - 1))
+    if (
+        folded(first[-1].as_py()) in _TOTALS
+        and 0 < pc.index(first, first[-1]).as_py() == len(first) - 1
+    ):
+        raise BadInput(
+            f"{text.path}, {text.line_of(len(table) - 1)} is a row of totals. Remove it."
+        )
+
+
+def _with_header(path: Path, content: bytes, expected: Sequence[str]) -> _Text:
+    wanted = set(map(folded, expected))
+    candidates, failure = [], BadInput(f"{path} is empty.")
+    for delimiter in _DELIMITERS:
+        text = _Text(path, content, delimiter)
+        rows: list[tuple[int, int, list[str]]] = []
+        try:
+            rows.extend(itertools.islice(text.records(), _SAMPLE_ROWS))
+        except BadInput as error:
+            failure = error  # Under the wrong delimiter, a quote may only seem open.
+        widths = Counter(len(cells) for _, _, cells in rows)
+        for _, end, cells in rows:
+            named = [folded(cell) for cell in cells if cell.strip()]
+            # A title leaves most of its row empty, and one delimiter gives most rows one width.
+            full = len(named) > len(cells) / 2
+            share = widths[len(cells)] / len(rows) * (len(cells) > 1)
+            score = len(wanted.intersection(named)), full and share > 0, share, -end
+            candidates.append((score, replace(text, header=cells, header_end=end)))
+    if not candidates:
+        raise failure
+    return max(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def _as_wide_as_its_rows(text: _Text) -> _Text:
+    """Some programs end every row with a delimiter, but not the header, or the other way round."""
+    rows = [cells for _, _, cells in itertools.islice(text.records(), _SAMPLE_ROWS)]
+    if not rows:
+        raise BadInput(f"{text.path} has no rows of data.")
+    width = len(rows[0])
+    shared = min(width, len(text.header))
+    surplus = "".join(cell for cells in (text.header, *rows) for cell in cells[shared:])
+    if surplus.strip() or any(len(cells) != width for cells in rows):
+        return text
+    return replace(text, header=[*text.header[:shared], *[""] * (width - shared)])
+
+
+def _uneven(text: _Text, error: Exception) -> BadInput:
+    for start, end, cells in text.records():
+        if len(cells) != len(text.header):
+            cause = "Is a quote left open?" if end > start else "Correct or remove that line."
+            return BadInput(
+                f"{text.path}, line {start}: there are {len(cells)} cell(s), but the header on "
+                f"line {text.header_end} has {len(text.header)}. {cause} A cell that holds "
+                f"{text.delimiter!r} needs quotes around it."
+            )
+    return BadInput(f"{text.path} cannot be read as a table ({str(error)[:200]}).")
+
+
+def _without_blank_rows(table: pa.Table) -> pa.Table:
+    blank = np.ones(len(table), bool)
+    for column in table.columns:
+        blank &= pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy() == 0
+        if not blank.any():
+            return table
+    return table.filter(~blank)

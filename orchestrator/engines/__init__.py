@@ -1,0 +1,1 @@
+"""The ways to train an epoch: here, on several workers, fused, or on a parameter server."""

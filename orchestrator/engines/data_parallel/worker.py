@@ -1,0 +1,97 @@
+"""The Ray actor that holds a replica, and does what the trial's process asks."""
+
+import re
+from collections.abc import Callable, Generator
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import ray
+import torch
+import torch.distributed as dist
+
+from orchestrator.engines.data_parallel import rendezvous
+from orchestrator.engines.data_parallel.replica import Replica
+from orchestrator.engines.engine import Metrics, Midway, Setup, Step, Tensors
+from orchestrator.engines.hardware import is_out_of_memory
+from orchestrator.errors import WorkerLost
+from orchestrator.tasks.moving import moved
+from orchestrator.usercode.importing import active_code, in_code_directory
+from orchestrator.usercode.tracebacks import user_errors
+
+# Gloo's errors are plain RuntimeErrors.
+_BROKEN_LINK = re.compile(r"gloo/transport|Gloo connect")
+_NO_MEMORY = re.compile(r"out of memory|Failed to CUDA (host )?[cm]?alloc")
+
+
+class WorkerInfo(NamedTuple):
+    node: str
+    address: str
+    has_gpu: bool
+
+
+class Worker:
+    _setup: Setup
+    _replica: Replica
+    _steps: Generator[Step, None, Metrics]
+
+    def __init__(self, rank: int, workers: int) -> None:
+        self._rank, self._workers = rank, workers
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """The only way in. What it returns is on the CPU, since the caller may have no GPU."""
+        try:
+            with in_code_directory():
+                return moved(getattr(self, method)(*arguments), torch.device("cpu"))
+        except (Exception, SystemExit) as error:
+            in_nccl = isinstance(error, dist.DistError) and _NO_MEMORY.search(str(error))
+            if in_nccl or is_out_of_memory(error):
+                raise MemoryError(f"worker {self._rank + 1}: {error}") from None
+            if isinstance(error, dist.DistError) or _BROKEN_LINK.search(str(error)):
+                detail = str(error).strip().partition("\n")[0]
+                raise WorkerLost(f"Worker {self._rank + 1} lost the others: {detail}") from None
+            with user_errors(f"Worker {self._rank + 1}") if active_code() else nullcontext():
+                raise
+
+    def ready(self) -> None:
+        """Returns once the worker has started."""
+
+    def prepare(self, make_setup: Callable[[], Setup]) -> WorkerInfo:
+        self._setup = make_setup()
+        node = ray.get_runtime_context().get_node_id()
+        return WorkerInfo(node, ray.util.get_node_ip_address(), self._setup.device.type == "cuda")
+
+    def serve(self, address: str) -> rendezvous.Server:
+        self._store, server = rendezvous.serve(address)
+        return server
+
+    def join(
+        self, place: rendezvous.SharedFile | rendezvous.Server, addresses: list[str], backend: str
+    ) -> None:
+        rendezvous.join(place, addresses[self._rank], backend, self._rank, self._workers)
+        self._replica = Replica(self._setup, self._rank, self._workers)
+
+    def restore(self, weights: Tensors, training_state: Tensors | None) -> None:
+        self._replica.restore(weights, training_state)
+
+    def begin(self, epoch: int, midway: Midway | None) -> Step:
+        if midway:
+            self._replica.go_on_from(midway)
+        self._steps = self._replica.train_epoch(epoch)
+        return next(self._steps)
+
+    def advance(self, steps: int) -> Step | Metrics:
+        """The metrics, once the epoch has ended."""
+        try:
+            for _ in range(steps):
+                step = next(self._steps)
+        except StopIteration as end:
+            metrics: Metrics = end.value
+            return metrics
+        return step
+
+    def evaluate(self, split: str) -> Metrics:
+        return self._replica.evaluate(getattr(self._setup.dataset, split))
+
+    def ask(self, method: str) -> Any:
+        """For the replica's methods that involve no other worker."""
+        return getattr(self._replica, method)()

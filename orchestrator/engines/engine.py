@@ -1,0 +1,153 @@
+"""An engine trains one epoch at a time, and can save and restore all that it knows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
+
+import torch
+from pydantic import Field, PlainValidator, SerializeAsAny
+from torch import Tensor, nn
+
+from orchestrator.data.dataset import Dataset, Split
+from orchestrator.nets.network import Network
+from orchestrator.optim.optimisers import OptimConfig
+from orchestrator.optim.schedules import Schedule
+from orchestrator.optim.selection import Patterns
+from orchestrator.schema import Config, Count, Kinds, Positive
+from orchestrator.tasks.task import Task
+
+Metrics: TypeAlias = dict[str, float]
+Tensors: TypeAlias = dict[str, Tensor]
+
+
+class TrainConfig(Config):
+    epochs: Count
+    batch_size: Count
+    eval_batch_size: Count = 256
+    clip_norm: Positive | None = None
+    # Stop after this many epochs without a new best.
+    patience: Count | None = None
+    # auto is fp32 on a CPU; on a GPU it is bf16, or fp16 where there is no bf16.
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    # Train through torch.compile.
+    compile: bool = False
+    # Weights that stay as they are.
+    freeze: Patterns = []
+    # Weights that reload= leaves at their fresh values, although they fit.
+    reinit: Patterns = []
+    # Batches for each update of the weights.
+    accumulate: Count = 1
+    # The decay of a moving average of the weights, which is then what is evaluated and saved.
+    ema: float | None = Field(default=None, gt=0, lt=1)
+    # Updates between two records of step_loss and step_grad_norm.
+    log_every: Count | None = None
+
+    @property
+    def extensions(self) -> list[str]:
+        """The keys in use that only some engines honour."""
+        used = {
+            "freeze": self.freeze,
+            "accumulate": self.accumulate > 1,
+            "ema": self.ema,
+            "log_every": self.log_every,
+        }
+        return [f"train.{key}" for key, value in used.items() if value]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that an engine trains with."""
+
+    model: nn.Module
+    dataset: Dataset
+    task: Task
+    optim: OptimConfig
+    schedule: Schedule
+    train: TrainConfig
+    seed: int
+    device: torch.device
+
+
+class Step(NamedTuple):
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Midway:
+    """Where an epoch stands. With the weights and the training state, it goes on exactly."""
+
+    steps: int
+    # What `train.log_every` has recorded in this epoch.
+    logged: list[Metrics]
+    # For each worker: its pass's `tally`, what that `carried`, and its `generators`.
+    workers: list[dict[str, Any]]
+
+
+class Engine(ABC):
+    # In evaluation mode, it is what `weights` describes.
+    model: nn.Module
+
+    @abstractmethod
+    def train_epoch(self, epoch: int) -> Generator[Step, None, Metrics]:
+        """Trains epoch 1, 2, ... and returns the `train_*` metrics and `lr`.
+
+        It may end early once the loss is not finite.
+        """
+
+    @abstractmethod
+    def evaluate(self, split: Split) -> Metrics:
+        """The task's metrics, without a prefix."""
+
+    @abstractmethod
+    def weights(self) -> Tensors:
+        """The plain model's state dict."""
+
+    @abstractmethod
+    def training_state(self) -> Tensors:
+        """Whatever else an exact resume needs."""
+
+    @abstractmethod
+    def restore(self, weights: Tensors, training_state: Tensors | None = None) -> None: ...
+
+    @abstractmethod
+    def artifacts(self) -> dict[str, bytes]:
+        """The task's files that show what the model does."""
+
+    def snapshot(self) -> tuple[Tensors, Tensors, Midway]:
+        """The weights, the training state and the rest, while `train_epoch` waits after a step."""
+        raise NotImplementedError
+
+    def go_on_from(self, midway: Midway) -> None:
+        """After `restore`, it makes the next `train_epoch` begin there."""
+        raise NotImplementedError
+
+    def take_step_metrics(self) -> list[Metrics]:
+        """What `train.log_every` has recorded since the last call, each with `step` and `time`."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        """Releases what the engine holds outside this process."""
+
+
+class EngineConfig(Config):
+    # It honours `TrainConfig.extensions`, `optim.groups`, `_target_` in every section,
+    # `checkpoint.every_minutes` and `resources.workers`.
+    EXTENDED: ClassVar[bool] = False
+
+    name: str
+
+    @abstractmethod
+    def build(self, setup: Setup) -> Engine: ...
+
+    def actors(self) -> list[float]:
+        """The CPUs of each Ray actor that the engine starts. They are reserved with the trial."""
+        return []
+
+    def check(self, network: Network, dataset: Dataset, task: Task) -> None:
+        """Refuses, before anything starts, what the engine cannot train."""
+
+
+ENGINES: Kinds[EngineConfig] = Kinds("engine", "name", __package__)
+AnyEngine = Annotated[SerializeAsAny[EngineConfig], PlainValidator(ENGINES.validate)]

@@ -1,0 +1,66 @@
+"""A trial's servers and workers: starting them, moving tables to and from them, ending them."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import ray
+
+from orchestrator.engines.engine import Setup, Tensors
+from orchestrator.engines.paramserver.dense_server import DenseServer, trainable
+from orchestrator.engines.paramserver.link import Servers
+from orchestrator.engines.paramserver.placement import actor_options
+from orchestrator.engines.paramserver.sparse_server import SparseServer, by_shard
+from orchestrator.engines.paramserver.worker import Worker
+from orchestrator.engines.paramserver_config import ParamServerConfig
+from orchestrator.nets.slots import tables_of
+from orchestrator.nets.sparse_table import SparseTable
+
+# Tables travel in pieces of this many values, so that no server needs room for a second copy.
+_PIECE_VALUES = 1 << 21
+
+
+class Crew:
+    def __init__(self, config: ParamServerConfig, setup: Setup, optimiser_state: Tensors) -> None:
+        """The actors start from `setup.model`, except that their tables are empty."""
+        tables = [module.table for module in tables_of(setup.model)]
+        empty = {id(table): SparseTable(table.spec) for table in tables}
+        model = copy.deepcopy(setup.model, empty).cpu()
+        specs = [table.spec for table in tables]
+        weights = {name: weight.detach() for name, weight in trainable(model).items()}
+        places = iter(actor_options(config.actors()))
+
+        def start(kind: type, *arguments: Any, **options: Any) -> Any:
+            return ray.remote(**next(places), **options)(kind).remote(*arguments)
+
+        # Calls that wait for their turn must not keep out the ones that they wait for.
+        calls = config.workers * (config.max_sparse_pushes + config.max_dense_pushes + 4) + 4
+        setup = replace(setup, model=model)
+        self.workers = [start(Worker, setup, config, rank) for rank in range(config.workers)]
+        self.servers = Servers(
+            [start(SparseServer, specs, max_concurrency=calls) for _ in range(config.servers)],
+            start(DenseServer, weights, setup.optim, optimiser_state, max_concurrency=calls),
+        )
+
+    def upload(self, number: int, table: SparseTable) -> None:
+        shards = self.servers.sparse
+        for piece in _pieces(len(table), table):
+            ids, records = table.export(np.arange(piece.start, piece.stop))
+            parts = zip(shards, by_shard(ids, len(shards)), strict=True)
+            ray.get([shard.extend.remote(number, ids[at], records[at]) for shard, at in parts])
+
+    def download(self, number: int, table: SparseTable, rows_by_shard: list[int]) -> None:
+        table.clear()
+        for shard, rows in zip(self.servers.sparse, rows_by_shard, strict=True):
+            for piece in _pieces(rows, table):
+                table.extend(*ray.get(shard.export.remote(number, piece)))
+
+    def dismiss(self) -> None:
+        for actor in (*self.workers, *self.servers.sparse, self.servers.dense):
+            ray.kill(actor)
+
+
+def _pieces(rows: int, table: SparseTable) -> list[range]:
+    size = max(_PIECE_VALUES // table.spec.width, 1)
+    return [range(start, min(start + size, rows + 1)) for start in range(1, rows + 1, size)]

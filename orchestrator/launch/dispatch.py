@@ -1,0 +1,118 @@
+"""Hands a plan's jobs to a launcher, and the workers' events back."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from orchestrator.engines.hardware import out_of_memory_reason
+from orchestrator.errors import OrchestratorError
+from orchestrator.launch.interrupts import raise_if_interrupted
+from orchestrator.store.midway import progress_of
+from orchestrator.store.runs import Outcome, RunFolder
+from orchestrator.trial.events import Assignment, Event, Halted, Job, Notice, RunEnded
+
+
+class Plan(ABC):
+    """Decides what to train. It is done when it has no job and none is running."""
+
+    @abstractmethod
+    def next_job(self, running: int) -> Job | None: ...
+
+    def observe(self, event: Event) -> None:  # noqa: B027
+        pass
+
+
+class SingleJob(Plan):
+    def __init__(self, job: Job) -> None:
+        self._jobs = [job]
+
+    def next_job(self, running: int) -> Job | None:
+        return self._jobs.pop() if self._jobs else None
+
+
+class Dispatcher:
+    def __init__(self, plan: Plan, listener: Callable[[Event], None], max_restarts: int) -> None:
+        self._plan, self._listener, self._max_restarts = plan, listener, max_restarts
+        self._waiting: deque[Job] = deque()
+        # How far each run has come, and how often its worker has died there.
+        self._deaths: dict[RunFolder, tuple[tuple[int, int], int]] = {}
+        self._ended: set[RunFolder] = set()
+        self.running = 0
+
+    def has_work(self) -> bool:
+        if not self._waiting and (job := self._plan.next_job(self.running)):
+            self._waiting.append(job)
+        return bool(self._waiting)
+
+    def take(self) -> Job | None:
+        raise_if_interrupted()
+        if not self.has_work():
+            return None
+        self.running += 1
+        return self._waiting.popleft()
+
+    def report(self, event: Event) -> None:
+        raise_if_interrupted()
+        if isinstance(event, Halted):
+            raise OrchestratorError(event.reason)
+        if isinstance(event, RunEnded):
+            self._ended.add(event.run)
+        self._plan.observe(event)
+        self._listener(event)
+
+    def done(self) -> None:
+        self.running -= 1
+
+    def say(self, text: str) -> None:
+        self.report(Notice(text))
+
+    def lost(self, job: Job, cause: str) -> None:
+        """The job's worker died. Its runs go on from their checkpoints, while they get on."""
+        again = []
+        for run in self._unended(job):
+            folder = run.folder
+            if (deaths := self._deaths_without_progress(folder)) <= self._max_restarts:
+                again.append(run)
+                self.say(f"The worker of {folder.id} died. It goes on in another.")
+            else:
+                self._fail(
+                    folder,
+                    f"Its worker died {deaths} time(s) since its last checkpoint, which is more "
+                    f"than cluster.max_restarts={self._max_restarts}: {cause}",
+                )
+        if again:
+            self._waiting.append(replace(job, runs=tuple(again)))
+
+    def out_of_memory(self, job: Job, cause: str) -> None:
+        """The job's worker was killed for want of memory, as it would be again."""
+        runs = self._unended(job)
+        if len(job.runs) == 1:
+            for run in runs:
+                self._fail(run.folder, out_of_memory_reason(cause))
+        elif runs:
+            self.say(f"{len(runs)} fused trials ran out of memory together, and go on one by one.")
+            self._waiting.extend(replace(job, runs=(run,), fused=False) for run in runs)
+
+    def _unended(self, job: Job) -> list[Assignment]:
+        """Closes a job whose worker is gone, and reports the ends that it had no time to."""
+        self.done()
+        runs = []
+        for run in job.runs:
+            if run.folder.outcome() is None:
+                runs.append(run)
+            elif run.folder not in self._ended:
+                self.report(RunEnded(run.folder))
+        return runs
+
+    def _deaths_without_progress(self, folder: RunFolder) -> int:
+        furthest, deaths = self._deaths.get(folder, ((0, 0), 0))
+        if (reached := progress_of(folder)) > furthest:
+            furthest, deaths = reached, 0
+        self._deaths[folder] = furthest, deaths + 1
+        return deaths + 1
+
+    def _fail(self, folder: RunFolder, reason: str) -> None:
+        Outcome(status="failed", time=time.time(), reason=reason).write(folder.path)
+        self.report(RunEnded(folder))

@@ -1,0 +1,147 @@
+"""What each trial gets, given what the machines have."""
+
+import os
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from orchestrator.config.run import RunConfig
+from orchestrator.errors import BadInput
+from orchestrator.trial.events import Share
+
+# Beyond this, more threads no longer speed up one model.
+_MOST_AUTO_CPUS = 16
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpus: float
+    gpus: float
+    # Only a cluster can grow.
+    in_cluster: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.cpus:g} CPU(s) and {self.gpus:g} GPU(s)"
+
+
+@dataclass(frozen=True)
+class Grant:
+    cpus: float
+    gpus: float
+    # How many trials run at once.
+    slots: int
+    # The CPUs of each of the engine's actors. If there are any, the trial itself takes none.
+    actors: tuple[float, ...] = ()
+    # With several, each gets `cpus` and `gpus`, and the trial itself takes none.
+    workers: int = 1
+    # How many trials could run at once, if more nodes came.
+    most_slots: int = 1
+
+    @property
+    def share(self) -> Share:
+        return Share(self.cpus, self.gpus, self.workers)
+
+    @property
+    def threads(self) -> int:
+        return self.share.threads
+
+    @property
+    def needs(self) -> str:
+        if self.actors:
+            return f"{sum(self.actors):g} CPU(s) for its {len(self.actors)} processes"
+        each = Machine(self.cpus, self.gpus)
+        return f"{self.workers} workers with {each} each" if self.workers > 1 else str(each)
+
+    def room_on(self, machines: list[Machine]) -> int:
+        """For how many trials, up to `most_slots`."""
+        if not self.actors:
+            room = _room(machines, Machine(self.cpus, self.gpus)) // self.workers
+            return min(room, self.most_slots)
+        free, room = [machine.cpus for machine in machines], 0
+        while room < self.most_slots and _place(self.actors, free):
+            room += 1
+        return room
+
+
+def this_machine() -> Machine:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container's quota
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cpus = min(cpus, max(int(quota) // int(period), 1))
+    return Machine(cpus, torch.cuda.device_count())
+
+
+def choose_grant(
+    config: RunConfig, machines: list[Machine], jobs: int = 1, earlier_threads: int | None = None
+) -> Grant:
+    """`jobs` is how many could run at once. A resume prefers its earlier thread count."""
+    asked, workers = config.resources, config.resources.workers
+    jobs = 1 if config.launcher == "local" else min(jobs, config.sweep.max_concurrent or jobs)
+    if actors := tuple(config.engine.actors()):
+        grant = Grant(0, 0, 1, actors, most_slots=jobs)
+    else:
+        has_gpu = any(machine.gpus >= 1 and machine.cpus for machine in machines)
+        gpus = float(has_gpu) if asked.gpus is None else asked.gpus
+        cpus = asked.cpus or _cpus_for(machines, gpus, workers, jobs, earlier_threads)
+        grant = Grant(cpus, gpus, 1, workers=workers, most_slots=jobs)
+    if room := grant.room_on(machines):
+        return replace(grant, slots=room)
+    if not (config.cluster.autoscales and machines[0].in_cluster):
+        raise _too_much(grant, machines)
+    return grant if actors else replace(grant, cpus=asked.cpus or earlier_threads or 1)
+
+
+def _cpus_for(
+    machines: list[Machine], gpus: float, workers: int, jobs: int, earlier_threads: int | None
+) -> int:
+    """The most for each worker that leaves room for as many trials as one each would."""
+    trials = 1 if earlier_threads else min(jobs, _room(machines, Machine(1, gpus)) // workers)
+    counts = range(earlier_threads or _MOST_AUTO_CPUS, 0, -1)
+    wanted = max(trials, 1) * workers
+    return next((cpus for cpus in counts if _room(machines, Machine(cpus, gpus)) >= wanted), 1)
+
+
+def listing(machines: list[Machine]) -> str:
+    """Leaves out a head that takes no work."""
+    counts = Counter([machine for machine in machines if machine.cpus or machine.gpus] or machines)
+    return "; ".join(f"{kind}" + f" on each of {n} nodes" * (n > 1) for kind, n in counts.items())
+
+
+def _room(machines: list[Machine], each: Machine) -> int:
+    """For how many workers. A fraction of a GPU never spans two cards."""
+
+    def on(machine: Machine) -> int:
+        by_cpus = int(machine.cpus / each.cpus + 1e-9)
+        if not each.gpus:
+            return by_cpus
+        return min(by_cpus, int(machine.gpus) * int(1 / each.gpus + 1e-9))
+
+    return sum(map(on, machines))
+
+
+def _too_much(grant: Grant, machines: list[Machine]) -> BadInput:
+    there = f"there is only {listing(machines)}"
+    wait = ", or set cluster.autoscales=true to wait for nodes" * machines[0].in_cluster
+    if grant.actors:
+        return BadInput(
+            f"engine: its {len(grant.actors)} processes need {sum(grant.actors):g} CPU(s) "
+            f"together, but {there}. Lower engine.workers{wait}."
+        )
+    key = "gpus" if all(machine.gpus < grant.gpus for machine in machines) else "cpus"
+    key = "workers" if _room(machines, Machine(grant.cpus, grant.gpus)) else key
+    return BadInput(
+        f"resources.{key}: a trial asks for {grant.needs}, but {there}. Ask for less{wait}."
+    )
+
+
+def _place(actors: tuple[float, ...], free: list[float]) -> bool:
+    for cpus in sorted(actors, reverse=True):
+        roomiest = free.index(max(free))
+        if free[roomiest] + 1e-9 < cpus:
+            return False
+        free[roomiest] -= cpus
+    return True

@@ -1,0 +1,157 @@
+"""Runs a dispatcher's jobs as Ray Tune trials on reused actors."""
+
+import logging
+import os
+import pickle
+import shlex
+import tempfile
+import warnings
+from contextlib import nullcontext
+from typing import Any
+from unittest import mock
+
+import ray
+from ray import tune
+from ray.tune.experiment import Trial
+from ray.tune.search import Searcher
+
+from orchestrator.config.run import RunConfig
+from orchestrator.errors import OrchestratorError
+from orchestrator.launch.actors import actors_of_tune
+from orchestrator.launch.dispatch import Dispatcher
+from orchestrator.launch.head import head_watched
+from orchestrator.launch.interrupts import raise_if_interrupted
+from orchestrator.launch.resources import Grant
+from orchestrator.launch.trainable import JobTrainable
+from orchestrator.launch.watch import Watch
+from orchestrator.trial.events import Job
+
+# The run folders are the record, so Tune's own logs and snapshots would only cost time.
+_LEAN_TUNE = {
+    "RAY_AIR_NEW_OUTPUT": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
+    "TUNE_RESULT_BUFFER_LENGTH": "1",
+}
+# Or else Tune itself restarts the trials of a node that was drained, unannounced and without end.
+_NO_RESTARTS = {"RAY_TRAIN_COUNT_PREEMPTION_AS_FAILURE": "1"}
+
+
+class _JobSource(Searcher):
+    """Asks for a job only when a slot is free, so that the plan knows as much as it can."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, grant: Grant, watch: Watch, jobs: dict[str, Job]
+    ) -> None:
+        super().__init__()
+        self._dispatcher, self._grant, self._watch, self._jobs = dispatcher, grant, watch, jobs
+        self.exhausted = False
+
+    def suggest(self, trial_id: str) -> Any:
+        if self._dispatcher.running >= self._watch.slots:
+            return None
+        if (job := self._dispatcher.take()) is None:
+            self.exhausted = not self._dispatcher.running
+            return Searcher.FINISHED if self.exhausted else None
+        self._jobs[trial_id] = job
+        return {"order": pickle.dumps((job, self._grant.share))}
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        pass
+
+    def save(self, checkpoint_path: str) -> None:
+        pass
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles its searcher for a restore that never comes."""
+        return {}
+
+
+class _Relay(tune.Callback):
+    def __init__(self, dispatcher: Dispatcher, watch: Watch, jobs: dict[str, Job]) -> None:
+        self._dispatcher, self._watch, self._jobs = dispatcher, watch, jobs
+        self._error: Exception | None = None
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
+    ) -> None:
+        try:
+            for event in pickle.loads(result.pop("events")):
+                self._dispatcher.report(event)
+        except Exception as error:  # Tune would log it and carry on.
+            self._error = error
+
+    def on_trial_complete(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        del self._jobs[trial.trial_id]
+        self._dispatcher.done()
+
+    def on_trial_error(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        try:
+            self._watch.failed(self._jobs.pop(trial.trial_id))
+        except Exception as error:
+            self._error = error
+
+    def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        raise_if_interrupted()
+        if self._error:
+            raise self._error
+        self._watch.look()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+def _bundles(grant: Grant) -> tune.PlacementGroupFactory:
+    own = {name: amount for name, amount in (("CPU", grant.cpus), ("GPU", grant.gpus)) if amount}
+    if grant.workers > 1:
+        return tune.PlacementGroupFactory([{}, *[own] * grant.workers])
+    return tune.PlacementGroupFactory([own, *({"CPU": cpus} for cpus in grant.actors if cpus)])
+
+
+def _resume_command(jobs: dict[str, Job]) -> str:
+    owners = [str(job.runs[0].folder.owner.path) for job in list(jobs.values())]
+    return f"orchestrator resume {shlex.quote(owners[0]) if owners else 'RUN'} cluster.address=..."
+
+
+def run_on_tune(
+    dispatcher: Dispatcher, grant: Grant, config: RunConfig | None, session_goes_on: bool
+) -> None:
+    """`config` is None on a private Ray, whose one node never changes."""
+    jobs: dict[str, Job] = {}
+    settings = _LEAN_TUNE | _NO_RESTARTS | {"TUNE_MAX_PENDING_TRIALS_PG": str(grant.most_slots)}
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    head = ray.get_runtime_context().gcs_address
+    # A private Ray's folder is removed after a SIGKILL too.
+    parent = None if config else ray.get_runtime_context().get_temp_dir()
+    with (
+        tempfile.TemporaryDirectory(
+            prefix="tune-", dir=parent, ignore_cleanup_errors=True
+        ) as scratch,
+        mock.patch.dict(os.environ, settings),
+        warnings.catch_warnings(),
+        head_watched(head, lambda: _resume_command(jobs)) if config else nullcontext(),
+        actors_of_tune(session_goes_on) as actors,
+    ):
+        watch = Watch(dispatcher, grant, config, actors)
+        source = _JobSource(dispatcher, grant, watch, jobs)
+        warnings.filterwarnings("ignore", module=r"ray\.")
+        tune.run(
+            JobTrainable,
+            name="orchestrator",
+            search_alg=source,
+            num_samples=-1,
+            resources_per_trial=_bundles(grant),
+            reuse_actors=True,
+            callbacks=[_Relay(dispatcher, watch, jobs)],
+            # Only the driver uses it, so the nodes need not share it.
+            storage_path=scratch,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+            raise_on_failed_trial=False,
+            verbose=0,
+        )
+    if not source.exhausted:
+        raise OrchestratorError("Ray Tune stopped before the work was done. `resume` goes on.")

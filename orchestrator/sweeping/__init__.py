@@ -1,1 +1,0 @@
-"""A sweep at work: which trials to create, prune, evolve and keep."""

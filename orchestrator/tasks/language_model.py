@@ -1,0 +1,147 @@
+"""Predicting the next token. The loss is in nats per token."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orchestrator.data.dataset import Batch, DataInfo, Dataset
+from orchestrator.data.portions import Portion
+from orchestrator.data.text.token_stream import NO_TARGET
+from orchestrator.data.text.vocabulary import UNKNOWN_ID, Vocabulary
+from orchestrator.errors import BadInput
+from orchestrator.nets.memory import Memory, carrying
+from orchestrator.nets.shapes import Shape, describe
+from orchestrator.schema import Count, NonNegative, Text
+from orchestrator.tasks.classification import scorer
+from orchestrator.tasks.task import TASKS, Meter, Task, device_of
+from orchestrator.tasks.text_sampling import TextSampler
+
+
+@TASKS.register("language_model")
+class LanguageModel(Task):
+    METRICS = ("loss", "perplexity", "unknown")
+
+    # Training starts afresh after this many windows. A model that meets its initial state only
+    # once an epoch writes nonsense after a short prompt.
+    reset_every: Count | None = None
+    # For the sample that a finished run logs.
+    prompt: Text = ""
+    sample_length: Count = 500
+    temperature: NonNegative = 0.8
+
+    def auto_size(self, info: DataInfo) -> int:
+        return len(_vocabulary(info).tokens)
+
+    def check_output(self, shape: Shape, info: DataInfo) -> None:
+        needed = (*info.input_shape, self.auto_size(info))
+        if shape != needed:
+            raise BadInput(
+                f"model.layers: the output is {describe(shape)}, but {describe(needed)} is needed: "
+                "a score for every token at every step. Begin the network with an embedding and "
+                "end it with {type: fc, nop: auto}, as model=lstm does."
+            )
+
+    def check_model(self, model: nn.Module, info: DataInfo) -> None:
+        """A network that can see its targets would reach a loss near 0 and learn nothing."""
+        window, tokens = info.input_shape[0], self.auto_size(info)
+        middle = (window + 1) // 2
+        text = torch.full((1, window), tokens - 1)
+        changed = text.clone()
+        changed[:, middle:] = UNKNOWN_ID
+        training = model.training
+        try:
+            with torch.no_grad():
+                first, second = (model.eval()(ids)[:, :middle] for ids in (text, changed))
+        except IndexError:
+            raise BadInput(
+                f"model.layers: the embedding has room for fewer than the vocabulary's {tokens} "
+                "tokens. Leave its nip out."
+            ) from None
+        finally:
+            model.train(training)
+        if not torch.allclose(first, second, atol=1e-6, equal_nan=True):
+            raise BadInput(
+                "model.layers: a step's output depends on later tokens, which are its targets. "
+                "A language model needs direction: forward and causal: true throughout."
+            )
+
+    def start(self, model: nn.Module, training: bool) -> Meter:
+        return LanguageModelMeter(scorer(model), self.reset_every if training else None)
+
+    def artifacts(
+        self, model: nn.Module, dataset: Dataset, device: torch.device
+    ) -> dict[str, bytes]:
+        sampler = TextSampler(model, _vocabulary(dataset.info), dataset.info.input_shape[0], device)
+        text = sampler.sample(self.prompt, self.sample_length, self.temperature, seed=0)
+        return {"sample.txt": text.encode(errors="replace")}
+
+
+def _vocabulary(info: DataInfo) -> Vocabulary:
+    if not isinstance(info.preprocessing, Vocabulary):
+        raise BadInput("task: language_model needs text. Add data=text data.path=FILE.")
+    return info.preprocessing
+
+
+class LanguageModelMeter(Meter):
+    def __init__(self, model: nn.Module, reset_every: int | None) -> None:
+        self._model, self._reset_every = model, reset_every
+        self._windows = 0
+        self._memory: Memory = {}
+        self._restored = False
+        # Nats, targets, and unknown targets.
+        self._totals = torch.zeros((), dtype=torch.float64)
+
+    def step(self, batch: Batch) -> Tensor:
+        if self._reset_every and self._windows % self._reset_every == 0:
+            self._memory.clear()
+        self._windows += 1
+        if self._restored:
+            self._fit_precision(batch.inputs.device.type)
+        with carrying(self._memory):
+            scores = self._model(batch.inputs).float().flatten(0, 1)
+        targets = batch.targets.flatten()
+        nats = F.cross_entropy(scores, targets, ignore_index=NO_TARGET, reduction="sum")
+        count, unknown = (targets != NO_TARGET).sum(), (targets == UNKNOWN_ID).sum()
+        counted = torch.stack([nats.detach().double(), count, unknown])
+        self._totals = self._totals.to(counted.device) + counted
+        return torch.div(nats, count)
+
+    def _fit_precision(self, device: str) -> None:
+        """The state may come from another kind of device, and so in another precision."""
+        half = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        for states in self._memory.values():
+            states[:] = [state if state.dtype == half else state.float() for state in states]
+        self._restored = False
+
+    def result(self) -> dict[str, float]:
+        nats, count, unknown = self._totals
+        loss = nats / count
+        return {"loss": float(loss), "perplexity": float(loss.exp()), "unknown": float(unknown)}
+
+    def tally(self) -> Any:
+        return self._totals.cpu()
+
+    def add(self, tally: Any) -> None:
+        self._totals = self._totals.cpu() + tally
+
+    def carried(self) -> Any:
+        memory = {
+            name: [state.cpu() for state in self._memory[layer]]
+            for name, layer in self._model.named_modules()
+            if layer in self._memory
+        }
+        return {"windows": self._windows, "memory": memory}
+
+    def carry_on(self, carried: list[Any], portion: Portion) -> None:
+        self._windows, device = carried[0]["windows"], device_of(self._model)
+        self._restored = True
+        for name in carried[0]["memory"]:
+            layer = self._model.get_submodule(name)
+            axis = getattr(layer, "STATE_BATCH_AXIS", 0)
+            self._memory[layer] = []
+            for parts in zip(*(c["memory"][name] for c in carried if c["memory"]), strict=True):
+                whole = torch.cat(parts, axis)
+                rows = torch.arange(whole.shape[axis])[portion.rows(whole.shape[axis])]
+                self._memory[layer].append(whole.index_select(axis, rows).to(device))

@@ -1,0 +1,67 @@
+"""Autoencoding: the mean squared error between the output and the standardised input."""
+
+import math
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orchestrator.data.dataset import Batch, DataInfo, Dataset
+from orchestrator.data.preprocessing import Standardise
+from orchestrator.errors import BadInput
+from orchestrator.nets.shapes import Shape, describe
+from orchestrator.tasks.own import MeasuredTask
+from orchestrator.tasks.pictures import reconstruction_picture
+from orchestrator.tasks.task import TASKS, MeanLoss, Meter
+
+
+@TASKS.register("reconstruction")
+class Reconstruction(MeasuredTask):
+    def auto_size(self, info: DataInfo) -> int:
+        if isinstance(info.shape, list):
+            raise BadInput("task: reconstruction needs data with one input.")
+        return math.prod(info.shape)
+
+    def check_output(self, shape: Shape, info: DataInfo) -> None:
+        if shape not in (info.shape, (self.auto_size(info),)):
+            raise BadInput(
+                f"model.layers: the output is {describe(shape)}, but reconstruction needs "
+                f"{describe(info.shape)}, or its {self.auto_size(info)} values flat."
+            )
+
+    def start(self, model: nn.Module, training: bool) -> Meter:
+        return self.measured(model, ReconstructionMeter)
+
+    def expected(self, batch: Batch) -> Tensor:
+        return cast(Tensor, batch.inputs)
+
+    def artifacts(
+        self, model: nn.Module, dataset: Dataset, device: torch.device
+    ) -> dict[str, bytes]:
+        inputs = next(dataset.val.eval_batches(256, device)).inputs
+        scale = dataset.info.preprocessing
+        if inputs.dim() != 4 or not isinstance(scale, Standardise):
+            return {}
+        inputs = inputs[:: max(len(inputs) // 12, 1)][:12]
+        pairs = torch.stack([inputs, model(inputs).reshape(inputs.shape)]).cpu().movedim(2, -1)
+        raw = pairs * torch.tensor(scale.std) + torch.tensor(scale.mean)
+        return {"reconstructions.png": reconstruction_picture(raw.numpy())}
+
+
+class ReconstructionMeter(Meter):
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._loss = model, MeanLoss()
+
+    def step(self, batch: Batch) -> Tensor:
+        output = self._model(batch.inputs).float().reshape(batch.inputs.shape)
+        return self._loss.add(F.mse_loss(output, batch.inputs), len(output))
+
+    def result(self) -> dict[str, float]:
+        return {"loss": self._loss.value()}
+
+    def tally(self) -> Any:
+        return self._loss.tally()
+
+    def add(self, tally: Any) -> None:
+        self._loss.add_tally(tally)

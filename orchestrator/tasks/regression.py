@@ -1,0 +1,132 @@
+"""Squared error on standardised labels, with errors reported in the labels' own units."""
+
+import io
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from orchestrator.data.dataset import Batch, DataInfo, Dataset
+from orchestrator.errors import BadInput
+from orchestrator.nets.shapes import Shape, describe
+from orchestrator.tasks.own import MeasuredTask
+from orchestrator.tasks.task import TASKS, MeanLoss, Meter
+
+# Errors are summed for several batches at once, up to this many outputs.
+_PENDING_OUTPUTS = 1 << 14
+_POINTS_TO_DRAW = 2000
+
+
+@TASKS.register("regression")
+class Regression(MeasuredTask):
+    METRICS = ("loss", "mae", "rmse", "r2")
+
+    def auto_size(self, info: DataInfo) -> int:
+        if info.classes is not None:
+            raise BadInput(
+                "task: regression needs numbers as labels, and the data has classes. For a table "
+                "or arrays whose labels are numbers, add data.task=regression."
+            )
+        label = info.preprocessing.label
+        return len(label.mean) if label else 1
+
+    def check_output(self, shape: Shape, info: DataInfo) -> None:
+        if info.preprocessing.label and shape != (self.auto_size(info),):
+            raise BadInput(
+                f"model.layers: the output is {describe(shape)}, but {self.auto_size(info)} "
+                "value(s) are needed. End the network with {type: fc, nop: auto} on a flat input."
+            )
+
+    def start(self, model: nn.Module, training: bool) -> Meter:
+        return self.measured(model, RegressionMeter)
+
+    def artifacts(
+        self, model: nn.Module, dataset: Dataset, device: torch.device
+    ) -> dict[str, bytes]:
+        pairs = torch.cat(
+            [
+                torch.stack(_compared(model, batch)[:2], 1)[..., 0].cpu()
+                for batch in dataset.val.eval_batches(256, device)
+            ]
+        )
+        pairs, label = pairs[:: len(pairs) // _POINTS_TO_DRAW + 1], dataset.info.preprocessing.label
+        if label:
+            pairs = pairs.double() * label.std[0] + label.mean[0]
+        return {"predictions.png": _scatter(pairs.numpy(), label.names[0] if label else "label")}
+
+
+def _compared(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """Outputs, targets, and the size of their unit in the labels' own, each N,K."""
+    outputs = model(batch.inputs).float()
+    outputs = outputs.reshape(len(outputs), -1)
+    if isinstance(batch.targets, list):
+        return outputs, batch.targets[0], batch.targets[1]
+    if not batch.targets.is_floating_point() or batch.targets.numel() != outputs.numel():
+        raise BadInput(
+            f"task: regression needs a float label for each of the model's {outputs.shape[1]} "
+            f"output(s), but a batch has {batch.targets.dtype} shaped {list(batch.targets.shape)}."
+        )
+    return outputs, batch.targets.float().reshape_as(outputs), torch.ones_like(outputs)
+
+
+class RegressionMeter(Meter):
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._loss = model, MeanLoss()
+        self._pending: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._sums = torch.zeros((), dtype=torch.float64)
+
+    def step(self, batch: Batch) -> Tensor:
+        outputs, targets, units = _compared(self._model, batch)
+        if len(self._pending) * outputs.numel() > _PENDING_OUTPUTS:
+            self._fold()
+        self._pending.append((outputs.detach(), targets, units))
+        return self._loss.add(F.mse_loss(outputs, targets), len(outputs))
+
+    def result(self) -> dict[str, float]:
+        self._fold()
+        absolute, squared, mean, mean_square = self._sums / self._loss.count
+        variance = mean_square - mean**2
+        explained = torch.where(variance > 1e-12 * mean_square, 1 - squared / variance, torch.nan)
+        return {
+            "loss": self._loss.value(),
+            "mae": absolute.mean().item(),
+            "rmse": squared.mean().sqrt().item(),
+            "r2": explained.nanmean().item(),
+        }
+
+    def tally(self) -> Any:
+        self._fold()
+        return {"loss": self._loss.tally(), "sums": self._sums.cpu()}
+
+    def add(self, tally: Any) -> None:
+        self._loss.add_tally(tally["loss"])
+        self._sums = self._sums.cpu() + tally["sums"]
+
+    def _fold(self) -> None:
+        if not self._pending:
+            return
+        parts = zip(*self._pending, strict=True)
+        outputs, targets, units = (torch.cat(part).double() for part in parts)
+        self._pending = []
+        errors, targets = (outputs - targets) * units, targets * units
+        terms = torch.stack([errors.abs(), errors**2, targets, targets**2])
+        # In order, so that the sums do not depend on when this is called.
+        terms[:, 0] += self._sums.to(terms.device)
+        self._sums = terms.cumsum(1)[:, -1].clone()
+
+
+def _scatter(pairs: NDArray[Any], name: str) -> bytes:
+    from matplotlib.figure import Figure
+
+    figure = Figure((5, 5), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    axes.axline((pairs[0, 1],) * 2, slope=1, color="grey", linewidth=1)
+    axes.scatter(pairs[:, 1], pairs[:, 0], s=10, alpha=0.5, linewidths=0)
+    axes.set(xlabel="true", ylabel="predicted")
+    axes.locator_params(nbins=5)
+    axes.set_title(f"{name[:40]}, on the validation split", parse_math=False)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()

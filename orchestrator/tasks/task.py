@@ -1,0 +1,116 @@
+"""A task turns a model and a batch into a loss, and a pass over a split into metrics."""
+
+from abc import ABC, abstractmethod
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import PlainValidator, SerializeAsAny
+from torch import Tensor, nn
+
+from orchestrator.data.dataset import Batch, DataInfo, Dataset
+from orchestrator.data.portions import Portion
+from orchestrator.nets.shapes import Shape
+from orchestrator.schema import Config, Kinds
+
+
+class Meter(ABC):
+    """One trip through a split. It holds whatever carries from one batch to the next."""
+
+    @abstractmethod
+    def step(self, batch: Batch) -> Tensor:
+        """The batch's mean loss. It must not wait for the GPU."""
+
+    @abstractmethod
+    def result(self) -> dict[str, float]:
+        """`loss` and the task's other metrics, with each example counted once."""
+
+    @abstractmethod
+    def tally(self) -> Any:
+        """What it has counted so far, as plain data on the CPU. Asking changes no result."""
+
+    @abstractmethod
+    def add(self, tally: Any) -> None:
+        """Counts the examples of another pass too: another worker's, or one that was cut short."""
+
+    def carried(self) -> Any:
+        """What else the next batch depends on, such as recurrent state."""
+        return None
+
+    def carry_on(self, carried: list[Any], portion: Portion) -> None:  # noqa: B027
+        """Given what every worker carried. There may have been more of them, or fewer."""
+
+
+class Task(Config):
+    # Recorded with the prefixes train_, val_ and test_.
+    METRICS: ClassVar[tuple[str, ...]] = ("loss",)
+
+    name: str
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        return self.METRICS
+
+    @abstractmethod
+    def auto_size(self, info: DataInfo) -> int | None:
+        """What `nop: auto` stands for. Refuses data that the task cannot use."""
+
+    @abstractmethod
+    def check_output(self, shape: Shape, info: DataInfo) -> None:
+        """Refuses a network whose output does not fit."""
+
+    def check_model(self, model: nn.Module, info: DataInfo) -> None:
+        """Refuses a model for what only running it can show."""
+
+    @abstractmethod
+    def start(self, model: nn.Module, training: bool) -> Meter: ...
+
+    def artifacts(
+        self, model: nn.Module, dataset: Dataset, device: torch.device
+    ) -> dict[str, bytes]:
+        """Files that show what the finished model does, by name."""
+        return {}
+
+
+TASKS: Kinds[Task] = Kinds("task", "name", __package__)
+AnyTask = Annotated[SerializeAsAny[Task], PlainValidator(TASKS.validate)]
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
+class MeanLoss:
+    """The mean of batch losses, weighted by their sizes. It seldom waits for the GPU."""
+
+    def __init__(self) -> None:
+        self._losses: list[Tensor] = []
+        self._sizes: list[int] = []
+        self._total = 0.0
+        self.count = 0
+
+    def add(self, loss: Tensor, size: int) -> Tensor:
+        self._losses.append(loss.detach())
+        self._sizes.append(size)
+        self.count += size
+        if len(self._losses) >= 1024:
+            self._fold()
+        return loss
+
+    def value(self) -> float:
+        total, count = self.tally()
+        return total / count
+
+    def tally(self) -> tuple[float, int]:
+        self._fold()
+        return self._total, self.count
+
+    def add_tally(self, tally: tuple[float, int]) -> None:
+        self._fold()
+        self._total, self.count = self._total + tally[0], self.count + tally[1]
+
+    def _fold(self) -> None:
+        """One by one, so that the sum does not depend on when this is called."""
+        if self._losses:
+            for loss, size in zip(torch.stack(self._losses).tolist(), self._sizes, strict=True):
+                self._total += loss * size
+            self._losses, self._sizes = [], []

@@ -1,1 +1,0 @@
-"""Tasks, optimisers, schedules and the engines that run an epoch. No Ray, MLflow or Hydra."""

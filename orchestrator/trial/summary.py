@@ -1,0 +1,77 @@
+"""A run as its folder describes it: its history, its outcome and its score."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from orchestrator.config.objective import Objective
+from orchestrator.config.space import Point
+from orchestrator.store.backends.together import map_together
+from orchestrator.store.runs import (
+    EpochLine,
+    Outcome,
+    RunFolder,
+    RunRecord,
+    StopRequest,
+    TrialInfo,
+    metrics_of,
+)
+from orchestrator.store.sweeps import SweepFolder
+
+
+@dataclass
+class Trial:
+    folder: RunFolder
+    record: RunRecord
+    history: list[EpochLine]
+    outcome: Outcome | None
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        # The outcome first: a run that has ended has all of its history.
+        outcome = folder.outcome()
+        return cls(folder, folder.record(), folder.history(), outcome)
+
+    @classmethod
+    def read_all(cls, sweep: SweepFolder) -> list[Self]:
+        """In the order in which they were created."""
+        trials = map_together(cls.read, sweep.trials(), sweep.path)
+        return sorted(trials, key=lambda trial: trial.info.number)
+
+    @property
+    def info(self) -> TrialInfo:
+        assert self.record.trial is not None
+        return self.record.trial
+
+    @property
+    def best_epoch(self) -> int | None:
+        return self.history[-1]["best_epoch"] if self.history else None
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """Those of the best epoch, and those that were computed at the end."""
+        best = metrics_of(self.history[self.best_epoch - 1]) if self.best_epoch else {}
+        return best | (self.outcome.metrics if self.outcome else {})
+
+    @property
+    def broken(self) -> bool:
+        return self.outcome is not None and self.outcome.status in ("diverged", "failed")
+
+    @property
+    def cut_short(self) -> bool:
+        """It has not ended, or the sweep stopped it: its score is only a lower bound."""
+        if self.outcome is None:
+            return True
+        return self.outcome.status == "stopped" and (self.folder.path / StopRequest.FILE).is_file()
+
+    def params_at(self, epoch: float) -> Point:
+        """The swept values that trained this epoch."""
+        earlier = [adoption for adoption in self.info.adoptions if adoption.epoch < epoch]
+        return earlier[-1].params if earlier else self.info.params
+
+    @property
+    def params(self) -> Point:
+        return self.params_at(self.best_epoch or 0)
+
+    def score(self, objective: Objective) -> float:
+        return -math.inf if self.broken else objective.score(self.metrics)

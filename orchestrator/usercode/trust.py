@@ -1,0 +1,83 @@
+"""Decides whether the code that a stored run or checkpoint names may run.
+
+It may if this user made the run, and the run is still where it was made. The proof is a mark in
+the user's cache, where nothing that was downloaded or copied can put one.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.errors import BadInput
+from orchestrator.locations import cache_dir
+from orchestrator.store.backends.place import Place
+from orchestrator.trees import Tree
+from orchestrator.usercode.bundle import Code, targets_in
+from orchestrator.usercode.importing import activate, active_code
+
+# From a trial's checkpoint up to its sweep.
+_LEVELS_TO_OWNER = 4
+
+
+@dataclass(frozen=True)
+class _Session:
+    folders: Sequence[Path] = ()
+    trusts_all: bool = False
+
+
+_session = _Session()
+
+
+@contextmanager
+def code_session(config_dirs: Sequence[Path], trust_code: bool) -> Iterator[None]:
+    """One command or API call. Whatever code it activates is gone afterwards."""
+    global _session
+    before, earlier_code = _session, active_code()
+    folders = [folder.absolute() for folder in config_dirs]
+    _session = _Session([*folders, *(folder / "exp" for folder in folders)], trust_code)
+    activate(None)
+    try:
+        yield
+    finally:
+        _session = before
+        activate(earlier_code)
+
+
+def module_folders() -> Sequence[Path]:
+    return _session.folders
+
+
+def vouch_for(folder: Place, code: Code) -> None:
+    """Without a cache to write to, the user has to give --trust-code later."""
+    with suppress(OSError):
+        mark = _mark(folder.resolve(), code)
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+
+def trusted_code(place: Place, config: Tree, stored: Tree | None) -> Code:
+    """The copy that came with a stored config. Refuses one from elsewhere."""
+    targets, place = targets_in(config), place.resolve()
+    if stored is None:
+        code = Code(directory=os.getcwd(), targets=sorted(targets))
+    else:
+        code = Code.parse(stored, f"{place}: code")
+    made_here = targets <= set(code.targets) and any(
+        _mark(folder, code).exists() for folder in (place, *place.parents[:_LEVELS_TO_OWNER])
+    )
+    if not (made_here or _session.trusts_all):
+        names = ", ".join(map(ascii, sorted(targets or code.targets)[:10]))
+        raise BadInput(
+            f"{place} names Python code ({names}), and was not made by you in this place. "
+            "Loading it runs that code. If you trust its source, add --trust-code "
+            "(in Python, trust_code=True)."
+        )
+    return code
+
+
+def _mark(folder: Place, code: Code) -> Path:
+    name = hashlib.sha256(os.fsencode(str(folder)) + b"\0" + code.digest.encode()).hexdigest()
+    return cache_dir() / "trusted" / name

@@ -1,0 +1,62 @@
+import math
+import random
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from orchestrator.config.objective import Objective
+from orchestrator.config.space import Dimension, Space, Template, Variant
+from orchestrator.store.runs import Outcome, TrialInfo
+from orchestrator.sweeps.ranking import Estimate, rank, verdict
+from orchestrator.sweeps.samplers import random_candidates, tpe_candidates
+from orchestrator.trial.summary import Trial
+
+
+def trial(number, point, score, params=None):
+    info = TrialInfo(sweep="s", number=number, point=point, params=params or {})
+    line = {"epoch": 1, "best_epoch": 1, "neg_loss": score}
+    return Trial(None, SimpleNamespace(trial=info), [line], Outcome(status="finished", time=0))
+
+
+@given(st.integers(1, 50), st.integers(1, 1000), st.booleans(), st.booleans(), st.integers(0, 99))
+def test_samples_stay_inside_their_interval(low, span, log, integer, seed):
+    dimension = Dimension(key="x", low=low, high=low + span, log=log, integer=integer)
+    value = dimension.sample(random.Random(seed))
+    assert low <= value <= low + span
+    assert isinstance(value, int) == integer
+
+
+@given(st.integers(0, 999), st.floats(0, 3))
+def test_the_verdict_is_welchs_test(seed, gap):
+    rng = random.Random(seed)
+    groups = [[rng.gauss(mean, spread) for _ in range(4)] for mean, spread in ((gap, 1), (0, 0.3))]
+    trials = [trial(4 * p + n, p, s) for p, group in enumerate(groups) for n, s in enumerate(group)]
+    significant = stats.ttest_ind(*groups, equal_var=False).pvalue < 0.05
+    assert ("beats" in verdict(rank(trials, Objective()), Objective())) == significant
+
+
+def test_the_interval_is_students():
+    values = [1.0, 2.0, 4.0]
+    low, high = stats.ttest_1samp(values, 0).confidence_interval()
+    assert Estimate(values).margin == pytest.approx((high - low) / 2)
+
+
+def test_tpe_homes_in_where_random_search_does_not():
+    dimensions = [
+        Dimension(key="x", low=1e-6, high=1, log=True),
+        Dimension(key="kind", choices=["a", ["b"], {"c": 1}]),
+    ]
+    space = Space(dimensions, Template(variants=[Variant(choices={}, tree={})], directory="."))
+
+    def score(point):
+        return -abs(math.log10(point["x"]) + 2) - (point["kind"] != ["b"])
+
+    trials = []
+    for number in range(40):
+        point = next(tpe_candidates(space, 0, number, trials, Objective()))
+        trials.append(trial(number, number, score(point), point))
+    at_random = [score(next(random_candidates(space, 0, number))) for number in range(20, 40)]
+    assert sum(t.score(Objective()) for t in trials[20:]) > 0.7 * sum(at_random)
