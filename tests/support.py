@@ -17,7 +17,7 @@ import psutil
 import torch
 from safetensors.torch import load
 
-from orchestrator.store.backends.place import place_of
+from orchestrator.store.paths import parse_path
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMINGS = ("time", "epoch_seconds", "samples_per_second")
@@ -117,13 +117,13 @@ def saved_epochs(output_dir):
 
 def history(result, timings=False):
     lines = map(
-        json.loads, (place_of(str(result["dir"])) / "metrics.jsonl").read_bytes().splitlines()
+        json.loads, (parse_path(str(result["dir"])) / "metrics.jsonl").read_bytes().splitlines()
     )
     return [{k: v for k, v in line.items() if timings or k not in TIMINGS} for line in lines]
 
 
 def weights(result, which="last"):
-    file = place_of(str(result["checkpoints"][which])) / "model.safetensors"
+    file = parse_path(str(result["checkpoints"][which])) / "model.safetensors"
     # `load` gives them in another order each time.
     return dict(sorted(load(file.read_bytes()).items()))
 
@@ -139,7 +139,7 @@ def mlflow_client(output_dir):
     from orchestrator.tracking.connection import MlflowClient
     from orchestrator.tracking.target import Target
 
-    return MlflowClient(Target(place_of(str(output_dir))).uri)
+    return MlflowClient(Target(parse_path(str(output_dir))).uri)
 
 
 def mlflow_runs(client):

@@ -17,13 +17,13 @@ from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult, SweepResult, model_checkpoint
 from orchestrator.api.session import Location, Overrides, log_event, session
 from orchestrator.errors import OrchestratorError
-from orchestrator.store.backends.objects import ObjectPath
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.s3_path import S3Path
 from orchestrator.trial.build import load_network
 from orchestrator.trial.trainer import saved_state
 
 # A result, or whatever RUN is on the command line.
-Run: TypeAlias = RunResult | SweepResult | Location | ObjectPath
+Run: TypeAlias = RunResult | SweepResult | Location | S3Path
 ResultT = TypeVar("ResultT", bound=RunResult | SweepResult)
 
 
@@ -114,8 +114,8 @@ def log_model(run: Run, *overrides: Overrides, trust_code: bool = False) -> str:
 
 
 def _reference(run: Run) -> str:
-    place = run.dir if isinstance(run, RunResult | SweepResult) else run
-    return str(place) if isinstance(place, ObjectPath) else os.fspath(place)
+    path = run.dir if isinstance(run, RunResult | SweepResult) else run
+    return str(path) if isinstance(path, S3Path) else os.fspath(path)
 
 
 def _checkpoint(run: Run, request: Request, verb: str) -> Checkpoint:

@@ -1,13 +1,13 @@
 """`report`: a sweep as one HTML page."""
 
 from orchestrator.api.results import SweepResult
-from orchestrator.store.backends.place import Place
 from orchestrator.store.files import replace_file
+from orchestrator.store.paths import AnyPath
 
 REPORT_FILE = "report.html"
 
 
-def write_report(result: SweepResult, path: Place) -> None:
+def write_report(result: SweepResult, path: AnyPath) -> None:
     from orchestrator.sweeps.report.page import report_page
 
     page = report_page(

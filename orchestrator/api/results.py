@@ -7,12 +7,12 @@ from orchestrator.config.objective import Objective
 from orchestrator.config.space import Dimension, Point
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
-from orchestrator.store.backends.place import Place
-from orchestrator.store.backends.together import map_together
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Status
 from orchestrator.store.lookup import Stored
+from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import EpochLine, RunFolder, metrics_of
+from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.sweeps.ranking import (
     Estimate,
@@ -35,15 +35,15 @@ class RunResult:
     run: str
     name: str
     mlflow_run: str | None
-    dir: Place
+    dir: AnyPath
     status: Status
     reason: str | None
     traceback: str | None
     epochs: int
     best_epoch: int | None
     metrics: dict[str, float | None]
-    best_checkpoint: Place | None
-    last_checkpoint: Place | None
+    best_checkpoint: AnyPath | None
+    last_checkpoint: AnyPath | None
     # The swept values, for a sweep's trial.
     params: Point | None
     config: Tree = field(repr=False)
@@ -109,7 +109,7 @@ class SweepResult:
     sweep: str
     name: str
     mlflow_run: str | None
-    dir: Place
+    dir: AnyPath
     status: Status
     objective: Objective
     space: list[Dimension]
@@ -140,7 +140,7 @@ class SweepResult:
             status=folder.status(),
             objective=objective,
             space=[Dimension.parse(dimension) for dimension in record.space],
-            trials=map_together(RunResult.of, trials, folder.path),
+            trials=read_many(RunResult.of, trials, folder.path),
             standings=standings,
             best=RunResult.of(best) if best else None,
             verdict=verdict(standings, objective, can_confirm=not evolved),

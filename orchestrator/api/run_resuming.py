@@ -14,11 +14,11 @@ from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.resources import Grant, choose_grant
 from orchestrator.redact import redact
-from orchestrator.store.backends.place import place_of
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import FolderRecord
 from orchestrator.store.midway import progress_of
+from orchestrator.store.paths import parse_path
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.tracking.target import Target
@@ -66,7 +66,7 @@ def _rank_again(sweep: SweepFolder, config: RunConfig, listener: Listener) -> No
     """A trial that went on alone may now lead its sweep."""
     if outcome := sweep.outcome():
         conclude_sweep(sweep, stopped=outcome.status == "stopped")
-        target = Target(place_of(config.output_dir), config.tracking.uri)
+        target = Target(parse_path(config.output_dir), config.tracking.uri)
         with tracked(sweep, target, listener, new=False) as tracker:
             tracker.finish()
 

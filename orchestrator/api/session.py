@@ -14,8 +14,8 @@ import torch
 from orchestrator.api.driver import Started
 from orchestrator.api.request import Request
 from orchestrator.errors import BadInput
-from orchestrator.store.backends.objects import ObjectPath
 from orchestrator.store.runs import metrics_of
+from orchestrator.store.s3_path import S3Path
 from orchestrator.trees import TARGET, Tree
 from orchestrator.trial.events import EpochSaved, Event, Notice
 from orchestrator.usercode.randomness import generators_kept
@@ -65,7 +65,7 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
-    if isinstance(value, ObjectPath):
+    if isinstance(value, S3Path):
         return str(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)

@@ -18,8 +18,8 @@ from orchestrator.config.run import RunConfig
 from orchestrator.config.space import Dimension, Point, Space, Template, Variant, conditions_last
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
-from orchestrator.store.backends.place import place_of
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.paths import parse_path
 from orchestrator.sweeps.pbt import require_exchangeable
 from orchestrator.sweeps.points import Candidate, PointChecker
 from orchestrator.tracking.target import chosen_uri
@@ -74,7 +74,7 @@ def _activate_code(space: Space, points: list[Point]) -> Code | None:
         with suppress(BadInput):  # The checker names it.
             configs.append(resolve(space.tree(point)))
     reloads = sorted({str(config["reload"]) for config in configs if config.get("reload")})
-    return activate_for_new(configs, [Checkpoint.open(place_of(path)) for path in reloads])
+    return activate_for_new(configs, [Checkpoint.open(parse_path(path)) for path in reloads])
 
 
 def _dimensions_and_settings(request: Request) -> tuple[list[Dimension], SweepConfig]:

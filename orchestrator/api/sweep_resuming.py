@@ -20,8 +20,8 @@ from orchestrator.config.run import RunConfig
 from orchestrator.config.space import Dimension, Space, Template
 from orchestrator.errors import BadInput
 from orchestrator.launch.launcher import Launcher
-from orchestrator.store.backends.together import map_together
 from orchestrator.store.runs import RunFolder, StopRequest
+from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.plan import OUT_OF_TIME, TARGET_REACHED
 from orchestrator.trees import ABSENT, Tree, lookup, merged
@@ -70,7 +70,7 @@ def _trials_that_go_on(
     folder: SweepFolder, config: RunConfig, changes: Tree, listener: Listener
 ) -> list[tuple[Trial, RunConfig]]:
     """Checks all of them before any is changed."""
-    trials = map_together(_read_when_quiet, folder.trials(), folder.path)
+    trials = read_many(_read_when_quiet, folder.trials(), folder.path)
     points = len({trial.info.point for trial in trials})
     if config.sweep.trials is not None and config.sweep.trials < points:
         raise BadInput(

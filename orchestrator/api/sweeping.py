@@ -16,10 +16,10 @@ from orchestrator.config.space import Space
 from orchestrator.errors import Locked
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.resources import Grant, choose_grant
-from orchestrator.store.backends.place import place_of
-from orchestrator.store.backends.s3 import impatient
 from orchestrator.store.folders import new_id
 from orchestrator.store.lookup import Store
+from orchestrator.store.paths import parse_path
+from orchestrator.store.s3 import impatient
 from orchestrator.store.sweeps import SweepFolder, SweepOutcome, SweepRecord
 from orchestrator.sweeps.fusion import decide_fusion
 from orchestrator.sweeps.plan import SweepPlan
@@ -87,7 +87,7 @@ def sweep_to_end(
     """The caller owns the folder."""
     folder, config = started.folder, started.config
     assert isinstance(folder, SweepFolder)
-    target = Target(place_of(config.output_dir), config.tracking.uri)
+    target = Target(parse_path(config.output_dir), config.tracking.uri)
     with tracked(folder, target, listener, new) as tracker, launcher:
         checker = PointChecker(space, folder.start_path)
         study = Study(folder, config, checker, lambda t: tracker.touch(t.folder, new=True))

@@ -14,10 +14,10 @@ from orchestrator.launch.dispatch import SingleJob
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.resources import choose_grant, this_machine
 from orchestrator.nets.network import Network
-from orchestrator.store.backends.place import place_of
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import new_id
 from orchestrator.store.lookup import Store
+from orchestrator.store.paths import parse_path
 from orchestrator.store.runs import RunFolder, RunRecord
 from orchestrator.tracking.provenance import gather_provenance
 from orchestrator.tracking.target import Target, chosen_uri
@@ -57,7 +57,7 @@ def check(request: Request) -> Checked:
     """Refuses bad input. Starts neither Ray nor MLflow, and writes no run."""
     config = validated(request.single_tree())
     check_here(config)
-    start = Checkpoint.open(place_of(config.reload)) if config.reload else None
+    start = Checkpoint.open(parse_path(config.reload)) if config.reload else None
     code = activate_for_new([config.to_tree()], [start] if start else [])
     dataset = load_dataset(config, start)
     return Checked(config, dataset, check_run(config, dataset, start), start, code)
@@ -99,7 +99,7 @@ def run_to_end(started: Started, launcher: Launcher, listener: Listener, new: bo
     """The caller owns the folder."""
     folder, config = started.folder, started.config
     assert isinstance(folder, RunFolder)
-    target = Target(place_of(config.output_dir), config.tracking.uri)
+    target = Target(parse_path(config.output_dir), config.tracking.uri)
     with tracked(folder, target, listener, new) as tracker, launcher:
         if folder.outcome() is None:
             plan = SingleJob(Job((Assignment(folder, config.to_tree()),)))

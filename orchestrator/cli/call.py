@@ -18,8 +18,8 @@ from orchestrator.redact import redact, redact_text
 
 if TYPE_CHECKING:
     from orchestrator.api.request import Request
-    from orchestrator.store.backends.place import Place
     from orchestrator.store.checkpoints import Checkpoint
+    from orchestrator.store.paths import AnyPath
 
 
 def plain_console(file: TextIO) -> Console:
@@ -84,7 +84,7 @@ class Call:
         request.require_only_location(self.verb)
         return model_checkpoint(request.store().find(reference))
 
-    def command(self, output_dir: "Place | None", *words: str) -> str:
+    def command(self, output_dir: "AnyPath | None", *words: str) -> str:
         """A command line that finds the same store again."""
         program = os.environ.get("ORCHESTRATOR_COMMAND") or (
             "python -m orchestrator" if sys.argv[0].endswith("__main__.py") else "orchestrator"

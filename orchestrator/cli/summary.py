@@ -9,9 +9,9 @@ from orchestrator.cli.progress import Display
 from orchestrator.cli.tables import cell, leaderboard, say_conclusion, tally
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.launch.interrupts import last_signal
-from orchestrator.store.backends.place import Place
-from orchestrator.store.backends.s3 import impatient
 from orchestrator.store.lookup import Stored, stored_at
+from orchestrator.store.paths import AnyPath
+from orchestrator.store.s3 import impatient
 from orchestrator.tracking.addresses import without_credentials
 
 _LEADERS = 10
@@ -104,7 +104,7 @@ def _say_metrics(call: Call, metrics: dict[str, float | None], every: bool) -> N
             call.say("  " + "  ".join(values))
 
 
-def _say_next(call: Call, path: Place, steps: dict[str, list[str]]) -> None:
+def _say_next(call: Call, path: AnyPath, steps: dict[str, list[str]]) -> None:
     folder = stored_at(path)
     uri = folder.record().config["tracking"]["uri"]
     call.say(f"\n  Folder:   {path}")

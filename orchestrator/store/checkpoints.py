@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import CorruptCheckpoint
-from orchestrator.store.backends.place import Place
 from orchestrator.store.files import share_file, staged_folder, write_synced
+from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Record
 
 if TYPE_CHECKING:
@@ -39,17 +39,17 @@ class Manifest(Record):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Place
+    path: AnyPath
     manifest: Manifest
 
     @classmethod
-    def open(cls, path: Place) -> Self:
+    def open(cls, path: AnyPath) -> Self:
         return cls(path, Manifest.read(path))
 
     @classmethod
     def save(
         cls,
-        path: Place,
+        path: AnyPath,
         manifest: Manifest,
         weights: Mapping[str, "Tensor"],
         training_state: Mapping[str, "Tensor"] | None = None,
@@ -82,7 +82,7 @@ class Checkpoint:
             if name == WEIGHTS or name in self.manifest.checksums:
                 self._verified_bytes(name)
 
-    def copy_to(self, path: Place) -> None:
+    def copy_to(self, path: AnyPath) -> None:
         with staged_folder(path) as aside:
             for name in (WEIGHTS, TRAINING_STATE, Manifest.FILE):
                 if (self.path / name).is_file():

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from orchestrator.store.backends.place import Place
+from orchestrator.store.paths import AnyPath
 
 _guards: list[tuple[str, Callable[[], None]]] = []
 
 
 @contextmanager
-def guarded(folder: Place, require: Callable[[], None]) -> Iterator[None]:
+def guarded(folder: AnyPath, require: Callable[[], None]) -> Iterator[None]:
     """In this block, `require` is called before each change below `folder`."""
     guard = (f"{folder}/", require)
     _guards.append(guard)
@@ -19,7 +19,7 @@ def guarded(folder: Place, require: Callable[[], None]) -> Iterator[None]:
         _guards.remove(guard)
 
 
-def before_changing(path: Place) -> None:
+def before_changing(path: AnyPath) -> None:
     for prefix, require in list(_guards):
         if str(path).startswith(prefix):
             require()

@@ -11,16 +11,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.store.backends.objects import ObjectPath
-from orchestrator.store.backends.place import Place
 from orchestrator.store.fencing import before_changing
+from orchestrator.store.paths import AnyPath
+from orchestrator.store.s3_path import S3Path
 
 _STAGING_PREFIX = ".partial-"
 _BEING_REMOVED = ".being-removed"
 
 
-def write_synced(path: Place, content: bytes, mode: str = "wb") -> None:
-    if isinstance(path, ObjectPath):
+def write_synced(path: AnyPath, content: bytes, mode: str = "wb") -> None:
+    if isinstance(path, S3Path):
         earlier = read_if_present(path) if mode == "ab" else None
         return path.write_bytes((earlier or b"") + content, lambda: before_changing(path))
     before_changing(path)
@@ -30,7 +30,7 @@ def write_synced(path: Place, content: bytes, mode: str = "wb") -> None:
         return os.fsync(file.fileno())
 
 
-def read_if_present(path: Place) -> bytes | None:
+def read_if_present(path: AnyPath) -> bytes | None:
     with suppress(FileNotFoundError, NotADirectoryError):
         return path.read_bytes()
     if isinstance(path, Path):
@@ -54,8 +54,8 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_file(path: Place, content: bytes) -> None:
-    if isinstance(path, ObjectPath):
+def replace_file(path: AnyPath, content: bytes) -> None:
+    if isinstance(path, S3Path):
         write_synced(path, content)
         return
     aside = _aside(path)
@@ -66,14 +66,14 @@ def replace_file(path: Place, content: bytes) -> None:
         aside.unlink(missing_ok=True)
 
 
-def remove_file(path: Place) -> None:
-    if isinstance(path, ObjectPath):
+def remove_file(path: AnyPath) -> None:
+    if isinstance(path, S3Path):
         return path.unlink(True, lambda: before_changing(path))
     before_changing(path)
     return path.unlink(missing_ok=True)
 
 
-def share_file(source: Place, path: Place) -> None:
+def share_file(source: AnyPath, path: AnyPath) -> None:
     """Copies a file that never changes. That takes no space where hard links work."""
     if isinstance(source, Path) and isinstance(path, Path):
         with suppress(OSError):
@@ -82,9 +82,9 @@ def share_file(source: Place, path: Place) -> None:
 
 
 @contextmanager
-def staged_folder(path: Place) -> Iterator[Place]:
+def staged_folder(path: AnyPath) -> Iterator[AnyPath]:
     """Yields an empty folder that becomes `path` if the block ends well. Write its record last."""
-    if isinstance(path, ObjectPath):
+    if isinstance(path, S3Path):
         remove_folder(path)
         yield path
         return
@@ -101,10 +101,10 @@ def staged_folder(path: Place) -> Iterator[Place]:
     sync_folder(path.parent)
 
 
-def remove_folder(path: Place) -> None:
+def remove_folder(path: AnyPath) -> None:
     """A crash cannot leave half a folder that still counts."""
     before_changing(path)
-    if isinstance(path, ObjectPath):
+    if isinstance(path, S3Path):
         if files := path.files_below():
             records = list(filter(_is_record, files))
             if len(records) > 1:  # The folders in it must stop counting together.
@@ -122,7 +122,7 @@ def remove_folder(path: Place) -> None:
     shutil.rmtree(aside, ignore_errors=True)
 
 
-def whole_folders(parent: Place, prefix: str = "") -> list[Place]:
+def whole_folders(parent: AnyPath, prefix: str = "") -> list[AnyPath]:
     """The folders in `parent` whose names begin with `prefix`, and whose writing has ended."""
     if isinstance(parent, Path):
         return list(parent.glob(f"{prefix or '[!.]'}*"))
@@ -132,9 +132,9 @@ def whole_folders(parent: Place, prefix: str = "") -> list[Place]:
     return [path for path in found if path.parent == parent and path.name.startswith(prefix)]
 
 
-def files_below(folder: Place) -> dict[str, Place]:
+def files_below(folder: AnyPath) -> dict[str, AnyPath]:
     """By their names relative to `folder`. Hidden files and folders are left out."""
-    files: Iterable[Place] = (
+    files: Iterable[AnyPath] = (
         (path for path in folder.rglob("*") if path.is_file())
         if isinstance(folder, Path)
         else folder.files_below()
@@ -143,17 +143,17 @@ def files_below(folder: Place) -> dict[str, Place]:
     return {name: file for name, file in named.items() if "/." not in f"/{name}"}
 
 
-def is_whole(folder: Place) -> bool:
+def is_whole(folder: AnyPath) -> bool:
     if isinstance(folder, Path):
         _forget_misses(folder.parent)
         return folder.is_dir()
     return any(map(_is_record, folder.glob("*")))
 
 
-def remove_leftovers(folder: Place) -> None:
+def remove_leftovers(folder: AnyPath) -> None:
     """Clears what a killed writer left. The caller must be the folder's only writer."""
     before_changing(folder)
-    if isinstance(folder, ObjectPath):
+    if isinstance(folder, S3Path):
         files = [file for file in folder.files_below() if file.parent.parent == folder]
         for unfinished in {f.parent for f in files} - {f.parent for f in files if _is_record(f)}:
             remove_folder(unfinished)
@@ -165,7 +165,7 @@ def remove_leftovers(folder: Place) -> None:
             path.unlink()
 
 
-def _is_record(file: Place) -> bool:
+def _is_record(file: AnyPath) -> bool:
     return file.name.endswith(".json")
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias
 
 from orchestrator.redact import redact_text
-from orchestrator.store.backends.place import Place
 from orchestrator.store.files import remove_file, staged_folder, write_synced
 from orchestrator.store.locks import exclusive, is_held, mark_if_mounted
+from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part, Record
 
 Ending: TypeAlias = Literal["finished", "stopped", "diverged", "failed"]
@@ -73,12 +73,16 @@ class CodeRecord(Record):
 
 @dataclass(frozen=True)
 class Folder:
-    path: Place
+    path: AnyPath
 
     @classmethod
     @contextmanager
     def staged(
-        cls, parent: Place, record: FolderRecord, files: dict[str, str], code: dict[str, Any] | None
+        cls,
+        parent: AnyPath,
+        record: FolderRecord,
+        files: dict[str, str],
+        code: dict[str, Any] | None,
     ) -> Iterator[Self]:
         """A new folder that appears when the block ends. `files` are its first artifacts."""
         with staged_folder(parent / record.id) as aside:
@@ -96,7 +100,7 @@ class Folder:
         return self.path.name
 
     @property
-    def artifacts(self) -> Place:
+    def artifacts(self) -> AnyPath:
         """Every file in here is copied to MLflow."""
         return self.path / "artifacts"
 
@@ -111,7 +115,7 @@ class Folder:
         return self
 
     @property
-    def output_dir(self) -> Place | None:
+    def output_dir(self) -> AnyPath | None:
         """Where this folder lives now, unless it was copied out on its own."""
         parent = self.owner.path.parent
         return parent.parent if parent.name in ("runs", "sweeps") else None

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from orchestrator.store.backends.place import Place
+from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import FORMAT_VERSION, Part
 
 
@@ -31,7 +31,7 @@ class Holder(Part):
         return cls(seconds=seconds, host=host, pid=pid, machine=_machine(), started=_started(pid))
 
     @classmethod
-    def of(cls, file: Place, usual_seconds: float) -> Self | None:
+    def of(cls, file: AnyPath, usual_seconds: float) -> Self | None:
         """None if the file has gone. One that is still being written counts as held."""
         try:
             # Reading comes first, since opening a file makes NFS refresh its cached time.

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from orchestrator.errors import BadInput, Locked, StorageError
 from orchestrator.store import fencing
-from orchestrator.store.backends.place import Place
-from orchestrator.store.backends.s3 import impatient
 from orchestrator.store.holders import Holder
+from orchestrator.store.paths import AnyPath
+from orchestrator.store.s3 import impatient
 
 _DEFAULT_SECONDS = 30.0
 # S3 gives times in whole seconds.
@@ -37,7 +37,7 @@ def lease_seconds() -> float:
 
 @contextmanager
 def leased(
-    lock: Place, refusal: str, wait_seconds: float, notify: Callable[[str], None]
+    lock: AnyPath, refusal: str, wait_seconds: float, notify: Callable[[str], None]
 ) -> Iterator[None]:
     """Waits for a dead holder's lease to expire, but only `wait_seconds` for a live one."""
     lease = _Lease(lock)
@@ -50,19 +50,19 @@ def leased(
         lease.release()
 
 
-def is_leased(lock: Place) -> bool:
+def is_leased(lock: AnyPath) -> bool:
     """By this machine's clock, since a reader may have no right to write."""
     now = time.time() - _CLOCK_STEP
     return any(not (holder.waiting or holder.is_over(now)) for holder in _holders(lock).values())
 
 
-def _holders(lock: Place) -> dict[Place, Holder]:
+def _holders(lock: AnyPath) -> dict[AnyPath, Holder]:
     found = {file: Holder.of(file, lease_seconds()) for file in lock.parent.glob(f"{lock.name}-*")}
     return {file: holder for file, holder in found.items() if holder}
 
 
 class _Lease:
-    def __init__(self, lock: Place) -> None:
+    def __init__(self, lock: AnyPath) -> None:
         self._lock, self._seconds = lock, lease_seconds()
         # Names sort by age, and the oldest contender wins a tie.
         self._file = lock.parent / f"{lock.name}-{time.time_ns():016x}{secrets.token_hex(4)}"
@@ -71,7 +71,7 @@ class _Lease:
         self._busy, self._released, self._lost = threading.Lock(), threading.Event(), False
 
     def acquire(self, refusal: str, wait_seconds: float, notify: Callable[[str], None]) -> None:
-        began, first_seen, told = time.monotonic(), dict[Place, float](), False
+        began, first_seen, told = time.monotonic(), dict[AnyPath, float](), False
         while rivals := self._contend():
             self._holder = self._holder.model_copy(update={"waiting": 1})
             holders = {file: rival for file, rival in rivals.items() if not rival.waiting}
@@ -91,7 +91,7 @@ class _Lease:
             self._renew()
             self.require()
 
-    def _contend(self) -> dict[Place, Holder]:
+    def _contend(self) -> dict[AnyPath, Holder]:
         """Returns who else has a lease, once those that are over are removed."""
         for _ in range(_TRIES):
             self._renewed = _Moment()

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.errors import BadInput, Locked
-from orchestrator.store.backends.place import Place, is_remote
 from orchestrator.store.leases import is_leased, leased
+from orchestrator.store.paths import AnyPath, is_remote
 
 # In an output_dir that other machines mount. It makes the machine that exports it take leases too.
 SHARED_MARK = ".shared"
@@ -20,7 +20,7 @@ _WATCH_SECONDS = 1.0
 
 @contextmanager
 def exclusive(
-    path: Place,
+    path: AnyPath,
     refusal: str,
     wait_seconds: float,
     notify: Callable[[str], None] = lambda text: None,
@@ -42,7 +42,7 @@ def exclusive(
 
 
 @contextmanager
-def _leased_once_marked(path: Place) -> Iterator[None]:
+def _leased_once_marked(path: AnyPath) -> Iterator[None]:
     """Another machine may mount the folder while the lock is held, and sees only leases."""
     released = threading.Event()
 
@@ -62,13 +62,13 @@ def _leased_once_marked(path: Place) -> Iterator[None]:
         watcher.join(_WATCH_SECONDS)
 
 
-def is_held(path: Place) -> bool:
+def is_held(path: AnyPath) -> bool:
     if not isinstance(path, Path) or is_remote(path):
         return is_leased(path)
     return _is_locked(path) or (_is_marked(path) and is_leased(path))
 
 
-def mark_if_mounted(output_dir: Place) -> None:
+def mark_if_mounted(output_dir: AnyPath) -> None:
     if isinstance(output_dir, Path) and is_remote(output_dir):
         output_dir.mkdir(parents=True, exist_ok=True)
         if not (output_dir / SHARED_MARK).exists():
@@ -78,7 +78,7 @@ def mark_if_mounted(output_dir: Place) -> None:
                 time.sleep(3 * _WATCH_SECONDS)
 
 
-def _is_marked(path: Place) -> bool:
+def _is_marked(path: AnyPath) -> bool:
     return any((folder / SHARED_MARK).is_file() for folder in path.parents[:_LEVELS_TO_OUTPUT_DIR])
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Self, TypeAlias
 
 from orchestrator.errors import BadInput, StorageError
-from orchestrator.store.backends.objects import ObjectPath
-from orchestrator.store.backends.place import Place, place_of
-from orchestrator.store.backends.s3 import impatient
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.folders import new_id
+from orchestrator.store.paths import AnyPath, parse_path
 from orchestrator.store.runs import RunFolder, RunRecord
+from orchestrator.store.s3 import impatient
+from orchestrator.store.s3_path import S3Path
 from orchestrator.store.sweeps import SweepFolder, SweepRecord
 
 Stored: TypeAlias = RunFolder | SweepFolder
@@ -20,26 +20,26 @@ Stored: TypeAlias = RunFolder | SweepFolder
 class Store:
     """An `output_dir`."""
 
-    path: Place
+    path: AnyPath
 
     @classmethod
     def at(cls, output_dir: str) -> Self:
         try:
-            return cls(place_of(output_dir))
+            return cls(parse_path(output_dir))
         except BadInput as error:
             raise BadInput(f"output_dir: {error}") from None
 
     @property
-    def runs_path(self) -> Place:
+    def runs_path(self) -> AnyPath:
         return self.path / "runs"
 
     @property
-    def sweeps_path(self) -> Place:
+    def sweeps_path(self) -> AnyPath:
         return self.path / "sweeps"
 
     def require_writable(self) -> None:
         """Leaves nothing behind."""
-        if isinstance(self.path, ObjectPath):
+        if isinstance(self.path, S3Path):
             probe = self.path / f".probe-{new_id()}"
             try:
                 with impatient():
@@ -60,7 +60,7 @@ class Store:
             runs = [RunFolder(p.parent) for p in self.runs_path.glob(f"[!.]*/{RunRecord.FILE}")]
         sweeps = self.sweeps_path.glob(f"[!.]*/{SweepRecord.FILE}")
         found: list[Stored] = [*runs, *(SweepFolder(p.parent) for p in sweeps)]
-        if not found and isinstance(self.path, ObjectPath):
+        if not found and isinstance(self.path, S3Path):
             self.path.require_bucket()
         return found
 
@@ -76,7 +76,7 @@ class Store:
         if not reference:
             raise BadInput("RUN is empty. Give a run id, a folder or 'last'.")
         with impatient():
-            if found := _at_path(place_of(reference).resolve()):
+            if found := _at_path(parse_path(reference).resolve()):
                 return found
         if "://" in reference:
             raise BadInput(f"{reference} is no run, sweep or checkpoint.")
@@ -111,7 +111,7 @@ def run_of(checkpoint: Checkpoint) -> RunFolder | None:
     return RunFolder(folder) if (folder / RunRecord.FILE).is_file() else None
 
 
-def _at_path(path: Place) -> Stored | Checkpoint | None:
+def _at_path(path: AnyPath) -> Stored | Checkpoint | None:
     if (path / RunRecord.FILE).is_file():
         return RunFolder(path)
     if (path / SweepRecord.FILE).is_file():
@@ -121,5 +121,5 @@ def _at_path(path: Place) -> Stored | Checkpoint | None:
     return None
 
 
-def stored_at(path: Place) -> Stored:
+def stored_at(path: AnyPath) -> Stored:
     return SweepFolder(path) if (path / SweepRecord.FILE).is_file() else RunFolder(path)

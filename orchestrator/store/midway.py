@@ -3,15 +3,15 @@
 import re
 from collections.abc import Collection
 
-from orchestrator.store.backends.place import Place
 from orchestrator.store.checkpoints import Manifest
 from orchestrator.store.files import remove_folder, whole_folders
+from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import RunFolder
 
 _NAME = re.compile(r"midway-(\d+)-(\d+)")
 
 
-def midway_path(folder: RunFolder, epoch: int, steps: int) -> Place:
+def midway_path(folder: RunFolder, epoch: int, steps: int) -> AnyPath:
     """After `steps` updates of the weights in `epoch`, which counts from 1."""
     return folder.checkpoints / f"midway-{epoch:04d}-{steps:08d}"
 
@@ -29,7 +29,7 @@ def progress_of(folder: RunFolder) -> tuple[int, int]:
     return epochs, max(saved_steps(folder, epochs + 1), default=0)
 
 
-def remove_midway(folder: RunFolder, but: Collection[Place] = ()) -> None:
+def remove_midway(folder: RunFolder, but: Collection[AnyPath] = ()) -> None:
     kept = {path.name for path in but}
     for path in whole_folders(folder.checkpoints, "midway-"):
         if path.name not in kept:

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from orchestrator.errors import BadInput
-from orchestrator.store.backends.place import Place
-from orchestrator.store.backends.s3 import impatient
 from orchestrator.store.files import write_synced
 from orchestrator.store.folders import new_id
 from orchestrator.store.locks import mark_if_mounted
 from orchestrator.store.lookup import Store
+from orchestrator.store.paths import AnyPath
+from orchestrator.store.s3 import impatient
 
 
 @contextmanager
-def probe_file(store: Store) -> Iterator[Place]:
+def probe_file(store: Store) -> Iterator[AnyPath]:
     """A folder of the same name on another disk would not have this file."""
     store.path.mkdir(parents=True, exist_ok=True)
     file = store.path / f".probe-{new_id()}"
@@ -26,7 +26,7 @@ def probe_file(store: Store) -> Iterator[Place]:
             file.unlink()
 
 
-def unreachable(store: Store, probe: Place, data_paths: Sequence[str]) -> str | None:
+def unreachable(store: Store, probe: AnyPath, data_paths: Sequence[str]) -> str | None:
     """Runs on the other machine, and says what is wrong there."""
     try:
         with impatient():

@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from orchestrator.errors import BadInput
 from orchestrator.redact import redact
-from orchestrator.store.backends.place import Place
 from orchestrator.store.files import read_if_present, replace_file
+from orchestrator.store.paths import AnyPath
 
 FORMAT_VERSION = 1
 
@@ -26,13 +26,13 @@ class Record(Part):
     format_version: int = FORMAT_VERSION
 
     @classmethod
-    def read(cls, folder: Place) -> Self:
+    def read(cls, folder: AnyPath) -> Self:
         if (record := cls.read_if_present(folder)) is None:
             raise cls.DAMAGED(f"{folder / cls.FILE} is missing.")
         return record
 
     @classmethod
-    def read_if_present(cls, folder: Place) -> Self | None:
+    def read_if_present(cls, folder: AnyPath) -> Self | None:
         path = folder / cls.FILE
         try:
             return cls._read(path)
@@ -41,7 +41,7 @@ class Record(Part):
             return cls._read(path)
 
     @classmethod
-    def _read(cls, path: Place) -> Self | None:
+    def _read(cls, path: AnyPath) -> Self | None:
         if (text := read_if_present(path)) is None:
             return None
         try:
@@ -62,5 +62,5 @@ class Record(Part):
         content = {key: value if key == "code" else redact(value) for key, value in fields}
         return json.dumps(content).encode() + b"\n"
 
-    def write(self, folder: Place) -> None:
+    def write(self, folder: AnyPath) -> None:
         replace_file(folder / self.FILE, self.encode())

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from orchestrator.errors import BadInput, CorruptCheckpoint
-from orchestrator.store.backends.place import Place
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import (
     is_whole,
@@ -20,6 +19,7 @@ from orchestrator.store.files import (
 )
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
 from orchestrator.store.locks import exclusive
+from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part, Record
 
 # A line of metrics.jsonl: the metrics, and the keys in BOOKKEEPING.
@@ -77,7 +77,7 @@ class RunFolder(Folder):
     @classmethod
     def create(
         cls,
-        parent: Place,
+        parent: AnyPath,
         record: RunRecord,
         files: dict[str, str],
         start: Checkpoint | None = None,
@@ -135,18 +135,18 @@ class RunFolder(Folder):
         replace_file(self.path / "steps.jsonl", _encode(kept))
 
     @property
-    def checkpoints(self) -> Place:
+    def checkpoints(self) -> AnyPath:
         return self.path / "checkpoints"
 
     @property
-    def start_path(self) -> Place:
+    def start_path(self) -> AnyPath:
         """The checkpoint that `reload=` named."""
         return self.checkpoints / "start"
 
-    def epoch_path(self, epoch: int) -> Place:
+    def epoch_path(self, epoch: int) -> AnyPath:
         return self.checkpoints / f"epoch-{epoch:04d}"
 
-    def adopted_path(self, epoch: int) -> Place:
+    def adopted_path(self, epoch: int) -> AnyPath:
         return self.checkpoints / f"adopted-{epoch:04d}"
 
     def saved_epochs(self) -> list[int]:
@@ -175,7 +175,7 @@ class RunFolder(Folder):
                 return checkpoint, faults
         return None, faults
 
-    def best_and_last(self, history: list[EpochLine]) -> tuple[Place | None, Place | None]:
+    def best_and_last(self, history: list[EpochLine]) -> tuple[AnyPath | None, AnyPath | None]:
         """The checkpoints that exist. A run that has trained nothing has what it reloaded."""
         if history:
             best = self.epoch_path(history[-1]["best_epoch"])
@@ -190,7 +190,7 @@ class RunFolder(Folder):
                 remove_folder(self.epoch_path(epoch))
 
 
-def _read_lines(path: Place) -> list[dict[str, Any]]:
+def _read_lines(path: AnyPath) -> list[dict[str, Any]]:
     lines = (read_if_present(path) or b"").split(b"\n")[:-1]
     try:
         read = [json.loads(line) for line in lines if line.strip()]

@@ -4,9 +4,9 @@ import hashlib
 import os
 from typing import Any, Self
 
-from orchestrator.store.backends.place import Place
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
+from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part
 from orchestrator.store.runs import RunFolder, RunRecord
 
@@ -43,7 +43,7 @@ class SweepFolder(Folder):
     @classmethod
     def create(
         cls,
-        parent: Place,
+        parent: AnyPath,
         record: SweepRecord,
         files: dict[str, str],
         starts: dict[str, Checkpoint],
@@ -55,10 +55,10 @@ class SweepFolder(Folder):
         return cls(parent / record.id)
 
     @property
-    def trials_path(self) -> Place:
+    def trials_path(self) -> AnyPath:
         return self.path / "trials"
 
-    def start_path(self, reload: str) -> Place:
+    def start_path(self, reload: str) -> AnyPath:
         """The sweep's own copy of a checkpoint that its trials reload."""
         return self.path / "starts" / hashlib.sha256(os.fsencode(reload)).hexdigest()[:16]
 

@@ -10,8 +10,8 @@ from orchestrator.config.space import Point, Space, label
 from orchestrator.data.dataset import Dataset
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.nets.network import Network
-from orchestrator.store.backends.place import Place, place_of
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.paths import AnyPath, parse_path
 from orchestrator.trees import Tree
 from orchestrator.trial.build import check_run, check_settings, load_dataset
 from orchestrator.trial.reloading import describe_reload
@@ -40,7 +40,7 @@ def identity(config: Tree) -> str:
 class PointChecker:
     """Loads each dataset and builds each network once, however many points share it."""
 
-    def __init__(self, space: Space, locate_start: Callable[[str], Place] = place_of) -> None:
+    def __init__(self, space: Space, locate_start: Callable[[str], AnyPath] = parse_path) -> None:
         self.space, self._locate_start = space, locate_start
         self._latest: tuple[str, RunConfig] | None = None
         self._datasets: dict[str, Dataset] = {}

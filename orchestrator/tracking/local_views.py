@@ -9,13 +9,13 @@ from pathlib import Path
 
 from orchestrator.errors import BadInput
 from orchestrator.locations import cache_dir
-from orchestrator.store.backends.place import Place, is_remote
+from orchestrator.store.paths import AnyPath, is_remote
 
 # Unlike /tmp, it outlasts a reboot.
 _LOCAL_DISK = Path("/var/tmp")
 
 
-def local_folder_for(output_dir: Place) -> Path:
+def local_folder_for(output_dir: AnyPath) -> Path:
     digest = hashlib.sha256(os.fsencode(str(output_dir.resolve()))).hexdigest()[:12]
     name = re.sub(r"[^\w-]", "", output_dir.resolve().name, flags=re.ASCII)[:40]
     return _local_cache() / "mlflow" / f"{name}-{digest}"

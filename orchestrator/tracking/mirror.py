@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from orchestrator.store.backends.place import Place, local_copy
 from orchestrator.store.files import files_below
 from orchestrator.store.folders import Folder, TrackingLink
 from orchestrator.store.lookup import Stored
+from orchestrator.store.paths import AnyPath, local_copy
 from orchestrator.store.sweeps import SweepFolder
 
 from orchestrator.tracking.connection import connect  # isort: skip  (first: it quiets MLflow)
@@ -62,7 +62,7 @@ class Mirror:
         self._client = connect(target)
         self._bulk = BulkWriter.open(target.sqlite_file)
         self._finder = Finder(self._client, target, notify)
-        self._shown: dict[Place, _Shown] = {}
+        self._shown: dict[AnyPath, _Shown] = {}
 
     def sync(self, folder: Stored, live: bool, new: bool = False) -> None:
         """`live` says that a driver is at work; `new` that MLflow cannot know the folder yet."""

@@ -18,10 +18,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 from orchestrator.errors import Locked
 from orchestrator.redact import redact_text
-from orchestrator.store.backends.place import Place, place_of
 from orchestrator.store.folders import Folder, FolderOutcome
 from orchestrator.store.locks import exclusive
 from orchestrator.store.lookup import stored_at
+from orchestrator.store.paths import AnyPath, parse_path
 from orchestrator.tracking.failures import concerns_one_folder, reason_for
 from orchestrator.tracking.patience import wait_until_hopeless
 from orchestrator.tracking.target import Target
@@ -47,9 +47,9 @@ class Service:
         # These get a last look at the close.
         self._unsettled: set[str] = set()
         self._faulty: set[str] = set()
-        self._first_seen: dict[Place, float] = {}
+        self._first_seen: dict[AnyPath, float] = {}
         self._closing, self._hurry = threading.Event(), threading.Event()
-        self._locks, self._locked = ExitStack(), set[Place]()
+        self._locks, self._locked = ExitStack(), set[AnyPath]()
         self._replies = os.dup(1)
         os.dup2(2, 1)
 
@@ -111,7 +111,7 @@ class Service:
         with self._guard:
             due = list(self._changed)
         for path in due:
-            folder = stored_at(place_of(path))
+            folder = stored_at(parse_path(path))
             ended = (folder.path / FolderOutcome.FILE).is_file()
             if live and not ended and self._can_wait(folder):
                 continue
@@ -140,7 +140,7 @@ class Service:
             self._note(path)
             raise error
         if path not in self._faulty and len(self._faulty) < _MOST_FOLDERS_NAMED:
-            self._reply(f"MLflow lacks some of {place_of(path).name}: {reason_for(error)}")
+            self._reply(f"MLflow lacks some of {parse_path(path).name}: {reason_for(error)}")
         self._faulty.add(path)
 
     def _can_wait(self, folder: Folder) -> bool:
@@ -150,7 +150,7 @@ class Service:
         now = time.monotonic()
         return now - self._first_seen.setdefault(folder.path, now) < _YOUNG_TRIAL_SECONDS
 
-    def _lock(self, owner: Place) -> None:
+    def _lock(self, owner: AnyPath) -> None:
         """Two writers for one run would log it twice."""
         if owner not in self._locked:
             self._unlock()
@@ -180,7 +180,7 @@ def main() -> None:
     logging.disable()  # MLflow logs a traceback with each error that it raises.
     if opening := sys.stdin.readline():
         output_dir, chosen, live = json.loads(opening)
-        service = Service(Target(place_of(output_dir), chosen))
+        service = Service(Target(parse_path(output_dir), chosen))
         for task in (service.listen, service.give_up_in_time):
             threading.Thread(target=task, daemon=True).start()
         service.serve(live)

@@ -9,7 +9,7 @@ from typing import Self
 
 from orchestrator.errors import BadInput
 from orchestrator.redact import MASK, redact_text
-from orchestrator.store.backends.place import Place, is_remote
+from orchestrator.store.paths import AnyPath, is_remote
 from orchestrator.tracking.local_views import identity_of, local_folder_for
 
 _SUPPORTED = re.compile(r"sqlite:///.|https?://.|(postgresql|mysql|mssql)(\+\w+)?://|databricks")
@@ -50,11 +50,11 @@ def chosen_uri(given: str | None) -> str | None:
 
 @dataclass(frozen=True)
 class Target:
-    output_dir: Place
+    output_dir: AnyPath
     chosen: str | None = None
 
     @classmethod
-    def of(cls, output_dir: Place, given_uri: str | None) -> Self:
+    def of(cls, output_dir: AnyPath, given_uri: str | None) -> Self:
         return cls(output_dir, chosen_uri(given_uri))
 
     @cached_property
@@ -90,7 +90,7 @@ class Target:
         return self.uri.startswith(("http", "databricks"))
 
     @property
-    def artifact_root(self) -> Place | None:
+    def artifact_root(self) -> AnyPath | None:
         """None where a server decides."""
         if self.is_server:
             return None

@@ -6,7 +6,6 @@ from typing import Self
 
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Point
-from orchestrator.store.backends.together import map_together
 from orchestrator.store.runs import (
     EpochLine,
     Outcome,
@@ -16,6 +15,7 @@ from orchestrator.store.runs import (
     TrialInfo,
     metrics_of,
 )
+from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import SweepFolder
 
 
@@ -35,7 +35,7 @@ class Trial:
     @classmethod
     def read_all(cls, sweep: SweepFolder) -> list[Self]:
         """In the order in which they were created."""
-        trials = map_together(cls.read, sweep.trials(), sweep.path)
+        trials = read_many(cls.read, sweep.trials(), sweep.path)
         return sorted(trials, key=lambda trial: trial.info.number)
 
     @property

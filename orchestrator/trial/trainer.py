@@ -17,7 +17,7 @@ from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import TRAINING_STATE, Checkpoint
 from orchestrator.store.folders import Ending
 from orchestrator.store.runs import BOOKKEEPING
-from orchestrator.store.workbench import workbench
+from orchestrator.store.working_copy import working_copy
 from orchestrator.trial.context import Context
 from orchestrator.trial.events import EpochSaved, Event
 from orchestrator.trial.handoff import callbacks_of
@@ -57,7 +57,7 @@ class TrainerRun:
         if not ending and self._pauses():
             return None
         with (
-            workbench(recorder.folder.artifacts) as (artifacts, store_artifacts),
+            working_copy(recorder.folder.artifacts) as (artifacts, store_artifacts),
             closing(self._reports(self._last_with_state(latest), device, artifacts)) as reports,
         ):
             result = yield from self._follow(reports, store_artifacts)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from orchestrator.errors import BadInput
 from orchestrator.locations import cache_dir
-from orchestrator.store.backends.place import Place
+from orchestrator.store.paths import AnyPath
 from orchestrator.trees import Tree
 from orchestrator.usercode.bundle import Code, targets_in
 from orchestrator.usercode.importing import activate, active_code
@@ -50,7 +50,7 @@ def module_folders() -> Sequence[Path]:
     return _session.folders
 
 
-def vouch_for(folder: Place, code: Code) -> None:
+def vouch_for(folder: AnyPath, code: Code) -> None:
     """Without a cache to write to, the user has to give --trust-code later."""
     with suppress(OSError):
         mark = _mark(folder.resolve(), code)
@@ -58,26 +58,26 @@ def vouch_for(folder: Place, code: Code) -> None:
         mark.touch()
 
 
-def trusted_code(place: Place, config: Tree, stored: Tree | None) -> Code:
+def trusted_code(path: AnyPath, config: Tree, stored: Tree | None) -> Code:
     """The copy that came with a stored config. Refuses one from elsewhere."""
-    targets, place = targets_in(config), place.resolve()
+    targets, path = targets_in(config), path.resolve()
     if stored is None:
         code = Code(directory=os.getcwd(), targets=sorted(targets))
     else:
-        code = Code.parse(stored, f"{place}: code")
+        code = Code.parse(stored, f"{path}: code")
     made_here = targets <= set(code.targets) and any(
-        _mark(folder, code).exists() for folder in (place, *place.parents[:_LEVELS_TO_OWNER])
+        _mark(folder, code).exists() for folder in (path, *path.parents[:_LEVELS_TO_OWNER])
     )
     if not (made_here or _session.trusts_all):
         names = ", ".join(map(ascii, sorted(targets or code.targets)[:10]))
         raise BadInput(
-            f"{place} names Python code ({names}), and was not made by you in this place. "
+            f"{path} names Python code ({names}), and was not made by you in this place. "
             "Loading it runs that code. If you trust its source, add --trust-code "
             "(in Python, trust_code=True)."
         )
     return code
 
 
-def _mark(folder: Place, code: Code) -> Path:
+def _mark(folder: AnyPath, code: Code) -> Path:
     name = hashlib.sha256(os.fsencode(str(folder)) + b"\0" + code.digest.encode()).hexdigest()
     return cache_dir() / "trusted" / name

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.store.backends.place import Place, place_of
 from orchestrator.store.lookup import Stored
+from orchestrator.store.paths import AnyPath, parse_path
 from orchestrator.tracking.connection import connect
 from orchestrator.tracking.target import Target
 from scripts.kills.audit import differences, mlflow_faults, runs_of
@@ -41,7 +41,7 @@ _KINDS = {
 class Campaign:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.killer, self._scratch = Killer(options.seed, options.kills), scratch
-        self._root: Place = place_of(options.output_dir or str(scratch.parent)) / scratch.name
+        self._root: AnyPath = parse_path(options.output_dir or str(scratch.parent)) / scratch.name
         self._uri, self._twins = options.tracking_uri, dict[str, Stored]()
 
     def faults(self) -> Iterator[str]:

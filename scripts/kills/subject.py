@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.store.backends.place import Place
 from orchestrator.store.files import whole_folders
 from orchestrator.store.lookup import Store, Stored
+from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import EpochLine, RunFolder
 
 _STUCK_SECONDS = 300
@@ -22,7 +22,7 @@ class Stuck(Exception):
 
 
 class Subject:
-    def __init__(self, words: Sequence[str], output_dir: Place, logs: Path) -> None:
+    def __init__(self, words: Sequence[str], output_dir: AnyPath, logs: Path) -> None:
         self._words, self.store, self._logs = words, Store(output_dir), logs
         self.launches = 0
         self.driver: psutil.Popen | None = None

@@ -2,8 +2,8 @@
 
 import shlex
 
-from orchestrator.store.backends.place import place_of
 from orchestrator.store.lookup import stored_at
+from orchestrator.store.paths import parse_path
 from scripts.kills.audit import mlflow_faults
 from scripts.kills.processes import started_by
 from tests.support import QUICK, is_alive, mlflow_client, mlflow_runs, wait_until
@@ -36,7 +36,7 @@ class Pace:
 
 
 def folder_of(result):
-    return stored_at(place_of(result["dir"]))
+    return stored_at(parse_path(result["dir"]))
 
 
 def assert_shown_once(*results, gateway=None):

@@ -11,19 +11,19 @@ from contextlib import suppress
 import pytest
 
 from orchestrator.errors import BadInput, Locked
-from orchestrator.store.backends.place import place_of
 from orchestrator.store.leases import is_leased, leased
 from orchestrator.store.locks import SHARED_MARK, exclusive, is_held
+from orchestrator.store.paths import parse_path
 from tests.support import wait_until
 
 HOLDER = """
 import socket, sys
 from orchestrator.errors import Locked
-from orchestrator.store.backends.place import place_of
+from orchestrator.store.paths import parse_path
 from orchestrator.store.files import replace_file
 from orchestrator.store.leases import leased
 
-folder = place_of(sys.argv[1])
+folder = parse_path(sys.argv[1])
 if sys.argv[2]:
     socket.gethostname = lambda: sys.argv[2]
 with leased(folder / "lock", "taken", 0, print):
@@ -40,7 +40,7 @@ with leased(folder / "lock", "taken", 0, print):
 @pytest.fixture(params=["s3", "folder"])
 def folder(request, tmp_path):
     if request.param == "s3":
-        return place_of(request.getfixturevalue("bucket")) / "run"
+        return parse_path(request.getfixturevalue("bucket")) / "run"
     (tmp_path / SHARED_MARK).touch()
     return tmp_path
 

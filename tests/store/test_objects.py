@@ -10,9 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import BadInput, Locked, StorageError
-from orchestrator.store.backends import s3
-from orchestrator.store.backends.objects import ObjectPath
-from orchestrator.store.backends.place import place_of
+from orchestrator.store import s3
 from orchestrator.store.fencing import guarded
 from orchestrator.store.files import (
     files_below,
@@ -21,6 +19,8 @@ from orchestrator.store.files import (
     whole_folders,
     write_synced,
 )
+from orchestrator.store.paths import parse_path
+from orchestrator.store.s3_path import S3Path
 from tests.support import wait_until
 
 FOLDERS, FILES = ("a", "é +%20&", ".b"), ("x.json", "y.gz", ".z")
@@ -57,19 +57,19 @@ def test_the_same_steps_leave_the_same_files(bucket, tmp_path):
     @given(st.lists(STEPS, max_size=7))
     def check(steps):
         name = str(next(numbers))
-        assert after(steps, place_of(bucket) / name) == after(steps, tmp_path / name)
+        assert after(steps, parse_path(bucket) / name) == after(steps, tmp_path / name)
 
     check()
 
 
 def test_a_file_that_takes_several_parts_comes_back_whole(bucket):
-    file, content = place_of(f"{bucket}/large"), os.urandom(21 << 20)
+    file, content = parse_path(f"{bucket}/large"), os.urandom(21 << 20)
     file.write_bytes(content)
     assert file.read_bytes() == content
 
 
 def test_slashes_are_tidied():
-    assert str(place_of("s3://bucket//a/b/")) == "s3://bucket/a/b"
+    assert str(parse_path("s3://bucket//a/b/")) == "s3://bucket/a/b"
 
 
 @pytest.mark.parametrize(
@@ -78,11 +78,11 @@ def test_slashes_are_tidied():
 )
 def test_other_addresses_are_refused(address):
     with pytest.raises(BadInput):
-        place_of(address)
+        parse_path(address)
 
 
 def test_a_short_outage_is_waited_out_and_appends_once(bucket, relay):
-    file = place_of(f"{bucket}/lines")
+    file = parse_path(f"{bucket}/lines")
     write_synced(file, b"1", "ab")
     relay.cut = True
     writer = threading.Thread(target=write_synced, args=[file, b"2", "ab"])
@@ -95,7 +95,7 @@ def test_a_short_outage_is_waited_out_and_appends_once(bucket, relay):
 
 @pytest.mark.parametrize("change", [remove_file, lambda file: write_synced(file, b"old")])
 def test_a_change_that_outwaits_its_lease_is_not_made(bucket, relay, change):
-    file = place_of(f"{bucket}/run/file")
+    file = parse_path(f"{bucket}/run/file")
     file.write_bytes(b"new")
 
     def require():
@@ -110,18 +110,18 @@ def test_a_change_that_outwaits_its_lease_is_not_made(bucket, relay, change):
 
 
 def test_checkpoints_that_are_removed_together_stop_counting_together(bucket):
-    parent = place_of(f"{bucket}/checkpoints")
+    parent = parse_path(f"{bucket}/checkpoints")
     for name in "ab":
         (parent / name / "manifest.json").write_bytes(b"{}")
     assert len(whole_folders(parent)) == 2
-    killed = mock.patch.object(ObjectPath, "unlink", side_effect=KeyboardInterrupt)
+    killed = mock.patch.object(S3Path, "unlink", side_effect=KeyboardInterrupt)
     with killed, pytest.raises(KeyboardInterrupt):
         remove_folder(parent)
     assert whole_folders(parent) == []
 
 
 def test_an_outage_is_never_taken_for_a_missing_file(bucket, relay):
-    relay.cut, file = True, place_of(f"{bucket}/a/b")
+    relay.cut, file = True, parse_path(f"{bucket}/a/b")
     for ask in (file.is_file, file.is_dir, file.read_bytes, lambda: list(file.glob("*"))):
         with s3.impatient(), pytest.raises(StorageError, match="AWS_ENDPOINT_URL"):
             ask()

@@ -13,12 +13,12 @@ import pytest
 
 import orchestrator
 from orchestrator.api.syncing import sync
-from orchestrator.store.backends import mounts, s3
-from orchestrator.store.backends.objects import ObjectPath
-from orchestrator.store.backends.place import place_of
+from orchestrator.store import paths, s3
 from orchestrator.store.files import files_below
 from orchestrator.store.locks import SHARED_MARK
 from orchestrator.store.lookup import Store
+from orchestrator.store.paths import parse_path
+from orchestrator.store.s3_path import S3Path
 from orchestrator.tracking.target import Target
 from tests.support import (
     NOISY,
@@ -56,7 +56,7 @@ def test_every_verb_works_on_a_run_in_s3(cli, bucket, in_s3, tmp_path):
     cli.ok("export", run["run"], in_s3, "--output", "exported")
     assert cli.ok("diff", "exported", local["dir"])["same_weights"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["exported", "local"]
-    assert not [name for name in files_below(place_of(bucket)) if ".lock" in name]
+    assert not [name for name in files_below(parse_path(bucket)) if ".lock" in name]
 
 
 def test_results_in_s3_work_from_python(cli, in_s3):
@@ -87,10 +87,8 @@ def test_a_kill_before_any_request_of_an_epoch_resumes_exactly(cli, bucket):
 
             return change
 
-        methods = {
-            n: counted(getattr(ObjectPath, n)) for n in ("write_bytes", "unlink", "remove_tree")
-        }
-        with mock.patch.multiple(ObjectPath, **methods), pytest.raises(Killed):
+        methods = {n: counted(getattr(S3Path, n)) for n in ("write_bytes", "unlink", "remove_tree")}
+        with mock.patch.multiple(S3Path, **methods), pytest.raises(Killed):
             cli(*SMALL, f"output_dir={bucket}/{number}")
 
     # Two files, the manifest and the history are written; then a manifest and its folder go.
@@ -99,7 +97,7 @@ def test_a_kill_before_any_request_of_an_epoch_resumes_exactly(cli, bucket):
         done = cli("resume", "last", f"output_dir={bucket}/{number}", "--json")
         assert "goes back" not in done.err
         assert_same_run(done.json, whole)
-        kept = files_below(place_of(done.json["dir"]) / "checkpoints")
+        kept = files_below(parse_path(done.json["dir"]) / "checkpoints")
         assert kept.keys() == files_below(Path(whole["dir"], "checkpoints")).keys()
 
 
@@ -115,7 +113,7 @@ def test_a_sweep_in_s3_ends_as_a_local_one_does(cli, in_s3, without_charts, meth
         words = ("-m", *QUICK, "optim.lr=interval(0.01,0.2)", "sweep.search=random", *method)
         sweep = cli.ok(*words, "sweep.trials=3", *where)
         sweep = cli.ok("resume", sweep["dir"], "sweep.trials=4")
-        assert place_of(cli.ok("report", sweep["dir"])["report"]).is_file()
+        assert parse_path(cli.ok("report", sweep["dir"])["report"]).is_file()
         return [
             (t["params"], t["status"], t["metrics"]["val_loss"], bool(t["checkpoints"]["best"]))
             for t in sweep["trials"]
@@ -129,7 +127,7 @@ def test_each_machine_builds_its_own_mlflow_store(
 ):
     run = tracked_cli.ok(*QUICK, in_s3)
     first = os.environ["ORCHESTRATOR_CACHE"]
-    assert Target(place_of(f"{bucket}/out")).sqlite_file.is_relative_to(first)
+    assert Target(parse_path(f"{bucket}/out")).sqlite_file.is_relative_to(first)
     client = mlflow_client(f"{bucket}/out")
     assert logged_steps(client, run["mlflow_run"]) == [1, 2, 3]
     assert "config.yaml" in [file.path for file in client.list_artifacts(run["mlflow_run"])]
@@ -172,8 +170,8 @@ def test_a_trainers_files_reach_s3_and_come_back_on_a_resume(cli, in_s3, tmp_pat
     cli.ok(*words, "launcher=local", "train.epochs=2", in_s3)
     run = cli.ok("resume", "last", "train.epochs=9", "train.patience=2", in_s3)
     assert run["status"] == "stopped"
-    assert [file.name for file in place_of(run["dir"]).glob("artifacts/?.txt")] == ["3.txt"]
-    assert place_of(f"{run['dir']}/artifacts/logs/log.txt").read_bytes() == b"1\n2\n3\n"
+    assert [file.name for file in parse_path(run["dir"]).glob("artifacts/?.txt")] == ["3.txt"]
+    assert parse_path(f"{run['dir']}/artifacts/logs/log.txt").read_bytes() == b"1\n2\n3\n"
 
 
 def test_bad_storage_is_refused_before_training(cli, bucket, relay):
@@ -189,7 +187,7 @@ def test_bad_storage_is_refused_before_training(cli, bucket, relay):
 
 
 def test_a_long_outage_stops_the_run_and_names_the_resume(cli, in_s3, relay, monkeypatch):
-    whole, write = cli.ok(*SMALL), ObjectPath.write_bytes
+    whole, write = cli.ok(*SMALL), S3Path.write_bytes
 
     def cut_in_epoch_3(path, *arguments):
         relay.cut |= "epoch-0003" in path.key
@@ -197,7 +195,7 @@ def test_a_long_outage_stops_the_run_and_names_the_resume(cli, in_s3, relay, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(s3, "PATIENCE_SECONDS", 1)
-        patch.setattr(ObjectPath, "write_bytes", cut_in_epoch_3)
+        patch.setattr(S3Path, "write_bytes", cut_in_epoch_3)
         patch.setenv("ORCHESTRATOR_LEASE_SECONDS", "1")
         done = cli(*SMALL, in_s3)
     relay.cut = False
@@ -221,7 +219,7 @@ def mounted(tmp_path, monkeypatch):
     table = [*psutil.disk_partitions(all=True)]
     table.append(SimpleNamespace(mountpoint=str(tmp_path / "nfs"), fstype="nfs4"))
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: table)
-    monkeypatch.setattr(mounts, "_mount_point", lambda path: path)
+    monkeypatch.setattr(paths, "_mount_point", lambda path: path)
     (tmp_path / "nfs").mkdir()
     return tmp_path / "nfs"
 

@@ -6,13 +6,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.errors import OrchestratorError
-from orchestrator.store.backends.place import Place
-from orchestrator.store.backends.s3 import impatient
 from orchestrator.store.files import files_below, remove_file, replace_file
+from orchestrator.store.paths import AnyPath
+from orchestrator.store.s3 import impatient
 
 
 @contextmanager
-def workbench(folder: Place) -> Iterator[tuple[Path, Callable[[], None]]]:
+def working_copy(folder: AnyPath) -> Iterator[tuple[Path, Callable[[], None]]]:
     """Yields the local folder, and a function that stores what has changed in it."""
     if isinstance(folder, Path):
         yield folder, lambda: None

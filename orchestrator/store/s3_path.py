@@ -5,17 +5,21 @@ It is no `os.PathLike`, so that code which expects a local file fails instead of
 
 import errno
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from orchestrator.errors import BadInput, StorageError
-from orchestrator.store.backends import s3
-from orchestrator.store.backends.together import map_together
+from orchestrator.store import s3
 
 _ADDRESS = re.compile(r"s3://([A-Za-z0-9][\w.-]*)(/.*)?", re.DOTALL)
+_READER_THREADS = 16
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
 Guard: TypeAlias = Callable[[], None] | None
 
 
@@ -25,7 +29,7 @@ class ObjectStat(NamedTuple):
 
 
 @dataclass(frozen=True, order=True)
-class ObjectPath:
+class S3Path:
     # The bucket, and the object's name in it.
     key: str
     _listed: ObjectStat | None = field(default=None, compare=False, repr=False)
@@ -46,19 +50,19 @@ class ObjectPath:
     def __str__(self) -> str:
         return f"s3://{self.key}"
 
-    def __truediv__(self, name: str) -> "ObjectPath":
-        return ObjectPath(f"{self.key}/{name}")
+    def __truediv__(self, name: str) -> "S3Path":
+        return S3Path(f"{self.key}/{name}")
 
     @property
     def name(self) -> str:
         return self.key.rpartition("/")[2]
 
     @property
-    def parent(self) -> "ObjectPath":
-        return ObjectPath(self.key.rpartition("/")[0] or self.key)
+    def parent(self) -> "S3Path":
+        return S3Path(self.key.rpartition("/")[0] or self.key)
 
     @property
-    def parents(self) -> list["ObjectPath"]:
+    def parents(self) -> list["S3Path"]:
         return [self.parent, *self.parent.parents] if "/" in self.key else []
 
     def as_uri(self) -> str:
@@ -138,10 +142,10 @@ class ObjectPath:
             if s3.call(bucket, lambda files: files.get_file_info(bucket)).type.name == "NotFound":
                 raise BadInput(f"{self}: there is no bucket '{bucket}'.")
 
-    def files_below(self) -> list["ObjectPath"]:
+    def files_below(self) -> list["S3Path"]:
         return [path for path in self._list(recursive=True) if path._listed]
 
-    def glob(self, pattern: str) -> Iterator["ObjectPath"]:
+    def glob(self, pattern: str) -> Iterator["S3Path"]:
         first, _, rest = pattern.partition("/")
         found = [path for path in self._list() if fnmatchcase(path.name, first)]
         if not rest:
@@ -151,17 +155,31 @@ class ObjectPath:
                 yield from folder.glob(rest)
         else:
             wanted = [folder / rest for folder in found if not folder._listed]
-            present = map_together(ObjectPath.is_file, wanted, self)
+            present = read_many(S3Path.is_file, wanted, self)
             yield from (path for path, is_there in zip(wanted, present, strict=True) if is_there)
 
-    def _list(self, recursive: bool = False) -> list["ObjectPath"]:
+    def _list(self, recursive: bool = False) -> list["S3Path"]:
         from pyarrow.fs import FileSelector
 
         selector = FileSelector(self.key, allow_not_found=True, recursive=recursive)
         return [
-            ObjectPath(info.path, ObjectStat(info.size, info.mtime_ns) if info.is_file else None)
+            S3Path(info.path, ObjectStat(info.size, info.mtime_ns) if info.is_file else None)
             for info in s3.call(self.key, lambda files: files.get_file_info(selector))
         ]
 
     def _missing(self) -> FileNotFoundError:
         return FileNotFoundError(errno.ENOENT, "No such object", str(self))
+
+
+def read_many(
+    read: Callable[[ItemT], ResultT], items: Sequence[ItemT], folder: object
+) -> list[ResultT]:
+    """Overlaps the round trips if `folder`, where `read` reads, is in S3."""
+    if not isinstance(folder, S3Path):
+        return [read(item) for item in items]
+    pool = ThreadPoolExecutor(_READER_THREADS)
+    try:
+        futures = [pool.submit(copy_context().run, read, item) for item in items]
+        return [future.result() for future in futures]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
