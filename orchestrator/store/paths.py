@@ -9,8 +9,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TypeAlias
 
-import psutil
-
 from orchestrator.store.s3_path import S3Path
 
 AnyPath: TypeAlias = Path | S3Path
@@ -57,6 +55,10 @@ def _mount_point(path: str) -> str:
 
 @lru_cache(maxsize=64)
 def _is_network_mount(mount_point: str) -> bool:
+    try:
+        import psutil
+    except ImportError:  # scripts/train_bare.py runs without it.
+        return False
     kind, longest = "", 0
     # Of two mounts at one point, the later hides the earlier.
     for mount in psutil.disk_partitions(all=True):
