@@ -1,9 +1,10 @@
-"""Where `export` and `import` may write. Neither ever replaces a folder that holds anything."""
+"""Where --output may lie, and writing it. A folder that holds anything is never replaced."""
 
 import os
 from pathlib import Path
 
 from orchestrator.errors import BadInput
+from orchestrator.store.files import replace_file
 
 
 def free_destination(output: Path, folder: bool) -> Path:
@@ -20,3 +21,11 @@ def free_destination(output: Path, folder: bool) -> Path:
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise BadInput(f"--output: {parent} is not a folder that can be written to.")
     return path
+
+
+def write_output(output: Path, content: bytes) -> None:
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(output, content)
+    except OSError as error:
+        raise BadInput(f"--output: {output} cannot be written ({error.strerror}).") from None

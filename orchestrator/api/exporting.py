@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from orchestrator.api.destinations import free_destination
+from orchestrator.api.destinations import free_destination, write_output
 from orchestrator.errors import BadInput
 from orchestrator.importers.class_lists import read_class_list, read_class_mapping
 from orchestrator.nets.network import ModelConfig, Network
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.store.files import replace_file
 from orchestrator.store.lookup import run_of
 from orchestrator.store.records import FORMAT_VERSION
 from orchestrator.surgery import programs, specs
@@ -137,8 +136,7 @@ class _Job:
         example = example_input(self._network, _EXAMPLES)
         program = _PROGRAMS[format](self._network.module, example, description)
         self._check(format, program.run)
-        output.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(output, program.content)
+        write_output(output, program.content)
 
     def _built(self, model: Part) -> Network:
         spec = ModelConfig.parse(specs.model_of(model.spec), "model")

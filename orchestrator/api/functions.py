@@ -12,7 +12,7 @@ from torch import nn
 
 from orchestrator.api import resuming, sweeping, training
 from orchestrator.api.driver import Listener
-from orchestrator.api.predicting import predict_outputs
+from orchestrator.api.predicting import Predictor
 from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult, SweepResult, model_checkpoint
 from orchestrator.api.session import Location, Overrides, log_event, session
@@ -102,7 +102,7 @@ def load_state(run: Run, *overrides: Overrides) -> Any:
 def predict(run: Run, inputs: Any, *overrides: Overrides, trust_code: bool = False) -> NDArray[Any]:
     """The best network's output for raw inputs: an array, a tensor, a data frame or files."""
     with session("predict", overrides, None, trust_code) as request:
-        return predict_outputs(_checkpoint(run, request, "predict"), inputs)
+        return Predictor(_checkpoint(run, request, "predict")).outputs(inputs)
 
 
 def log_model(run: Run, *overrides: Overrides, trust_code: bool = False) -> str:

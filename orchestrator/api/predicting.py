@@ -11,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from orchestrator.api.destinations import write_output
 from orchestrator.data.images.files import images_under
 from orchestrator.data.preprocessing import Inputs
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import describe
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.store.files import replace_file
 from orchestrator.sweeps.report.spreadsheet import to_csv
 from orchestrator.tasks.classification import scorer
 from orchestrator.tasks.click import without_sigmoid
@@ -96,11 +96,6 @@ class Predictor:
             return torch.cat([model(batch) for batch in examples.batches])
 
 
-def predict_outputs(checkpoint: Checkpoint, inputs: Any) -> NDArray[Any]:
-    """See `Predictor`, which is the better choice for more than one call."""
-    return Predictor(checkpoint).outputs(inputs)
-
-
 def predict_to_file(
     checkpoint: Checkpoint, inputs: Sequence[Path], output: Path, top_k: int
 ) -> int:
@@ -113,14 +108,10 @@ def predict_to_file(
         rows = Predictor(checkpoint).rows(list(inputs), top_k)
         count, content = len(rows), to_csv(rows).encode()
     else:
-        outputs, buffer = predict_outputs(checkpoint, list(inputs)), io.BytesIO()
+        outputs, buffer = Predictor(checkpoint).outputs(list(inputs)), io.BytesIO()
         np.save(buffer, outputs)
         count, content = len(outputs), buffer.getvalue()
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(output, content)
-    except OSError as error:
-        raise BadInput(f"--output: {output} cannot be written ({error.strerror}).") from None
+    write_output(output, content)
     return count
 
 

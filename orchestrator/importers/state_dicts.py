@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
@@ -54,7 +55,7 @@ def _read_pytorch(source: Source) -> Imported:
 def _read_safetensors(source: Source) -> Imported:
     try:
         state = load(source.content)
-    except Exception as error:  # An unknown element type is a KeyError.
+    except (SafetensorError, KeyError) as error:  # An unknown element type is a KeyError.
         raise _corrupt(source, error) from None
 
     def natural(name: str) -> list[Any]:

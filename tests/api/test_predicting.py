@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from orchestrator.api.predicting import predict_outputs
+from orchestrator.api.predicting import Predictor
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
 
@@ -34,10 +34,10 @@ def test_files_arrays_and_tensors_give_the_same_outputs(cli, run):
     expected = np.load("out/y.npy")
     assert expected.argmax(1).tolist() == [0] * 10 + [1] * 10
     for inputs in ("images", files, batch, list(batch), torch.tensor(batch).permute(0, 3, 1, 2)):
-        np.testing.assert_allclose(predict_outputs(checkpoint, inputs), expected, atol=1e-5)
+        np.testing.assert_allclose(Predictor(checkpoint).outputs(inputs), expected, atol=1e-5)
     for inputs, words in ((batch[:, :2], "needs Nx3x4x5"), ([], "no inputs"), ("no.png", "exist")):
         with pytest.raises(BadInput, match=words):
-            predict_outputs(checkpoint, inputs)
+            Predictor(checkpoint).outputs(inputs)
 
 
 def test_a_csv_gets_the_labels_and_bad_outputs_are_refused(cli, run):

@@ -8,7 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 from PIL import Image
 
-from orchestrator.api.image_samples import is_generator
+from orchestrator.api.sampling import is_generator
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.trial.build import load_network
 from tests.importers.gan_reference import CHANNELS, LATENT, TensorFlow, Theano, pickled

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from orchestrator.api.text_samples import load_text_sampler
+from orchestrator.api.sampling import load_text_sampler
 from orchestrator.data.dataset import Batch, DataInfo
 from orchestrator.data.text.vocabulary import Vocabulary
 from orchestrator.errors import BadInput

@@ -37,7 +37,7 @@ def run(call: Call) -> int:
         raise BadInput(f"--output: {call.options.output} is a folder. Name a file.")
     checkpoint = call.find_model(reference)
 
-    from orchestrator.api.image_samples import is_generator
+    from orchestrator.api.sampling import is_generator
 
     (_write_images if is_generator(checkpoint) else _write_text)(call, checkpoint)
     return 0
@@ -50,7 +50,7 @@ def _refuse_flags(call: Call, makes: str, *flags: str) -> None:
 
 
 def _write_images(call: Call, checkpoint: "Checkpoint") -> None:
-    from orchestrator.api.image_samples import write_image_grid
+    from orchestrator.api.sampling import write_image_grid
 
     _refuse_flags(call, "images", "prompt", "length", "temperature")
     output, count = call.options.output, call.options.count or _IMAGES
@@ -62,8 +62,8 @@ def _write_images(call: Call, checkpoint: "Checkpoint") -> None:
 
 
 def _write_text(call: Call, checkpoint: "Checkpoint") -> None:
-    from orchestrator.api.text_samples import load_text_sampler
-    from orchestrator.store.files import replace_file
+    from orchestrator.api.destinations import write_output
+    from orchestrator.api.sampling import load_text_sampler
 
     options, sampler = call.options, load_text_sampler(checkpoint)
     _refuse_flags(call, "text", "count")
@@ -73,13 +73,7 @@ def _write_text(call: Call, checkpoint: "Checkpoint") -> None:
     temperature = _TEMPERATURE if options.temperature is None else options.temperature
     text = sampler.sample(prompt, options.length or _LENGTH, temperature, options.seed)
     if options.output:
-        try:
-            options.output.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(options.output, text.encode(errors="replace"))
-        except OSError as error:
-            raise BadInput(
-                f"--output: {options.output} cannot be written ({error.strerror})."
-            ) from None
+        write_output(options.output, text.encode(errors="replace"))
         call.say(f"Wrote {options.output}")
     elif not options.json:
         print(text, file=call.stdout)

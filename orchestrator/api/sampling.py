@@ -1,4 +1,4 @@
-"""`sample` for a generator: a grid of images from random latents."""
+"""`sample`: text from a language model, or a grid of images from a generator."""
 
 import io
 import math
@@ -10,15 +10,28 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from orchestrator.api.destinations import write_output
+from orchestrator.data.text.vocabulary import Vocabulary
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.store.files import replace_file
+from orchestrator.tasks.text_sampling import TextSampler
 from orchestrator.trial.build import data_info, load_network
 
 _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg"}
 _MAX_PIXELS, _PIXELS_PER_BATCH = 1 << 27, 1 << 18
+
+
+def load_text_sampler(checkpoint: Checkpoint) -> TextSampler:
+    info = data_info(checkpoint)
+    if not isinstance(info.preprocessing, Vocabulary):
+        raise BadInput(
+            f"{checkpoint.path} is neither a language model nor a generator of images. "
+            "`predict` applies other models."
+        )
+    model = load_network(checkpoint).module
+    return TextSampler(model, info.preprocessing, info.input_shape[0], torch.device("cpu"))
 
 
 def is_generator(checkpoint: Checkpoint) -> bool:
@@ -47,8 +60,7 @@ def write_image_grid(checkpoint: Checkpoint, output: Path, count: int, seed: int
             images.append(((made + 1) * 127.5).round().clamp(0, 255).byte())
     buffer = io.BytesIO()
     Image.fromarray(_grid(torch.cat(images)).numpy()).save(buffer, _FORMATS[output.suffix.lower()])
-    output.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(output, buffer.getvalue())
+    write_output(output, buffer.getvalue())
 
 
 def _inputs(shape: Shape, numbers: Tensor, seed: int) -> Any:
