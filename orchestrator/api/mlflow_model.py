@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from orchestrator.api.predicting import Predictor
 from orchestrator.api.request import Request
 from orchestrator.data.preprocessing import Standardise
-from orchestrator.data.tables.inputs import TableInputs
+from orchestrator.data.tables.columns.inputs import TableInputs
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import run_of

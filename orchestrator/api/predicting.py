@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from orchestrator.api.destinations import write_output
-from orchestrator.data.images.files import images_under
+from orchestrator.data.image_files import images_under
 from orchestrator.data.preprocessing import Inputs
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import describe

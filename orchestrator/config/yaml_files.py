@@ -1,12 +1,12 @@
 """Reads a YAML file as people save it. Whatever is wrong is named with its file and line."""
 
-import codecs
 from pathlib import Path
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from orchestrator.data.plain_text import decode
 from orchestrator.errors import BadInput
 
 MAX_BYTES = 1 << 20
@@ -14,12 +14,6 @@ MAX_DEPTH = 56
 # With every alias written out.
 MAX_VALUES = 20_000
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # What a web page or a word processor puts in place of ASCII. YAML would take it for text.
 _LOOKALIKES = {"\xa0": "a no-break space", "\u200b": "a zero-width space", "\ufeff": "a BOM"}
 _CURLY_QUOTES = "\u201c\u201e\u2018"
@@ -54,15 +48,8 @@ def _decoded(path: Path) -> str:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise BadInput(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config.")
-    encodings = [name for mark, name in _MARKS if content.startswith(mark)][:1]
-    if not encodings and 0 in content[:2]:
-        encodings = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ("utf-8-sig", "cp1252"):
-        try:
-            return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeError:
-            continue
-    raise BadInput(f"{path} is in no encoding that can be read. Save it as UTF-8.")
+    text = decode(content, path, advice="Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _inspect(text: str, path: Path) -> None:

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
+from orchestrator.data.augment import Augment
 from orchestrator.data.cache import Decoded
 from orchestrator.data.dataset import Batch, DataConfig, DataInfo, Dataset, Split
-from orchestrator.data.images.augment import Augment
 from orchestrator.data.portions import WHOLE, Portion
 from orchestrator.data.preprocessing import LabelScale, Standardise
 from orchestrator.data.splitting import Indices, hold_out, limited

@@ -13,7 +13,7 @@ from pydantic import PlainValidator, SerializeAsAny
 from torch import Tensor
 
 from orchestrator.data import PACKAGES
-from orchestrator.data.images.files import read_image
+from orchestrator.data.image_files import read_image
 from orchestrator.data.npy import conform_batch, read_npy
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, describe

@@ -1,13 +1,14 @@
 """Reads lists of class names, and mappings between them."""
 
-import codecs
 import csv
 from pathlib import Path
 
+from orchestrator.data.plain_text import decode, delimiter_of
 from orchestrator.errors import BadInput
 from orchestrator.importers.torch7_file import Table, is_torch7, read_torch7
 
 _SEPARATORS = "\t,;"
+_LONGEST_LINE = 100_000
 
 
 def read_class_list(path: Path) -> list[str]:
@@ -30,8 +31,7 @@ def read_class_mapping(path: Path) -> dict[str, str]:
         # Spreadsheets add empty rows and cells, and a line that names the separator.
         if not line.strip(_SEPARATORS) or line.startswith("sep="):
             continue
-        splits = (_cells(line, separator) for separator in _SEPARATORS)
-        if not (pair := next((cells for cells in splits if len(cells) == 2), None)):
+        if len(pair := _cells(line)) != 2:
             raise BadInput(f"{path}, line {number}: should be OLD,NEW, found {line[:80]!r}.")
         old, new = pair
         if renames.setdefault(old, new) != new:
@@ -39,11 +39,9 @@ def read_class_mapping(path: Path) -> dict[str, str]:
     return renames
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    except csv.Error:
-        return []
+def _cells(line: str) -> list[str]:
+    delimiter = delimiter_of([line.strip(_SEPARATORS)], _SEPARATORS)
+    cells = next(csv.reader([line[:_LONGEST_LINE]], delimiter=delimiter, skipinitialspace=True))
     return [cell.strip() for cell in cells if cell.strip()]
 
 
@@ -54,12 +52,8 @@ def _content(path: Path) -> bytes:
 
 
 def _lines(content: bytes, path: Path) -> list[tuple[int, str]]:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    text = decode(content, path, advice="Save it as UTF-8.")
     lines = [(n, line.strip()) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
-    if not lines or "\0" in text:
-        raise BadInput(f"{path} is empty or is not text. It should have a class on each line.")
+    if not lines:
+        raise BadInput(f"{path} is empty. It should have a class on each line.")
     return lines

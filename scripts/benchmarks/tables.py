@@ -38,7 +38,7 @@ def write_table(path: Path, rows: int) -> None:
 
 
 def ours():
-    import orchestrator.data.tables.sheets.decoding  # noqa: F401
+    import orchestrator.data.tables.columns.decoding  # noqa: F401
     from orchestrator.data.dataset import DATASETS
 
     DATASETS.classes()

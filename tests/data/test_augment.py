@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data.images.augment import Augment
+from orchestrator.data.augment import Augment
 from tests.data.reading import CPU, load, refusal, whole
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from orchestrator.data.images.files import read_image
+from orchestrator.data.image_files import read_image
 from tests.data.reading import decoded, load, refusal, whole
 
 RED = (200, 30, 30)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data.images.augment import Augment
+from orchestrator.data.augment import Augment
 from orchestrator.data.in_memory import ArraySplit
 from orchestrator.data.own_splits import IndexedSplit, StreamSplit
 from orchestrator.data.portions import Portion

@@ -127,7 +127,7 @@ def test_settings_that_do_not_fit_are_explained(table):
 def test_a_table_is_decoded_once_and_its_fingerprint_follows_the_content(tmp_path):
     first, second = (save(tmp_path / name, houses()) for name in ("a.csv", "b.csv"))
     with mock.patch(
-        "orchestrator.data.tables.sheets.decoding.read_sheet", wraps=read_sheet
+        "orchestrator.data.tables.columns.decoding.read_sheet", wraps=read_sheet
     ) as read:
         found = {load("table", p, label="price").fingerprint for p in (first, first, second)}
     assert (read.call_count, len(found)) == (2, 1)

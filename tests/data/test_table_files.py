@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.data import limits
-from orchestrator.data.tables.sheets.numerals import by_decimal_mark
+from orchestrator.data.tables.columns.numerals import by_decimal_mark
 from tests.data.reading import load, refusal, whole
 from tests.data.tables import as_csv, houses, save
 
@@ -126,9 +126,8 @@ def test_parquet_is_the_same_as_a_clean_file(tmp_path):
         ("y\na\nb\n", "no column to learn from"),
         ("x,y\n\n", "no rows"),
         ("", "is empty"),
-        ("x,y\n1,é\n".encode() + "2,é\n".encode("cp1252"), "line 3: the file is cut, mixes"),
         (b"PK\x03\x04", "workbook"),
-        (b"\x93NUMPY\x01\x00v\x00", "is not text"),
+        (b"\x93NUMPY\x01\x00v\x00{'descr': '<f8', 'shape': (1,)}\n" + bytes(8), "is not text"),
         (gzip.compress(b"x,y\n", mtime=0)[:-3], "cut or corrupt"),
     ],
 )

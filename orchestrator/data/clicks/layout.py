@@ -5,7 +5,10 @@ import re
 from collections import Counter
 from typing import Literal
 
-from orchestrator.data.clicks.lines import DELIMITERS, Lines
+from pydantic import Field
+
+from orchestrator.data.clicks.lines import Lines
+from orchestrator.data.plain_text import DELIMITERS, Encoding
 from orchestrator.errors import BadInput, suggest
 from orchestrator.schema import Config, Count, Text
 
@@ -29,13 +32,14 @@ class Layout(Config):
     counts: list[str]
     # How many values each has.
     floats: dict[str, Count]
+    encoding: str | None = Field(default=None, exclude_if=lambda name: name is None)
 
     def columns_of(self, lines: Lines, labelled: bool) -> tuple[list[str], bool]:
         """A file's columns, spelt as they are here, and whether its first line names them."""
         if self.format == "multislot":
             width, has_header = len(_slot_sizes(lines)), False
         else:
-            first = cells_of(lines, 0, delimiter_of(lines))
+            first = cells_of(lines, 0, lines.delimiter)
             width, has_header = len(first), _is_header(first, self.header, self.columns, labelled)
         needed = [*[self.label] * labelled, *self.slots, *self.floats]
         if has_header:
@@ -63,6 +67,7 @@ class LayoutOptions(Config):
     counts: list[Text] = []
     floats: list[Text] = []
     ignore: list[Text] | None = None
+    encoding: Encoding | None = None
 
     def layout_of(self, lines: Lines) -> Layout:
         delimited = any(mark in lines.texts[0].strip() for mark in DELIMITERS)
@@ -81,6 +86,7 @@ class LayoutOptions(Config):
         return Layout(
             format="csv" if is_csv else "multislot",
             header=self.header,
+            encoding=self.encoding,
             columns=names,
             label=label,
             slots=slots,
@@ -89,7 +95,7 @@ class LayoutOptions(Config):
         )
 
     def _csv_names(self, lines: Lines) -> list[str]:
-        first = cells_of(lines, 0, delimiter_of(lines))
+        first = cells_of(lines, 0, lines.delimiter)
         known = [*(self.columns or []), self.label or "label"]
         if _is_header(first, self.header, known, labelled=True):
             return _require_distinct(first, f"{lines.path}, line {lines.numbers[0]}")
@@ -120,11 +126,6 @@ class LayoutOptions(Config):
         if not found:
             lines.fail(0, None, f"none of the columns {names} is a label. Name it with data.label.")
         return found[0]
-
-
-def delimiter_of(lines: Lines) -> str:
-    unquoted = re.sub(r'"[^"]*"', "", lines.texts[0])
-    return "\t" if "\t" in unquoted.strip() else max(DELIMITERS, key=unquoted.count)
 
 
 def cells_of(lines: Lines, row: int, delimiter: str) -> list[str]:

@@ -1,10 +1,9 @@
 """Click logs as blocks of numbered lines, and their cells as numbers."""
 
-import gzip
 import io
+import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,11 +11,20 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.data.plain_text import (
+    DELIMITERS,
+    NAME_THE_ENCODING,
+    delimiter_of,
+    encoding_of,
+    open_unpacked,
+)
+from orchestrator.data.remarks import tell
 from orchestrator.errors import BadInput
 
-DELIMITERS = "\t,;|"
 _BLANK = f" \n\x1a{DELIMITERS}"
 _BLOCK_CHARACTERS = 4 << 20
+_SAMPLE_BYTES = 4096
+_ESCAPED = re.compile(r"\\x[89a-f]")
 _MISSING = ("", "na", "n/a", "nan", "null", "none", "\\n")
 
 # Reports the cell at a position, given what is wrong with it.
@@ -31,6 +39,10 @@ class Lines:
     texts: list[str]
     numbers: list[int]
 
+    @property
+    def delimiter(self) -> str:
+        return delimiter_of(self.texts[:20])
+
     def without_first(self) -> "Lines":
         return Lines(self.path, self.texts[1:], self.numbers[1:])
 
@@ -43,20 +55,19 @@ class Lines:
         return lambda row, problem: self.fail(row, slot, problem)
 
 
-def read_lines(path: Path) -> Iterator[Lines]:
+def read_lines(path: Path, encoding: str | None) -> Iterator[Lines]:
     """Refuses a file that has none."""
     done, empty = 0, True
     try:
-        with ExitStack() as stack:
-            raw: Any = stack.enter_context(path.open("rb"))
-            if raw.peek(2)[:2] == b"\x1f\x8b":
-                raw = stack.enter_context(gzip.open(raw))
-            wide = raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
+        with open_unpacked(path) as raw:
+            codec = encoding_of(raw.peek(_SAMPLE_BYTES), encoding or "utf-8")
             # Bytes of another encoding are escaped, so that categories stay distinct.
-            text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "backslashreplace")
+            text = io.TextIOWrapper(raw, codec, "backslashreplace")
             while block := text.readlines(_BLOCK_CHARACTERS):
                 if not done and "\0" in block[0]:
                     raise BadInput(f"{path} is not text. Give CSV, TSV or MultiSlot, or its gzip.")
+                if _ESCAPED.search("".join(block)):
+                    tell(str(path), f"{path} is not {codec} throughout. {NAME_THE_ENCODING}")
                 kept = [row for row, line in enumerate(block) if line.lstrip(_BLANK)]
                 if kept:
                     empty = False

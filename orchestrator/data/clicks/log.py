@@ -58,7 +58,7 @@ class ClickData(LayoutOptions, DataConfig):
             raise BadInput("data.path: give a click log, or a folder of them.")
         files = _files(self.path, "path")
         test_files = _files(self.test_path, "test_path") if self.test_path else None
-        layout = self.layout_of(next(read_lines(files[0])))
+        layout = self.layout_of(next(read_lines(files[0], self.encoding)))
         known = fitted and fitted.preprocessing
         if isinstance(known, ClickPreprocessing):
             layout = _in_known_order(layout, known.layout, files[0])
@@ -125,9 +125,8 @@ def _in_known_order(found: Layout, known: Layout, path: Path) -> Layout:
         )
     spelling = {name.casefold(): name for name in (*known.slots, *known.floats)}
     columns = [spelling.get(name.casefold(), name) for name in found.columns]
-    return known.model_copy(
-        update={"columns": columns, "label": found.label, "header": found.header}
-    )
+    of_this_file = found.model_dump(include={"label", "header", "encoding"})
+    return known.model_copy(update={"columns": columns, **of_this_file})
 
 
 def _fit_scale(log: ClickLog, train: Selection) -> Standardise:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.data.clicks.layout import Layout, cells_of, delimiter_of
+from orchestrator.data.clicks.layout import Layout, cells_of
 from orchestrator.data.clicks.lines import (
     Blame,
     Lines,
@@ -37,10 +37,10 @@ class Examples(NamedTuple):
 
 def parse(path: Path, layout: Layout, labelled: bool = True) -> Iterator[Examples]:
     """Unless `labelled`, the label's column may be absent and the labels are zeros."""
-    blocks = read_lines(path)
+    blocks = read_lines(path, layout.encoding)
     first = next(blocks)
     names, has_header = layout.columns_of(first, labelled)
-    delimiter = delimiter_of(first)
+    delimiter = first.delimiter
     for lines in chain([first.without_first() if has_header else first], blocks):
         if not lines.texts:
             continue

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from orchestrator.data.cache import Allocate, Decoded, decode_in_place
 from orchestrator.data.dataset import DATASETS, DataInfo
-from orchestrator.data.images.files import images_under, open_image, read_image
+from orchestrator.data.image_files import images_under, open_image, read_image
 from orchestrator.data.in_memory import InMemoryData
 from orchestrator.data.limits import MAX_IMAGE_SIDE
 from orchestrator.errors import BadInput

@@ -1,35 +1,19 @@
 """A CSV, TSV or Parquet file with a label column."""
 
 from pathlib import Path
-from typing import Literal
-
-from pydantic import Field
 
 from orchestrator.data.cache import Decoded, decode_once
-from orchestrator.data.dataset import DATASETS, DataConfig, DataInfo, Dataset, Origin
+from orchestrator.data.dataset import DATASETS, DataInfo, Dataset, Origin
 from orchestrator.data.in_memory import ArraySplit, split_rows
 from orchestrator.data.remarks import tell
-from orchestrator.data.tables.inputs import TableInputs
+from orchestrator.data.tables.columns.inputs import TableInputs
+from orchestrator.data.tables.columns.options import TableOptions
 from orchestrator.errors import BadInput
-from orchestrator.schema import Text
 
 
 @DATASETS.register("table")
-class TableData(DataConfig):
+class TableData(TableOptions):
     PREPROCESSING = TableInputs
-
-    test_path: Text | None = None
-    label: Text | None = None
-    # Follows task.name. Unless it is classification or regression, the labels decide.
-    task: str | None = None
-    # Columns whose kind is not left to their cells.
-    numeric: list[Text] = []
-    categorical: list[Text] = []
-    ignore: list[Text] = []
-    max_categories: int = Field(default=100, ge=1, le=10_000)
-    missing: list[Text] = ["NA", "N/A", "#N/A", "NaN", "NULL", "?"]
-    decimal: Literal["point", "comma"] | None = None
-    match_case: bool = False
 
     def load(self, fitted: DataInfo | None = None) -> Dataset:
         decoded = self._decode(fitted)
@@ -82,12 +66,12 @@ class TableData(DataConfig):
         test_path = _file(self.test_path, "test_path") if self.test_path else None
 
         def read() -> Decoded:
-            from orchestrator.data.tables.sheets.decoding import Decoder
+            from orchestrator.data.tables.columns.decoding import Decoder
             from orchestrator.data.tables.sheets.sheet import listed
             from orchestrator.data.tables.sheets.sources import read_sheet
 
             if not self.label:
-                names = listed(read_sheet(path, ()).names, 30)
+                names = listed(read_sheet(path, (), self.encoding).names, 30)
                 raise BadInput(f"data.label: name the column to predict. {path} has: {names}.")
             return Decoder(self, self.label, fitted).decode(path, test_path)
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from orchestrator.data.cache import Decoded, decode_once
 from orchestrator.data.dataset import DATASETS, DataConfig, DataInfo, Dataset, Origin
+from orchestrator.data.plain_text import Encoding
 from orchestrator.data.remarks import tell
 from orchestrator.data.text.files import read_chunks, text_files
 from orchestrator.data.text.token_stream import TokenStream
@@ -36,22 +37,10 @@ class TextData(DataConfig):
     test_fraction: Fraction = 0.0
     # Which files of a folder are read.
     pattern: Text = Field(default="*", pattern=r"[^./]")
-    # For files without a byte-order mark.
-    encoding: Text | None = None
+    encoding: Encoding | None = None
     vocabulary_path: Text | None = None
     min_count: Count = 1
     max_vocabulary: Count | None = None
-
-    @field_validator("encoding")
-    @classmethod
-    def _is_known(cls, encoding: str | None) -> str | None:
-        try:
-            "a".encode("utf-8" if encoding is None else encoding)
-        except (LookupError, UnicodeError):
-            raise ValueError(
-                f"'{encoding}' is no text encoding, as utf-8 and cp1252 are."
-            ) from None
-        return encoding
 
     def load(self, fitted: DataInfo | None = None) -> Dataset:
         files = self._files()

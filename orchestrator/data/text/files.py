@@ -1,22 +1,14 @@
 """Finds and reads plain text, whichever way it was saved."""
 
-import codecs
 import io
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from orchestrator.data.plain_text import NAME_THE_ENCODING, encoding_of
 from orchestrator.errors import BadInput
 
 _CHUNK = 1 << 22
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
 def text_files(path: Path, pattern: str, key: str) -> list[Path]:
@@ -47,7 +39,7 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """The normalised text, in pieces that never end inside a word."""
     try:
         with path.open("rb") as raw:
-            encoding = _encoding_of(raw.peek(4096)[:4096], encoding)
+            encoding = encoding_of(raw.peek(), encoding or "utf-8")
             file, tail = io.TextIOWrapper(raw, encoding), ""
             while chunk := file.read(_CHUNK):
                 if "\0" in chunk:
@@ -63,19 +55,8 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
     except UnicodeError as error:
         reason = error.reason if isinstance(error, UnicodeDecodeError) else error
         raise BadInput(
-            f"{path} is not {encoding} text ({reason}). Save it as UTF-8 or name its encoding, "
-            "as in data.encoding=cp1252; in a folder, data.pattern='*.txt' leaves other files out."
+            f"{path} is not {encoding} text ({reason}). {NAME_THE_ENCODING} In a folder, "
+            "data.pattern='*.txt' leaves other files out."
         ) from None
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
-
-
-def _encoding_of(head: bytes, named: str | None) -> str:
-    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-    if known := marked or named:
-        return known
-    # UTF-16 without a mark shows in the zero bytes of its spaces, line ends and Latin letters.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(10 * min(even, odd), len(head) / 40):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"

@@ -1,1 +1,1 @@
-"""Reads tables with pyarrow. Discovery does not enter here, so only a table imports it."""
+"""Reads the files that tables come in."""

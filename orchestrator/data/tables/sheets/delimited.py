@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from orchestrator.data.tables.sheets.encodings import read_utf8
+from orchestrator.data.plain_text import DELIMITERS, delimiter_of
 from orchestrator.data.tables.sheets.sheet import Sheet, folded
 from orchestrator.errors import BadInput
 
-# A tie goes to the first, since cells hold commas more often than tabs.
-_DELIMITERS = "\t;|,"
 _SAMPLE_ROWS = 100
 _TOTALS = ("total", "total:", "totals", "grand total", "sum")
 _LONGEST_ROW_BYTES = 1 << 24
@@ -65,10 +64,10 @@ class _Text:
         return pa.py_buffer(self.content).slice(start)
 
 
-def read_delimited(path: Path, expected: Sequence[str]) -> Sheet:
+def read_delimited(path: Path, content: bytes, expected: Sequence[str]) -> Sheet:
     """The header is the row that has the most of the `expected` column names."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW_BYTES))
-    text = _as_wide_as_its_rows(_with_header(path, read_utf8(path), expected))
+    text = _as_wide_as_its_rows(_with_header(path, content, expected))
     names = [str(position) for position in range(len(text.header))]
     try:
         table = pyarrow.csv.read_csv(
@@ -113,26 +112,32 @@ def _check_last_row(text: _Text, table: pa.Table) -> None:
 
 
 def _with_header(path: Path, content: bytes, expected: Sequence[str]) -> _Text:
-    wanted = set(map(folded, expected))
-    candidates, failure = [], BadInput(f"{path} is empty.")
-    for delimiter in _DELIMITERS:
-        text = _Text(path, content, delimiter)
-        rows: list[tuple[int, int, list[str]]] = []
-        try:
-            rows.extend(itertools.islice(text.records(), _SAMPLE_ROWS))
-        except BadInput as error:
-            failure = error  # Under the wrong delimiter, a quote may only seem open.
-        widths = Counter(len(cells) for _, _, cells in rows)
-        for _, end, cells in rows:
-            named = [folded(cell) for cell in cells if cell.strip()]
-            # A title leaves most of its row empty, and one delimiter gives most rows one width.
-            full = len(named) > len(cells) / 2
-            share = widths[len(cells)] / len(rows) * (len(cells) > 1)
-            score = len(wanted.intersection(named)), full and share > 0, share, -end
-            candidates.append((score, replace(text, header=cells, header_end=end)))
-    if not candidates:
-        raise failure
-    return max(candidates, key=lambda candidate: candidate[0])[1]
+    text = _Text(path, content, delimiter_of(_lines_from_header(content, expected)))
+    rows = list(itertools.islice(text.records(), _SAMPLE_ROWS))
+    if not rows:
+        raise BadInput(f"{path} is empty.")
+    wanted, widths = set(map(folded, expected)), Counter(len(cells) for _, _, cells in rows)
+
+    def likeness(cells: list[str]) -> tuple[int, bool, int]:
+        named = [folded(cell) for cell in cells if cell.strip()]
+        # A title leaves most of its row empty, or has another width than the rows below.
+        alike = widths[len(cells)] * (len(cells) > 1)
+        return len(wanted.intersection(named)), len(named) > len(cells) / 2 and alike > 0, alike
+
+    _, end, header = max(rows, key=lambda row: likeness(row[2]))
+    return replace(text, header=header, header_end=end)
+
+
+def _lines_from_header(content: bytes, expected: Sequence[str]) -> list[str]:
+    """A title above the header would mislead the search for the delimiter."""
+
+    def words(line: str) -> set[str]:
+        return set(map(folded, re.split(f'["{DELIMITERS}]', line))) - {""}
+
+    lines = list(itertools.islice(io.TextIOWrapper(io.BytesIO(content), "utf-8"), _SAMPLE_ROWS))
+    wanted = words(",".join(expected))
+    scores = [(len(wanted & found), min(len(found), 3)) for found in map(words, lines)]
+    return lines[scores.index(max(scores)) :] if lines else [""]
 
 
 def _as_wide_as_its_rows(text: _Text) -> _Text:

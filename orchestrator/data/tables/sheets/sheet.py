@@ -31,6 +31,8 @@ class Sheet:
     place: Callable[[int], str] = lambda row: f"row {row + 1}"
     # Empty unless it was a text file.
     delimiter: str = ""
+    # What the user should know of how it was read.
+    remarks: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not len(self):
@@ -59,7 +61,7 @@ class Sheet:
             hint = f"Did you mean '{guess}'? " if guess else ""
             raise BadInput(
                 f"{wanted_by} needs the column '{name}', which {self.source} lacks. {hint}"
-                f"Its header has: {listed(self.names, 30)}."
+                + " ".join([f"Its header has: {listed(self.names, 30)}.", *self.remarks])
             )
         return position
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from orchestrator.data.splitting import Indices
-from orchestrator.data.tables.inputs import CategoryColumn, NumberColumn, TableInputs
-from orchestrator.data.tables.sheets.cells import Categories, Cells
-from orchestrator.data.tables.sheets.numerals import Floats
+from orchestrator.data.tables.columns.cells import Categories, Cells
+from orchestrator.data.tables.columns.fitted import CategoryColumn, FittedColumns, NumberColumn
+from orchestrator.data.tables.columns.numerals import Floats
 from orchestrator.data.tables.sheets.sheet import listed
 
 Columns = Mapping[str, Floats | Categories]
@@ -63,14 +63,14 @@ def _fit_categories(
     return CategoryColumn(name=name, categories=sorted(kept["key"]))
 
 
-def read_columns(cells: Cells, inputs: TableInputs) -> Columns:
+def read_columns(cells: Cells, inputs: FittedColumns) -> Columns:
     return {
         **{column.name: cells.numbers(column.name) for column in inputs.numbers},
         **{column.name: cells.categories(column.name) for column in inputs.categories},
     }
 
 
-def encode(columns: Columns, inputs: TableInputs) -> NDArray[np.float32]:
+def encode(columns: Columns, inputs: FittedColumns) -> NDArray[np.float32]:
     """The rows in the compact form that `TableInputs.expand` takes."""
     parts, start = [], inputs.number_width
     for number in inputs.numbers:
@@ -87,7 +87,7 @@ def encode(columns: Columns, inputs: TableInputs) -> NDArray[np.float32]:
     return np.ascontiguousarray(np.stack(parts).T)
 
 
-def unknown_categories(rows: NDArray[np.float32], inputs: TableInputs) -> list[str]:
+def unknown_categories(rows: NDArray[np.float32], inputs: FittedColumns) -> list[str]:
     """A remark on them, if there are any."""
     counts = (rows[:, inputs.number_width :] < 0).sum(0)
     found = [f"{c.name} ({n:,})" for c, n in zip(inputs.categories, counts, strict=True) if n]

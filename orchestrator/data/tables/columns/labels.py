@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from orchestrator.data.tables.sheets.cells import Categories, Cells
-from orchestrator.data.tables.sheets.numerals import Floats
+from orchestrator.data.tables.columns.cells import Categories, Cells
+from orchestrator.data.tables.columns.numerals import Floats
 from orchestrator.errors import BadInput
 
 _MOST_NUMBERED_CLASSES = 20

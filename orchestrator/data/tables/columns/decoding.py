@@ -1,7 +1,7 @@
 """From the files of `data=table` to arrays, their preprocessing, and remarks on what was chosen."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,23 +11,22 @@ from orchestrator.data.dataset import DataInfo
 from orchestrator.data.in_memory import split_rows
 from orchestrator.data.preprocessing import LabelScale
 from orchestrator.data.splitting import Indices
-from orchestrator.data.tables.inputs import CategoryColumn, NumberColumn, Spelling, TableInputs
-from orchestrator.data.tables.sheets import features
-from orchestrator.data.tables.sheets.cells import Categories, Cells
-from orchestrator.data.tables.sheets.labels import Classes, choose_task, labelled
-from orchestrator.data.tables.sheets.numerals import Floats
+from orchestrator.data.tables.columns import features
+from orchestrator.data.tables.columns.cells import Categories, Cells
+from orchestrator.data.tables.columns.fitted import CategoryColumn, NumberColumn, Spelling
+from orchestrator.data.tables.columns.inputs import TableInputs
+from orchestrator.data.tables.columns.labels import Classes, choose_task, labelled
+from orchestrator.data.tables.columns.numerals import Floats
+from orchestrator.data.tables.columns.options import TableOptions
 from orchestrator.data.tables.sheets.sheet import listed
 from orchestrator.data.tables.sheets.sources import read_sheet
 from orchestrator.errors import BadInput
-
-if TYPE_CHECKING:
-    from orchestrator.data.tables.table import TableData
 
 
 class Decoder:
     """`fitted` is a model of a table, whose columns and classes then hold."""
 
-    def __init__(self, config: "TableData", label: str, fitted: DataInfo | None) -> None:
+    def __init__(self, config: TableOptions, label: str, fitted: DataInfo | None) -> None:
         self._config, self._label = config, label
         inputs = fitted.preprocessing if fitted else None
         self._fitted = inputs if isinstance(inputs, TableInputs) else None
@@ -36,6 +35,7 @@ class Decoder:
             missing=config.missing,
             decimal=config.decimal,
             match_case=config.match_case,
+            encoding=config.encoding,
             habits=self._fitted.spelling.habits if self._fitted else {},
         )
         self._task = config.task
@@ -74,8 +74,9 @@ class Decoder:
     def _open(self, path: Path, key: str) -> tuple[Cells, Floats | Categories]:
         """The rows that have a label, and their labels."""
         expected = [self._label, *(self._fitted.names if self._fitted else ())]
-        sheet = read_sheet(path, expected)
+        sheet = read_sheet(path, expected, self._config.encoding)
         sheet.position(self._label, "data.label")
+        self._remarks += sheet.remarks
         cells = Cells(sheet, self._spelling)
         labels = self._labels(cells)
         keep = labelled(labels)

@@ -2,15 +2,15 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from orchestrator.data.preprocessing import PREPROCESSINGS, Inputs, Preprocessing
+from orchestrator.data.tables.columns.fitted import FittedColumns
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
-from orchestrator.schema import Config
 
 if TYPE_CHECKING:
     from orchestrator.data.tables.sheets.sheet import Sheet
@@ -18,48 +18,9 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-class Spelling(Config):
-    """How the user's files write their values."""
-
-    missing: list[str]
-    decimal: Literal["point", "comma"] | None
-    match_case: bool
-    # The training file's decimal mark under its delimiter, for a file too short to show its own.
-    habits: dict[str, str]
-
-
-class NumberColumn(Config):
-    name: str
-    mean: float
-    std: float
-    # Whether a second input marks the missing values, which are read as the mean.
-    gaps: bool
-
-
-class CategoryColumn(Config):
-    name: str
-    # Each has an input. Any other category leaves them all at zero.
-    categories: list[str]
-
-
 @PREPROCESSINGS.register("table")
-class TableInputs(Preprocessing):
+class TableInputs(FittedColumns, Preprocessing):
     name: str = "table"
-    spelling: Spelling
-    numbers: list[NumberColumn]
-    categories: list[CategoryColumn]
-
-    @property
-    def names(self) -> list[str]:
-        return [column.name for column in self.numbers] + [c.name for c in self.categories]
-
-    @property
-    def number_width(self) -> int:
-        return sum(1 + column.gaps for column in self.numbers)
-
-    @property
-    def width(self) -> int:
-        return self.number_width + sum(len(column.categories) for column in self.categories)
 
     def expand(self, rows: Tensor) -> Tensor:
         """Rows are kept with one value per category column: the input that it sets, or -1."""
@@ -75,7 +36,7 @@ class TableInputs(Preprocessing):
 
         if len(paths) != 1:
             raise BadInput(f"--input: the model takes one table, but {len(paths)} were given.")
-        return self._inputs(read_sheet(paths[0], self.names), batch_size)
+        return self._inputs(read_sheet(paths[0], self.names, self.spelling.encoding), batch_size)
 
     def take(self, values: list[Any], shape: Shape, batch_size: int) -> Inputs:
         from orchestrator.data.tables.sheets.sources import sheet_of
@@ -83,15 +44,15 @@ class TableInputs(Preprocessing):
         return self._inputs(sheet_of(values[0]), batch_size)
 
     def _inputs(self, sheet: "Sheet", batch_size: int) -> Inputs:
-        from orchestrator.data.tables.sheets.cells import Cells
-        from orchestrator.data.tables.sheets.features import (
+        from orchestrator.data.tables.columns.cells import Cells
+        from orchestrator.data.tables.columns.features import (
             encode,
             read_columns,
             unknown_categories,
         )
 
         rows = encode(read_columns(Cells(sheet, self.spelling), self), self)
-        for remark in unknown_categories(rows, self):
+        for remark in (*sheet.remarks, *unknown_categories(rows, self)):
             _log.warning("%s", remark)
         names = [str(row) for row in range(len(rows))]
         return Inputs.sliced(

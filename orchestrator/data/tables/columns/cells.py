@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from orchestrator.data.tables.inputs import Spelling
-from orchestrator.data.tables.sheets.numerals import Floats, by_decimal_mark
+from orchestrator.data.tables.columns.fitted import Spelling
+from orchestrator.data.tables.columns.numerals import Floats, by_decimal_mark
 from orchestrator.data.tables.sheets.sheet import Sheet
 from orchestrator.errors import BadInput
 
