@@ -1,6 +1,5 @@
 """MNIST and Fashion-MNIST, as IDX files that may be gzipped."""
 
-import gzip
 import math
 import struct
 import zlib
@@ -14,6 +13,7 @@ from orchestrator.data.dataset import DATASETS
 from orchestrator.data.download import RemoteFile
 from orchestrator.data.images.published import PublishedData
 from orchestrator.data.limits import require_unpackable
+from orchestrator.data.plain_text import open_unpacked
 from orchestrator.errors import BadInput
 
 _FILES = (
@@ -97,10 +97,8 @@ def _find(folder: Path, name: str) -> Path | None:
 
 
 def _read_idx(path: Path, rank: int) -> NDArray[np.uint8]:
-    with path.open("rb") as file:
-        opener = gzip.open if file.read(2) == b"\x1f\x8b" else open
     try:
-        with opener(path, "rb") as file:
+        with open_unpacked(path) as file:
             magic, *shape = struct.unpack(f">{rank + 1}I", file.read(4 * (rank + 1)))
             size = math.prod(shape)
             if magic != 0x0800 + rank or size == 0:
