@@ -16,7 +16,8 @@ import yaml
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from orchestrator.config.run import RunConfig, with_absolute_paths
+from orchestrator.config.run import RunConfig
+from orchestrator.config.trial import with_absolute_paths
 from orchestrator.errors import BadInput
 from orchestrator.launch.resources import choose_grant, this_machine
 from orchestrator.store.checkpoints import Checkpoint

@@ -20,7 +20,7 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.s3_path import S3Path
 from orchestrator.trial.build import load_network
-from orchestrator.trial.trainer import saved_state
+from orchestrator.trial.kinds.function import saved_state
 
 # A result, or whatever RUN is on the command line.
 Run: TypeAlias = RunResult | SweepResult | Location | S3Path

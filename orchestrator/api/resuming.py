@@ -9,7 +9,7 @@ from orchestrator.api.run_resuming import resume_run
 from orchestrator.api.sweep_resuming import resume_sweep
 from orchestrator.config.composer import resolve
 from orchestrator.config.overrides import Override
-from orchestrator.config.run import with_absolute_paths
+from orchestrator.config.trial import with_absolute_paths
 from orchestrator.errors import BadInput, nearest
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import Stored, run_of

@@ -8,7 +8,8 @@ from orchestrator.api.driver import Listener, Started, drive, silent, tracked
 from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult
 from orchestrator.config.composer import resolve, to_yaml
-from orchestrator.config.run import RunConfig, with_absolute_paths
+from orchestrator.config.run import RunConfig
+from orchestrator.config.trial import with_absolute_paths
 from orchestrator.data.dataset import Dataset
 from orchestrator.launch.dispatch import SingleJob
 from orchestrator.launch.launcher import Launcher

@@ -1,78 +1,26 @@
-"""The validated config of a run. Sections with behaviour are defined beside it."""
+"""The config of a run that trains with PyTorch. Each section is defined beside its code."""
 
-import json
-import os
-import re
-from typing import Any, Literal, Self
+from typing import Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import model_validator
 
-from orchestrator.config.objective import Objective
-from orchestrator.config.sweep import SweepConfig
+from orchestrator.config.trial import TrialConfig
 from orchestrator.data.dataset import AnyData
 from orchestrator.engines.engine import AnyEngine, TrainConfig
 from orchestrator.errors import suggest
 from orchestrator.nets.network import ModelConfig
 from orchestrator.optim.optimisers import AnyOptim
 from orchestrator.optim.schedules import AnySchedule
-from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, Text
 from orchestrator.tasks.task import AnyTask
-from orchestrator.trees import Tree, flatten
 from orchestrator.usercode.targets import Call
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 ONLY_THE_TRAINER_KNOWS = (
     "this run has a training function of its own, and only that knows its models. "
     "In Python, orchestrator.load_state(RUN) returns the state that it saved."
 )
 
 
-class CheckpointConfig(Config):
-    # Besides the best. The one before the last is what a resume falls back on.
-    keep_last: Count = 2
-    # Also saves inside an epoch, this often.
-    every_minutes: Positive | None = None
-
-
-class ResourcesConfig(Config):
-    cpus: Positive | None = None
-    gpus: NonNegative | None = None
-    workers: Count = 1
-
-    @field_validator("gpus")
-    @classmethod
-    def _whole_or_fraction(cls, gpus: float | None) -> float | None:
-        if gpus is not None and gpus > 1:
-            raise ValueError(f"a worker trains on at most one GPU, found {gpus:g}.")
-        return gpus
-
-
-class ClusterConfig(Config):
-    address: str | None = None
-    # How often in a row a trial goes on after its worker died, without a new checkpoint.
-    max_restarts: Natural = 3
-    # A request that no node meets now waits for one that does.
-    autoscales: bool = False
-    # Otherwise, how long to wait once the nodes that remain can hold no trial.
-    wait_minutes: NonNegative = 5
-
-
-class TrackingConfig(Config):
-    uri: str | None = None
-    experiment: Text = Field(default="orchestrator", min_length=1, max_length=250)
-
-
-class RunConfig(Config):
-    # What the run is called in MLflow; an experiment sets its own name.
-    name: Text = "run"
-    seed: int = 1111
-    output_dir: Text = "outputs"
-    launcher: Literal["ray", "local"] = "ray"
-    reload: Text | None = None
-    eval_only: bool = False
-    # The user's own values, for interpolations.
-    vars: dict[str, Any] = {}
-
+class RunConfig(TrialConfig):
     data: AnyData
     model: ModelConfig
     task: AnyTask
@@ -82,21 +30,6 @@ class RunConfig(Config):
     engine: AnyEngine
     # A training function of the user's own, which then does the work of the sections above.
     trainer: Call | None = None
-    objective: Objective = Field(default_factory=Objective)
-    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
-    resources: ResourcesConfig = Field(default_factory=ResourcesConfig)
-    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
-    tracking: TrackingConfig = Field(default_factory=TrackingConfig)
-    sweep: SweepConfig = Field(default_factory=SweepConfig)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_unicode(cls, tree: Any) -> Any:
-        """Python reads bytes of another encoding, as in an old folder's name, as surrogates."""
-        if not _is_utf8(tree):
-            key, value = next(item for item in flatten(tree).items() if not _is_utf8(item))
-            raise ValueError(f"{key}: {value!a} is not UTF-8, so it cannot be stored.")
-        return tree
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -107,8 +40,6 @@ class RunConfig(Config):
         if self.train.reinit and self.reload is None:
             raise ValueError("train.reinit: without reload=RUN, every weight is fresh anyway.")
         metric = self.objective.metric
-        if metric.startswith("test_"):
-            raise ValueError("objective.metric: test data never chooses. Use a val_* metric.")
         if metric not in self.epoch_metrics and not self.trainer:
             raise ValueError(
                 f"objective.metric: this task records no '{metric}'. "
@@ -148,36 +79,19 @@ class RunConfig(Config):
         return self
 
     @property
+    def epochs(self) -> int:
+        return self.train.epochs
+
+    @property
+    def patience(self) -> int | None:
+        return self.train.patience
+
+    @property
+    def actors(self) -> list[float]:
+        return self.engine.actors()
+
+    @property
     def epoch_metrics(self) -> list[str]:
         names = self.task.metric_names
         by_split = [f"{split}_{name}" for split in ("train", "val") for name in names]
         return [*by_split, "neg_loss", "lr", "epoch_seconds", "samples_per_second"]
-
-
-def _is_utf8(value: Any) -> bool:
-    text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
-    return text.isascii() or not _SURROGATE.search(text)
-
-
-def is_path_key(key: str) -> bool:
-    """Of the `data` section."""
-    return key.split("_")[-1] == "path"
-
-
-def with_absolute_paths(tree: Tree, base: str) -> Tree:
-    """Relative paths mean what they meant in `base`, in a worker and after a resume too."""
-
-    def absolute(section: Any, is_path: Any) -> Any:
-        if not isinstance(section, dict):
-            return section
-        return {
-            key: os.path.abspath(os.path.join(base, os.path.expanduser(str(value))))
-            if is_path(str(key)) and type(value) in (str, int) and "://" not in str(value)
-            else value
-            for key, value in section.items()
-        }
-
-    anchored: Tree = absolute(tree, lambda key: key == "output_dir")
-    if "data" in tree:
-        anchored["data"] = absolute(tree["data"], is_path_key)
-    return anchored

@@ -1,23 +1,16 @@
 """Sets a process up for the cores and the device that it was granted."""
 
 import ctypes
-import errno
 import gc
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from orchestrator.errors import OrchestratorError, UserCodeError
+from orchestrator.errors import OrchestratorError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# The CPU's allocator, the CUDA runtime and its libraries raise plain RuntimeErrors.
-_NO_MEMORY = re.compile(
-    r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
-    r"|CUDA (driver )?error: out of memory|CU[A-Z]+_(STATUS_)?ALLOC_FAILED"
-)
 
 
 def claim(threads: int, gpu: float) -> torch.device:
@@ -53,23 +46,6 @@ def _release_gpu(fraction: float) -> None:
         raise OrchestratorError(f"This process can no longer use its GPU: {error}") from None
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(fraction)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, UserCodeError) and error.__context__:
-        return is_out_of_memory(error.__context__)
-    return (
-        isinstance(error, torch.OutOfMemoryError | MemoryError)
-        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-        or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))
-    )
-
-
-def out_of_memory_reason(detail: str) -> str:
-    return (
-        "Out of memory. Lower train.batch_size, shrink the model, or run fewer trials on a node "
-        f"by raising resources.cpus or resources.gpus. ({detail})"
-    )
 
 
 def _keep_freed_memory() -> None:

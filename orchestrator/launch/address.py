@@ -3,7 +3,7 @@
 import os
 import re
 
-from orchestrator.config.run import ClusterConfig
+from orchestrator.config.trial import ClusterConfig
 from orchestrator.errors import BadInput
 
 _HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}", re.ASCII)

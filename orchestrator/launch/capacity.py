@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from orchestrator.config.run import ClusterConfig
+from orchestrator.config.trial import ClusterConfig
 from orchestrator.errors import OrchestratorError
 from orchestrator.launch.resources import Grant, Machine, listing
 

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from orchestrator.engines.hardware import out_of_memory_reason
 from orchestrator.errors import OrchestratorError
 from orchestrator.launch.interrupts import raise_if_interrupted
+from orchestrator.out_of_memory import out_of_memory_reason
 from orchestrator.store.midway import progress_of
 from orchestrator.store.runs import Outcome, RunFolder
 from orchestrator.trial.events import Assignment, Event, Halted, Job, Notice, RunEnded

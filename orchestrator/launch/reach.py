@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable
 
-from orchestrator.config.run import RunConfig, is_path_key
+from orchestrator.config.run import RunConfig
+from orchestrator.config.trial import is_path_key
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.launch.survey import Survey
 from orchestrator.store.lookup import Store

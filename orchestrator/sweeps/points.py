@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from orchestrator.config.composer import OPERATIONAL_KEYS, resolve
-from orchestrator.config.run import RunConfig, with_absolute_paths
+from orchestrator.config.run import RunConfig
 from orchestrator.config.space import Point, Space, label
+from orchestrator.config.trial import with_absolute_paths
 from orchestrator.data.dataset import Dataset
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.nets.network import Network

@@ -59,6 +59,8 @@ class EpochSaved:
     line: EpochLine
     # Other members of a stacked model are about to report the same epoch.
     more_follow: bool = False
+    # The run could pause here, and go on later.
+    resumable: bool = True
 
 
 @dataclass(frozen=True)

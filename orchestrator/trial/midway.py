@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Generator, Iterator
 
-from orchestrator.data.dataset import Dataset
 from orchestrator.engines.engine import Engine, Metrics, Midway, Step
 from orchestrator.trial.events import Event, Notice
 from orchestrator.trial.recorder import Recorder
@@ -16,14 +15,15 @@ _TENSORS, _LAYOUT = "midway/", "midway_layout"
 
 
 class MidwaySaver:
-    def __init__(self, recorder: Recorder, engine: Engine, dataset: Dataset) -> None:
-        self._recorder, self._engine, self._dataset = recorder, engine, dataset
-        self._earlier_seconds = 0.0
-        # To add to the last epoch's time: its training before a resume, less its saves.
+    """For one epoch, of a run that is to have `epochs`."""
+
+    def __init__(self, recorder: Recorder, engine: Engine, epochs: int) -> None:
+        self._recorder, self._engine, self._epochs = recorder, engine, epochs
+        # To add to the epoch's time: its training before a resume, less its saves.
         self.correction = 0.0
 
     def recover(self) -> Iterator[Event]:
-        """Before an epoch, whether or not the key is still set."""
+        """Before the epoch, whether or not the key is still set."""
         recorder = self._recorder
         checkpoint, went_back = recorder.recover_midway()
         if went_back:
@@ -36,20 +36,19 @@ class MidwaySaver:
         if saved["adoptions"] != self._adoptions():
             recorder.forget_midway()
             return
-        midway, self._earlier_seconds = Midway(**saved["midway"]), saved["seconds"]
+        midway, self.correction = Midway(**saved["midway"]), saved["seconds"]
         self._engine.restore(checkpoint.weights(), state)
         self._engine.go_on_from(midway)
         place = f"step {midway.steps} of epoch {recorder.epoch + 1}"
         said = [] if went_back else [f"Run {recorder.folder.id} goes on after {place}."]
         epochs = checkpoint.manifest.config["train"]["epochs"]
-        if epochs != recorder.config.train.epochs:
+        if epochs != self._epochs:
             said.append(f"Those steps had the rates of train.epochs={epochs}.")
         if said:
             yield Notice(" ".join(said))
 
     def train_epoch(self) -> Generator[Step, None, Metrics]:
         steps = self._engine.train_epoch(self._recorder.epoch + 1)
-        self.correction, self._earlier_seconds = self._earlier_seconds, 0.0
         minutes = self._recorder.config.checkpoint.every_minutes
         return self._saving(steps, minutes * 60) if minutes else steps
 
@@ -79,7 +78,7 @@ class MidwaySaver:
         own, layout = pack(saved)
         state = state | {_TENSORS + name: t for name, t in own.items()} | {_LAYOUT: layout}
         with generators_kept():  # A storage library may draw from them.
-            self._recorder.save_midway(midway.steps, self._dataset, weights, state)
+            self._recorder.save_midway(midway.steps, weights, state)
 
     def _adoptions(self) -> int:
         """Steps that came before the trial adopted another's weights no longer count."""

@@ -1,13 +1,15 @@
 """One run's bookkeeping: where it resumes, what it saves each epoch, and when it ends."""
 
+import errno
 import math
 import time
-from typing import Any
+import traceback
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from orchestrator.config.run import RunConfig
-from orchestrator.data.dataset import Dataset
-from orchestrator.engines.engine import Metrics, Tensors
-from orchestrator.errors import BadInput, CorruptCheckpoint
+from orchestrator.config.trial import TrialConfig
+from orchestrator.errors import BadInput, CorruptCheckpoint, OrchestratorError, UserCodeError
+from orchestrator.out_of_memory import is_out_of_memory, out_of_memory_reason
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import is_whole, remove_leftovers
 from orchestrator.store.folders import Ending
@@ -15,6 +17,30 @@ from orchestrator.store.midway import midway_path, remove_midway, saved_steps
 from orchestrator.store.runs import EpochLine, Outcome, RunFolder, StopRequest
 from orchestrator.trees import lookup
 from orchestrator.usercode.bundle import targets_in
+from orchestrator.usercode.importing import active_code
+from orchestrator.usercode.tracebacks import user_traceback
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Metrics: TypeAlias = dict[str, float]
+Tensors: TypeAlias = dict[str, "Tensor"]
+
+
+@dataclass(frozen=True)
+class Epoch:
+    metrics: Metrics
+    weights: Tensors = field(default_factory=dict)
+    # Whatever else an exact resume needs.
+    training_state: Tensors | None = None
+
+
+@dataclass(frozen=True)
+class End:
+    status: Ending
+    reason: str | None = None
+    # Those that are computed once, after the last epoch.
+    metrics: Metrics = field(default_factory=dict)
 
 
 def finite_or_none(metrics: Metrics) -> dict[str, float | None]:
@@ -24,13 +50,15 @@ def finite_or_none(metrics: Metrics) -> dict[str, float | None]:
 class Recorder:
     """The only writer of a run's checkpoints, history and outcome."""
 
-    def __init__(self, folder: RunFolder, config: RunConfig) -> None:
+    def __init__(self, folder: RunFolder, config: TrialConfig) -> None:
         self.folder, self.config = folder, config
         self.record = folder.record()
         self.history: list[EpochLine] = []
         self.start = Checkpoint.open(folder.start_path) if config.reload else None
         self._config_tree = config.to_tree()
         self.code = folder.code() if targets_in(self._config_tree) else None
+        self._manifest = Manifest(config=self._config_tree, data={}, run=folder.id, code=self.code)
+        self.has_ended = False
         # An epoch whose checkpoint stays, however old it is.
         self.kept_epoch = 0
         # The steps of the next epoch after which there is a checkpoint.
@@ -44,6 +72,10 @@ class Recorder:
     @property
     def best_epoch(self) -> int:
         return int(self.history[-1]["best_epoch"]) if self.history else 0
+
+    def describe_model(self, **fields: Any) -> None:
+        """Sets fields of the `Manifest` of every checkpoint from now on."""
+        self._manifest = self._manifest.model_copy(update=fields)
 
     def recover(self) -> tuple[Checkpoint | None, str | None]:
         """Makes the folder agree with its newest whole checkpoint, and returns what to train from.
@@ -65,8 +97,6 @@ class Recorder:
             folder.keep_only(range(self.epoch + 1))
             folder.rewrite_history(self.history)
         self._keep_midway(saved_steps(folder, self.epoch + 1))
-        if self.config.train.log_every:
-            folder.forget_steps_after(self.epoch)
         if is_whole(folder.adopted_path(self.epoch)):
             checkpoint = Checkpoint.open(folder.adopted_path(self.epoch))
         if not faults:
@@ -93,9 +123,11 @@ class Recorder:
             f"{fault}\nRun {self.folder.id} goes back to {place} of epoch {self.epoch + 1}.",
         )
 
-    def save_midway(self, steps: int, dataset: Dataset, weights: Tensors, state: Tensors) -> None:
+    def save_midway(self, steps: int, weights: Tensors, state: Tensors) -> None:
         path = midway_path(self.folder, self.epoch + 1, steps)
-        Checkpoint.save(path, self._manifest(dataset, self.epoch, {}), weights, state)
+        Checkpoint.save(
+            path, self._manifest.model_copy(update={"epoch": self.epoch}), weights, state
+        )
         self._keep_midway([*self._midway_steps, steps][-self.config.checkpoint.keep_last :])
 
     def forget_midway(self) -> None:
@@ -106,50 +138,37 @@ class Recorder:
         self._midway_steps = steps
         remove_midway(self.folder, but=[midway_path(self.folder, self.epoch + 1, n) for n in steps])
 
-    def reason_to_end(self) -> tuple[Ending, str | None] | None:
-        train = self.config.train
-        if self.config.eval_only or self.epoch >= train.epochs:
-            return "finished", None
-        if train.patience and self.epoch - self.best_epoch >= train.patience:
-            return "stopped", f"no new best for {train.patience} epoch(s) (train.patience)"
+    def reason_to_end(self) -> End | None:
+        epochs, patience = self.config.epochs, self.config.patience
+        if self.config.eval_only or (epochs is not None and self.epoch >= epochs):
+            return End("finished")
+        if patience and self.epoch - self.best_epoch >= patience:
+            return End("stopped", f"no new best for {patience} epoch(s) (train.patience)")
         if request := StopRequest.read_if_present(self.folder.path):
-            return "stopped", request.reason
+            return End("stopped", request.reason)
         return None
 
     def save_steps(self, steps: list[Metrics]) -> None:
         """Those of the epoch that is about to be saved."""
         self.folder.append_steps([{"epoch": self.epoch + 1, **finite_or_none(s)} for s in steps])
 
-    def save_epoch(
-        self, metrics: Metrics, dataset: Dataset, weights: Tensors, training_state: Tensors | None
-    ) -> EpochLine:
+    def save_epoch(self, trained: Epoch) -> None:
         """The checkpoint comes first, so that an epoch which was reported is never lost."""
         epoch, score = self.epoch + 1, self.config.objective.score
-        line: dict[str, Any] = {"epoch": epoch, **finite_or_none(metrics)}
+        line: dict[str, Any] = {"epoch": epoch, **finite_or_none(trained.metrics)}
         line |= self._evolving_values()
         improved = not self.history or score(line) > score(self.history[self.best_epoch - 1])
         line.update(best_epoch=epoch if improved else self.best_epoch, time=time.time())
-        manifest = self._manifest(dataset, epoch, line)
-        Checkpoint.save(self.folder.epoch_path(epoch), manifest, weights, training_state)
+        manifest = self._manifest.model_copy(update={"epoch": epoch, "metrics": line})
+        Checkpoint.save(
+            self.folder.epoch_path(epoch), manifest, trained.weights, trained.training_state
+        )
         self.folder.append_history(line)
         self.history.append(line)
         recent = self.history[-self.config.checkpoint.keep_last :]
         kept = {line[key] for line in recent for key in ("epoch", "best_epoch")}
         self.folder.keep_only({*kept, self.kept_epoch})
         self.forget_midway()
-        return line
-
-    def _manifest(self, dataset: Dataset, epoch: int, line: EpochLine) -> Manifest:
-        return Manifest(
-            config=self._config_tree,
-            data=dataset.info.to_tree(),
-            auto_size=None if self.config.trainer else self.config.task.auto_size(dataset.info),
-            data_fingerprint=dataset.fingerprint,
-            run=self.folder.id,
-            epoch=epoch,
-            metrics=line,
-            code=self.code,
-        )
 
     def _evolving_values(self) -> Metrics:
         """Population-based training changes these as the run goes, so they are logged per epoch."""
@@ -163,12 +182,29 @@ class Recorder:
             Checkpoint.open(self.folder.epoch_path(self.best_epoch)) if self.epoch else self.start
         )
 
-    def end(self, status: Ending, reason: str | None, metrics: Metrics) -> None:
-        Outcome(
-            status=status,
-            time=time.time(),
-            reason=reason,
-            metrics=finite_or_none(metrics),
-        ).write(self.folder.path)
-        if status != "stopped":
+    def end(self, end: End) -> None:
+        metrics = finite_or_none(end.metrics)
+        outcome = Outcome(status=end.status, time=time.time(), reason=end.reason, metrics=metrics)
+        outcome.write(self.folder.path)
+        self.has_ended = True
+        if end.status != "stopped":
             self.forget_midway()
+
+
+def record_failure(folder: RunFolder, error: Exception) -> None:
+    reason, trace = f"{type(error).__name__}: {error}", None
+    if is_out_of_memory(error):
+        reason = out_of_memory_reason(reason)
+    elif isinstance(error, OrchestratorError):
+        reason, trace = str(error), error.traceback if isinstance(error, UserCodeError) else None
+    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        reason = f"{error.strerror}. The last checkpoint is whole: free some space, then resume."
+    elif active_code():
+        trace = user_traceback(error)
+    else:
+        trace = "".join(traceback.format_exception(error))
+    outcome = Outcome(status="failed", time=time.time(), reason=reason, traceback=trace)
+    try:
+        outcome.write(folder.path)
+    except OSError:
+        raise OrchestratorError(reason) from None

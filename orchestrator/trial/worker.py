@@ -1,24 +1,102 @@
-"""What a worker does with a job."""
+"""What a worker does with a job: choose its kind, lock its runs, train them, record failures."""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
 from functools import cache
 
-from orchestrator.engines.hardware import claimed
-from orchestrator.trial.events import Event, Job, Notice, Share
-from orchestrator.trial.fused import train_fused
-from orchestrator.trial.run import train_run
+from orchestrator.config.parsing import parse_config
+from orchestrator.errors import BadInput, Locked, OrchestratorError, StorageError, WorkerLost
+from orchestrator.out_of_memory import is_out_of_memory
+from orchestrator.store.midway import progress_of
+from orchestrator.trees import Tree
+from orchestrator.trial import loop
+from orchestrator.trial.events import Assignment, Event, Halted, Job, Notice, RunEnded, Share
+from orchestrator.trial.kind import Kind
+from orchestrator.trial.recorder import Recorder, record_failure
+from orchestrator.usercode.bundle import Code
+from orchestrator.usercode.importing import activate, in_code_directory
 
 
 def work(job: Job, share: Share) -> Iterator[Event]:
-    gpus = share.gpus if share.workers == 1 else 0
-    with claimed(share.threads, gpus) as device:
-        if gpus and device.type == "cpu":
+    """Whatever goes wrong in a run becomes its outcome, or else halts the driver."""
+    config = job.runs[0].config
+    kind = _kind_of(config)
+    with kind.claim(share) as device:
+        if share.gpus and share.workers == 1 and device == "cpu":
             yield from _no_cuda()
-        if job.fused and share.workers == 1 and (yield from train_fused(job, device)):
-            return
+        worker = _Worker(share, device, job.until_epoch)
+        # A resume may have added either setting to a sweep that began fused.
+        saves_midway = config.get("checkpoint", {}).get("every_minutes")
+        if job.fused and share.workers == 1 and not saves_midway:
+            from orchestrator.trial.kinds.stacked import Stacked
+
+            if (yield from worker.see_through(Stacked, job.runs)):
+                return
         for run in job.runs:
-            yield from train_run(run, device, share, job.until_epoch)
+            yield from worker.see_through(kind, [run])
+
+
+def _kind_of(config: Tree) -> type[Kind]:
+    """Imports only that one, so that a kind which needs no PyTorch does not wait for it."""
+    if config.get("trainer"):
+        from orchestrator.trial.kinds.function import Function
+
+        return Function
+    from orchestrator.trial.kinds.builtin import BuiltIn
+
+    return BuiltIn
+
+
+class _Worker:
+    def __init__(self, share: Share, device: str, until_epoch: int | None) -> None:
+        self._share, self._device, self._until_epoch = share, device, until_epoch
+
+    def see_through(
+        self, kind: type[Kind], runs: Sequence[Assignment]
+    ) -> Generator[Event, None, bool]:
+        """Returns False if the runs have to go on one by one."""
+        try:
+            with ExitStack() as locks:
+                for run in runs:
+                    locks.enter_context(run.folder.writing())
+                live = [run for run in runs if run.folder.outcome() is None]
+                yield from (RunEnded(run.folder) for run in runs if run not in live)
+                try:
+                    if live:
+                        yield from self._train_with_restarts(kind, live)
+                except (Locked, StorageError):
+                    raise
+                except Exception as error:
+                    # A smaller model may fit, and damaged files should fail only their own run.
+                    if len(runs) > 1 and (is_out_of_memory(error) or isinstance(error, BadInput)):
+                        yield Notice(f"{len(runs)} fused trials go on one by one, after: {error}")
+                        return False
+                    for run in live:
+                        if run.folder.outcome() is None:
+                            record_failure(run.folder, error)
+                            yield RunEnded(run.folder)
+        except (OrchestratorError, OSError) as error:
+            yield Halted(f"Run {runs[0].folder.id} cannot go on at {socket.gethostname()}: {error}")
+        return True
+
+    def _train_with_restarts(self, kind: type[Kind], runs: list[Assignment]) -> Iterator[Event]:
+        """Gives up after `cluster.max_restarts` restarts in a row that saved nothing."""
+        restarts, saved = 0, None
+        while True:
+            recorders = [Recorder(run.folder, parse_config(run.config)) for run in runs]
+            first = recorders[0]
+            if first.code:  # The driver has trusted it.
+                activate(Code.parse(first.code))
+            try:
+                with in_code_directory(), closing(kind(recorders, self._share, self._device)) as it:
+                    return (yield from loop.train(it, recorders, self._until_epoch))
+            except WorkerLost as error:
+                before, saved = saved, progress_of(first.folder)
+                restarts = restarts + 1 if saved == before else 1
+                if restarts > first.config.cluster.max_restarts:
+                    raise
+                yield Notice(f"{error} Run {first.folder.id} goes on from its last checkpoint.")
 
 
 @cache

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from orchestrator.api.request import Request
 from orchestrator.api.training import validated
-from orchestrator.config.run import ClusterConfig, ResourcesConfig
+from orchestrator.config.trial import ClusterConfig, ResourcesConfig
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.launch.capacity import Capacity
 from orchestrator.launch.resources import Grant, Machine, choose_grant

@@ -5,9 +5,9 @@ import torch
 
 from orchestrator.store.midway import progress_of
 from orchestrator.store.runs import RunFolder, StopRequest
-from orchestrator.trial.events import Assignment, Notice, Share
+from orchestrator.trial.events import Assignment, Job, Notice, Share
 from orchestrator.trial.recorder import Recorder
-from orchestrator.trial.run import train_run
+from orchestrator.trial.worker import work
 from tests.recipes import (
     EVERY_STEP,
     LEARNED_STATE,
@@ -139,7 +139,7 @@ def test_a_stopped_run_keeps_its_steps_for_a_resume(cli, tmp_path):
     folder = run_in(states[5])
     StopRequest(reason="enough").write(folder.path)
     run = Assignment(folder, folder.record().config)
-    events = list(train_run(run, torch.device("cpu"), Share(1, 0, 1), None))
+    events = list(work(Job((run,)), Share(1, 0, 1)))
     assert folder.outcome().status == "stopped"
     assert not any(isinstance(event, Notice) for event in events)
     done = cli("resume", "last", f"output_dir={states[5]}", "--json")

@@ -12,8 +12,8 @@ from orchestrator.api.predicting import Predictor
 from orchestrator.config.run import RunConfig
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.runs import RunFolder
+from orchestrator.trial.kinds.pytorch import dataset_of
 from orchestrator.trial.recorder import Recorder
-from orchestrator.trial.run import dataset_of
 from tests.data.tables import houses, save
 
 LOCAL = ("launcher=local", "resources.cpus=1")

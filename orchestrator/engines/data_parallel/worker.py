@@ -12,8 +12,8 @@ import torch.distributed as dist
 from orchestrator.engines.data_parallel import rendezvous
 from orchestrator.engines.data_parallel.replica import Replica
 from orchestrator.engines.engine import Metrics, Midway, Setup, Step, Tensors
-from orchestrator.engines.hardware import is_out_of_memory
 from orchestrator.errors import WorkerLost
+from orchestrator.out_of_memory import is_out_of_memory
 from orchestrator.tasks.moving import moved
 from orchestrator.usercode.importing import active_code, in_code_directory
 from orchestrator.usercode.tracebacks import user_errors

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.engines.hardware import claimed, is_out_of_memory
+from orchestrator.engines.hardware import claimed
+from orchestrator.out_of_memory import is_out_of_memory
 
 ROOT = Path(__file__).resolve().parents[3]
 # The first layer's weights alone.

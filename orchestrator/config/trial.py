@@ -1,0 +1,127 @@
+"""What the config of every kind of trial has. Nothing here needs PyTorch."""
+
+import json
+import os
+import re
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from orchestrator.config.objective import Objective
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, Text
+from orchestrator.trees import Tree, flatten
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class CheckpointConfig(Config):
+    # Besides the best. The one before the last is what a resume falls back on.
+    keep_last: Count = 2
+    # Also saves inside an epoch, this often.
+    every_minutes: Positive | None = None
+
+
+class ResourcesConfig(Config):
+    cpus: Positive | None = None
+    gpus: NonNegative | None = None
+    workers: Count = 1
+
+    @field_validator("gpus")
+    @classmethod
+    def _whole_or_fraction(cls, gpus: float | None) -> float | None:
+        if gpus is not None and gpus > 1:
+            raise ValueError(f"a worker trains on at most one GPU, found {gpus:g}.")
+        return gpus
+
+
+class ClusterConfig(Config):
+    address: str | None = None
+    # How often in a row a trial goes on after its worker died, without a new checkpoint.
+    max_restarts: Natural = 3
+    # A request that no node meets now waits for one that does.
+    autoscales: bool = False
+    # Otherwise, how long to wait once the nodes that remain can hold no trial.
+    wait_minutes: NonNegative = 5
+
+
+class TrackingConfig(Config):
+    uri: str | None = None
+    experiment: Text = Field(default="orchestrator", min_length=1, max_length=250)
+
+
+class TrialConfig(Config):
+    # What the run is called in MLflow; an experiment sets its own name.
+    name: Text = "run"
+    seed: int = 1111
+    output_dir: Text = "outputs"
+    launcher: Literal["ray", "local"] = "ray"
+    reload: Text | None = None
+    eval_only: bool = False
+    # The user's own values, for interpolations.
+    vars: dict[str, Any] = {}
+
+    objective: Objective = Field(default_factory=Objective)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    resources: ResourcesConfig = Field(default_factory=ResourcesConfig)
+    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    tracking: TrackingConfig = Field(default_factory=TrackingConfig)
+    sweep: SweepConfig = Field(default_factory=SweepConfig)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_unicode(cls, tree: Any) -> Any:
+        """Python reads bytes of another encoding, as in an old folder's name, as surrogates."""
+        if not _is_utf8(tree):
+            key, value = next(item for item in flatten(tree).items() if not _is_utf8(item))
+            raise ValueError(f"{key}: {value!a} is not UTF-8, so it cannot be stored.")
+        return tree
+
+    @model_validator(mode="after")
+    def _test_data_never_chooses(self) -> Self:
+        if self.objective.metric.startswith("test_"):
+            raise ValueError("objective.metric: test data never chooses. Use a val_* metric.")
+        return self
+
+    @property
+    def epochs(self) -> int | None:
+        """How many a run has in all, if that is known before it ends."""
+        return None
+
+    @property
+    def patience(self) -> int | None:
+        return None
+
+    @property
+    def actors(self) -> list[float]:
+        """The CPUs of each Ray actor that the trial starts."""
+        return []
+
+
+def _is_utf8(value: Any) -> bool:
+    text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
+    return text.isascii() or not _SURROGATE.search(text)
+
+
+def is_path_key(key: str) -> bool:
+    """Of the `data` section."""
+    return key.split("_")[-1] == "path"
+
+
+def with_absolute_paths(tree: Tree, base: str) -> Tree:
+    """Relative paths mean what they meant in `base`, in a worker and after a resume too."""
+
+    def absolute(section: Any, is_path: Any) -> Any:
+        if not isinstance(section, dict):
+            return section
+        return {
+            key: os.path.abspath(os.path.join(base, os.path.expanduser(str(value))))
+            if is_path(str(key)) and type(value) in (str, int) and "://" not in str(value)
+            else value
+            for key, value in section.items()
+        }
+
+    anchored: Tree = absolute(tree, lambda key: key == "output_dir")
+    if "data" in tree:
+        anchored["data"] = absolute(tree["data"], is_path_key)
+    return anchored

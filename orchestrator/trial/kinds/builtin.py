@@ -1,0 +1,144 @@
+"""The built-in kind of trial: an engine trains the config's model on the config's data."""
+
+import math
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from orchestrator.config.run import RunConfig
+from orchestrator.engines.engine import Engine, Metrics, Setup, Step
+from orchestrator.engines.hardware import claim
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.files import replace_file
+from orchestrator.trees import Tree
+from orchestrator.trial.build import build_setup, load_dataset, require_same_data
+from orchestrator.trial.events import Event, Notice, Progress, Share
+from orchestrator.trial.kinds.pytorch import PyTorchKind
+from orchestrator.trial.midway import MidwaySaver
+from orchestrator.trial.recorder import End, Epoch, Recorder
+from orchestrator.trial.reloading import reloaded
+from orchestrator.usercode.bundle import Code
+from orchestrator.usercode.importing import activate, in_code_directory
+
+ResultT = TypeVar("ResultT")
+
+_PROGRESS_SECONDS = 0.25
+
+
+class BuiltIn(PyTorchKind):
+    def __init__(self, runs: list[Recorder], share: Share, device: str) -> None:
+        super().__init__(runs, share, device)
+        self.setup = build_setup(self.config, self.dataset, self.device)
+        self.engine = self._build_engine()
+
+    def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
+        if self.config.train.log_every:
+            run.folder.forget_steps_after(run.epoch)
+        if checkpoint:
+            self.engine.restore(checkpoint.weights(), checkpoint.training_state())
+        elif run.start:
+            self.engine.restore(reloaded(self.engine.model, run.start, self.config).weights)
+
+    def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
+        run, engine = self.run, self.engine
+        saver = MidwaySaver(run, engine, self.config.train.epochs)
+        yield from saver.recover()
+        trained, seconds = yield from timed(saver.train_epoch(), run)
+        metrics = self.validated(trained, seconds + saver.correction)
+        if self.config.train.log_every:
+            run.save_steps(engine.take_step_metrics())
+        return {run: Epoch(metrics, engine.weights(), engine.training_state())}
+
+    def validated(self, trained: Metrics, seconds: float) -> Metrics:
+        """All of an epoch's metrics, given those of its training."""
+        began = time.perf_counter()
+        validation = self._validation() if math.isfinite(trained["train_loss"]) else {}
+        return {
+            **trained,
+            **validation,
+            "epoch_seconds": seconds + time.perf_counter() - began,
+            "samples_per_second": len(self.dataset.train) / seconds,
+        }
+
+    def conclude(self, run: Recorder, end: End) -> Generator[Event, None, End]:
+        """Tests the best checkpoint, as it is on disk."""
+        engine, dataset, config = self.engine, self.dataset, self.config
+        best, metrics = run.best_checkpoint(), {}
+        if best is None or end.status == "diverged":
+            return end
+        unchanged = best is run.start and not config.eval_only
+        engine.restore(
+            reloaded(engine.model, best, config).weights if unchanged else best.weights()
+        )
+        if config.eval_only and dataset.val is not dataset.test:
+            metrics = self._validation()
+        if dataset.test is not None:
+            metrics |= {f"test_{name}": v for name, v in engine.evaluate(dataset.test).items()}
+        # Drawing takes longer than a small trial does; `eval` draws a trial's pictures.
+        if run.record.trial is None:
+            yield from self._save_artifacts()
+        return replace(end, metrics=metrics)
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _validation(self) -> Metrics:
+        metrics = {f"val_{name}": v for name, v in self.engine.evaluate(self.dataset.val).items()}
+        return {**metrics, "neg_loss": -metrics["val_loss"]}
+
+    def _save_artifacts(self) -> Iterator[Event]:
+        try:
+            files = self.engine.artifacts()
+        except ImportError as error:
+            yield Notice(f"No pictures were drawn: {error}.")
+            return
+        for name, content in files.items():
+            replace_file(self.run.folder.artifacts / name, content)
+
+    def _build_engine(self) -> Engine:
+        """The config's own, or the same on several workers."""
+        config, share, run = self.config, self.share, self.run
+        if share.workers == 1:
+            return config.engine.build(self.setup)
+        from orchestrator.engines.data_parallel.engine import ParallelEngine
+        from orchestrator.engines.data_parallel.team import Team
+
+        order = (config.to_tree(), run.code, run.start, self.dataset.fingerprint, share)
+        return ParallelEngine(
+            self.setup,
+            Team(share.workers, share.cpus, share.gpus),
+            partial(_worker_setup, *order),
+            pause_seconds=60 * (config.checkpoint.every_minutes or math.inf),
+        )
+
+
+def _worker_setup(
+    tree: Tree, code: Tree | None, start: Checkpoint | None, fingerprint: str, share: Share
+) -> Setup:
+    """Runs in each of several workers, which reads the data but never the run's folder."""
+    device, config = claim(share.threads, share.gpus), RunConfig.parse(tree)
+    if code:  # The driver has trusted it.
+        activate(Code.parse(code))
+    with in_code_directory():
+        dataset = load_dataset(config, start)
+        require_same_data(dataset, fingerprint, config)
+        return build_setup(config, dataset, device)
+
+
+def timed(
+    steps: Generator[Step, None, ResultT], run: Recorder
+) -> Generator[Event, None, tuple[ResultT, float]]:
+    """Runs an epoch, reporting progress now and then. The clock starts at its first `Step`."""
+    began = reported = None
+    while True:
+        try:
+            step = next(steps)
+        except StopIteration as end:
+            return end.value, max(time.perf_counter() - (began or 0), 1e-9)
+        now = time.perf_counter()
+        began = began or now
+        if now - (reported or began) > _PROGRESS_SECONDS:
+            reported = now
+            yield Progress(run.folder, run.epoch + 1, *step)

@@ -1,0 +1,165 @@
+"""The user's own training function as a trial: each of its reports is an epoch."""
+
+import re
+import time
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import torch
+
+from orchestrator.engines.engine import Metrics
+from orchestrator.errors import BadInput, suggest
+from orchestrator.seeds import derive_seed
+from orchestrator.store.checkpoints import TRAINING_STATE, Checkpoint
+from orchestrator.store.runs import BOOKKEEPING
+from orchestrator.store.working_copy import working_copy
+from orchestrator.trial.context import Context
+from orchestrator.trial.events import Event, Share
+from orchestrator.trial.handoff import callbacks_of
+from orchestrator.trial.kinds.pytorch import PyTorchKind
+from orchestrator.trial.recorder import End, Epoch, Recorder
+from orchestrator.usercode.packing import pack, unpack
+from orchestrator.usercode.randomness import seed_everything
+from orchestrator.usercode.tracebacks import user_errors
+
+_LAYOUT = "layout"
+# The metrics and the state, as the function gave them.
+_Report: TypeAlias = tuple[Any, Any]
+
+
+def saved_state(checkpoint: Checkpoint) -> Any:
+    """What the function reported with this epoch. Of any other checkpoint, the weights."""
+    if not checkpoint.manifest.config.get("trainer"):
+        return checkpoint.weights()
+    if not _has_state(checkpoint):
+        raise BadInput(f"{checkpoint.path} holds no state: the function reported none with it.")
+    return unpack(checkpoint.weights(), checkpoint.training_state()[_LAYOUT])
+
+
+def _has_state(checkpoint: Checkpoint) -> bool:
+    return TRAINING_STATE in checkpoint.manifest.checksums
+
+
+class Function(PyTorchKind):
+    def __init__(self, runs: list[Recorder], share: Share, device: str) -> None:
+        super().__init__(runs, share, device)
+        self.vital_metrics = (*self.vital_metrics, self.config.objective.metric)
+        self._reports = self._call()
+        self._source: Checkpoint | None = None
+        self._returned: Metrics = {}
+
+    def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
+        folder = run.folder
+        earlier = (Checkpoint.open(folder.epoch_path(n)) for n in reversed(folder.saved_epochs()))
+        found = next((c for c in (checkpoint, *earlier) if c and _has_state(c)), None)
+        self._source = found or run.start
+        run.kept_epoch = found.manifest.epoch if found else 0
+
+    def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
+        yield from ()
+        run, began = self.run, time.perf_counter()
+        if (report := self._next_report()) is None and run.epoch:
+            return {}
+        if not (report or self._returned):
+            raise BadInput(
+                "trainer: the function returned without a result. Call "
+                "context.report({'val_loss': ...}) after each epoch."
+            )
+        # What it returns is its one report, if it made none.
+        given, state = report or (self._returned, None)
+        metrics = self._completed(_numbers(given), time.perf_counter() - began)
+        if state is None:
+            return {run: Epoch(metrics)}
+        tensors, layout = pack(state)
+        run.kept_epoch = run.epoch + 1
+        return {run: Epoch(metrics, tensors, {_LAYOUT: layout})}
+
+    def can_pause(self, run: Recorder) -> bool:
+        return run.kept_epoch == run.epoch
+
+    def conclude(self, run: Recorder, end: End) -> Generator[Event, None, End]:
+        yield from ()
+        # After its last epoch the function goes on, to whatever it does at its end.
+        if end.status == "finished" and not self.is_exhausted and self._next_report():
+            end = End("stopped", "it reported past train.epochs")
+        self.close()  # Only now has the function closed its files.
+        return replace(end, metrics=self._returned) if end.status == "finished" else end
+
+    def close(self) -> None:
+        self._reports.close()
+
+    def _next_report(self) -> _Report | None:
+        report = next(self._reports, None)
+        self.is_exhausted = report is None
+        return report
+
+    def _call(self) -> Generator[_Report, None, None]:
+        """Runs the function, which waits at each report until the next one is asked for."""
+        run, config, trainer = self.run, self.config, self.config.trainer
+        assert trainer is not None
+        first = run.kept_epoch
+
+        def load() -> Any:
+            if run.kept_epoch > first:
+                return saved_state(Checkpoint.open(run.folder.epoch_path(run.kept_epoch)))
+            return self._source and saved_state(self._source)
+
+        def function(hand_over: Callable[[Any], None]) -> None:
+            context: Context = Context(
+                self.device,
+                config.seed,
+                self.dataset,
+                artifacts,
+                first,
+                config.train.epochs,
+                load,
+                lambda metrics, state: hand_over((context.epoch, metrics, state)),
+            )
+            seed_everything(derive_seed(config.seed, "init"))
+            with user_errors(trainer.target):
+                returned = trainer.resolve("trainer")(config.to_tree(), context)
+            self._returned = _numbers(returned) if isinstance(returned, Mapping) else {}
+
+        with (
+            working_copy(run.folder.artifacts) as (artifacts, store_artifacts),
+            closing(callbacks_of(function)) as reports,
+            # Being closed is a stop or a pause, after which the files are still to be stored.
+            suppress(GeneratorExit),
+        ):
+            for epoch, metrics, state in reports:
+                store_artifacts()
+                # An epoch after the last saved state is trained again, but recorded only once.
+                if epoch > run.epoch:
+                    yield metrics, state
+
+    def _completed(self, metrics: Metrics, seconds: float) -> Metrics:
+        if "val_loss" in metrics:
+            metrics.setdefault("neg_loss", -metrics["val_loss"])
+        metrics.setdefault("epoch_seconds", seconds)
+        if (objective := self.config.objective.metric) not in metrics:
+            raise BadInput(
+                f"objective.metric: the function reported no '{objective}', which runs are ranked "
+                f"by. Report val_loss, or set objective.metric. {suggest(objective, metrics)}"
+            )
+        return metrics
+
+
+def _numbers(given: Any) -> Metrics:
+    if not isinstance(given, Mapping):
+        raise BadInput(f"trainer: metrics are a dict of numbers, found a {type(given).__name__}.")
+    metrics = {}
+    for name, value in given.items():
+        if name in BOOKKEEPING or not re.fullmatch(r"\w[\w./ -]{0,200}", str(name)):
+            raise BadInput(
+                f"trainer: the metric {name!r} needs another name: letters, digits, _ . / and -, "
+                f"and none of {', '.join(BOOKKEEPING)}."
+            )
+        try:
+            metrics[str(name)] = float(value.detach() if torch.is_tensor(value) else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise BadInput(
+                f"trainer: the metric '{name}' is not one number: {value!r:.80}"
+            ) from None
+    return metrics

@@ -1,0 +1,39 @@
+"""Fused trials: several runs train as one stacked model. Each keeps a folder of its own."""
+
+from collections.abc import Generator
+
+from orchestrator.engines.fused.engine import Member, train_stacked_epoch
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.trial.build import build_network
+from orchestrator.trial.events import Event, Share
+from orchestrator.trial.kinds.builtin import BuiltIn, timed
+from orchestrator.trial.kinds.pytorch import config_of
+from orchestrator.trial.recorder import Epoch, Recorder
+
+
+class Stacked(BuiltIn):
+    """The engine only evaluates, one run at a time, so that `eval` gives the same metrics."""
+
+    def __init__(self, runs: list[Recorder], share: Share, device: str) -> None:
+        super().__init__(runs, share, device)
+        self._members: dict[Recorder, Member] = {}
+
+    def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
+        config = config_of(run)
+        if source := checkpoint or run.start:
+            weights = source.weights()
+        else:
+            weights = build_network(config, self.dataset.info).module.state_dict()
+        state = checkpoint.training_state() if checkpoint else {}
+        self._members[run] = Member(config.seed, config.optim, config.schedule, weights, state)
+
+    def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
+        members = [self._members[run] for run in runs]
+        steps = train_stacked_epoch(self.setup, members, runs[0].epoch + 1)
+        trained, seconds = yield from timed(steps, runs[0])
+        epochs = {}
+        for run, member, own in zip(runs, members, trained, strict=True):
+            self.engine.restore(member.weights)
+            metrics = self.validated(own, seconds / len(runs))
+            epochs[run] = Epoch(metrics, member.weights, member.training_state)
+        return epochs
