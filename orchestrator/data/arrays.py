@@ -20,6 +20,7 @@ Arrays = dict[str, NDArray[Any]]
 _INPUT_NAMES = ("x", "images", "inputs", "data", "features", "arr_0")
 _LABEL_NAMES = ("y", "labels", "label", "targets", "target", "arr_1")
 _SPLIT_NAMES = {"train": ("train", ""), "val": ("val", "valid"), "test": ("test",)}
+_HOW_IT_IS_READ = ("input", "label", "layout", "task")
 _RANKS = {"nchw": 4, "nhwc": 4, "nhw": 3, "ntc": 3}
 
 
@@ -53,15 +54,7 @@ class ArraysData(InMemoryData):
             raise BadInput("data.path: give an .npz file, or a folder with x.npy and y.npy.")
         files = self._files(self.path, "path")
         test_files = self._files(self.test_path, "test_path") if self.test_path else []
-        identity = (
-            self.name,
-            self.path,
-            self.test_path,
-            self.input,
-            self.label,
-            self.layout,
-            self.task,
-        )
+        identity = self.model_dump(include={"name", "path", "test_path", *_HOW_IT_IS_READ})
         return decode_once(identity, files + test_files, lambda: self._read(files, test_files))
 
     def _files(self, given: str, key: str) -> list[Path]:

@@ -2,8 +2,7 @@
 
 import hashlib
 import http.client
-import queue
-import threading
+import multiprocessing.pool
 import urllib.parse
 import urllib.request
 from dataclasses import dataclass
@@ -29,10 +28,6 @@ class RemoteFile:
     sha256: str
     mirrors: tuple[str, ...]
 
-    @property
-    def urls(self) -> list[str]:
-        return [f"{mirror.rstrip('/')}/{self.name}" for mirror in self.mirrors]
-
     def fetch(self, folder: Path) -> None:
         """The file appears under its name only once its checksum is right."""
         folder.mkdir(parents=True, exist_ok=True)
@@ -41,7 +36,7 @@ class RemoteFile:
             if target.exists():
                 return
             failures = []
-            for url in self.urls:
+            for url in (f"{mirror.rstrip('/')}/{self.name}" for mirror in self.mirrors):
                 try:
                     self._save(url, partial)
                     partial.replace(target)
@@ -54,22 +49,16 @@ class RemoteFile:
 
     def _save(self, url: str, path: Path) -> None:
         from rich.console import Console
-        from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+        from rich.progress import wrap_file
 
-        digest = hashlib.sha256()
-        columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn())
-        with (
-            _open(url) as response,
-            path.open("wb") as file,
-            Progress(*columns, console=Console(stderr=True)) as progress,
-        ):
-            bar = progress.add_task(self.name, total=getattr(response, "length", None))
-            while file.tell() <= MAX_UNPACKED_BYTES and (chunk := response.read(1 << 18)):
-                file.write(chunk)
-                digest.update(chunk)
-                progress.advance(bar, len(chunk))
-        if digest.hexdigest() != self.sha256:
-            raise ValueError("the download is cut or has the wrong checksum")
+        with _open(url) as response, path.open("w+b") as file:
+            size, console = int(response.headers["Content-Length"] or 0), Console(stderr=True)
+            with wrap_file(response, size, description=self.name, console=console) as shown:
+                while file.tell() <= MAX_UNPACKED_BYTES and file.write(shown.read(1 << 18)):
+                    pass
+            file.seek(0)
+            if hashlib.file_digest(file, "sha256").hexdigest() != self.sha256:
+                raise ValueError("the download is cut or has the wrong checksum")
 
 
 def _open(url: str) -> Any:
@@ -81,19 +70,9 @@ def _open(url: str) -> Any:
         user, password = map(urllib.parse.unquote, (parts.username, parts.password or ""))
         passwords.add_password(None, url, user, password, is_authenticated=True)
     opener = urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(passwords))
-    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-    def connect() -> None:
-        try:
-            answers.put(opener.open(url, timeout=_STALL_SECONDS))
-        except Exception as error:
-            answers.put(error)
-
-    threading.Thread(target=connect, daemon=True).start()
-    try:
-        answer = answers.get(timeout=_CONNECT_SECONDS)
-    except queue.Empty:
-        raise TimeoutError(f"no answer in {_CONNECT_SECONDS} s") from None
-    if isinstance(answer, Exception):
-        raise answer
-    return answer
+    with multiprocessing.pool.ThreadPool(1) as pool:  # Its thread does not hold up the exit.
+        answer = pool.apply_async(opener.open, (url, None, _STALL_SECONDS))
+        answer.wait(_CONNECT_SECONDS)
+        if not answer.ready():
+            raise TimeoutError(f"no answer in {_CONNECT_SECONDS} s")
+        return answer.get()

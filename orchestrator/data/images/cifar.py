@@ -106,15 +106,11 @@ class Cifar(PublishedData):
         members = max(layouts, key=lambda names: sum(name in content for name in names))
         if missing := [name for name in members if name not in content]:
             raise BadInput(f"{place} lacks {', '.join(missing)} of {self.name}. Get it again.")
-        parse = self._parse_binary if members[0].endswith(".bin") else self._parse_pickle
-        batches = [self._checked(*parse(content.pop(n), place / n), place / n) for n in members]
+        batches = [self._batch(content.pop(name), place / name) for name in members]
         self._require_equal_lengths(members, batches, place)
-        arrays = {
-            "train_x": np.concatenate([images for images, _ in batches[:-1]]),
-            "train_y": np.concatenate([labels for _, labels in batches[:-1]]),
-            "test_x": batches[-1][0],
-            "test_y": batches[-1][1],
-        }
+        train = map(np.concatenate, zip(*batches[:-1], strict=True))
+        names = ("train_x", "train_y", "test_x", "test_y")
+        arrays = dict(zip(names, (*train, *batches[-1]), strict=True))
         return Decoded(arrays, {"classes": self._class_names(content, place)})
 
     def _unpack(self, path: Path) -> dict[str, bytes]:
@@ -147,11 +143,11 @@ class Cifar(PublishedData):
         records = np.frombuffer(content, np.uint8).reshape(-1, head + _PIXELS)
         return records[:, head:], records[:, head - 1]
 
-    def _parse_pickle(self, content: bytes, source: Path) -> tuple[Any, Any]:
-        pixels, labels = _entries(content, source, "data", self._edition.label_key)
-        return pixels, labels
-
-    def _checked(self, pixels: Any, labels: Any, source: Path) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _batch(self, content: bytes, source: Path) -> tuple[NDArray[Any], NDArray[Any]]:
+        if source.suffix == ".bin":
+            pixels, labels = self._parse_binary(content, source)
+        else:
+            pixels, labels = _entries(content, source, "data", self._edition.label_key)
         try:
             pixels, labels = np.asarray(pixels), np.asarray(labels, np.int64)
         except (ValueError, TypeError, OverflowError):

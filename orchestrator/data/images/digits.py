@@ -34,10 +34,6 @@ class Digits(InMemoryData):
         images, labels = table[:, :-1].reshape(-1, 8, 8, 1), table[:, -1].astype(np.int64)
         # The test set stays the same whatever data.split_seed is.
         train, test = hold_out(labels, _TEST_FRACTION, seed=0)
-        arrays: dict[str, Any] = {
-            "train_x": images[train],
-            "train_y": labels[train],
-            "test_x": images[test],
-            "test_y": labels[test],
-        }
+        arrays: dict[str, Any] = {"train_x": images[train], "train_y": labels[train]}
+        arrays |= {"test_x": images[test], "test_y": labels[test]}
         return Decoded(arrays, {"classes": [str(digit) for digit in range(10)]}).fingerprinted()

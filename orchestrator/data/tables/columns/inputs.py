@@ -44,15 +44,10 @@ class TableInputs(FittedColumns, Preprocessing):
         return self._inputs(sheet_of(values[0]), batch_size)
 
     def _inputs(self, sheet: "Sheet", batch_size: int) -> Inputs:
-        from orchestrator.data.tables.columns.cells import Cells
-        from orchestrator.data.tables.columns.features import (
-            encode,
-            read_columns,
-            unknown_categories,
-        )
+        from orchestrator.data.tables.columns import cells, features
 
-        rows = encode(read_columns(Cells(sheet, self.spelling), self), self)
-        for remark in (*sheet.remarks, *unknown_categories(rows, self)):
+        rows = features.encode(features.read_columns(cells.Cells(sheet, self.spelling), self), self)
+        for remark in (*sheet.remarks, *features.unknown_categories(rows, self)):
             _log.warning("%s", remark)
         names = [str(row) for row in range(len(rows))]
         return Inputs.sliced(

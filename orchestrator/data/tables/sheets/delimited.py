@@ -35,8 +35,7 @@ class _Text:
 
     def records(self) -> Iterator[tuple[int, int, list[str]]]:
         """The first line, the last line and the cells of each row below the header."""
-        lines = io.TextIOWrapper(io.BytesIO(self.content), "utf-8", newline="")
-        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
+        reader = csv.reader(_lines(self.content), delimiter=self.delimiter, skipinitialspace=True)
         end = 0
         try:
             for cells in reader:
@@ -55,13 +54,15 @@ class _Text:
     def body(self) -> pa.Buffer:
         if f'{self.delimiter} "'.encode() in self.content:
             # To pyarrow, a quote after a space is part of the cell.
-            rewritten = io.StringIO()
-            writer = csv.writer(rewritten, delimiter=self.delimiter)
+            writer = csv.writer(rewritten := io.StringIO(), delimiter=self.delimiter)
             writer.writerows(cells for _, _, cells in self.records())
             return pa.py_buffer(rewritten.getvalue().encode())
-        lines = io.TextIOWrapper(io.BytesIO(self.content), "utf-8", newline="")
-        start = sum(len(line.encode()) for line in itertools.islice(lines, self.header_end))
-        return pa.py_buffer(self.content).slice(start)
+        above = itertools.islice(_lines(self.content), self.header_end)
+        return pa.py_buffer(self.content).slice(len("".join(above).encode()))
+
+
+def _lines(content: bytes) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
 
 
 def read_delimited(path: Path, content: bytes, expected: Sequence[str]) -> Sheet:
@@ -134,7 +135,7 @@ def _lines_from_header(content: bytes, expected: Sequence[str]) -> list[str]:
     def words(line: str) -> set[str]:
         return set(map(folded, re.split(f'["{DELIMITERS}]', line))) - {""}
 
-    lines = list(itertools.islice(io.TextIOWrapper(io.BytesIO(content), "utf-8"), _SAMPLE_ROWS))
+    lines = list(itertools.islice(_lines(content), _SAMPLE_ROWS))
     wanted = words(",".join(expected))
     scores = [(len(wanted & found), min(len(found), 3)) for found in map(words, lines)]
     return lines[scores.index(max(scores)) :] if lines else [""]
