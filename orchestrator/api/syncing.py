@@ -6,8 +6,7 @@ from collections.abc import Callable
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.store.lookup import Store, Stored
 from orchestrator.store.sweeps import SweepFolder
-from orchestrator.tracking.addresses import without_credentials
-from orchestrator.tracking.target import Target
+from orchestrator.tracking.target import Target, without_credentials
 from orchestrator.tracking.tracker import Tracker, sync_command
 
 

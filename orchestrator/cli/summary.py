@@ -12,7 +12,7 @@ from orchestrator.launch.interrupts import last_signal
 from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.s3 import impatient
-from orchestrator.tracking.addresses import without_credentials
+from orchestrator.tracking.target import without_credentials
 
 _LEADERS = 10
 

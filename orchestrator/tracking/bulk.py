@@ -4,21 +4,16 @@ MLflow's client takes longer over them than a small trial takes to train. This i
 schema that tests/tracking/test_bulk.py compares it on; any other store goes through the client.
 """
 
-import math
 import sqlite3
 from collections.abc import Sequence
+from math import isnan
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
+
+from mlflow.entities import Metric
 
 _TESTED_SCHEMA = "f4a9b2c7d1e6"
 _METRIC_COLUMNS = "(key, value, timestamp, step, is_nan, run_uuid) VALUES (?, ?, ?, ?, ?, ?)"
-
-
-class Row(NamedTuple):
-    key: str
-    value: float
-    timestamp: int
-    step: int
 
 
 class BulkWriter:
@@ -35,11 +30,11 @@ class BulkWriter:
         connection.close()
         return None
 
-    def fill(self, run_id: str, params: dict[str, str], rows: Sequence[Row]) -> None:
+    def fill(self, run_id: str, params: dict[str, str], metrics: Sequence[Metric]) -> None:
         """For a run that has no params or metrics yet. Values are finite or NaN."""
         stored = [
-            (key, 0.0 if math.isnan(value) else value, timestamp, step, math.isnan(value), run_id)
-            for key, value, timestamp, step in sorted(rows, key=lambda r: (r.step, r.timestamp))
+            (m.key, 0.0 if isnan(m.value) else m.value, m.timestamp, m.step, isnan(m.value), run_id)
+            for m in sorted(metrics, key=lambda m: (m.step, m.timestamp))
         ]
         latest = {row[0]: row for row in stored}
         with self._connection as transaction:

@@ -13,8 +13,7 @@ from filelock import FileLock
 from orchestrator.errors import OrchestratorError
 from orchestrator.locations import cache_dir
 from orchestrator.store.files import replace_file
-from orchestrator.tracking.addresses import with_escaped_password
-from orchestrator.tracking.target import QUIET_MLFLOW, Target
+from orchestrator.tracking.target import QUIET_MLFLOW, Target, with_escaped_password
 
 # MLflow reads these when it is imported.
 os.environ.update(QUIET_MLFLOW)
@@ -78,7 +77,7 @@ def _create(database: Path, root: Path) -> None:
             blank = Target(Path(aside))
             SqlAlchemyStore(blank.uri, Path(aside, root.name).as_uri()).engine.dispose()
             content = Path(aside, "mlflow.db").read_bytes()
-        with suppress(OSError):
+        with suppress(OSError):  # A cache that is full or read-only costs only time.
             template.parent.mkdir(parents=True, exist_ok=True)
             replace_file(template, content)
     replace_file(database, content)

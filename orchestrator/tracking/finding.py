@@ -40,7 +40,7 @@ class Finder:
         found = self._runs_with_id(folder, experiment_id)
         return max(found, key=lambda run: len(run.data.params), default=None)
 
-    def delete_empty_twins(self, folder: Stored, experiment_id: str, kept: str) -> None:
+    def delete_empty_duplicates(self, folder: Stored, experiment_id: str, kept: str) -> None:
         """A server can act on a request to create a run long after its sender has given up."""
         for run in self._runs_with_id(folder, experiment_id):
             if run.info.run_id != kept and not run.data.params and not run.data.metrics:

@@ -15,7 +15,7 @@ from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from orchestrator.tracking.bulk import BulkWriter, Row
+from orchestrator.tracking.bulk import BulkWriter
 from orchestrator.tracking.failures import UploadFailed, was_refused
 from orchestrator.tracking.finding import Finder
 from orchestrator.tracking.target import Target
@@ -35,13 +35,13 @@ _POINTS_PER_CALL = 800
 
 
 @dataclass
-class _Shown:
+class _Logged:
     """What MLflow is known to have for one run."""
 
     run_id: str
     status: str
     artifact_uri: str
-    may_have_twins: bool
+    may_have_duplicates: bool
     params: dict[str, str]
     tags: dict[str, str]
     last_epoch: int
@@ -62,47 +62,49 @@ class Mirror:
         self._client = connect(target)
         self._bulk = BulkWriter.open(target.sqlite_file)
         self._finder = Finder(self._client, target, notify)
-        self._shown: dict[AnyPath, _Shown] = {}
+        self._logged: dict[AnyPath, _Logged] = {}
 
     def sync(self, folder: Stored, live: bool, new: bool = False) -> None:
         """`live` says that a driver is at work; `new` that MLflow cannot know the folder yet."""
         view = view_of(folder)
         status = view.outcome.status if view.outcome else "running" if live else "interrupted"
         try:
-            self._show(folder, view, status, new)
+            self._update(folder, view, status, new)
         except MlflowException as error:
             if not was_refused(error):
                 raise
             # Someone may have deleted the run or its experiment.
-            self._shown.clear()
+            self._logged.clear()
             self._finder.forget_experiments()
-            self._show(folder, view, status, new=False)
+            self._update(folder, view, status, new=False)
 
-    def _show(self, folder: Stored, view: View, status: str, new: bool) -> None:
+    def _update(self, folder: Stored, view: View, status: str, new: bool) -> None:
         tags = view.tags | {_STATUS_TAG: status}
         if folder.owner.path != folder.path:
             tags["mlflow.parentRunId"] = self._parent_id(SweepFolder(folder.owner.path))
         # Put back only on success: after a failure, MLflow is asked what it has.
-        shown = self._shown.pop(folder.path, None) or self._find_or_create(folder, view, tags, new)
-        self._log(shown, view, tags)
+        logged = self._logged.pop(folder.path, None) or self._find_or_create(
+            folder, view, tags, new
+        )
+        self._log(logged, view, tags)
         try:
-            self._upload(shown, folder)
+            self._upload(logged, folder)
         finally:
-            self._set_status(shown, view, _MLFLOW_STATUS[status])
-        if status != "running" and shown.may_have_twins:
+            self._set_status(logged, view, _MLFLOW_STATUS[status])
+        if status != "running" and logged.may_have_duplicates:
             experiment = self._finder.experiment_id(view.experiment)
-            self._finder.delete_empty_twins(folder, experiment, kept=shown.run_id)
+            self._finder.delete_empty_duplicates(folder, experiment, kept=logged.run_id)
         if view.outcome:
             link = TrackingLink(
-                run_id=shown.run_id, settled=view.outcome.time, view=self._target.view
+                run_id=logged.run_id, settled=view.outcome.time, view=self._target.view
             )
             link.write(folder.path)
         else:
-            self._shown[folder.path] = shown
+            self._logged[folder.path] = logged
 
     def _find_or_create(
         self, folder: Stored, view: View, tags: dict[str, str], new: bool
-    ) -> _Shown:
+    ) -> _Logged:
         experiment = self._finder.experiment_id(view.experiment)
         link = TrackingLink.read_if_present(folder.path)
         new = new and link is None
@@ -115,87 +117,87 @@ class Mirror:
         if not is_linked and not (new and view.outcome):
             TrackingLink(run_id=run_id, view=self._target.view).write(folder.path)
             if isinstance(folder, SweepFolder) and not new:
-                # Its trials, too, were deleted, lost or shown in another store.
+                # Its trials, too, were deleted, lost or kept in another store.
                 for stale in (folder, *folder.trials()):
                     self._on_stale(stale)
-        logged = self._client.get_metric_history(run_id, "train_loss") if data.metrics else []
-        return _Shown(
+        history = self._client.get_metric_history(run_id, "train_loss") if data.metrics else []
+        return _Logged(
             run_id,
             run.info.status,
             run.info.artifact_uri,
-            may_have_twins=not new and not (is_linked and link and link.settled),
+            may_have_duplicates=not new and not (is_linked and link and link.settled),
             params=dict(data.params),
             tags=dict(data.tags),
-            last_epoch=max((point.step for point in logged), default=0),
+            last_epoch=max((point.step for point in history), default=0),
             latest={(point.key, point.step, point.value) for point in data.to_proto().metrics},
         )
 
     def _parent_id(self, sweep: SweepFolder) -> str:
-        if sweep.path not in self._shown:
+        if sweep.path not in self._logged:
             view = view_of(sweep)
-            self._shown[sweep.path] = self._find_or_create(sweep, view, view.tags, new=False)
-        return self._shown[sweep.path].run_id
+            self._logged[sweep.path] = self._find_or_create(sweep, view, view.tags, new=False)
+        return self._logged[sweep.path].run_id
 
-    def _set_status(self, shown: _Shown, view: View, wanted: str) -> None:
-        if shown.status == wanted:
+    def _set_status(self, logged: _Logged, view: View, wanted: str) -> None:
+        if logged.status == wanted:
             return
         if wanted == "RUNNING":
-            self._client.update_run(shown.run_id, status=wanted)
+            self._client.update_run(logged.run_id, status=wanted)
         else:
             ended = view.outcome.time if view.outcome else time.time()
-            self._client.set_terminated(shown.run_id, wanted, _milliseconds(ended))
-        shown.status = wanted
+            self._client.set_terminated(logged.run_id, wanted, _milliseconds(ended))
+        logged.status = wanted
 
-    def _log(self, shown: _Shown, view: View, own_tags: dict[str, str]) -> None:
-        params = {key: value for key, value in view.params.items() if key not in shown.params}
+    def _log(self, logged: _Logged, view: View, own_tags: dict[str, str]) -> None:
+        params = {key: value for key, value in view.params.items() if key not in logged.params}
         # A param can never change, so a later value (train.epochs, say) becomes a tag.
         changed = {
             f"changed.{key}": value
             for key, value in view.params.items()
-            if shown.params.get(key, value) != value or f"changed.{key}" in shown.tags
+            if logged.params.get(key, value) != value or f"changed.{key}" in logged.tags
         }
         wanted = own_tags | changed
-        tags = {key: value for key, value in wanted.items() if shown.tags.get(key) != value}
+        tags = {key: value for key, value in wanted.items() if logged.tags.get(key) != value}
         # `train_loss` marks an epoch as logged, so it goes last. A batch that is sent again after
         # a crash is harmless, since every point has a stored time and MLflow drops exact repeats.
-        fresh = [point for point in view.epochs if point.epoch > shown.last_epoch]
+        fresh = [point for point in view.epochs if point.epoch > logged.last_epoch]
         due = sorted(fresh, key=lambda p: (p.epoch, p.name == "train_loss"))
         # What is resumed with nothing left to do ends again, at another time.
-        due += [p for p in view.summary if (p.name, p.step, p.value) not in shown.latest]
-        rows = [Row(p.name, p.value, _milliseconds(p.time), p.step) for p in due]
-        if self._bulk and not shown.params:
-            self._bulk.fill(shown.run_id, params, rows)
-            shown.params, params, rows = params, {}, []
+        due += [p for p in view.summary if (p.name, p.step, p.value) not in logged.latest]
+        rows = [Metric(p.name, p.value, _milliseconds(p.time), p.step) for p in due]
+        if self._bulk and not logged.params:
+            self._bulk.fill(logged.run_id, params, rows)
+            logged.params, params, rows = params, {}, []
         for start in range(0, len(rows) or 1, _POINTS_PER_CALL):
             points, first = rows[start : start + _POINTS_PER_CALL], start == 0
             if points or (first and (params or tags)):
                 self._client.log_batch(
-                    shown.run_id,
-                    [Metric(*row) for row in points],
+                    logged.run_id,
+                    points,
                     [Param(*item) for item in params.items() if first],
                     [RunTag(*item) for item in tags.items() if first],
                     synchronous=True,
                 )
-        for key in _UNTIL_REOPENED & shown.tags.keys() - wanted.keys():
-            self._client.delete_tag(shown.run_id, key)
-            del shown.tags[key]
-        shown.params |= params
-        shown.tags |= tags
-        shown.last_epoch = max([shown.last_epoch, *(point.epoch for point in view.epochs[-1:])])
+        for key in _UNTIL_REOPENED & logged.tags.keys() - wanted.keys():
+            self._client.delete_tag(logged.run_id, key)
+            del logged.tags[key]
+        logged.params |= params
+        logged.tags |= tags
+        logged.last_epoch = max([logged.last_epoch, *(point.epoch for point in view.epochs[-1:])])
 
-    def _upload(self, shown: _Shown, folder: Stored) -> None:
+    def _upload(self, logged: _Logged, folder: Stored) -> None:
         for name, path in files_below(folder.artifacts).items():
-            if shown.artifacts.get(name) != (changed := path.stat().st_mtime_ns):
+            if logged.artifacts.get(name) != (changed := path.stat().st_mtime_ns):
                 try:
                     # The client's own call would first read the whole run back, to learn this URI.
                     repository = get_artifact_repository(
-                        shown.artifact_uri, self._client.tracking_uri
+                        logged.artifact_uri, self._client.tracking_uri
                     )
                     with local_copy(path) as file:
                         repository.log_artifact(str(file), name.rpartition("/")[0] or None)
                 except Exception as error:
                     raise UploadFailed(name) from error
-                shown.artifacts[name] = changed
+                logged.artifacts[name] = changed
 
 
 def _milliseconds(seconds: float) -> int:

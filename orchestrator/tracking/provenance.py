@@ -19,7 +19,7 @@ def gather_provenance(command: list[str]) -> tuple[Provenance, dict[str, str]]:
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
-    with suppress(KeyError, OSError):
+    with suppress(KeyError, OSError):  # In a container, the user may have no name.
         user = getpass.getuser()
     commit = _git("rev-parse", "--verify", "HEAD").strip() or None
     diff = _git("diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD") if commit else ""
@@ -36,6 +36,6 @@ def gather_provenance(command: list[str]) -> tuple[Provenance, dict[str, str]]:
 def _git(*arguments: str) -> str:
     try:
         done = subprocess.run(["git", *arguments], capture_output=True, timeout=10, check=True)
-    except (OSError, subprocess.SubprocessError):
+    except (OSError, subprocess.SubprocessError):  # No git, no repository, or a slow one.
         return ""
     return done.stdout.decode(errors="replace")

@@ -1,13 +1,14 @@
 """The process that writes to MLflow for a driver. `tracker.Tracker` is its other end.
 
 Standard input brings JSON lines: the target, then folders that have changed, then "close". Its
-end says that the driver is in a hurry, or dead.
+end says that the driver was interrupted, or is dead.
 Standard output takes JSON lines: a notice, or null as a sign of progress.
 """
 
 import gc
 import json
 import logging
+import math
 import os
 import signal
 import sys
@@ -23,7 +24,6 @@ from orchestrator.store.locks import exclusive
 from orchestrator.store.lookup import stored_at
 from orchestrator.store.paths import AnyPath, parse_path
 from orchestrator.tracking.failures import concerns_one_folder, reason_for
-from orchestrator.tracking.patience import wait_until_hopeless
 from orchestrator.tracking.target import Target
 
 if TYPE_CHECKING:
@@ -35,20 +35,25 @@ _YOUNG_TRIAL_SECONDS = 8.0
 _RETRY_SECONDS = 2.0
 _TRIES_AFTER_CLOSE = 3
 _MOST_FOLDERS_NAMED = 5
+_STALL_SECONDS = 30
+# After a signal, or the driver's death. Slurm and Kubernetes allow 30 s.
+_SHUTDOWN_STALL_SECONDS = 5
+SHUTDOWN_SECONDS = 20
+_WORK_SECONDS = 0.1
 
 
 class Service:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._mirror: Mirror | None = None
-        self._guard = threading.Lock()
+        self._mutex = threading.Lock()
         # Whether each is new to MLflow.
         self._changed: dict[str, bool] = {}
         # These get a last look at the close.
-        self._unsettled: set[str] = set()
+        self._unfinished: set[str] = set()
         self._faulty: set[str] = set()
         self._first_seen: dict[AnyPath, float] = {}
-        self._closing, self._hurry = threading.Event(), threading.Event()
+        self._closing, self._input_ended = threading.Event(), threading.Event()
         self._locks, self._locked = ExitStack(), set[AnyPath]()
         self._replies = os.dup(1)
         os.dup2(2, 1)
@@ -59,14 +64,26 @@ class Service:
                 if (message := json.loads(line)) == "close":
                     self._closing.set()
                 else:
-                    self._note(message["path"], message["new"])
+                    self._enqueue(message["path"], message["new"])
         finally:
-            self._hurry.set()
+            self._input_ended.set()
             self._closing.set()
 
-    def give_up_in_time(self) -> None:
+    def watchdog(self) -> None:
+        """Use of the CPU tells a long import or upload from a store that does not answer."""
         self._closing.wait()
-        wait_until_hopeless(self._hurry, lambda: self._reply(None))
+        worked = time.process_time()
+        active = now = time.monotonic()
+        stall_limit, deadline = _STALL_SECONDS, math.inf
+        while now - active <= stall_limit and now <= deadline:
+            time.sleep(0.25)
+            now = time.monotonic()
+            if time.process_time() - worked > _WORK_SECONDS:
+                worked, active = time.process_time(), now
+                self._reply(None)
+            if self._input_ended.is_set():
+                stall_limit = _SHUTDOWN_STALL_SECONDS
+                deadline = min(deadline, now + SHUTDOWN_SECONDS)
         self._reply(f"MLflow at {self._target.uri} did not answer in time.")
         self._exit(1)
 
@@ -95,49 +112,49 @@ class Service:
             self._closing.wait(_BATCH_SECONDS)
         self._exit(1)
 
-    def _note(self, path: str, new: bool = False) -> None:
-        with self._guard:
+    def _enqueue(self, path: str, new: bool = False) -> None:
+        with self._mutex:
             self._changed.setdefault(path, new)
 
     def _sync_changed(self, live: bool, closing: bool) -> None:
         if self._mirror is None:
             from orchestrator.tracking.mirror import Mirror
 
-            self._mirror = Mirror(self._target, self._reply, lambda f: self._note(str(f.path)))
-        for path in sorted(self._unsettled | self._faulty) if closing else ():
-            self._note(path)
+            self._mirror = Mirror(self._target, self._reply, lambda f: self._enqueue(str(f.path)))
+        for path in sorted(self._unfinished | self._faulty) if closing else ():
+            self._enqueue(path)
         if closing:
-            self._unsettled.clear()
-        with self._guard:
+            self._unfinished.clear()
+        with self._mutex:
             due = list(self._changed)
         for path in due:
             folder = stored_at(parse_path(path))
             ended = (folder.path / FolderOutcome.FILE).is_file()
             if live and not ended and self._can_wait(folder):
                 continue
-            with self._guard:
+            with self._mutex:
                 new = self._changed.pop(path, False)
             try:
                 self._lock(folder.owner.path)
                 self._mirror.sync(folder, live, new)
             except Exception as error:
-                self._put_off(path, error)
+                self._defer(path, error)
                 continue
             if self._faulty == {path}:
                 self._reply(f"MLflow has the rest of {folder.id} now.")
             self._faulty.discard(path)
             if live and not ended:
-                self._unsettled.add(path)
+                self._unfinished.add(path)
             else:
-                self._unsettled.discard(path)
+                self._unfinished.discard(path)
             self._reply(None)
 
-    def _put_off(self, path: str, error: Exception) -> None:
+    def _defer(self, path: str, error: Exception) -> None:
         """One folder's fault must not hold up the others. That of the store is raised again."""
         if not concerns_one_folder(error):
             if isinstance(error, Locked):
                 self._unlock()
-            self._note(path)
+            self._enqueue(path)
             raise error
         if path not in self._faulty and len(self._faulty) < _MOST_FOLDERS_NAMED:
             self._reply(f"MLflow lacks some of {parse_path(path).name}: {reason_for(error)}")
@@ -169,7 +186,7 @@ class Service:
             os._exit(status)
 
     def _reply(self, notice: str | None) -> None:
-        with suppress(BrokenPipeError):
+        with suppress(BrokenPipeError):  # The driver has died.
             os.write(self._replies, json.dumps(notice and redact_text(notice)).encode() + b"\n")
 
 
@@ -181,7 +198,7 @@ def main() -> None:
     if opening := sys.stdin.readline():
         output_dir, chosen, live = json.loads(opening)
         service = Service(Target(parse_path(output_dir), chosen))
-        for task in (service.listen, service.give_up_in_time):
+        for task in (service.listen, service.watchdog):
             threading.Thread(target=task, daemon=True).start()
         service.serve(live)
 

@@ -1,18 +1,27 @@
-"""Which MLflow store a run reports to."""
+"""Which MLflow store a run reports to, and how its URI is written."""
 
+import hashlib
 import os
 import re
+import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Self
+from urllib.parse import quote, unquote
 
 from orchestrator.errors import BadInput
+from orchestrator.locations import cache_dir
 from orchestrator.redact import MASK, redact_text
 from orchestrator.store.paths import AnyPath, is_remote
-from orchestrator.tracking.local_views import identity_of, local_folder_for
 
 _SUPPORTED = re.compile(r"sqlite:///.|https?://.|(postgresql|mysql|mssql)(\+\w+)?://|databricks")
+# Digits and a slash are a port and a path. A database's query may have an '@' of its own.
+_SERVER_PASSWORD = re.compile(r"(https?://[^:/\[]*:)(?!\d+/)(.*)@")
+_DATABASE_PASSWORD = re.compile(r"([\w+]+://[^:/\[]*:)(?!\d+/)([^?]*)@")
+# Unlike /tmp, it outlasts a reboot.
+_LOCAL_DISK = Path("/var/tmp")
 
 QUIET_MLFLOW = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -48,6 +57,17 @@ def chosen_uri(given: str | None) -> str | None:
     return uri
 
 
+def with_escaped_password(uri: str) -> str:
+    """A raw '/', '#' or '@' would make part of it the host: looked up, and named in errors."""
+    found = _SERVER_PASSWORD.match(uri) or _DATABASE_PASSWORD.match(uri)
+    return f"{found[1]}{quote(unquote(found[2]), safe='')}@{uri[found.end() :]}" if found else uri
+
+
+def without_credentials(uri: str) -> str:
+    """The same for every way in which one store is named."""
+    return redact_text(uri).replace(f"{MASK}@", "").rstrip("/")
+
+
 @dataclass(frozen=True)
 class Target:
     output_dir: AnyPath
@@ -59,17 +79,23 @@ class Target:
 
     @cached_property
     def _own_folder(self) -> Path:
-        """SQLite needs a local disk."""
+        """SQLite needs a local disk, so on shared storage each machine has a store of its own."""
         if isinstance(self.output_dir, Path) and not is_remote(self.output_dir):
             return self.output_dir
-        return local_folder_for(self.output_dir)
+        shared = self.output_dir.resolve()
+        digest = hashlib.sha256(os.fsencode(str(shared))).hexdigest()[:12]
+        name = re.sub(r"[^\w-]", "", shared.name, flags=re.ASCII)[:40]
+        return _local_cache() / "mlflow" / f"{name}-{digest}"
 
     @cached_property
     def view(self) -> str | None:
-        """Tells the stores apart, where each machine has its own for one output_dir."""
+        """The id of this machine's own store. It is random, so one that is made again differs."""
         if self.chosen or self._own_folder == self.output_dir:
             return None
-        return identity_of(self._own_folder)
+        self._own_folder.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):  # A link gets its content atomically, and only once.
+            os.symlink(secrets.token_hex(8), self._own_folder / "identity")
+        return os.readlink(self._own_folder / "identity")
 
     @property
     def sqlite_file(self) -> Path | None:
@@ -95,3 +121,20 @@ class Target:
         if self.is_server:
             return None
         return (self.sqlite_file.parent if self.sqlite_file else self.output_dir) / "mlartifacts"
+
+
+def _local_cache() -> Path:
+    """On a cluster, the home folder is often on the network too."""
+    if not is_remote(cache_dir()):
+        return cache_dir()
+    folder = _LOCAL_DISK / f"orchestrator-{os.getuid()}"
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.is_symlink() or folder.stat().st_uid != os.getuid():
+            raise PermissionError("it belongs to someone else")
+    except OSError as error:
+        raise BadInput(
+            f"MLflow's SQLite store needs a local disk, and {folder} is not yours to write "
+            f"({error}). Set ORCHESTRATOR_CACHE to a local folder, or give tracking.uri."
+        ) from None
+    return folder

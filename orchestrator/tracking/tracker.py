@@ -18,7 +18,7 @@ from typing import Self
 
 from orchestrator.redact import MASK, redact_text
 from orchestrator.store.folders import Folder
-from orchestrator.tracking.patience import HURRIED_SECONDS
+from orchestrator.tracking.service import SHUTDOWN_SECONDS
 from orchestrator.tracking.target import QUIET_MLFLOW, Target
 
 # The child gives up sooner by itself, unless it is frozen.
@@ -36,20 +36,20 @@ class Tracker:
         # What a new child must be told, if this one is killed.
         self._touched: dict[str, None] = {}
         self._closed = self._hung_up = self._given_up = False
-        self._guard, self._ended = threading.RLock(), threading.Event()
+        self._mutex, self._ended = threading.RLock(), threading.Event()
         self._heard = time.monotonic()
         self._start_child()
         threading.Thread(target=self._supervise, daemon=True).start()
 
     def touch(self, folder: Folder, new: bool = False) -> None:
         """Says that the folder has changed. `new` says that this process just created it."""
-        with self._guard:
+        with self._mutex:
             self._touched[str(folder.path)] = None
             self._send({"path": str(folder.path), "new": new})
 
     def finish(self) -> None:
         """Starts the last sync without waiting for it. Runs that have not ended become KILLED."""
-        with self._guard:
+        with self._mutex:
             self._closed = True
             self._send("close")
 
@@ -95,25 +95,25 @@ class Tracker:
 
     def _end_child(self) -> None:
         try:
-            with self._guard:
+            with self._mutex:
                 self._hung_up = True
                 self._close_input()
-            self._ended.wait(HURRIED_SECONDS + 2)
+            self._ended.wait(SHUTDOWN_SECONDS + 2)
         finally:
-            with self._guard:
+            with self._mutex:
                 self._given_up = True
                 self._process.kill()
             self.complete = self._process.wait() == 0
 
     def _send(self, message: object) -> None:
         assert self._process.stdin is not None
-        with suppress(OSError):
+        with suppress(BrokenPipeError):  # The child has died, and `_supervise` sees to that.
             # One write, so that a signal cannot come between a message and the end of its line.
             self._process.stdin.write(json.dumps(message) + "\n")
 
     def _close_input(self) -> None:
         assert self._process.stdin is not None
-        with suppress(OSError):
+        with suppress(BrokenPipeError):
             self._process.stdin.close()
 
     def _supervise(self) -> None:
@@ -121,7 +121,7 @@ class Tracker:
             for restarts_left in range(_MOST_RESTARTS, -1, -1):
                 self._relay_notices()
                 was_killed = self._process.wait() < 0
-                with self._guard:
+                with self._mutex:
                     if not was_killed or self._given_up or not restarts_left:
                         return
                     self._close_input()

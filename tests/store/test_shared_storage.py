@@ -238,6 +238,6 @@ def test_a_network_folder_gets_neither_sqlite_nor_kernel_locks(cli, mounted, tmp
 
 def test_a_cache_on_the_network_is_no_place_for_sqlite(mounted, tmp_path, monkeypatch):
     monkeypatch.setenv("ORCHESTRATOR_CACHE", str(mounted / "cache"))
-    monkeypatch.setattr("orchestrator.tracking.local_views._LOCAL_DISK", tmp_path)
+    monkeypatch.setattr("orchestrator.tracking.target._LOCAL_DISK", tmp_path)
     own = tmp_path / f"orchestrator-{os.getuid()}"
     assert Target(mounted / "out").sqlite_file.is_relative_to(own)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from orchestrator.redact import redact_text
 from orchestrator.store.runs import RunFolder
-from orchestrator.tracking.addresses import with_escaped_password
 from orchestrator.tracking.failures import reason_for
+from orchestrator.tracking.target import with_escaped_password
 from orchestrator.trial.events import Assignment
 from tests.support import (
     QUICK,

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from orchestrator.cli.call import Call
 from orchestrator.errors import OrchestratorError
-from orchestrator.tracking.addresses import without_credentials
+from orchestrator.tracking.target import without_credentials
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
