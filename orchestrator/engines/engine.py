@@ -81,7 +81,7 @@ class Midway:
     steps: int
     # What `train.log_every` has recorded in this epoch.
     logged: list[Metrics]
-    # For each worker: its pass's `tally`, what that `carried`, and its `generators`.
+    # For each worker: its meter's `tally`, what that `carried`, and its `generators`.
     workers: list[dict[str, Any]]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, Split
 from orchestrator.data.portions import WHOLE, Portion
-from orchestrator.engines.descent import Descent
+from orchestrator.engines.updater import Updater
 from orchestrator.engines.engine import (
     ENGINES,
     Engine,
@@ -54,11 +54,11 @@ class LocalEngine(Engine):
         self._frozen_statistics = _freeze(self.model, setup.train.freeze)
         trained: Tensors = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self._dtype = self._agreed(_compute_dtype(setup.train.precision, setup.device))
-        self._descent = Descent(setup, trained, scaled=self._dtype == torch.float16)
+        self._updater = Updater(setup, trained, scaled=self._dtype == torch.float16)
         self._average = Average(self.model, setup.train.ema) if setup.train.ema else None
         self._logged: list[tuple[int, float, Tensor | float, Tensor | float]] = []
         self._resumed: Midway | None = None
-        # The training pass that is under way, and its steps so far.
+        # The meter of the epoch that is under way, and its steps so far.
         self._under_way: tuple[Meter, int] | None = None
 
     def train_epoch(self, epoch: int) -> Generator[Step, None, Metrics]:
@@ -67,10 +67,10 @@ class LocalEngine(Engine):
         steps, begun = math.ceil(len(sizes) / train.accumulate), resumed.steps if resumed else 0
         cheap = setup.device.type == "cpu" and self._portion.workers == 1
         check_every = 1 if cheap else _STEPS_PER_COSTLY_LOSS_CHECK
-        set_rates, step = self._descent.schedule(steps), (epoch - 1) * steps + begun
+        set_rates, step = self._updater.schedule(steps), (epoch - 1) * steps + begun
         self._resumed = None
         yield Step(begun, steps)
-        current = self._begin(epoch, resumed)
+        meter = self._begin(epoch, resumed)
         portion = replace(self._portion, skipped=begun * train.accumulate)
         order_seed = derive_seed(setup.seed, "batches", epoch)
         batches = split.train_batches(train.batch_size, order_seed, setup.device, portion)
@@ -78,15 +78,15 @@ class LocalEngine(Engine):
             set_rates(step)
             step += 1
             now = sizes[(done - 1) * train.accumulate : done * train.accumulate]
-            loss = self._accumulate(current, batches, now)
+            loss = self._accumulate(meter, batches, now)
             if done % check_every == 0 and not math.isfinite(self._of_all(loss).item()):
                 break
             self._update(step, loss)
-            self._under_way = current, done
+            self._under_way = meter, done
             yield Step(done, steps)
         self._under_way = None
         self._swap_average()
-        metrics = {f"train_{name}": value for name, value in self._result(current).items()}
+        metrics = {f"train_{name}": value for name, value in self._result(meter).items()}
         return metrics | {"lr": set_rates(step - 1)}
 
     def _begin(self, epoch: int, resumed: Midway | None) -> Meter:
@@ -99,40 +99,41 @@ class LocalEngine(Engine):
         self.model.train()
         for module in self._frozen_statistics:
             module.eval()
-        current = self._start(training=True)
+        meter = self._start(training=True)
         if resumed:
             for worker in resumed.workers[portion.rank :: portion.workers]:
-                current.add(worker["tally"])
-            current.carry_on([worker["carried"] for worker in resumed.workers], portion)
+                if worker["tally"] is not None:
+                    meter.add(worker["tally"])
+            meter.carry_on([worker["carried"] for worker in resumed.workers], portion)
             if portion.rank < len(resumed.workers):
                 restore_generators(resumed.workers[portion.rank]["generators"], setup.device)
-        return current
+        return meter
 
     def _start(self, training: bool) -> Meter:
         return self._setup.task.start(self.model, training)
 
-    def _accumulate(self, current: Meter, batches: Iterator[Batch], sizes: list[int]) -> Tensor:
+    def _accumulate(self, meter: Meter, batches: Iterator[Batch], sizes: list[int]) -> Tensor:
         """Leaves the gradient of the mean loss over all the examples, as one large batch would."""
         train, total = self._setup.train, None
         if train.accumulate == 1:
-            return self._backward(current, batches, sizes[0], 1.0, last=True)
+            return self._backward(meter, batches, sizes[0], 1.0, last=True)
         shares = [size / (train.batch_size * train.accumulate) for size in sizes]
         for number, (size, share) in enumerate(zip(sizes, shares, strict=True), 1):
-            loss = self._backward(current, batches, size, share, last=number == len(sizes))
+            loss = self._backward(meter, batches, size, share, last=number == len(sizes))
             total = loss if total is None else total + loss
         assert total is not None
-        torch._foreach_div_(self._descent.gradients(), sum(shares))
+        torch._foreach_div_(self._updater.gradients(), sum(shares))
         return total / sum(shares)
 
     def _backward(
-        self, current: Meter, batches: Iterator[Batch], size: int, share: float, last: bool
+        self, meter: Meter, batches: Iterator[Batch], size: int, share: float, last: bool
     ) -> Tensor:
         """Adds `share` of the gradient of the next batch, which has `size` examples in all."""
         batch = next(batches)
         with self._autocast():
-            loss = current.step(batch)
+            loss = meter.step(batch)
         loss = loss if share == 1 else loss * share
-        self._descent.backward(loss)
+        self._updater.backward(loss)
         return loss.detach()
 
     def _agreed(self, dtype: torch.dtype) -> torch.dtype:
@@ -143,12 +144,12 @@ class LocalEngine(Engine):
         """The loss over the examples of all workers."""
         return loss
 
-    def _result(self, current: Meter) -> Metrics:
-        return current.result()
+    def _result(self, meter: Meter) -> Metrics:
+        return meter.result()
 
     def _update(self, step: int, loss: Tensor) -> None:
         every = self._setup.train.log_every
-        norm = self._descent.update(measure=every is not None and step % every == 0)
+        norm = self._updater.update(measure=every is not None and step % every == 0)
         if norm is not None:
             self._logged.append((step, time.time(), self._of_all(loss), norm))
         if self._average:
@@ -162,18 +163,18 @@ class LocalEngine(Engine):
         """In fp32 and uncompiled, so that the metrics describe the checkpoint on any device."""
         setup = self._setup
         self.model.eval()
-        current = self._start(training=False)
+        meter = self._start(training=False)
         with (
             torch.no_grad(),
             torch.compiler.set_stance("force_eager") if setup.train.compile else nullcontext(),
         ):
             size = setup.train.eval_batch_size
-            self._score(current, split.eval_batches(size, setup.device, self._portion))
-        return self._result(current)
+            self._score(meter, split.eval_batches(size, setup.device, self._portion))
+        return self._result(meter)
 
-    def _score(self, current: Meter, batches: Iterator[Batch]) -> None:
+    def _score(self, meter: Meter, batches: Iterator[Batch]) -> None:
         for batch in batches:
-            current.step(batch)
+            meter.step(batch)
 
     @torch.no_grad()
     def artifacts(self) -> dict[str, bytes]:
@@ -184,12 +185,12 @@ class LocalEngine(Engine):
         return self.model.state_dict()
 
     def training_state(self) -> Tensors:
-        return self._descent.state() | (self._average.state() if self._average else {})
+        return self._updater.state() | (self._average.state() if self._average else {})
 
     def restore(self, weights: Tensors, training_state: Tensors | None = None) -> None:
         self.model.load_state_dict(weights)
         if training_state is not None:
-            self._descent.restore(training_state)
+            self._updater.restore(training_state)
         if self._average:
             self._average.restore(training_state or {})
 
@@ -204,10 +205,10 @@ class LocalEngine(Engine):
 
     def midway(self) -> Midway:
         assert self._under_way is not None
-        current, steps = self._under_way
+        meter, steps = self._under_way
         own = {
-            "tally": current.tally(),
-            "carried": current.carried(),
+            "tally": meter.tally(),
+            "carried": meter.carried(),
             "generators": generator_states(self._setup.device),
         }
         return Midway(steps, self._step_metrics(), [own])

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.errors import BadInput, OrchestratorError
-from orchestrator.tasks.forms import dict_kind, form_of, in_form
-from orchestrator.tasks.moving import moved
+from orchestrator.tasks.value_types import dict_kind, types_of, with_types
+from orchestrator.tasks.devices import moved
 from orchestrator.usercode.packing import pack
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -38,7 +38,7 @@ class Attributes:
         for path, value in _walk(self._instance):
             if self._saves(path, value):
                 state[path] = moved(dict(value) if isinstance(value, dict) else value, _CPU)
-                forms[path] = form_of(value, self._device)
+                forms[path] = types_of(value, self._device)
             elif not inspect.isroutine(value) and self._fixed.get(path) != _digest(value):
                 raise BadInput(
                     f"checkpoint.every_minutes: {self._key} keeps a {type(value).__name__} in "
@@ -56,7 +56,7 @@ class Attributes:
             # A run on a CPU cannot tell which tensors the code would keep off a GPU.
             if isinstance(held, Tensor) and forms["device"] != device.type:
                 device = held.device
-            value = in_form(state[path], form := forms["of"].get(path), device)
+            value = with_types(state[path], form := forms["of"].get(path), device)
             kind = form[0] if form and isinstance(value, dict) else None
             if (
                 isinstance(held, dict)
@@ -105,7 +105,7 @@ def _is_plain(value: Any) -> bool:
         return False
     try:
         pack(value)
-    except (OrchestratorError, TypeError, ValueError):
+    except (OrchestratorError, TypeError, ValueError):  # PyTorch lacks some of NumPy's types.
         return False
     return True
 
@@ -113,5 +113,6 @@ def _is_plain(value: Any) -> bool:
 def _digest(value: Any) -> bytes | str:
     try:
         return pickle.dumps(value)
-    except Exception:  # An object may refuse with any error.
+    # As for a lambda, a lock or a process-bound object. Its text then stands for its value.
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError):
         return repr(value)

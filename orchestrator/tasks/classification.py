@@ -13,7 +13,7 @@ from orchestrator.nets.shapes import Shape, describe
 from orchestrator.schema import Fraction
 from orchestrator.tasks.own import MeasuredTask
 from orchestrator.tasks.pictures import confusion_picture
-from orchestrator.tasks.task import TASKS, MeanLoss, Meter
+from orchestrator.tasks.task import TASKS, MeanLoss, Meter, released_tally
 
 # Errors are counted for several batches at once, up to this many scores.
 _PENDING_SCORES = 1 << 18
@@ -123,6 +123,7 @@ class ClassificationMeter(Meter):
         return {"loss": self._loss.tally(), "misses": self._misses.cpu()}
 
     def add(self, tally: Any) -> None:
+        tally = released_tally(tally)
         self._loss.add_tally(tally["loss"])
         self._misses = self._misses.cpu() + tally["misses"]
 

@@ -63,17 +63,17 @@ class ClickMeter(Meter):
 
     def __init__(self, model: nn.Module) -> None:
         self._model = without_sigmoid(model)
-        self._clicked, self._metered = bytearray(), bytearray()
+        self._clicked, self._passed = bytearray(), bytearray()
 
     def step(self, batch: Batch) -> Tensor:
         logits = self._model(batch.inputs).float().squeeze(1)
         scores, clicked = logits.numpy(force=True), batch.targets.numpy(force=True) > 0
         self._clicked += scores[clicked].tobytes()
-        self._metered += scores[~clicked].tobytes()
+        self._passed += scores[~clicked].tobytes()
         return F.binary_cross_entropy_with_logits(logits, batch.targets)
 
     def logits(self) -> tuple[Floats, Floats]:
-        return np.frombuffer(self._clicked, np.float32), np.frombuffer(self._metered, np.float32)
+        return np.frombuffer(self._clicked, np.float32), np.frombuffer(self._passed, np.float32)
 
     def result(self) -> dict[str, float]:
         return click_metrics(*self.logits())
@@ -83,7 +83,7 @@ class ClickMeter(Meter):
 
     def add(self, tally: Any) -> None:
         self._clicked += tally[0].tobytes()
-        self._metered += tally[1].tobytes()
+        self._passed += tally[1].tobytes()
 
 
 class TableTrainingMeter(ClickMeter):
@@ -99,7 +99,7 @@ class TableTrainingMeter(ClickMeter):
         for module, lookup in zip(self._tables, lookups, strict=True):
             rows = module.table.find_or_create(lookup.ids)
             values = module.feed(lookup, module.table.read(rows))
-            values.register_hook(partial(self._descend, module.table, rows, lookup, batch.targets))
+            values.register_hook(partial(self._update_rows, module.table, rows, lookup, batch.targets))
         loss = super().step(batch)
         loss.register_hook(self._note_loss_scale)
         return loss
@@ -113,7 +113,7 @@ class TableTrainingMeter(ClickMeter):
         """Under fp16 the engine scales the loss up, and skips a step that overflows."""
         self._loss_scale = float(gradient)
 
-    def _descend(
+    def _update_rows(
         self, table: SparseTable, rows: Rows, lookup: Lookup, labels: Tensor, gradients: Tensor
     ) -> None:
         if torch.isfinite(gradients.sum()):

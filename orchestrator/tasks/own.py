@@ -137,7 +137,7 @@ class OwnMeter(Meter):
         return {"built_in": self._built_in and self._built_in.tally(), "means": means}
 
     def add(self, tally: Any) -> None:
-        if self._built_in:
+        if self._built_in and tally["built_in"]:
             self._built_in.add(tally["built_in"])
         for name, mean in tally["means"].items():
             self._means.setdefault(name, MeanLoss()).add_tally(mean)
@@ -150,7 +150,7 @@ class OwnMeter(Meter):
             attributes.restore(carried[portion.rank % len(carried)][key])
 
     def _measure(self, call: Call, key: str) -> Any:
-        """A class is instantiated anew for each pass; a function gets the output and the target."""
+        """A class is instantiated anew for each meter; a function gets the output and the target."""
         if not inspect.isclass(call.resolve(key)):
             return call.bind(key, 2)
         measure = call.call(key)

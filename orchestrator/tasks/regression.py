@@ -12,7 +12,7 @@ from orchestrator.data.dataset import Batch, DataInfo, Dataset
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, describe
 from orchestrator.tasks.own import MeasuredTask
-from orchestrator.tasks.task import TASKS, MeanLoss, Meter
+from orchestrator.tasks.task import TASKS, MeanLoss, Meter, released_tally
 
 # Errors are summed for several batches at once, up to this many outputs.
 _PENDING_OUTPUTS = 1 << 14
@@ -101,6 +101,7 @@ class RegressionMeter(Meter):
         return {"loss": self._loss.tally(), "sums": self._sums.cpu()}
 
     def add(self, tally: Any) -> None:
+        tally = released_tally(tally)
         self._loss.add_tally(tally["loss"])
         self._sums = self._sums.cpu() + tally["sums"]
 

@@ -1,4 +1,4 @@
-"""A task turns a model and a batch into a loss, and a pass over a split into metrics."""
+"""A task turns a model and a batch into a loss, and its meter turns a split into metrics."""
 
 from abc import ABC, abstractmethod
 from typing import Annotated, Any, ClassVar
@@ -14,7 +14,7 @@ from orchestrator.schema import Config, Kinds
 
 
 class Meter(ABC):
-    """One trip through a split. It holds whatever carries from one batch to the next."""
+    """Runs the model on a split's batches, and counts its metrics as it goes."""
 
     @abstractmethod
     def step(self, batch: Batch) -> Tensor:
@@ -30,7 +30,7 @@ class Meter(ABC):
 
     @abstractmethod
     def add(self, tally: Any) -> None:
-        """Counts the examples of another pass too: another worker's, or one that was cut short."""
+        """Counts the examples of another meter too: another worker's, or one that was cut short."""
 
     def carried(self) -> Any:
         """What else the next batch depends on, such as recurrent state."""
@@ -38,6 +38,11 @@ class Meter(ABC):
 
     def carry_on(self, carried: list[Any], portion: Portion) -> None:  # noqa: B027
         """Given what every worker carried. There may have been more of them, or fewer."""
+
+
+def released_tally(tally: Any) -> Any:
+    """In format 1, `task=auto` wrapped the tally of the task that it chose."""
+    return tally.get("tally", tally)
 
 
 class Task(Config):
@@ -49,6 +54,10 @@ class Task(Config):
     @property
     def metric_names(self) -> tuple[str, ...]:
         return self.METRICS
+
+    def for_data(self, dataset: Dataset) -> "Task":
+        """The task that trains, once all that depends on the data is settled."""
+        return self
 
     @abstractmethod
     def auto_size(self, info: DataInfo) -> int | None:

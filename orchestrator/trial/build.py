@@ -74,7 +74,7 @@ def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> 
     """Refuses whatever would stop the run at its first step."""
     if isinstance(config.task, Auto):
         # The objective must be a metric of the task that the labels chose.
-        RunConfig.parse(config.to_tree() | {"task": Auto.chosen(dataset.info).to_tree()})
+        RunConfig.parse(config.to_tree() | {"task": config.task.chosen(dataset.info).to_tree()})
     with in_code_directory():
         if config.trainer:
             config.trainer.model_copy(update={"arguments": {}}).bind("trainer", 2)
@@ -98,10 +98,10 @@ def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> 
 
 def _try_one_batch(config: RunConfig, network: Network, dataset: Dataset) -> None:
     with user_errors("task: a first batch"), torch.no_grad():
-        current = config.task.start(network.module.eval(), training=False)
-        current.step(next(dataset.val.eval_batches(2, torch.device("cpu"))))
+        meter = config.task.for_data(dataset).start(network.module.eval(), training=False)
+        meter.step(next(dataset.val.eval_batches(2, torch.device("cpu"))))
         if config.checkpoint.every_minutes and not config.eval_only:
-            current.carried()  # Refuses a loss or a metric that cannot be saved.
+            meter.carried()  # Refuses a loss or a metric that cannot be saved.
 
 
 def check_settings(config: RunConfig, network: Network, dataset: Dataset) -> None:
@@ -149,7 +149,7 @@ def build_setup(config: RunConfig, dataset: Dataset, device: torch.device) -> Se
     return Setup(
         model=build_network(config, dataset.info).module,
         dataset=dataset,
-        task=config.task,
+        task=config.task.for_data(dataset),
         optim=config.optim,
         schedule=config.schedule,
         train=config.train,

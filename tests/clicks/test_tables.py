@@ -80,11 +80,11 @@ def test_rows_of_one_value_train_as_pytorch_adagrad_does():
     model = network(type="slot_linear", lr=0.3, damping=2.0)
     weights = torch.zeros(6, requires_grad=True)
     optimiser = torch.optim.Adagrad([weights], 0.3, initial_accumulator_value=2.0, eps=0)
-    rng, current, shows, clicks = np.random.default_rng(0), TableTrainingMeter(model), 0, 0
+    rng, meter, shows, clicks = np.random.default_rng(0), TableTrainingMeter(model), 0, 0
     for _ in range(5):
         ids, labels = rng.integers(0, 6, (7, 2, 3)), torch.tensor(rng.integers(0, 2, 7)).float()
         # Scaled, as under fp16.
-        (64 * current.step(Batch(inputs_of(ids.tolist()), labels))).backward()
+        (64 * meter.step(Batch(inputs_of(ids.tolist()), labels))).backward()
         logits = (weights[ids] * torch.tensor(ids > 0)).sum((1, 2))
         F.binary_cross_entropy_with_logits(logits, labels, reduction="sum").backward()
         optimiser.step()

@@ -15,9 +15,9 @@ def test_metrics_count_every_example_once_however_it_is_batched(classes, sizes, 
     rng = np.random.default_rng(seed)
     scores = rng.normal(size=(sum(sizes), classes)).astype(np.float32)
     targets = rng.integers(classes, size=len(scores))
-    current = Classification(name="classification").start(nn.Identity(), training=False)
+    meter = Classification(name="classification").start(nn.Identity(), training=False)
     for batch in zip(*(torch.from_numpy(a).split(sizes) for a in (scores, targets)), strict=True):
-        current.step(Batch(*batch))
+        meter.step(Batch(*batch))
 
     own = scores[np.arange(len(scores)), targets]
     ahead = (scores > own[:, None]).sum(1)
@@ -26,13 +26,13 @@ def test_metrics_count_every_example_once_however_it_is_batched(classes, sizes, 
         "err1": 100 * np.mean(ahead >= 1),
         "err5": 100 * np.mean(ahead >= 5),
     }
-    assert current.result() == pytest.approx(expected, abs=1e-5)
+    assert meter.result() == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_network_that_scores_all_classes_alike_is_not_always_right():
-    current = Classification(name="classification").start(nn.Identity(), training=False)
-    current.step(Batch(torch.zeros(10, 10), torch.arange(10)))
-    assert current.result()["err1"] == 90
+    meter = Classification(name="classification").start(nn.Identity(), training=False)
+    meter.step(Batch(torch.zeros(10, 10), torch.arange(10)))
+    assert meter.result()["err1"] == 90
 
 
 @pytest.mark.parametrize(

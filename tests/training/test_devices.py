@@ -7,7 +7,7 @@ import torch
 
 from orchestrator.engines.engine import Midway
 from orchestrator.optim.optimisers import Sgd
-from orchestrator.tasks.moving import moved
+from orchestrator.tasks.devices import moved
 
 Pair = namedtuple("Pair", "scores name")
 

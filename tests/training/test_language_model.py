@@ -78,8 +78,8 @@ def test_training_alone_returns_to_the_initial_state():
     task = LanguageModel(name="language_model", reset_every=2)
     model, batch = network({"type": "gru", "nop": 8}), Batch(*torch.randint(6, (2, 1, 6)))
     for training in (True, False):
-        current = task.start(model, training)
-        first, second, third = (current.step(batch).item() for _ in range(3))
+        meter = task.start(model, training)
+        first, second, third = (meter.step(batch).item() for _ in range(3))
         assert first != second and (first == third) == training
 
 

@@ -15,7 +15,7 @@ from orchestrator.data.portions import Portion
 from orchestrator.engines.engine import Metrics, Setup, Step
 from orchestrator.engines.local import LocalEngine, on_host
 from orchestrator.nets.norms import fewest_rows
-from orchestrator.tasks.moving import moved
+from orchestrator.tasks.devices import moved
 from orchestrator.tasks.own import OwnMeter
 from orchestrator.tasks.task import Meter
 
@@ -29,9 +29,9 @@ class _Loss(nn.Module):
         # Stays zero. Its gradient brings a worker that has no rows into the exchange.
         self.anchor = nn.Parameter(torch.zeros((), device=device))
 
-    def forward(self, current: Meter, batch: Batch | None, weight: float) -> Tensor:
+    def forward(self, meter: Meter, batch: Batch | None, weight: float) -> Tensor:
         self.anchor.grad = None
-        return self.anchor + (0 if batch is None else current.step(batch) * weight)
+        return self.anchor + (0 if batch is None else meter.step(batch) * weight)
 
 
 @contextmanager
@@ -65,42 +65,42 @@ class Replica(LocalEngine):
         return metrics
 
     def _start(self, training: bool) -> Meter:
-        current = super()._start(training)
-        if isinstance(current, OwnMeter):
-            current.postpone_updates()
-        return current
+        meter = super()._start(training)
+        if isinstance(meter, OwnMeter):
+            meter.postpone_updates()
+        return meter
 
     def _backward(
-        self, current: Meter, batches: Iterator[Batch], size: int, share: float, last: bool
+        self, meter: Meter, batches: Iterator[Batch], size: int, share: float, last: bool
     ) -> Tensor:
         rows, workers = self._portion.count(size), self._portion.workers
         batch = next(batches) if rows else None
         with nullcontext() if last else self._shared.no_sync():
             with self._autocast():
                 # The workers' gradients are averaged, but their rows differ in number.
-                loss: Tensor = self._shared(current, batch, share * rows * workers / size)
-            self._descent.backward(loss)
-        self._pool(current)
+                loss: Tensor = self._shared(meter, batch, share * rows * workers / size)
+            self._updater.backward(loss)
+        self._pool(meter)
         return loss.detach()
 
-    def _score(self, current: Meter, batches: Iterator[Batch]) -> None:
+    def _score(self, meter: Meter, batches: Iterator[Batch]) -> None:
         for batch in batches:
-            current.step(batch)
-            self._pool(current)
+            meter.step(batch)
+            self._pool(meter)
         # Another worker may have a batch more.
-        while self._pool(current):
+        while self._pool(meter):
             pass
 
-    def _pool(self, current: Meter) -> bool:
+    def _pool(self, meter: Meter) -> bool:
         """A metric with `update` has no tally, so it sees all outputs. Says if there were any."""
-        if not isinstance(current, OwnMeter) or current.postponed is None:
+        if not isinstance(meter, OwnMeter) or meter.postponed is None:
             return False
         # Copies, since a view is sent with all that it is a view of, such as the epoch's labels.
-        everyone = self._gathered(moved(current.postponed, torch.device("cpu"), copy=True))
-        current.postponed.clear()
+        everyone = self._gathered(moved(meter.postponed, torch.device("cpu"), copy=True))
+        meter.postponed.clear()
         for pairs in moved(everyone, self._setup.device):
             for output, expected in pairs:
-                current.update_metrics(output, expected)
+                meter.update_metrics(output, expected)
         return any(everyone)
 
     def _agreed(self, dtype: torch.dtype) -> torch.dtype:
@@ -113,12 +113,12 @@ class Replica(LocalEngine):
         dist.all_reduce(part)
         return part
 
-    def _result(self, current: Meter) -> Metrics:
-        for rank, tally in enumerate(self._gathered(current.tally())):
+    def _result(self, meter: Meter) -> Metrics:
+        for rank, tally in enumerate(self._gathered(meter.tally())):
             if rank != self._portion.rank:
-                current.add(tally)
+                meter.add(tally)
         with _as_if_alone():
-            return current.result()
+            return meter.result()
 
     def _gathered(self, own: Any) -> list[Any]:
         everyone: list[Any] = [None] * self._portion.workers

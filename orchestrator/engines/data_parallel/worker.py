@@ -14,7 +14,7 @@ from orchestrator.engines.data_parallel.replica import Replica
 from orchestrator.engines.engine import Metrics, Midway, Setup, Step, Tensors
 from orchestrator.errors import WorkerLost
 from orchestrator.out_of_memory import is_out_of_memory
-from orchestrator.tasks.moving import moved
+from orchestrator.tasks.devices import moved
 from orchestrator.usercode.importing import active_code, in_code_directory
 from orchestrator.usercode.tracebacks import user_errors
 

@@ -60,7 +60,7 @@ class Worker:
         # The first worker draws what the local engine does.
         stream = (plan.epoch, self._rank) if self._rank else (plan.epoch,)
         torch.manual_seed(derive_seed(self._setup.seed, "dropout", *stream))
-        link, current = Link(servers, self._config, self._rank), ClickMeter(self._model)
+        link, meter = Link(servers, self._config, self._rank), ClickMeter(self._model)
         staleness, diverged = [], False
         # Pairing each batch with the next has that one's rows on their way during this step.
         for step, (now, _) in enumerate(pairwise(chain(self._prepared(plan, link), [None]))):
@@ -70,7 +70,7 @@ class Worker:
             staleness.append(step - min(floor, dense.floor))
             self._weights[:] = dense.weights
             rows = list(map(TableModule.feed, self._tables, now.lookups, values))
-            loss = current.step(now.batch)
+            loss = meter.step(now.batch)
             if diverged := not math.isfinite(loss.item()):
                 break
             self._backward(loss)
@@ -83,7 +83,7 @@ class Worker:
             link.push_sparse(step, now.pull, updates)
         else:
             link.drain()
-        return Report(*current.logits(), staleness, dict(self._model.named_buffers()), diverged)
+        return Report(*meter.logits(), staleness, dict(self._model.named_buffers()), diverged)
 
     def _prepared(self, plan: EpochPlan, link: Link) -> Iterator[_Prepared]:
         setup, split = self._setup, self._setup.dataset.train

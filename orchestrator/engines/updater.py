@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from orchestrator.engines.engine import Setup, Tensors
 
 
-class Descent:
+class Updater:
     def __init__(self, setup: Setup, parameters: Tensors, scaled: bool) -> None:
         self._setup, self._parameters = setup, parameters
         self._scaler = torch.GradScaler(setup.device.type, enabled=scaled)

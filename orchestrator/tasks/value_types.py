@@ -25,28 +25,28 @@ def dict_kind(value: dict[Any, Any]) -> str | None:
     return name if name in _DICTS and type(_DICTS[name]()) is type(value) else None
 
 
-def form_of(value: Any, device: torch.device) -> Any:
+def types_of(value: Any, device: torch.device) -> Any:
     """Plain data. `device` is the one that trains."""
     if isinstance(value, Tensor):
         return _ON_THE_HOST if value.device.type != device.type else None
     if isinstance(value, np.generic):
         return value.dtype.name
     if isinstance(value, dict):
-        return dict_kind(value), [form_of(part, device) for part in value.values()]
-    return [form_of(part, device) for part in value] if type(value) in (list, tuple) else None
+        return dict_kind(value), [types_of(part, device) for part in value.values()]
+    return [types_of(part, device) for part in value] if type(value) in (list, tuple) else None
 
 
-def in_form(value: Any, form: Any, device: torch.device) -> Any:
-    """Without a form, the value stays as it is, apart from its tensors' device."""
+def with_types(value: Any, form: Any, device: torch.device) -> Any:
+    """`form` is what `types_of` gave. Without one, the value stays as it is, apart from its tensors' device."""
     if isinstance(value, Tensor):
         return value if form == _ON_THE_HOST else value.to(device)
     if isinstance(value, dict):
         kind, forms = form or (None, [None] * len(value))
         made = _DICTS[kind or "dict"]()
         for (key, part), own in zip(value.items(), forms, strict=True):
-            made[key] = in_form(part, own, device)
+            made[key] = with_types(part, own, device)
         return made
     if type(value) in (list, tuple):
         pairs = zip(value, form or [None] * len(value), strict=True)
-        return type(value)(in_form(part, own, device) for part, own in pairs)
+        return type(value)(with_types(part, own, device) for part, own in pairs)
     return np.dtype(form).type(value) if form else value
