@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, Split
 from orchestrator.data.portions import WHOLE, Portion
-from orchestrator.engines.updater import Updater
 from orchestrator.engines.engine import (
     ENGINES,
     Engine,
@@ -24,6 +23,7 @@ from orchestrator.engines.engine import (
     Tensors,
 )
 from orchestrator.engines.generators import generator_states, restore_generators
+from orchestrator.engines.updater import Updater
 from orchestrator.optim.averaging import Average
 from orchestrator.optim.selection import matches
 from orchestrator.seeds import derive_seed

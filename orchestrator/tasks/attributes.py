@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.errors import BadInput, OrchestratorError
-from orchestrator.tasks.value_types import dict_kind, types_of, with_types
 from orchestrator.tasks.devices import moved
+from orchestrator.tasks.value_types import dict_kind, types_of, with_types
 from orchestrator.usercode.packing import pack
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))

@@ -99,7 +99,9 @@ class TableTrainingMeter(ClickMeter):
         for module, lookup in zip(self._tables, lookups, strict=True):
             rows = module.table.find_or_create(lookup.ids)
             values = module.feed(lookup, module.table.read(rows))
-            values.register_hook(partial(self._update_rows, module.table, rows, lookup, batch.targets))
+            values.register_hook(
+                partial(self._update_rows, module.table, rows, lookup, batch.targets)
+            )
         loss = super().step(batch)
         loss.register_hook(self._note_loss_scale)
         return loss

@@ -150,7 +150,7 @@ class OwnMeter(Meter):
             attributes.restore(carried[portion.rank % len(carried)][key])
 
     def _measure(self, call: Call, key: str) -> Any:
-        """A class is instantiated anew for each meter; a function gets the output and the target."""
+        """Each meter gets its own instance of a class. A function gets the output and target."""
         if not inspect.isclass(call.resolve(key)):
             return call.bind(key, 2)
         measure = call.call(key)

@@ -37,7 +37,7 @@ def types_of(value: Any, device: torch.device) -> Any:
 
 
 def with_types(value: Any, form: Any, device: torch.device) -> Any:
-    """`form` is what `types_of` gave. Without one, the value stays as it is, apart from its tensors' device."""
+    """`form` is what `types_of` gave. Without one, only the tensors' device changes."""
     if isinstance(value, Tensor):
         return value if form == _ON_THE_HOST else value.to(device)
     if isinstance(value, dict):

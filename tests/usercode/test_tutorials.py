@@ -1,4 +1,4 @@
-"""Runs the files and the commands of docs/reference/own-code.md, from outside the checkout."""
+"""Runs the files and the commands of the how-to pages on own code, from outside the checkout."""
 
 import re
 import runpy
@@ -11,8 +11,8 @@ import pytest
 import orchestrator
 from tests.support import ROOT, assert_same_run, history, logged_steps, mlflow_client
 
-PAGE = (ROOT / "docs" / "reference" / "own-code.md").read_text()
-TUTORIALS = dict(zip(("model", "data", "trainer"), PAGE.split("## Tutorial ")[1:], strict=True))
+PAGES = {"model": "own-model", "data": "own-data", "trainer": "own-training-loop"}
+TUTORIALS = {name: (ROOT / f"docs/how-to/{page}.md").read_text() for name, page in PAGES.items()}
 pytestmark = pytest.mark.usefixtures("without_charts")
 
 
