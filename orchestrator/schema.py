@@ -62,38 +62,52 @@ class Config(BaseModel):
         return self.model_dump(mode="json")
 
 
+ItemT = TypeVar("ItemT")
 KindT = TypeVar("KindT", bound=Config)
 ClassT = TypeVar("ClassT", bound=type)
 
 
-class Kinds(Generic[KindT]):
-    """Config classes chosen by a short name, such as `type: conv` or `name: cifar10`.
+class Registry(Generic[ItemT]):
+    """Classes chosen by a short name.
 
-    A kind registers itself with `@KINDS.register(name)` in any module that lies directly in
+    One registers itself with `@REGISTRY.register(name)` in any module that lies directly in
     one of `packages`.
     """
 
-    def __init__(self, noun: str, tag: str, *packages: str) -> None:
-        self._noun, self._tag, self._packages = noun, tag, packages
-        self._classes: dict[str, type[KindT]] = {}
-        self._own: Any = None
+    def __init__(self, noun: str, *packages: str) -> None:
+        self._noun, self._packages = noun, packages
+        self._classes: dict[str, type[ItemT]] = {}
         self._discovered = False
 
     def register(self, *names: str) -> "_Registration":
         return _Registration(self._classes, names)
 
-    def register_own(self, kind: ClassT) -> ClassT:
-        """The kind of every mapping that has a `_target_` in place of a name."""
-        self._own = kind
-        return kind
-
-    def classes(self) -> dict[str, type[KindT]]:
+    def classes(self) -> dict[str, type[ItemT]]:
         if not self._discovered:
             for package in self._packages:
                 for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
                     importlib.import_module(f"{package}.{module.name}")
             self._discovered = True
         return self._classes
+
+    def named(self, name: Any, key: str) -> type[ItemT]:
+        if name not in (classes := self.classes()):
+            raise BadInput(f"{key}: unknown {self._noun} '{name}'. {suggest(str(name), classes)}")
+        return classes[name]
+
+
+class Kinds(Registry[KindT]):
+    """Config classes chosen by a key of their mapping, such as `type: conv` or `name: cifar10`."""
+
+    def __init__(self, noun: str, tag: str, *packages: str) -> None:
+        super().__init__(noun, *packages)
+        self._tag = tag
+        self._own: Any = None
+
+    def register_own(self, kind: ClassT) -> ClassT:
+        """The kind of every mapping that has a `_target_` in place of a name."""
+        self._own = kind
+        return kind
 
     def validate(self, given: Any) -> KindT:
         classes = self.classes()

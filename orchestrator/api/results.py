@@ -23,6 +23,7 @@ from orchestrator.sweeps.ranking import (
     verdict,
     winner,
 )
+from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.trees import Tree
 from orchestrator.trial.summary import Trial
 
@@ -131,7 +132,7 @@ class SweepResult:
         trials = Trial.read_all(folder)
         standings = rank(trials, objective, settings.confirm)
         best = winner(standings, objective)
-        evolved = settings.scheduler == "pbt"
+        evolved = SCHEDULERS.named(settings.scheduler, "sweep.scheduler").EVOLVES
         return cls(
             sweep=folder.id,
             name=record.name,

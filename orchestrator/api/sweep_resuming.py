@@ -24,6 +24,7 @@ from orchestrator.store.runs import RunFolder, StopRequest
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.plan import OUT_OF_TIME, TARGET_REACHED
+from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.trees import ABSENT, Tree, lookup, merged
 from orchestrator.trial.events import Notice
 from orchestrator.trial.summary import Trial
@@ -33,6 +34,7 @@ def resume_sweep(folder: SweepFolder, changes: Tree, listener: Listener) -> Swee
     record = folder.record()
     changes = merged(record.pending_changes, changes)
     config = changed_config(record, changes)
+    SCHEDULERS.named(config.sweep.scheduler, "sweep.scheduler").check(config.sweep)
     changes = merged(changes, {"tracking": {"uri": config.tracking.uri}})
     space = _changed_space(record.space, record.template, changes)
     going_on = _trials_that_go_on(folder, config, changes, listener)

@@ -9,7 +9,8 @@ from orchestrator.api.driver import Listener, Started, drive, silent, tracked
 from orchestrator.api.reports import REPORT_FILE, write_report
 from orchestrator.api.request import Request
 from orchestrator.api.results import SweepResult
-from orchestrator.api.sweep_design import design_sweep
+from orchestrator.api.training import check_here
+from orchestrator.sweeps.design import Design, design_sweep
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.run import RunConfig
 from orchestrator.config.space import Space
@@ -33,8 +34,15 @@ from orchestrator.usercode.trust import vouch_for
 _MANY_POINTS = 4096
 
 
-def sweep(request: Request, listener: Listener = silent) -> SweepResult:
+def check_sweep(request: Request) -> Design:
+    """Refuses bad input. Starts neither Ray nor MLflow, and writes no run."""
     design = design_sweep(request)
+    check_here(design.config)
+    return design
+
+
+def sweep(request: Request, listener: Listener = silent) -> SweepResult:
+    design = check_sweep(request)
     config, space = design.config, design.space
     if design.faults:
         listener(Notice(design.faults))
@@ -90,11 +98,11 @@ def sweep_to_end(
     target = Target(parse_path(config.output_dir), config.tracking.uri)
     with tracked(folder, target, listener, new) as tracker, launcher:
         checker = PointChecker(space, folder.start_path)
-        study = Study(folder, config, checker, lambda t: tracker.touch(t.folder, new=True))
+        study = Study(folder, config, checker, tracker.touch)
         for trial in folder.trials():
             if not trial.is_tracked_in_full(target.view):
                 tracker.touch(trial)
-        plan = SweepPlan(study, tracker.touch)
+        plan = SweepPlan(study)
         try:
             drive(plan, replace(started, study=study), launcher, tracker, listener)
         except BaseException:
@@ -103,26 +111,12 @@ def sweep_to_end(
                 plan.save_clock()
             raise
         plan.save_clock()
-        for text in _remarks(study, plan):
+        for text in plan.remarks():
             listener(Notice(text))
         conclude_sweep(folder, stopped=plan.ended_by is not None)
         tracker.touch(folder)
         tracker.finish()
     return SweepResult.read(folder)
-
-
-def _remarks(study: Study, plan: SweepPlan) -> list[str]:
-    settings, remarks = study.config.sweep, []
-    if plan.ended_by:
-        remarks.append(f"Stopped: {plan.ended_by}.")
-    elif study.exhausted and settings.trials:
-        remarks.append(f"The space has only {study.points} distinct configuration(s).")
-    if plan.removed_checkpoints:
-        remarks.append(
-            f"Removed the checkpoints of the {plan.removed_checkpoints} worst trial(s), to stay "
-            f"within sweep.max_disk_gb={settings.max_disk_gb:g}."
-        )
-    return remarks
 
 
 def conclude_sweep(folder: SweepFolder, stopped: bool) -> None:

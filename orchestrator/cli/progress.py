@@ -58,9 +58,7 @@ class Display(ExitStack):
         how = f"by {config.trainer.target}" if config.trainer else f"on {data}"
         what = f"Run {started.folder.id}: {config.name} {how}"
         if started.study:
-            settings = config.sweep
-            scheduler = "" if settings.scheduler == "none" else f" with {settings.scheduler}"
-            what = f"Sweep {started.folder.id}: {config.name}, {settings.search} search{scheduler}"
+            what = f"Sweep {started.folder.id}: {config.name}, {started.study.method}"
             where = f"{grant.slots} at a time, each on {where}"
         self._call.say(f"{what}; {where}, in {launcher}", "bold")
         if started.study and (fusion := started.study.folder.record().fusion).width > 1:

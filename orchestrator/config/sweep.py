@@ -1,8 +1,8 @@
 """The `sweep` section."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from orchestrator.schema import Config, Count, Natural, NonNegative, Positive
 
@@ -22,8 +22,9 @@ class SweepConfig(Config):
     space: dict[str, Any] = {}
     # The sweep to run when neither the command line nor `space` gives a space.
     suggested: dict[str, Any] | None = None
-    search: Literal["grid", "random", "tpe"] | None = None
-    scheduler: Literal["none", "asha", "pbt"] | None = None
+    # Names that the modules of sweeps/searchers and sweeps/schedulers register.
+    search: str | None = None
+    scheduler: str | None = None
     trials: Count | None = None
     max_minutes: Positive | None = None
     target: float | None = None
@@ -43,17 +44,3 @@ class SweepConfig(Config):
     @classmethod
     def _yaml_reads_off_as_false(cls, given: Any) -> Any:
         return "off" if given is False else given
-
-    @model_validator(mode="after")
-    def _can_be_combined(self) -> Self:
-        if self.scheduler == "pbt" and self.search == "tpe":
-            raise ValueError(
-                "search=tpe cannot be combined with scheduler=pbt: a population is drawn all at "
-                "once, so TPE would have nothing to learn from. Use sweep.search=random."
-            )
-        if self.scheduler == "pbt" and (self.seeds > 1 or self.confirm):
-            raise ValueError(
-                "scheduler=pbt changes its trials as they train, so there is no one setting to "
-                "repeat. Leave out sweep.seeds and sweep.confirm."
-            )
-        return self

@@ -44,6 +44,8 @@ class TrialInfo(Part):
     confirms: bool = False
     # It trains in a stacked model with others.
     fused: bool = False
+    # Its scheduler changes its values as it trains.
+    evolves: bool = False
     adoptions: list[Adoption] = []
 
 

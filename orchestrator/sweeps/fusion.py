@@ -13,6 +13,7 @@ from orchestrator.launch.resources import Grant
 from orchestrator.nets.network import Network
 from orchestrator.store.sweeps import Fusion
 from orchestrator.sweeps.points import Candidate, identity
+from orchestrator.sweeps.searchers import SEARCHERS
 from orchestrator.trees import Tree
 
 _FEWEST_MEMBERS, _MOST_MEMBERS = 4, 32
@@ -112,11 +113,10 @@ def decide_fusion(candidates: Sequence[Candidate], points: int, grant: Grant) ->
     if all(obstacles):
         return Fusion(reason=f"off: {obstacles[0]}")
     frames = len({frame(candidate.config.to_tree()) for candidate in candidates[:1024]})
+    searcher = SEARCHERS.named(settings.search, "sweep.search")
     # A sample in which most points differ has an interval on a key that members must share.
-    endless = settings.search != "grid" and frames > len(candidates) / 3
-    alike = settings.seeds * (
-        1 if settings.search == "tpe" or endless else max(points // frames, 1)
-    )
+    endless = not searcher.EXHAUSTIVE and frames > len(candidates) / 3
+    alike = settings.seeds * (1 if searcher.LEARNS or endless else max(points // frames, 1))
     most = min(alike, settings.max_concurrent or math.inf, _MOST_MEMBERS)
     if most < _FEWEST_MEMBERS:
         return Fusion(reason=f"off: fewer than {_FEWEST_MEMBERS} trials could share a stack")

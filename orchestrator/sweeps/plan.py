@@ -2,13 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from orchestrator.launch.dispatch import Plan
-from orchestrator.store.folders import Folder
 from orchestrator.store.runs import EpochLine, StopRequest
 from orchestrator.sweeps.fusion import frame
-from orchestrator.sweeps.pbt import evolve
+from orchestrator.sweeps.schedulers import Turn
 from orchestrator.sweeps.retention import Retention
 from orchestrator.sweeps.study import Study
 from orchestrator.trial.events import Assignment, EpochSaved, Event, Job, RunEnded
@@ -16,46 +15,35 @@ from orchestrator.trial.summary import Trial
 
 OUT_OF_TIME = "the sweep's time ran out (sweep.max_minutes)"
 TARGET_REACHED = "the sweep reached its target (sweep.target)"
-_PRUNED = "pruned by ASHA"
 _CLOCK_SAVE_SECONDS = 5
 _MOST_SET_ASIDE = 256
 
 
 class SweepPlan(Plan):
-    def __init__(self, study: Study, on_changed: Callable[[Folder], None]) -> None:
-        self._study, self._on_changed = study, on_changed
-        self._settings, self._objective = study.config.sweep, study.config.objective
+    def __init__(self, study: Study) -> None:
+        self._study, self._settings = study, study.settings
         self._record = study.folder.record()
         self._began = self._clock_saved = time.monotonic()
         self._retention = Retention(study)
-        self._pause_at: int | None = None
-        self._asha = None
+        # Trials whose turn has come, each with the epoch at which it pauses.
+        self._queue = deque[tuple[Trial, int | None]]()
         self.ended_by: str | None = None
-        self.removed_checkpoints = 0
-        if self._settings.scheduler == "asha":
-            from orchestrator.launch.asha import Asha
-
-            self._asha = Asha(self._settings.asha)
-        study.complete_seeds()
         self._replay()
-        self._queue = deque[Trial]() if self._settings.scheduler == "pbt" else deque(self._live())
+        self._enqueue(Turn([study.curves[t.folder] for t in self._live() if t.info.confirms]))
 
     def next_job(self, running: int) -> Job | None:
         self._check_clock()
-        if self._settings.scheduler == "pbt":
-            if not self._queue and not running:
-                self._next_generation()
-        else:
-            while not self._queue and self._propose():
-                pass
-            if not self._queue and not running and self.ended_by != OUT_OF_TIME:
-                self._enqueue(self._study.add_confirmations())
+        if not self._queue and not running:
+            for curve in self._study.live():
+                curve.state = "waiting"
+        if not (self._queue or self._ask() or running or self.ended_by == OUT_OF_TIME):
+            self._enqueue(Turn(self._study.add_confirmations()))
         if not self._queue:
             return None
-        first = self._queue.popleft()
-        members = self._stack_around(first) if first.info.fused else [first]
+        first, until = self._queue.popleft()
+        members = self._stack_around(first, until) if first.info.fused else [first]
         runs = tuple(Assignment(trial.folder, trial.record.config) for trial in members)
-        return Job(runs, self._pause_at, lockstep=self._asha is not None, fused=first.info.fused)
+        return Job(runs, until, lockstep=self._study.scheduler.STOPS, fused=first.info.fused)
 
     def observe(self, event: Event) -> None:
         if isinstance(event, EpochSaved):
@@ -63,60 +51,65 @@ class SweepPlan(Plan):
             if event.line["epoch"] > len(trial.history) + 1:  # Reports died with their worker.
                 trial.history = event.run.history()
             trial.history[event.line["epoch"] - 1 :] = [event.line]
+            self._study.update(trial, unchanged=event.line["epoch"] - 1)
             self._judge(trial, event.line)
         elif isinstance(event, RunEnded):
             trial = self._study.trials[event.run]
             trial.outcome, trial.history = event.run.outcome(), event.run.history()
+            self._study.update(trial)
             self._retention.count(trial)
-            self.removed_checkpoints += self._retention.enforce()
+            self._retention.enforce()
         self._check_clock()
 
     def save_clock(self) -> None:
         self._clock_saved = time.monotonic()
         self._record.model_copy(update={"seconds": self._seconds}).write(self._study.folder.path)
 
+    def remarks(self) -> Iterator[str]:
+        """What the user should know about how the sweep ended."""
+        if self.ended_by:
+            yield f"Stopped: {self.ended_by}."
+        elif self._study.exhausted and self._settings.trials:
+            points = len(self._study.search.observations)
+            yield f"The space has only {points} distinct configuration(s)."
+        if self._retention.removed:
+            yield (
+                f"Removed the checkpoints of the {self._retention.removed} worst trial(s), to stay "
+                f"within sweep.max_disk_gb={self._settings.max_disk_gb:g}."
+            )
+
     def _live(self) -> list[Trial]:
         return [trial for trial in self._study.trials.values() if trial.outcome is None]
 
-    def _stack_around(self, first: Trial) -> list[Trial]:
+    def _ask(self) -> bool:
+        if turn := self._study.scheduler.next_turn():
+            self._enqueue(turn)
+        return turn is not None
+
+    def _enqueue(self, turn: Turn) -> None:
+        for curve in turn.curves:
+            if curve.state == "waiting":
+                curve.state = "running"
+                self._queue.append((self._study.trial_of(curve), turn.until))
+
+    def _stack_around(self, first: Trial, until: int | None) -> list[Trial]:
         """Takes from the queue the trials that can train as one model with `first`."""
-        members, others, shared = [first], list[Trial](), frame(first.record.config)
-        # TPE should know all it can before each point, so only a point's own seeds share a stack.
-        looks_ahead = self._settings.search != "tpe"
+        members, shared = [first], (until, frame(first.record.config))
+        others: list[tuple[Trial, int | None]] = []
         while len(members) < self._record.fusion.width and len(others) < _MOST_SET_ASIDE:
             if self._queue:
-                trial = self._queue.popleft()
-                alike = trial.info.fused and frame(trial.record.config) == shared
-                (members if alike else others).append(trial)
-            elif not (looks_ahead and self._propose()):
+                trial, pause = self._queue.popleft()
+                if trial.info.fused and (pause, frame(trial.record.config)) == shared:
+                    members.append(trial)
+                else:
+                    others.append((trial, pause))
+            elif self._study.searcher.LEARNS or not self._ask():
                 break
         self._queue.extendleft(reversed(others))
         return members
 
-    def _propose(self) -> bool:
-        added = [] if self.ended_by else self._study.add_point()
-        self._enqueue(added)
-        return bool(added)
-
-    def _enqueue(self, trials: list[Trial]) -> None:
-        self._queue.extend(trial for trial in trials if trial.outcome is None)
-
-    def _next_generation(self) -> None:
-        while self._propose():
-            pass
-        self._queue.clear()
-        if not (live := self._live()):
-            return
-        every, epoch = self._settings.pbt.every, min(len(trial.history) for trial in live)
-        at_a_pause = epoch % every == 0 and 0 < epoch < self._study.config.train.epochs
-        if at_a_pause and not self.ended_by:
-            for member in evolve(self._study, live, epoch):
-                self._on_changed(member.folder)
-        self._pause_at = (epoch // every + 1) * every
-        self._enqueue(live)
-
     def _replay(self) -> None:
-        """Tells ASHA and the target what happened before a resume, in the order that it did."""
+        """Judges the epochs from before a resume again, in the order in which they were saved."""
         trials = self._study.trials.values()
         saved = [(trial, line) for trial in trials for line in trial.history]
         for trial, line in sorted(saved, key=lambda pair: pair[1]["time"]):
@@ -124,17 +117,18 @@ class SweepPlan(Plan):
         for trial in trials:
             if trial.outcome:
                 self._retention.count(trial)
-        self.removed_checkpoints += self._retention.enforce()
+        self._retention.enforce()
 
     def _judge(self, trial: Trial, line: EpochLine) -> None:
         if trial.info.confirms:
             return
-        best = self._objective.score(trial.history[line["best_epoch"] - 1])
-        pruned = self._asha and self._asha.prunes(trial.folder.id, line["epoch"], best)
-        if pruned and line["epoch"] == len(trial.history) and trial.outcome is None:
-            StopRequest(reason=_PRUNED).write(trial.folder.path)
-        target = self._settings.target
-        if target is not None and best >= self._objective.sign * target and not self.ended_by:
+        curve, epoch = self._study.curves[trial.folder], line["epoch"]
+        reason = self._study.scheduler.stops(curve, epoch)
+        if reason and epoch == curve.epochs and trial.outcome is None:
+            StopRequest(reason=reason).write(trial.folder.path)
+        target, sign = self._settings.target, self._study.config.objective.sign
+        best = curve.scores[line["best_epoch"] - 1]
+        if target is not None and best >= sign * target and not self.ended_by:
             self._end(TARGET_REACHED)
 
     @property
@@ -149,7 +143,7 @@ class SweepPlan(Plan):
             self._end(OUT_OF_TIME)
 
     def _end(self, reason: str) -> None:
-        self.ended_by = reason
+        self.ended_by, self._study.closed = reason, True
         for trial in self._live():
             spared = trial.info.confirms and reason == TARGET_REACHED
             if not spared and StopRequest.read_if_present(trial.folder.path) is None:

@@ -15,19 +15,19 @@ class Retention:
     def __init__(self, study: Study) -> None:
         self._study = study
         self._bytes: dict[RunFolder, int] = {}
+        # How many trials have lost their checkpoints.
+        self.removed = 0
 
     def count(self, trial: Trial) -> None:
         files = trial.folder.checkpoints.glob("*/*")
         self._bytes[trial.folder] = sum(path.stat().st_size for path in files)
 
-    def enforce(self) -> int:
-        """Returns how many trials lost their checkpoints."""
+    def enforce(self) -> None:
         settings = self._study.config.sweep
         excess = sum(self._bytes.values()) - settings.max_disk_gb * 1e9
         if excess <= 0:
-            return 0
+            return
         settled = [standing for standing in self._study.standings() if standing.settled]
-        removed = 0
         for standing in reversed(settled[max(settings.keep_top, settings.confirm) :]):
             if any(trial.outcome and trial.outcome.status == "failed" for trial in standing.trials):
                 continue
@@ -35,5 +35,4 @@ class Retention:
                 if excess > 0 and self._bytes.get(trial.folder):
                     remove_folder(trial.folder.checkpoints)
                     excess -= self._bytes.pop(trial.folder)
-                    removed += 1
-        return removed
+                    self.removed += 1

@@ -1,7 +1,7 @@
 """A sweep's trials, and the making of new ones. The trials' folders are the only state."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.run import RunConfig
@@ -13,69 +13,76 @@ from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.fusion import obstacle
 from orchestrator.sweeps.points import PointChecker, identity
 from orchestrator.sweeps.ranking import Standing, rank
-from orchestrator.sweeps.samplers import random_candidates, tpe_candidates
+from orchestrator.sweeps.curves import Curve
+from orchestrator.sweeps.pool import Pool
+from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler
 from orchestrator.trial.summary import Trial
 
 
-class Study:
+class Study(Pool):
     def __init__(
         self,
         folder: SweepFolder,
         config: RunConfig,
         checker: PointChecker,
-        on_created: Callable[[Trial], None],
+        # Told of each trial whose record was written, and whether it is new.
+        on_changed: Callable[[RunFolder, bool], None],
     ) -> None:
+        super().__init__(checker.space, config.sweep)
         self.folder, self.config, self.checker = folder, config, checker
-        self._record, self._on_created = folder.record(), on_created
-        read = Trial.read_all(folder)
-        self.trials = {trial.folder: trial for trial in read}
+        self._record, self.on_changed = folder.record(), on_changed
+        self.scheduler = SCHEDULERS.named(config.sweep.scheduler, "sweep.scheduler")(self)
+        self.trials: dict[RunFolder, Trial] = {}
+        self.curves: dict[RunFolder, Curve] = {}
+        self._by_number: dict[int, Trial] = {}
         self._by_point: dict[int, list[Trial]] = {}
-        for trial in read:
-            self._by_point.setdefault(trial.info.point, []).append(trial)
-        self._taken = {self._identity(group[0].info.params) for group in self._by_point.values()}
-        self._grid = checker.space.points()
-        self.exhausted = False
+        for trial in Trial.read_all(folder):
+            if self.scheduler.EVOLVES and not trial.info.evolves:  # Stored by the first release.
+                info = trial.info.model_copy(update={"evolves": True})
+                trial.record = trial.record.model_copy(update={"trial": info})
+                trial.record.write(trial.folder.path)
+            self._index(trial)
+        for point, group in list(self._by_point.items()):
+            # This also adds the seeds that a crash came between.
+            self._observe(group[0].info.params, self._create(point, group[0].info.params))
 
     @property
-    def points(self) -> int:
-        return len(self._by_point)
+    def method(self) -> str:
+        plain = type(self.scheduler) is Scheduler
+        return f"{self.settings.search} search" + f" with {self.settings.scheduler}" * (not plain)
 
     def standings(self) -> list[Standing]:
         return rank(self.trials.values(), self.config.objective, self.config.sweep.confirm)
 
-    def complete_seeds(self) -> None:
-        """A crash can come between two seeds of one point."""
-        for point, group in list(self._by_point.items()):
-            self._add_seeds(point, group[0].info.params, self.config.sweep.seeds, confirms=False)
+    def trial_of(self, curve: Curve) -> Trial:
+        return self._by_number[curve.number]
 
-    def add_point(self) -> list[Trial]:
-        """The trials of one more configuration. None if there are enough, or no new one."""
-        wanted = self.config.sweep.trials
-        if self.exhausted or (wanted is not None and self.points >= wanted):
-            return []
-        for params in self._candidates():
-            if (key := self._identity(params)) not in self._taken:
-                self._taken.add(key)
-                return self._add_seeds(self.points, params, self.config.sweep.seeds, confirms=False)
-        self.exhausted = True
-        return []
+    def update(self, trial: Trial, unchanged: int = 0) -> None:
+        """Brings a trial's curve up to date, from the first epoch after the `unchanged` ones."""
+        curve, objective = self.curves[trial.folder], self.config.objective
+        unchanged = min(unchanged, curve.epochs)
+        curve.scores[unchanged:] = map(objective.score, trial.history[unchanged:])
+        curve.best = trial.score(objective)
+        if trial.outcome:
+            curve.state = "broken" if trial.broken else "ended"
 
-    def add_confirmations(self) -> list[Trial]:
+    def add_confirmations(self) -> list[Curve]:
         settings, added = self.config.sweep, []
         for standing in self.standings()[: settings.confirm]:
             if standing.search:
                 info = standing.trials[0].info
                 added += self._add_seeds(info.point, info.params, settings.confirm_seeds, True)
-        return added
+        return [self.curves[trial.folder] for trial in added]
 
-    def _candidates(self) -> Iterator[Point]:
-        settings, space = self.config.sweep, self.checker.space
-        if settings.search == "grid":
-            return self._grid
-        if settings.search == "random":
-            return random_candidates(space, settings.seed, self.points)
-        trials = list(self.trials.values())
-        return tpe_candidates(space, settings.seed, self.points, trials, self.config.objective)
+    def _create(self, point: int, params: Point) -> list[Curve]:
+        self._add_seeds(point, params, self.settings.seeds, confirms=False)
+        return [self.curves[t.folder] for t in self._by_point[point] if not t.info.confirms]
+
+    def _index(self, trial: Trial) -> None:
+        self.trials[trial.folder] = self._by_number[trial.info.number] = trial
+        self._by_point.setdefault(trial.info.point, []).append(trial)
+        self.curves[trial.folder] = Curve(trial.info.number)
+        self.update(trial)
 
     def _identity(self, params: Point) -> str:
         try:
@@ -108,6 +115,7 @@ class Study:
             params=params,
             confirms=confirms,
             fused=fused,
+            evolves=self.scheduler.EVOLVES,
         )
         record = RunRecord(
             id=new_id(),
@@ -122,7 +130,6 @@ class Study:
         )
         files = {} if outcome else {"config.yaml": to_yaml(config)}
         folder = RunFolder.create(self.folder.trials_path, record, files, start, outcome)
-        self.trials[folder] = trial = Trial(folder, record, [], outcome)
-        self._by_point.setdefault(point, []).append(trial)
-        self._on_created(trial)
+        self._index(trial := Trial(folder, record, [], outcome))
+        self.on_changed(folder, True)
         return trial

@@ -172,7 +172,7 @@ class Recorder:
 
     def _evolving_values(self) -> Metrics:
         """Population-based training changes these as the run goes, so they are logged per epoch."""
-        if self.config.sweep.scheduler != "pbt" or self.record.trial is None:
+        if self.record.trial is None or not self.record.trial.evolves:
             return {}
         values = {key: lookup(self._config_tree, key) for key in self.record.trial.params}
         return {key: value for key, value in values.items() if type(value) in (int, float)}

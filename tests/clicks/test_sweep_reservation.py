@@ -1,5 +1,5 @@
 from orchestrator.api.request import Request
-from orchestrator.api.sweep_design import design_sweep
+from orchestrator.sweeps.design import design_sweep
 
 
 def test_a_sweep_reserves_for_its_largest_engine(everything):

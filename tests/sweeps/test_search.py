@@ -1,4 +1,3 @@
-import math
 import random
 from types import SimpleNamespace
 
@@ -8,10 +7,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from orchestrator.config.objective import Objective
-from orchestrator.config.space import Dimension, Space, Template, Variant
+from orchestrator.config.space import Dimension
 from orchestrator.store.runs import Outcome, TrialInfo
 from orchestrator.sweeps.ranking import Estimate, rank, verdict
-from orchestrator.sweeps.samplers import random_candidates, tpe_candidates
 from orchestrator.trial.summary import Trial
 
 
@@ -42,21 +40,3 @@ def test_the_interval_is_students():
     values = [1.0, 2.0, 4.0]
     low, high = stats.ttest_1samp(values, 0).confidence_interval()
     assert Estimate(values).margin == pytest.approx((high - low) / 2)
-
-
-def test_tpe_homes_in_where_random_search_does_not():
-    dimensions = [
-        Dimension(key="x", low=1e-6, high=1, log=True),
-        Dimension(key="kind", choices=["a", ["b"], {"c": 1}]),
-    ]
-    space = Space(dimensions, Template(variants=[Variant(choices={}, tree={})], directory="."))
-
-    def score(point):
-        return -abs(math.log10(point["x"]) + 2) - (point["kind"] != ["b"])
-
-    trials = []
-    for number in range(40):
-        point = next(tpe_candidates(space, 0, number, trials, Objective()))
-        trials.append(trial(number, number, score(point), point))
-    at_random = [score(next(random_candidates(space, 0, number))) for number in range(20, 40)]
-    assert sum(t.score(Objective()) for t in trials[20:]) > 0.7 * sum(at_random)

@@ -21,11 +21,11 @@ def run(call: Call) -> int:
     if call.options.cfg:
         return print_config(call)
 
-    from orchestrator.api.sweep_design import design_sweep
+    from orchestrator.api.sweeping import check_sweep
     from orchestrator.api.training import check
     from orchestrator.trial.reloading import describe_reload
 
-    design = design_sweep(call.request()) if call.options.multirun else None
+    design = check_sweep(call.request()) if call.options.multirun else None
     checked = design.candidates[0] if design else check(call.request())
     report: dict[str, Any] = {"parameters": None, "output_shape": None}
     if trainer := checked.config.trainer:

@@ -3,12 +3,13 @@
 import itertools
 import os
 from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from orchestrator.api.request import Request
-from orchestrator.api.training import check_here
 from orchestrator.config.composer import (
     OPERATIONAL_KEYS,
+    Composer,
     require_declared,
     resolve,
     with_environment_frozen,
@@ -20,7 +21,8 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.paths import parse_path
-from orchestrator.sweeps.pbt import require_exchangeable
+from orchestrator.sweeps.schedulers import SCHEDULERS
+from orchestrator.sweeps.searchers import SEARCHERS
 from orchestrator.sweeps.points import Candidate, PointChecker
 from orchestrator.tracking.target import chosen_uri
 from orchestrator.trees import TARGET, Tree
@@ -28,8 +30,17 @@ from orchestrator.trial.code import activate_for_new
 from orchestrator.usercode.bundle import Code
 
 _DEFAULT_TRIALS = 20
-_DEFAULT_POPULATION = 8
 _MOST_VARIANTS = 256
+
+
+class Request(Protocol):
+    """What the user asked for."""
+
+    @property
+    def composer(self) -> Composer: ...
+    @property
+    def overrides(self) -> list[Override]: ...
+    def tree(self, extra: Sequence[Override] = ()) -> Tree: ...
 
 
 @dataclass(frozen=True)
@@ -52,17 +63,33 @@ def design_sweep(request: Request) -> Design:
     dimensions, settings = _dimensions_and_settings(request)
     variants = _variants(request, dimensions, settings)
     space = Space(dimensions, Template(variants=variants, directory=os.getcwd()))
-    points = space.grid() if settings.search == "grid" else space.probes()
+    exhaustive = SEARCHERS.named(settings.search, "sweep.search").EXHAUSTIVE
+    points = space.grid() if exhaustive else space.probes()
     points = list(points) if dimensions else [{}]
     code = _activate_code(space, points)
     candidates, faults, invalid = PointChecker(space).check_all(points)
     if not candidates or (invalid and not settings.skip_invalid):
         raise BadInput(f"{faults}\nMend the space, or let them fail alone: sweep.skip_invalid=true")
-    if settings.scheduler == "pbt":
-        require_exchangeable(candidates)
-    design = Design(space, candidates, faults, code)
-    check_here(design.config)
-    return design
+    if SCHEDULERS.named(settings.scheduler, "sweep.scheduler").EVOLVES:
+        _require_exchangeable(candidates)
+    return Design(space, candidates, faults, code)
+
+
+def _require_exchangeable(candidates: list[Candidate]) -> None:
+    """Members pass on weights and optimiser state, which must therefore fit every member."""
+
+    def frame(candidate: Candidate) -> object:
+        config, state = candidate.config, candidate.network.module.state_dict()
+        shapes = [(name, tensor.shape) for name, tensor in state.items()]
+        data = config.data.model_dump(exclude={"augment"})
+        return shapes, data, config.optim.name, config.train.epochs, config.reload
+
+    if any(frame(candidate) != frame(candidates[0]) for candidate in candidates):
+        raise BadInput(
+            f"sweep.scheduler={candidates[0].config.sweep.scheduler}: members pass on their "
+            "weights, so they must share the network's shape, the data, the kind of optimiser and "
+            "train.epochs. Take those out of the space."
+        )
 
 
 def _activate_code(space: Space, points: list[Point]) -> Code | None:
@@ -86,7 +113,7 @@ def _dimensions_and_settings(request: Request) -> tuple[list[Dimension], SweepCo
         explicit = {key: value for key, value in given.items() if value not in (None, {})}
         settings = SweepConfig.parse(settings.suggested | explicit, "sweep")
     # A single value on the command line pins a key that the YAML sweeps.
-    pinned = {override.key for override in request.fixed}
+    pinned = {override.key for override in request.overrides if not override.dimension}
     declared = {
         d.key: d for d in request.composer.parse_space(settings.space) if d.key not in pinned
     }
@@ -106,15 +133,15 @@ def _refuse_unsweepable(dimensions: list[Dimension], settings: SweepConfig) -> N
 def _with_defaults(settings: SweepConfig, dimensions: list[Dimension]) -> SweepConfig:
     only_lists = all(dimension.choices is not None for dimension in dimensions)
     search = settings.search or ("grid" if only_lists else "random")
-    trials = settings.trials
-    # A time budget alone says when to stop, except for a population, which is drawn up front.
-    if trials is None and search != "grid":
-        if settings.scheduler == "pbt":
-            trials = _DEFAULT_POPULATION
-        elif settings.max_minutes is None:
-            trials = _DEFAULT_TRIALS
-    decided = {"search": search, "scheduler": settings.scheduler or "none", "trials": trials}
-    return settings.model_copy(update=decided | {"space": {}, "suggested": None})
+    scheduler = settings.scheduler or "none"
+    rule, trials = SCHEDULERS.named(scheduler, "sweep.scheduler"), settings.trials
+    if trials is None and not SEARCHERS.named(search, "sweep.search").EXHAUSTIVE:
+        # A time budget alone says when to stop.
+        trials = rule.POPULATION or (None if settings.max_minutes else _DEFAULT_TRIALS)
+    decided = {"search": search, "scheduler": scheduler, "trials": trials}
+    settings = settings.model_copy(update=decided | {"space": {}, "suggested": None})
+    rule.check(settings)
+    return settings
 
 
 def _choice(dimension: Dimension, value: object) -> Override:

@@ -1,53 +1,36 @@
-"""Proposes points. A proposal depends only on the seed and the trials so far, so nothing about
-a searcher has to be saved for a resume."""
+"""`sweep.search=tpe`: Optuna's tree-structured Parzen estimator."""
 
-import math
-import random
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.config.objective import Objective
 from orchestrator.config.space import Dimension, Point, Space
 from orchestrator.seeds import derive_seed
-from orchestrator.sweeps.ranking import Standing, rank
-from orchestrator.trial.summary import Trial as SweepTrial
+from orchestrator.sweeps.curves import Observation
+from orchestrator.sweeps.searchers import SEARCHERS, Search, Searcher
+from orchestrator.sweeps.searchers.random import Random
 
 if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
     from optuna.trial import FrozenTrial
 
-_RANDOM_TRIES = 200
-_TPE_TRIES = 3
-_TPE_RANDOM_START = 8
+_TRIES = 3
+_RANDOM_START = 8
 
 
-def random_candidates(space: Space, seed: int, number: int) -> Iterator[Point]:
-    """Candidates for point `number`, of which the first that is new is taken."""
-    rng = random.Random(derive_seed(seed, "point", number))
-    for _ in range(_RANDOM_TRIES):
-        yield space.sample(rng)
-    if space.finite:
-        yield from space.points()
+@SEARCHERS.register("tpe")
+class Tpe(Searcher):
+    def propose(self, search: Search) -> Iterator[Point]:
+        if (number := len(search.observations)) >= _RANDOM_START:
+            import optuna
 
-
-def tpe_candidates(
-    space: Space, seed: int, number: int, trials: list[SweepTrial], objective: Objective
-) -> Iterator[Point]:
-    """Starts with the points that random search would try."""
-    if number >= _TPE_RANDOM_START:
-        import optuna
-
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        sampler = optuna.samplers.TPESampler(
-            seed=derive_seed(seed, "tpe", number) % 2**32, n_startup_trials=1, constant_liar=True
-        )
-        study = optuna.create_study(direction="maximize", sampler=sampler)
-        searched = [trial for trial in trials if not trial.info.confirms]
-        standings = sorted(rank(searched, objective), key=lambda s: s.trials[0].info.point)
-        study.add_trials(_as_optuna_trial(standing, space, objective) for standing in standings)
-        for _ in range(_TPE_TRIES):
-            yield _ask(study.ask(), space)
-    yield from random_candidates(space, seed, number)
+            optuna.logging.set_verbosity(optuna.logging.ERROR)
+            seed = derive_seed(search.seed, "tpe", number) % 2**32
+            sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=1, constant_liar=True)
+            study = optuna.create_study(direction="maximize", sampler=sampler)
+            study.add_trials(_as_trial(seen, search.space) for seen in search.observations)
+            for _ in range(_TRIES):
+                yield _ask(study.ask(), search.space)
+        yield from Random().propose(search)
 
 
 def _ask(trial: Any, space: Space) -> Point:
@@ -79,16 +62,15 @@ def _distribution(dimension: Dimension) -> "BaseDistribution":
     return distributions.CategoricalDistribution(list(range(len(dimension.choices))))
 
 
-def _as_optuna_trial(standing: Standing, space: Space, objective: Objective) -> "FrozenTrial":
+def _as_trial(seen: Observation, space: Space) -> "FrozenTrial":
     """A pruned configuration counts with the score that it had reached."""
     from optuna.trial import TrialState, create_trial
 
-    point = standing.trials[0].info.params
+    point = seen.params
     present = [dimension for dimension in space.dimensions if dimension.key in point]
-    score = objective.sign * standing.search.mean if standing.search else -math.inf
     return create_trial(
-        state=TrialState.COMPLETE if standing.settled else TrialState.RUNNING,
-        value=score if standing.settled else None,
+        state=TrialState.RUNNING if seen.pending else TrialState.COMPLETE,
+        value=None if seen.pending else seen.score,
         params={
             d.key: d.choices.index(point[d.key]) if d.choices else point[d.key] for d in present
         },

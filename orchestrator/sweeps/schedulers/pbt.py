@@ -1,4 +1,4 @@
-"""Population-based training, in step: every member pauses at the same epochs.
+"""`sweep.scheduler=pbt`: population-based training, with all members pausing at the same epochs.
 
 Tune's own PBT keeps its state in memory and, by default, moves a trial to its donor's epoch.
 This one decides from the folders and a seed, so it resumes exactly and keeps a point per epoch.
@@ -6,40 +6,61 @@ This one decides from the folders and a seed, so it resumes exactly and keeps a 
 
 import math
 import random
-from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from orchestrator.config.space import Dimension, Point
-from orchestrator.config.sweep import PbtConfig
+from orchestrator.config.sweep import PbtConfig, SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import remove_folder
 from orchestrator.store.runs import Adoption
-from orchestrator.sweeps.points import Candidate
-from orchestrator.sweeps.study import Study
+from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler, Turn
+from orchestrator.sweeps.searchers import SEARCHERS
 from orchestrator.trial.summary import Trial
+
+if TYPE_CHECKING:
+    from orchestrator.sweeps.study import Study
 
 _FACTORS = (0.8, 1.2)
 _TRIES = 20
 
 
-def require_exchangeable(candidates: list[Candidate]) -> None:
-    """Members pass on weights and optimiser state, which must therefore fit every member."""
+@SCHEDULERS.register("pbt")
+class Pbt(Scheduler):
+    EVOLVES = True
+    POPULATION = 8
 
-    def frame(candidate: Candidate) -> object:
-        config, state = candidate.config, candidate.network.module.state_dict()
-        shapes = [(name, tensor.shape) for name, tensor in state.items()]
-        data = config.data.model_dump(exclude={"augment"})
-        return shapes, data, config.optim.name, config.train.epochs, config.reload
+    # Members exchange checkpoints, so their curves are not enough.
+    pool: "Study"
 
-    if any(frame(candidate) != frame(candidates[0]) for candidate in candidates):
-        raise BadInput(
-            "sweep.scheduler=pbt: members pass on their weights, so they must share the network's "
-            "shape, the data, the kind of optimiser and train.epochs. Take those out of the space."
-        )
+    @classmethod
+    def check(cls, settings: SweepConfig) -> None:
+        if SEARCHERS.named(settings.search, "sweep.search").LEARNS:
+            raise BadInput(
+                f"sweep: search={settings.search} cannot be combined with scheduler=pbt: a "
+                "population is drawn all at once, so the search would have nothing to learn from. "
+                "Use sweep.search=random."
+            )
+        if settings.seeds > 1 or settings.confirm:
+            raise BadInput(
+                "sweep: scheduler=pbt changes its trials as they train, so there is no one setting "
+                "to repeat. Leave out sweep.seeds and sweep.confirm."
+            )
+
+    def next_turn(self) -> Turn | None:
+        study = self.pool
+        while study.add_point():
+            pass
+        if not (members := study.waiting()) or members != study.live():
+            return None
+        every, epoch = study.settings.pbt.every, min(curve.epochs for curve in members)
+        if epoch % every == 0 and 0 < epoch < study.config.train.epochs and not study.closed:
+            _evolve(study, [study.trial_of(curve) for curve in members], epoch)
+        return Turn(members, until=(epoch // every + 1) * every)
 
 
-def evolve(study: Study, members: list[Trial], epoch: int) -> Iterator[Trial]:
+def _evolve(study: "Study", members: list[Trial], epoch: int) -> None:
     """The worst members adopt the best ones' state. Repeating it after a crash is harmless."""
     if _next_generation_began(study, members, epoch):
         return
@@ -55,11 +76,11 @@ def evolve(study: Study, members: list[Trial], epoch: int) -> Iterator[Trial]:
         for _ in range(_TRIES):
             params = _explore(study, donor.params_at(epoch), rng)
             if params not in taken and _adopt(study, member, donor, epoch, params):
-                yield member
+                study.on_changed(member.folder, False)
                 break
 
 
-def _next_generation_began(study: Study, members: list[Trial], epoch: int) -> bool:
+def _next_generation_began(study: "Study", members: list[Trial], epoch: int) -> bool:
     """Trials that had ended before an extension added these members are another population."""
     created = min(member.record.created for member in members)
     return any(
@@ -69,7 +90,7 @@ def _next_generation_began(study: Study, members: list[Trial], epoch: int) -> bo
     )
 
 
-def _explore(study: Study, params: Point, rng: random.Random) -> Point:
+def _explore(study: "Study", params: Point, rng: random.Random) -> Point:
     config = study.config.sweep.pbt
     return study.checker.space.draw(lambda d: _perturbed(d, params.get(d.key), config, rng))
 
@@ -86,7 +107,7 @@ def _perturbed(
     return dimension.clipped(value * rng.choice(_FACTORS))
 
 
-def _adopt(study: Study, member: Trial, donor: Trial, epoch: int, params: Point) -> bool:
+def _adopt(study: "Study", member: Trial, donor: Trial, epoch: int, params: Point) -> bool:
     try:
         config = study.checker.check(params).config.to_tree()
     except BadInput:

@@ -1,0 +1,110 @@
+"""What every registered searcher must do."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator.config.space import Dimension, Space, Template, Variant
+from orchestrator.sweeps.curves import Curve, Observation
+from orchestrator.sweeps.searchers import SEARCHERS, Search
+
+KINDS = ["a", ["b"], {"c": 1}]
+LISTS = [
+    Dimension(key="kind", choices=KINDS),
+    Dimension(key="depth", low=1, high=4, integer=True),
+    Dimension(key="width", choices=[8, 16, 24], ordered=True, when={"kind": ["a"]}),
+]
+RATE = Dimension(key="x", low=1e-6, high=1, log=True)
+
+every_searcher = pytest.mark.parametrize("name", SEARCHERS.classes())
+
+
+def space_of(dimensions):
+    return Space(dimensions, Template(variants=[Variant(choices={}, tree={})], directory="."))
+
+
+def space_for(name):
+    return space_of(LISTS if SEARCHERS.classes()[name].EXHAUSTIVE else [RATE, *LISTS])
+
+
+def score(point):
+    return -abs(math.log10(point.get("x", 1)) + 2) - (point["kind"] != ["b"])
+
+
+def finished(point, number):
+    return Curve(number, [score(point)], score(point), "ended")
+
+
+def first_new(searcher, search):
+    taken = [seen.params for seen in search.observations]
+    return next((point for point in searcher.propose(search) if point not in taken), None)
+
+
+def searched(name, space, count, curve_of=finished):
+    searcher, search = SEARCHERS.classes()[name](), Search(space, seed=0)
+    while len(search.observations) < count and (point := first_new(searcher, search)):
+        search.observations.append(Observation(point, [curve_of(point, len(search.observations))]))
+    return search
+
+
+def any_state(point, number):
+    return [
+        Curve(number, [], -math.inf, "broken"),
+        Curve(number, [], -math.inf, "running"),
+        Curve(number, [-1e30], -1e30, "waiting"),
+        Curve(number, [-math.inf, score(point)], score(point), "running"),
+        finished(point, number),
+    ][number % 5]
+
+
+@every_searcher
+@pytest.mark.parametrize("curve_of", [finished, any_state])
+def test_points_lie_in_the_space_and_obey_its_conditions(name, curve_of):
+    points = [seen.params for seen in searched(name, space_for(name), 18, curve_of).observations]
+    assert len(points) == 18
+    for point in points:
+        assert point["kind"] in KINDS
+        assert type(point["depth"]) is int
+        assert 1 <= point["depth"] <= 4
+        assert 1e-6 <= point.get("x", 1) <= 1
+        assert point.get("width") in ([8, 16, 24] if point["kind"] == "a" else [None])
+
+
+@every_searcher
+def test_a_new_searcher_goes_on_as_the_old_one_would(name):
+    whole = searched(name, space_for(name), 14)
+    for done in (0, 5, 13):
+        so_far = Search(whole.space, 0, whole.observations[:done])
+        assert first_new(SEARCHERS.classes()[name](), so_far) == whole.observations[done].params
+
+
+@every_searcher
+def test_a_finite_space_is_used_up_and_then_the_search_ends(name):
+    assert len(searched(name, space_of(LISTS), 99).observations) == 20
+
+
+@every_searcher
+def test_the_search_goes_on_when_every_trial_breaks(name):
+    search = searched(name, space_for(name), 14, lambda _, number: Curve(number, state="broken"))
+    assert len(search.observations) == 14
+
+
+@pytest.mark.parametrize("name", [n for n, kind in SEARCHERS.classes().items() if kind.LEARNS])
+def test_a_searcher_that_learns_homes_in_where_random_search_does_not(name):
+    def late_scores(name):
+        search = searched(name, space_of([RATE, LISTS[0]]), 40)
+        return sum(seen.score for seen in search.observations[20:])
+
+    assert late_scores(name) > 0.7 * late_scores("random")
+
+
+def test_searchers_and_schedulers_import_neither_pytorch_nor_ray():
+    code = (
+        "import sys; from tests.sweeps.test_searchers import *;"
+        "from orchestrator.sweeps.schedulers import SCHEDULERS; SCHEDULERS.classes();"
+        "[searched(name, space_for(name), 12) for name in SEARCHERS.classes()];"
+        "assert not {'torch', 'ray'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
