@@ -10,7 +10,6 @@ from orchestrator.api.reports import REPORT_FILE, write_report
 from orchestrator.api.request import Request
 from orchestrator.api.results import SweepResult
 from orchestrator.api.training import check_here
-from orchestrator.sweeps.design import Design, design_sweep
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.run import RunConfig
 from orchestrator.config.space import Space
@@ -22,6 +21,7 @@ from orchestrator.store.lookup import Store
 from orchestrator.store.paths import parse_path
 from orchestrator.store.s3 import impatient
 from orchestrator.store.sweeps import SweepFolder, SweepOutcome, SweepRecord
+from orchestrator.sweeps.design import Design, design_sweep
 from orchestrator.sweeps.fusion import decide_fusion
 from orchestrator.sweeps.plan import SweepPlan
 from orchestrator.sweeps.points import PointChecker

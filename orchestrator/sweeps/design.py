@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from contextlib import suppress
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -21,9 +21,9 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.paths import parse_path
+from orchestrator.sweeps.points import Candidate, PointChecker
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.searchers import SEARCHERS
-from orchestrator.sweeps.points import Candidate, PointChecker
 from orchestrator.tracking.target import chosen_uri
 from orchestrator.trees import TARGET, Tree
 from orchestrator.trial.code import activate_for_new

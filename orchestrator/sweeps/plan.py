@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from orchestrator.launch.dispatch import Plan
 from orchestrator.store.runs import EpochLine, StopRequest
 from orchestrator.sweeps.fusion import frame
-from orchestrator.sweeps.schedulers import Turn
 from orchestrator.sweeps.retention import Retention
+from orchestrator.sweeps.schedulers import Turn
 from orchestrator.sweeps.study import Study
 from orchestrator.trial.events import Assignment, EpochSaved, Event, Job, RunEnded
 from orchestrator.trial.summary import Trial

@@ -10,11 +10,11 @@ from orchestrator.errors import BadInput, UserCodeError
 from orchestrator.store.folders import new_id
 from orchestrator.store.runs import Outcome, RunFolder, RunRecord, TrialInfo
 from orchestrator.store.sweeps import SweepFolder
+from orchestrator.sweeps.curves import Curve
 from orchestrator.sweeps.fusion import obstacle
 from orchestrator.sweeps.points import PointChecker, identity
-from orchestrator.sweeps.ranking import Standing, rank
-from orchestrator.sweeps.curves import Curve
 from orchestrator.sweeps.pool import Pool
+from orchestrator.sweeps.ranking import Standing, rank
 from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler
 from orchestrator.trial.summary import Trial
 

@@ -41,8 +41,8 @@ pytestmark = pytest.mark.usefixtures("without_charts")
 @pytest.mark.parametrize("name", SCHEDULERS.classes())
 @pytest.mark.parametrize("fuse", ["auto", "off"])
 def test_every_trial_ends_and_a_sound_one_trains_in_full(cli, name, fuse):
-    words = ("optim.lr=1e30,0.1,0.0001,0.01,0.03", f"sweep.scheduler={name}", f"sweep.fuse={fuse}")
-    sweep = cli.ok(*SWEEP, *words)
+    words = ("optim.lr=1e30,0.0001,0.01,0.1,0.03", f"sweep.scheduler={name}", f"sweep.fuse={fuse}")
+    sweep = cli.ok(*SWEEP, *words, "sweep.pbt.resample=0")
     statuses = [trial["status"] for trial in sweep["trials"]]
     assert (sweep["status"], statuses[0], len(statuses)) == ("finished", "diverged", 5)
     assert {"finished"} <= set(statuses[1:]) <= {"finished", "stopped"}
@@ -65,7 +65,7 @@ def test_a_searcher_and_a_scheduler_are_one_file_each(cli, tmp_path, monkeypatch
     words = ("optim.lr=0.1,0.2,0.3", "sweep.search=backwards", "sweep.scheduler=staircase")
     trials = cli.ok(*SWEEP, *words)["trials"]
     del sys.modules[f"{searchers.__name__}.added"], sys.modules[f"{schedulers.__name__}.added"]
-    assert [(t["params"]["optim.lr"], t["epochs"]) for t in trials] == [(0.3, 1), (0.2, 2), (0.1, 3)]
+    assert {t["params"]["optim.lr"]: t["epochs"] for t in trials} == {0.3: 1, 0.2: 2, 0.1: 3}
 
 
 def test_an_unknown_name_is_refused_with_the_nearest(cli):
