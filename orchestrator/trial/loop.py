@@ -56,7 +56,7 @@ def _restore(kind: Kind, run: Recorder) -> Iterator[Event]:
 
 def _can_pause(kind: Kind, run: Recorder) -> bool:
     """One that cannot goes on, unless it has to hand its state to another trial."""
-    if not kind.can_pause(run) and run.config.sweep.scheduler == "pbt":
+    if not kind.can_pause(run) and run.record.trial and run.record.trial.evolves:
         raise OrchestratorError(
             "sweep.scheduler=pbt passes state between trials, and the function reported none. "
             "Use context.report(metrics, state)."
