@@ -53,8 +53,9 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
                 tail = chunk[end:]
             yield normalised(tail)
     except UnicodeError as error:
+        reason = getattr(error, "reason", error)
         raise BadInput(
-            f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). {NAME_THE_ENCODING} In a folder, "
+            f"{path} is not {encoding} text ({reason}). {NAME_THE_ENCODING} In a folder, "
             "data.pattern='*.txt' leaves other files out."
         ) from None
     except OSError as error:
