@@ -40,14 +40,14 @@ def sabotage(actor, fault):
 
 @pytest.fixture
 def faults(monkeypatch):
-    """For an epoch, what to do to the crew as it begins, once."""
+    """For an epoch, what to do to the actors as it begins, once."""
     planned, train_epoch = {}, ParamServerEngine.train_epoch
 
     def with_faults(engine, epoch):
         steps = train_epoch(engine, epoch)
         yield next(steps)
         if epoch in planned:
-            planned.pop(epoch)(engine._crew)
+            planned.pop(epoch)(engine._actors)
         return (yield from steps)
 
     monkeypatch.setattr(ParamServerEngine, "train_epoch", with_faults)
@@ -56,8 +56,8 @@ def faults(monkeypatch):
 
 def test_one_synchronous_worker_matches_the_local_engine_through_kills(cli, everything, faults):
     local = cli.ok(*everything)
-    faults[2] = lambda crew: sabotage(crew.servers.sparse[1], "kill")
-    faults[3] = lambda crew: sabotage(crew.workers[0], "kill")
+    faults[2] = lambda actors: sabotage(actors.servers.sparse[1], "kill")
+    faults[3] = lambda actors: sabotage(actors.workers[0], "kill")
     # Ray reports deaths on sys.stdout, which under pytest is not the one that --json guards.
     with redirect_stdout(sys.stderr):
         done = cli(*everything, *SYNCHRONOUS, "engine.servers=2", "--json")
@@ -80,7 +80,7 @@ def test_a_checkpoint_goes_on_with_another_number_of_shards(cli, everything):
 
 
 def test_a_failed_push_fails_the_run(cli, everything, faults):
-    faults[1] = lambda crew: sabotage(crew.servers.sparse[0], "raise")
+    faults[1] = lambda actors: sabotage(actors.servers.sparse[0], "raise")
     done = cli(*everything, "engine=paramserver", "--json")
     assert (done.status, done.json["status"], done.json["epochs"]) == (1, "failed", 0)
     assert "the push failed" in done.json["reason"]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from orchestrator.data.dataset import Split
-from orchestrator.engines.data_parallel.team import Team
+from orchestrator.engines.data_parallel.worker_group import WorkerGroup
 from orchestrator.engines.engine import Engine, Metrics, Midway, Setup, Step, Tensors
 
 # The workers train for about this long between two words with this process.
@@ -15,10 +15,10 @@ _STRETCH_SECONDS = 0.5
 
 class ParallelEngine(Engine):
     def __init__(
-        self, setup: Setup, team: Team, make_setup: Callable[[], Setup], pause_seconds: float
+        self, setup: Setup, group: WorkerGroup, make_setup: Callable[[], Setup], pause_seconds: float
     ) -> None:
         """Each worker calls `make_setup`. An epoch yields every `pause_seconds`, or sooner."""
-        self._dataset, self._team, self._make_setup = setup.dataset, team, make_setup
+        self._dataset, self._group, self._make_setup = setup.dataset, group, make_setup
         self._stretch_seconds, self._stretch = min(pause_seconds, _STRETCH_SECONDS), 1
         # It has the weights of the last `restore`.
         self.model = setup.model
@@ -27,13 +27,13 @@ class ParallelEngine(Engine):
         self._started = False
 
     @property
-    def _workers(self) -> Team:
+    def _workers(self) -> WorkerGroup:
         """Started on first use, which a run that is paused or has diverged never comes to."""
         if not self._started:
             self._started = True
-            self._team.start(self._make_setup)
+            self._group.start(self._make_setup)
             self._send()
-        return self._team
+        return self._group
 
     def train_epoch(self, epoch: int) -> Generator[Step, None, Metrics]:
         midway, self._midway = self._midway, None
@@ -79,11 +79,11 @@ class ParallelEngine(Engine):
             self._send()
 
     def close(self) -> None:
-        self._team.close()
+        self._group.close()
 
     def _send(self) -> None:
         state, self._training_state = self._training_state, None
-        self._team.all("restore", self.model.state_dict(), state)
+        self._group.all("restore", self.model.state_dict(), state)
 
     def _ask_first(self, method: str) -> Any:
         return self._workers.first("ask", method)

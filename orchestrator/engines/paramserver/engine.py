@@ -1,4 +1,4 @@
-"""Trains on the crew, and evaluates and saves a copy of the model in the trial's process."""
+"""Trains on Ray actors, and evaluates and saves a copy of the model in the trial's process."""
 
 import math
 from collections.abc import Generator, Iterator
@@ -13,9 +13,9 @@ from orchestrator.data.dataset import Split
 from orchestrator.engines.engine import Engine, Metrics, Setup, Step, Tensors
 from orchestrator.engines.local import LocalEngine
 from orchestrator.engines.paramserver.clock import EpochPlan
-from orchestrator.engines.paramserver.crew import Crew
+from orchestrator.engines.paramserver.actors import Actors
 from orchestrator.engines.paramserver.worker import Report, learning_rate
-from orchestrator.engines.paramserver_config import ParamServerConfig
+from orchestrator.engines.paramserver.settings import Settings
 from orchestrator.errors import BadInput, WorkerLost
 from orchestrator.nets.slots import tables_of
 from orchestrator.tasks.click import click_metrics
@@ -25,7 +25,7 @@ _DEATHS = (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError)
 
 
 class ParamServerEngine(Engine):
-    def __init__(self, config: ParamServerConfig, setup: Setup) -> None:
+    def __init__(self, config: Settings, setup: Setup) -> None:
         if setup.train.precision not in ("auto", "fp32"):
             raise BadInput("train.precision: engine=paramserver trains in fp32. Leave it out.")
         self._config, self._setup, self._local = config, setup, LocalEngine(setup)
@@ -33,7 +33,7 @@ class ParamServerEngine(Engine):
         self._tables = [module.table for module in tables_of(self.model)]
         self._optimiser_state: Tensors = {}
         # Started by the first epoch: evaluation needs none.
-        self._crew: Crew | None = None
+        self._actors: Actors | None = None
         # The rows of each table on each shard, while the servers are ahead of `model`.
         self._uncollected: list[list[int]] = []
 
@@ -42,12 +42,12 @@ class ParamServerEngine(Engine):
         batches = setup.dataset.train.steps(setup.train.batch_size)
         plan = EpochPlan(epoch, batches, config.workers, config.staleness)
         with self._watching():
-            crew = self._crew or self._start()
-            servers = crew.servers
+            actors = self._actors or self._start()
+            servers = actors.servers
             ray.get([s.begin_epoch.remote(plan) for s in (*servers.sparse, servers.dense)])
             yield Step(0, batches)
             buffers = {name: buffer.cpu() for name, buffer in self.model.named_buffers()}
-            calls = [worker.train.remote(plan, servers, buffers) for worker in crew.workers]
+            calls = [worker.train.remote(plan, servers, buffers) for worker in actors.workers]
             running = calls
             while running:
                 ended, running = ray.wait(running, timeout=_PROGRESS_SECONDS)
@@ -83,24 +83,24 @@ class ParamServerEngine(Engine):
         return self._local.artifacts()
 
     def close(self) -> None:
-        crew, self._crew, self._uncollected = self._crew, None, []
-        if crew and ray.is_initialized():
-            crew.dismiss()
+        actors, self._actors, self._uncollected = self._actors, None, []
+        if actors and ray.is_initialized():
+            actors.kill()
 
-    def _start(self) -> Crew:
-        crew = self._crew = Crew(self._config, self._setup, self._optimiser_state)
+    def _start(self) -> Actors:
+        actors = self._actors = Actors(self._config, self._setup, self._optimiser_state)
         for number, table in enumerate(self._tables):
-            crew.upload(number, table)
-        ray.get([worker.ready.remote() for worker in crew.workers])
-        return crew
+            actors.upload(number, table)
+        ray.get([worker.ready.remote() for worker in actors.workers])
+        return actors
 
     def _collect(self) -> None:
-        if not (self._crew and self._uncollected):
+        if not (self._actors and self._uncollected):
             return
         with self._watching():
             for number, table in enumerate(self._tables):
-                self._crew.download(number, table, [rows[number] for rows in self._uncollected])
-            weights, self._optimiser_state = ray.get(self._crew.servers.dense.export.remote())
+                self._actors.download(number, table, [rows[number] for rows in self._uncollected])
+            weights, self._optimiser_state = ray.get(self._actors.servers.dense.export.remote())
         for name, weight in weights.items():
             self.model.get_parameter(name).data.copy_(weight)
         self._uncollected = []
@@ -125,7 +125,7 @@ class ParamServerEngine(Engine):
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        """After any fault the crew is ended, since its members may be waiting for each other."""
+        """After any fault all actors are ended, since they may be waiting for each other."""
         try:
             yield
         except ray.exceptions.RayError as error:

@@ -11,7 +11,7 @@ import ray
 
 from orchestrator.engines.paramserver.dense_server import Snapshot
 from orchestrator.engines.paramserver.sparse_server import by_shard
-from orchestrator.engines.paramserver_config import ParamServerConfig
+from orchestrator.engines.paramserver.settings import Settings
 from orchestrator.nets.id_index import Ids
 from orchestrator.nets.sparse_table import Floats, Update
 
@@ -37,7 +37,7 @@ class Pull:
 
 
 class Link:
-    def __init__(self, servers: Servers, config: ParamServerConfig, rank: int) -> None:
+    def __init__(self, servers: Servers, config: Settings, rank: int) -> None:
         self._servers, self._config, self._rank = servers, config, rank
         self._sparse_pushes: deque[list[Any]] = deque()
         self._dense_pushes: deque[list[Any]] = deque()

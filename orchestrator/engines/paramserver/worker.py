@@ -16,7 +16,7 @@ from orchestrator.engines.hardware import claim
 from orchestrator.engines.paramserver.clock import EpochPlan
 from orchestrator.engines.paramserver.dense_server import as_one_vector, trainable
 from orchestrator.engines.paramserver.link import Link, Pull, Servers
-from orchestrator.engines.paramserver_config import ParamServerConfig
+from orchestrator.engines.paramserver.settings import Settings
 from orchestrator.nets.slots import Lookup, TableModule, lookups_for, tables_of
 from orchestrator.nets.sparse_table import Floats
 from orchestrator.seeds import derive_seed
@@ -45,7 +45,7 @@ def learning_rate(setup: Setup, plan: EpochPlan, batch: int) -> float:
 
 
 class Worker:
-    def __init__(self, setup: Setup, config: ParamServerConfig, rank: int) -> None:
+    def __init__(self, setup: Setup, config: Settings, rank: int) -> None:
         self._device = claim(max(int(config.worker_cpus), 1), gpu=False)
         self._setup, self._config, self._rank = setup, config, rank
         self._model, self._tables = setup.model.train(), tables_of(setup.model)

@@ -103,12 +103,12 @@ class BuiltIn(PyTorchKind):
         if share.workers == 1:
             return config.engine.build(self.setup)
         from orchestrator.engines.data_parallel.engine import ParallelEngine
-        from orchestrator.engines.data_parallel.team import Team
+        from orchestrator.engines.data_parallel.worker_group import WorkerGroup
 
         order = (config.to_tree(), run.code, run.start, self.dataset.fingerprint, share)
         return ParallelEngine(
             self.setup,
-            Team(share.workers, share.cpus, share.gpus),
+            WorkerGroup(share.workers, share.cpus, share.gpus),
             partial(_worker_setup, *order),
             pause_seconds=60 * (config.checkpoint.every_minutes or math.inf),
         )

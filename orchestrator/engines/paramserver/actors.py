@@ -13,7 +13,7 @@ from orchestrator.engines.paramserver.link import Servers
 from orchestrator.engines.paramserver.placement import actor_options
 from orchestrator.engines.paramserver.sparse_server import SparseServer, by_shard
 from orchestrator.engines.paramserver.worker import Worker
-from orchestrator.engines.paramserver_config import ParamServerConfig
+from orchestrator.engines.paramserver.settings import Settings
 from orchestrator.nets.slots import tables_of
 from orchestrator.nets.sparse_table import SparseTable
 
@@ -21,8 +21,8 @@ from orchestrator.nets.sparse_table import SparseTable
 _PIECE_VALUES = 1 << 21
 
 
-class Crew:
-    def __init__(self, config: ParamServerConfig, setup: Setup, optimiser_state: Tensors) -> None:
+class Actors:
+    def __init__(self, config: Settings, setup: Setup, optimiser_state: Tensors) -> None:
         """The actors start from `setup.model`, except that their tables are empty."""
         tables = [module.table for module in tables_of(setup.model)]
         empty = {id(table): SparseTable(table.spec) for table in tables}
@@ -56,7 +56,7 @@ class Crew:
             for piece in _pieces(rows, table):
                 table.extend(*ray.get(shard.export.remote(number, piece)))
 
-    def dismiss(self) -> None:
+    def kill(self) -> None:
         for actor in (*self.workers, *self.servers.sparse, self.servers.dense):
             ray.kill(actor)
 

@@ -19,7 +19,7 @@ _SECONDS_TO_FIND_ROOM = 600
 _SECONDS_TO_LEARN_THE_CAUSE = 3
 
 
-class Team(ExitStack):
+class WorkerGroup(ExitStack):
     """Closing it kills the workers, which also die with the process that started them."""
 
     def __init__(self, workers: int, cpus: float, gpus: float) -> None:
@@ -28,7 +28,7 @@ class Team(ExitStack):
         self._actors: list[Any] = []
 
     def start(self, make_setup: Callable[[], Setup]) -> None:
-        self.callback(self._dismiss)
+        self.callback(self._kill)
         # Or else every worker advises against looking for unused weights.
         quiet = {"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}
         kind: Any = ray.remote(
@@ -91,7 +91,7 @@ class Team(ExitStack):
         bundles = range(group.bundle_count - self._count, group.bundle_count)
         return [PlacementGroupSchedulingStrategy(group, bundle) for bundle in bundles]
 
-    def _dismiss(self) -> None:
+    def _kill(self) -> None:
         while self._actors and ray.is_initialized():
             ray.kill(self._actors.pop())
 
