@@ -15,7 +15,11 @@ _STRETCH_SECONDS = 0.5
 
 class ParallelEngine(Engine):
     def __init__(
-        self, setup: Setup, group: WorkerGroup, make_setup: Callable[[], Setup], pause_seconds: float
+        self,
+        setup: Setup,
+        group: WorkerGroup,
+        make_setup: Callable[[], Setup],
+        pause_seconds: float,
     ) -> None:
         """Each worker calls `make_setup`. An epoch yields every `pause_seconds`, or sooner."""
         self._dataset, self._group, self._make_setup = setup.dataset, group, make_setup

@@ -11,9 +11,9 @@ from orchestrator.engines.engine import Setup, Tensors
 from orchestrator.engines.paramserver.dense_server import DenseServer, trainable
 from orchestrator.engines.paramserver.link import Servers
 from orchestrator.engines.paramserver.placement import actor_options
+from orchestrator.engines.paramserver.settings import Settings
 from orchestrator.engines.paramserver.sparse_server import SparseServer, by_shard
 from orchestrator.engines.paramserver.worker import Worker
-from orchestrator.engines.paramserver.settings import Settings
 from orchestrator.nets.slots import tables_of
 from orchestrator.nets.sparse_table import SparseTable
 

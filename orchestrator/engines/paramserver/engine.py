@@ -12,10 +12,10 @@ import torch
 from orchestrator.data.dataset import Split
 from orchestrator.engines.engine import Engine, Metrics, Setup, Step, Tensors
 from orchestrator.engines.local import LocalEngine
-from orchestrator.engines.paramserver.clock import EpochPlan
 from orchestrator.engines.paramserver.actors import Actors
-from orchestrator.engines.paramserver.worker import Report, learning_rate
+from orchestrator.engines.paramserver.clock import EpochPlan
 from orchestrator.engines.paramserver.settings import Settings
+from orchestrator.engines.paramserver.worker import Report, learning_rate
 from orchestrator.errors import BadInput, WorkerLost
 from orchestrator.nets.slots import tables_of
 from orchestrator.tasks.click import click_metrics

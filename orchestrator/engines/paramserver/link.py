@@ -10,8 +10,8 @@ import numpy as np
 import ray
 
 from orchestrator.engines.paramserver.dense_server import Snapshot
-from orchestrator.engines.paramserver.sparse_server import by_shard
 from orchestrator.engines.paramserver.settings import Settings
+from orchestrator.engines.paramserver.sparse_server import by_shard
 from orchestrator.nets.id_index import Ids
 from orchestrator.nets.sparse_table import Floats, Update
 
