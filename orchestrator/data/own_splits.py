@@ -29,9 +29,7 @@ def collated(examples: list[Any]) -> Columns:
     """An example is (input, target), ((input, input, ...), target), or an input alone."""
     first = examples[0]
     if not isinstance(first, tuple | list) or len(first) == 1:
-        alone = (
-            [example[0] for example in examples] if isinstance(first, tuple | list) else examples
-        )
+        alone = [e[0] for e in examples] if isinstance(first, tuple | list) else examples
         return [_column(alone), torch.zeros(len(examples))]
     if len(first) != 2:
         raise BadInput(
@@ -106,10 +104,8 @@ class OwnSplit(Split):
     def _batches(self, batches: Iterator[Columns], device: torch.device) -> Iterator[Batch]:
         for *inputs, targets in batches:
             targets = targets if self._numbers is None else self._numbers[targets]
-            moved = [part.to(device, non_blocking=True) for part in inputs]
-            yield Batch(
-                moved if len(moved) > 1 else moved[0], targets.to(device, non_blocking=True)
-            )
+            *moved, targets = (part.to(device, non_blocking=True) for part in (*inputs, targets))
+            yield Batch(moved[0] if len(moved) == 1 else moved, targets)
 
 
 class IndexedSplit(OwnSplit):

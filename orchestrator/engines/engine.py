@@ -20,6 +20,8 @@ from orchestrator.tasks.task import Task
 Metrics: TypeAlias = dict[str, float]
 Tensors: TypeAlias = dict[str, Tensor]
 
+_EXTENSIONS = {"freeze", "accumulate", "ema", "log_every"}
+
 
 class TrainConfig(Config):
     epochs: Count
@@ -46,13 +48,8 @@ class TrainConfig(Config):
     @property
     def extensions(self) -> list[str]:
         """The keys in use that only some engines honour."""
-        used = {
-            "freeze": self.freeze,
-            "accumulate": self.accumulate > 1,
-            "ema": self.ema,
-            "log_every": self.log_every,
-        }
-        return [f"train.{key}" for key, value in used.items() if value]
+        keys = self.model_dump(include=_EXTENSIONS, exclude_defaults=True)
+        return [f"train.{key}" for key in keys]
 
 
 @dataclass(frozen=True)

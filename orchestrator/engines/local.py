@@ -27,6 +27,7 @@ from orchestrator.engines.updater import Updater
 from orchestrator.optim.averaging import Average
 from orchestrator.optim.selection import matches
 from orchestrator.seeds import derive_seed
+from orchestrator.tasks.devices import moved
 from orchestrator.tasks.task import Meter
 from orchestrator.usercode.importing import active_code
 from orchestrator.usercode.randomness import seed_everything
@@ -114,16 +115,16 @@ class LocalEngine(Engine):
 
     def _accumulate(self, meter: Meter, batches: Iterator[Batch], sizes: list[int]) -> Tensor:
         """Leaves the gradient of the mean loss over all the examples, as one large batch would."""
-        train, total = self._setup.train, None
+        train = self._setup.train
         if train.accumulate == 1:
             return self._backward(meter, batches, sizes[0], 1.0, last=True)
         shares = [size / (train.batch_size * train.accumulate) for size in sizes]
-        for number, (size, share) in enumerate(zip(sizes, shares, strict=True), 1):
-            loss = self._backward(meter, batches, size, share, last=number == len(sizes))
-            total = loss if total is None else total + loss
-        assert total is not None
+        losses = [
+            self._backward(meter, batches, size, share, last=number == len(sizes))
+            for number, (size, share) in enumerate(zip(sizes, shares, strict=True), 1)
+        ]
         torch._foreach_div_(self._updater.gradients(), sum(shares))
-        return total / sum(shares)
+        return torch.stack(losses).sum() / sum(shares)
 
     def _backward(
         self, meter: Meter, batches: Iterator[Batch], size: int, share: float, last: bool
@@ -195,12 +196,11 @@ class LocalEngine(Engine):
             self._average.restore(training_state or {})
 
     def snapshot(self) -> tuple[Tensors, Tensors, Midway]:
-        if not self._average:
-            return self.weights(), self.training_state(), self.midway()
         # As in an epoch's checkpoint, the model is the average.
-        self._average.swap()
-        weights, state = on_host(self.weights()), on_host(self.training_state())
-        self._average.swap()
+        self._swap_average()
+        held = self.weights(), self.training_state()
+        weights, state = moved(held, torch.device("cpu"), copy=self._average is not None)
+        self._swap_average()
         return weights, state, self.midway()
 
     def midway(self) -> Midway:
@@ -231,14 +231,8 @@ class LocalEngine(Engine):
         ]
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        if self._dtype == torch.float32:
-            return nullcontext()
-        return torch.autocast(self._setup.device.type, self._dtype)
-
-
-def on_host(tensors: Tensors) -> Tensors:
-    """Copies that training does not change."""
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+        full = self._dtype == torch.float32
+        return nullcontext() if full else torch.autocast(self._setup.device.type, self._dtype)
 
 
 def _freeze(model: nn.Module, patterns: list[str]) -> list[nn.Module]:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from orchestrator.engines.engine import Setup, Tensors
 
+_SCALER_STATE = ("scale", "_growth_tracker")
+
 
 class Updater:
     def __init__(self, setup: Setup, parameters: Tensors, scaled: bool) -> None:
@@ -59,18 +61,11 @@ class Updater:
         return norm if measure else None
 
     def state(self) -> Tensors:
-        scaler = {
-            f"scaler/{name}": torch.tensor(value)
-            for name, value in self._scaler.state_dict().items()
-            if name in ("scale", "_growth_tracker")
-        }
+        held = self._scaler.state_dict()
+        scaler = {f"scaler/{n}": torch.tensor(held[n]) for n in _SCALER_STATE if n in held}
         return self._setup.optim.state_of(self._optimiser, self._parameters) | scaler
 
     def restore(self, state: Tensors) -> None:
         self._setup.optim.restore(self._optimiser, self._parameters, state)
-        saved = {
-            key.removeprefix("scaler/"): value.item()
-            for key, value in state.items()
-            if key.startswith("scaler/")
-        }
+        saved = {n: state[f"scaler/{n}"].item() for n in _SCALER_STATE if f"scaler/{n}" in state}
         self._scaler.load_state_dict(self._scaler.state_dict() | saved)

@@ -61,12 +61,28 @@ class OptimConfig(Config):
         return list(groups.values())
 
     def state_of(self, optimiser: Optimizer, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-        return optimiser_state(optimiser, parameters)
+        """Without the hyperparameters, which always come from the config."""
+        return {
+            f"optim/{name}/{slot}": value
+            for name, parameter in parameters.items()
+            for slot, value in optimiser.state.get(parameter, {}).items()
+            if isinstance(value, Tensor)
+        }
 
     def restore(
         self, optimiser: Optimizer, parameters: dict[str, Tensor], state: dict[str, Tensor]
     ) -> None:
-        load_optimiser_state(optimiser, parameters, state)
+        for key, saved in state.items():
+            name, _, slot = key.removeprefix("optim/").rpartition("/")
+            # Population-based training may pass on the state of a weight that is frozen here.
+            if key.startswith("optim/") and name in parameters:
+                optimiser.state[parameters[name]][slot] = laid_out_like(parameters[name], saved)
+
+
+def laid_out_like(parameter: Tensor, saved: Tensor) -> Tensor:
+    """Rounding depends on the memory layout, so saved state takes its parameter's again."""
+    like = parameter if saved.shape == parameter.shape else saved
+    return torch.empty_like(like, dtype=saved.dtype, device=parameter.device).copy_(saved)
 
 
 OPTIMISERS: Kinds[OptimConfig] = Kinds("optimiser", "name", __package__)
@@ -111,28 +127,3 @@ class AdamW(OptimConfig):
             self.weight_decay,
             fused=device.type == "cuda" or None,
         )
-
-
-def optimiser_state(optimiser: Optimizer, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Without the hyperparameters, which always come from the config."""
-    return {
-        f"optim/{name}/{slot}": value
-        for name, parameter in parameters.items()
-        for slot, value in optimiser.state.get(parameter, {}).items()
-        if isinstance(value, Tensor)
-    }
-
-
-def load_optimiser_state(
-    optimiser: Optimizer, parameters: dict[str, Tensor], state: dict[str, Tensor]
-) -> None:
-    for key, saved in state.items():
-        if key.startswith("optim/"):
-            name, slot = key.removeprefix("optim/").rsplit("/", 1)
-            # Population-based training may pass on the state of a weight that is frozen here.
-            if (parameter := parameters.get(name)) is None:
-                continue
-            # Rounding depends on the memory layout, so the state takes its parameter's again.
-            like = parameter if saved.shape == parameter.shape else saved
-            restored = torch.empty_like(like, dtype=saved.dtype, device=parameter.device)
-            optimiser.state[parameter][slot] = restored.copy_(saved)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from orchestrator.errors import BadInput
-from orchestrator.optim.optimisers import OPTIMISERS, OptimConfig
+from orchestrator.optim.optimisers import OPTIMISERS, OptimConfig, laid_out_like
 from orchestrator.optim.schedules import SCHEDULES, Schedule
 from orchestrator.schema import NonNegative
 from orchestrator.usercode.packing import pack, unpack
@@ -55,9 +55,8 @@ class OwnOptim(Call, OptimConfig):
             for parameter in group["params"]:
                 slots = optimiser.state.get(parameter, {})
                 for slot, saved in slots.items():
-                    # Rounding depends on the memory layout.
                     if isinstance(saved, Tensor) and saved.dim() and saved.shape == parameter.shape:
-                        slots[slot] = torch.empty_like(parameter, dtype=saved.dtype).copy_(saved)
+                        slots[slot] = laid_out_like(parameter, saved)
 
 
 @SCHEDULES.register_own

@@ -20,8 +20,7 @@ class Schedule(Config):
 
     def factor(self, step: int, steps_per_epoch: int, epochs: int) -> float:
         """The share of `optim.lr` for a step, counted from 0 across the whole run."""
-        share = self.shape(step / steps_per_epoch, epochs)
-        return self.ramp(step, steps_per_epoch) * share if self.warmup_epochs else share
+        return self.ramp(step, steps_per_epoch) * self.shape(step / steps_per_epoch, epochs)
 
     def ramp(self, step: int, steps_per_epoch: int) -> float:
         warmup_steps = self.warmup_epochs * steps_per_epoch

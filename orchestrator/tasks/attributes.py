@@ -2,22 +2,30 @@
 
 import inspect
 import pickle
-from collections.abc import Iterator, Mapping
-from functools import reduce
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.tasks.devices import moved
-from orchestrator.tasks.value_types import dict_kind, types_of, with_types
 from orchestrator.usercode.packing import pack
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _CPU = torch.device("cpu")
 # In a state, where no attribute's path can be.
 _FORMS = ""
+_DICTS: dict[str, Callable[[], Any]] = {
+    kind.__name__: kind for kind in (dict, Counter, OrderedDict)
+} | {
+    f"defaultdict({kind.__name__})": partial(defaultdict, kind)
+    for kind in (int, float, list, set, dict, Counter)
+}
+_ON_THE_HOST = "host"
 
 
 class Attributes:
@@ -38,7 +46,7 @@ class Attributes:
         for path, value in _walk(self._instance):
             if self._saves(path, value):
                 state[path] = moved(dict(value) if isinstance(value, dict) else value, _CPU)
-                forms[path] = types_of(value, self._device)
+                forms[path] = _types_of(value, self._device)
             elif not inspect.isroutine(value) and self._fixed.get(path) != _digest(value):
                 raise BadInput(
                     f"checkpoint.every_minutes: {self._key} keeps a {type(value).__name__} in "
@@ -56,12 +64,12 @@ class Attributes:
             # A run on a CPU cannot tell which tensors the code would keep off a GPU.
             if isinstance(held, Tensor) and forms["device"] != device.type:
                 device = held.device
-            value = with_types(state[path], form := forms["of"].get(path), device)
+            value = _with_types(state[path], form := forms["of"].get(path), device)
             kind = form[0] if form and isinstance(value, dict) else None
             if (
                 isinstance(held, dict)
                 and isinstance(value, dict)
-                and kind in (None, dict_kind(held))
+                and kind in (None, _dict_kind(held))
             ):
                 held.clear()
                 for key, part in value.items():
@@ -97,7 +105,7 @@ def _walk(instance: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _is_plain(value: Any) -> bool:
     """Whether it comes back from a checkpoint as what it was."""
     if isinstance(value, dict):
-        return bool(dict_kind(value)) and all(map(_is_plain, (*value, *value.values())))
+        return bool(_dict_kind(value)) and all(map(_is_plain, (*value, *value.values())))
     if isinstance(value, list | tuple | set):
         return type(value) in (list, tuple, set) and all(map(_is_plain, value))
     subclassed = isinstance(value, str | int) and type(value) not in (str, int, bool)
@@ -116,3 +124,37 @@ def _digest(value: Any) -> bytes | str:
     # As for a lambda, a lock or a process-bound object. Its text then stands for its value.
     except (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError):
         return repr(value)
+
+
+def _dict_kind(value: dict[Any, Any]) -> str | None:
+    """None if it could not be made again."""
+    name, factory = type(value).__name__, getattr(value, "default_factory", None)
+    name += f"({getattr(factory, '__name__', '')})" if factory else ""
+    return name if name in _DICTS and type(_DICTS[name]()) is type(value) else None
+
+
+def _types_of(value: Any, device: torch.device) -> Any:
+    """What packing forgets: the kinds of dicts and numbers, and what was kept off `device`."""
+    if isinstance(value, Tensor):
+        return _ON_THE_HOST if value.device.type != device.type else None
+    if isinstance(value, np.generic):
+        return value.dtype.name
+    if isinstance(value, dict):
+        return _dict_kind(value), [_types_of(part, device) for part in value.values()]
+    return [_types_of(part, device) for part in value] if type(value) in (list, tuple) else None
+
+
+def _with_types(value: Any, form: Any, device: torch.device) -> Any:
+    """`form` is what `types_of` gave. Without one, only the tensors' device changes."""
+    if isinstance(value, Tensor):
+        return value if form == _ON_THE_HOST else value.to(device)
+    if isinstance(value, dict):
+        kind, forms = form or (None, [None] * len(value))
+        made = _DICTS[kind or "dict"]()
+        for (key, part), own in zip(value.items(), forms, strict=True):
+            made[key] = _with_types(part, own, device)
+        return made
+    if type(value) in (list, tuple):
+        pairs = zip(value, form or [None] * len(value), strict=True)
+        return type(value)(_with_types(part, own, device) for part, own in pairs)
+    return np.dtype(form).type(value) if form else value

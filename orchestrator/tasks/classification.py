@@ -73,14 +73,12 @@ class Classification(MeasuredTask):
 
 def scorer(model: nn.Module) -> nn.Module:
     """The model without a final softmax, so that it trains bit for bit the same either way."""
-    if type(model) is nn.Sequential and len(model):
-        last = model[-1]
-        head = scorer(last)
-        if isinstance(last, nn.LogSoftmax | nn.Softmax):
-            return _like(model, list(model)[:-1])
-        if head is not last:
-            return _like(model, [*list(model)[:-1], head])
-    return model
+    if type(model) is not nn.Sequential or not len(model):
+        return model
+    *body, last = model
+    if isinstance(last, nn.LogSoftmax | nn.Softmax):
+        return _like(model, body)
+    return model if (head := scorer(last)) is last else _like(model, [*body, head])
 
 
 def _like(model: nn.Module, layers: list[nn.Module]) -> nn.Module:

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from orchestrator.data.dataset import Batch, DataInfo
 from orchestrator.data.portions import Portion
 from orchestrator.errors import BadInput
-from orchestrator.nets.shapes import Shape
 from orchestrator.tasks.attributes import Attributes
 from orchestrator.tasks.task import TASKS, MeanLoss, Meter, Task, device_of
 from orchestrator.usercode.targets import Call
@@ -55,9 +54,6 @@ class Supervised(MeasuredTask):
     def auto_size(self, info: DataInfo) -> int | None:
         label = info.preprocessing.label
         return len(label.mean) if label else len(info.classes or ()) or None
-
-    def check_output(self, shape: Shape, info: DataInfo) -> None:
-        pass
 
     def start(self, model: nn.Module, training: bool) -> Meter:
         return OwnMeter(self, model, None)

@@ -49,6 +49,18 @@ def reconstruction_picture(pairs: NDArray[Any]) -> bytes:
     return _png(figure)
 
 
+def scatter_picture(pairs: NDArray[Any], name: str) -> bytes:
+    """`pairs` is N,2: what was predicted, and what is true."""
+    figure = _figure(5, 5)
+    axes = figure.subplots()
+    axes.axline((pairs[0, 1],) * 2, slope=1, color="grey", linewidth=1)
+    axes.scatter(pairs[:, 1], pairs[:, 0], s=10, alpha=0.5, linewidths=0)
+    axes.set(xlabel="true", ylabel="predicted")
+    axes.locator_params(nbins=5)
+    axes.set_title(f"{name[:40]}, on the validation split", parse_math=False)
+    return _png(figure)
+
+
 def _figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure
 

@@ -1,17 +1,16 @@
 """Squared error on standardised labels, with errors reported in the labels' own units."""
 
-import io
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, describe
 from orchestrator.tasks.own import MeasuredTask
+from orchestrator.tasks.pictures import scatter_picture
 from orchestrator.tasks.task import TASKS, MeanLoss, Meter, released_tally
 
 # Errors are summed for several batches at once, up to this many outputs.
@@ -54,7 +53,8 @@ class Regression(MeasuredTask):
         pairs, label = pairs[:: len(pairs) // _POINTS_TO_DRAW + 1], dataset.info.preprocessing.label
         if label:
             pairs = pairs.double() * label.std[0] + label.mean[0]
-        return {"predictions.png": _scatter(pairs.numpy(), label.names[0] if label else "label")}
+        name = label.names[0] if label else "label"
+        return {"predictions.png": scatter_picture(pairs.numpy(), name)}
 
 
 def _compared(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
@@ -116,18 +116,3 @@ class RegressionMeter(Meter):
         # In order, so that the sums do not depend on when this is called.
         terms[:, 0] += self._sums.to(terms.device)
         self._sums = terms.cumsum(1)[:, -1].clone()
-
-
-def _scatter(pairs: NDArray[Any], name: str) -> bytes:
-    from matplotlib.figure import Figure
-
-    figure = Figure((5, 5), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    axes.axline((pairs[0, 1],) * 2, slope=1, color="grey", linewidth=1)
-    axes.scatter(pairs[:, 1], pairs[:, 0], s=10, alpha=0.5, linewidths=0)
-    axes.set(xlabel="true", ylabel="predicted")
-    axes.locator_params(nbins=5)
-    axes.set_title(f"{name[:40]}, on the validation split", parse_math=False)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
-    return buffer.getvalue()

@@ -63,7 +63,6 @@ class Task(Config):
     def auto_size(self, info: DataInfo) -> int | None:
         """What `nop: auto` stands for. Refuses data that the task cannot use."""
 
-    @abstractmethod
     def check_output(self, shape: Shape, info: DataInfo) -> None:
         """Refuses a network whose output does not fit."""
 
@@ -92,17 +91,14 @@ class MeanLoss:
     """The mean of batch losses, weighted by their sizes. It seldom waits for the GPU."""
 
     def __init__(self) -> None:
-        self._losses: list[Tensor] = []
-        self._sizes: list[int] = []
-        self._total = 0.0
-        self.count = 0
+        self._pending: list[tuple[Tensor, int]] = []
+        self._total, self.count = 0.0, 0
 
     def add(self, loss: Tensor, size: int) -> Tensor:
-        self._losses.append(loss.detach())
-        self._sizes.append(size)
+        self._pending.append((loss.detach(), size))
         self.count += size
-        if len(self._losses) >= 1024:
-            self._fold()
+        if len(self._pending) >= 1024:
+            self.tally()
         return loss
 
     def value(self) -> float:
@@ -110,16 +106,13 @@ class MeanLoss:
         return total / count
 
     def tally(self) -> tuple[float, int]:
-        self._fold()
+        if self._pending:
+            losses, sizes = zip(*self._pending, strict=True)
+            # One by one, so that the sum does not depend on when this is called.
+            for loss, size in zip(torch.stack(losses).tolist(), sizes, strict=True):
+                self._total += loss * size
+            self._pending = []
         return self._total, self.count
 
     def add_tally(self, tally: tuple[float, int]) -> None:
-        self._fold()
-        self._total, self.count = self._total + tally[0], self.count + tally[1]
-
-    def _fold(self) -> None:
-        """One by one, so that the sum does not depend on when this is called."""
-        if self._losses:
-            for loss, size in zip(torch.stack(self._losses).tolist(), self._sizes, strict=True):
-                self._total += loss * size
-            self._losses, self._sizes = [], []
+        self._total, self.count = self.tally()[0] + tally[0], self.count + tally[1]

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from orchestrator.data.dataset import Batch
 from orchestrator.data.portions import Portion
 from orchestrator.engines.engine import Metrics, Setup, Step
-from orchestrator.engines.local import LocalEngine, on_host
+from orchestrator.engines.local import LocalEngine
 from orchestrator.nets.norms import fewest_rows
 from orchestrator.tasks.devices import moved
 from orchestrator.tasks.own import OwnMeter
@@ -59,7 +59,9 @@ class Replica(LocalEngine):
         metrics = yield from super().train_epoch(epoch)
         # All evaluate with the running statistics that are saved, which are the first worker's.
         buffers = dict(self.model.named_buffers())
-        first = self._gathered(None if self._portion.rank else on_host(buffers))[0]
+        first = self._gathered(None if self._portion.rank else moved(buffers, torch.device("cpu")))[
+            0
+        ]
         for name, saved in first.items():
             buffers[name].copy_(saved)
         return metrics

@@ -9,7 +9,7 @@ from orchestrator.engines.engine import Tensors
 from orchestrator.engines.hardware import claim
 from orchestrator.engines.paramserver.clock import Clock, EpochPlan
 from orchestrator.nets.sparse_table import Floats
-from orchestrator.optim.optimisers import OptimConfig, load_optimiser_state, optimiser_state
+from orchestrator.optim.optimisers import OptimConfig
 
 
 class Snapshot(NamedTuple):
@@ -40,8 +40,8 @@ class DenseServer:
             name: nn.Parameter(weight) for name, weight in parameters.items()
         }
         self._weights, self._gradients = as_one_vector(self._parameters)
-        self._optimiser = optim.build(self._parameters.values(), device)
-        load_optimiser_state(self._optimiser, self._parameters, state)
+        self._optim, self._optimiser = optim, optim.build(self._parameters.values(), device)
+        optim.restore(self._optimiser, self._parameters, state)
 
     async def begin_epoch(self, plan: EpochPlan) -> None:
         self._clock = Clock(plan)
@@ -68,7 +68,7 @@ class DenseServer:
     async def export(self) -> tuple[Tensors, Tensors]:
         """The weights, and the optimiser's state."""
         weights = {name: weight.detach().clone() for name, weight in self._parameters.items()}
-        return weights, optimiser_state(self._optimiser, self._parameters)
+        return weights, self._optim.state_of(self._optimiser, self._parameters)
 
     def _snapshot(self) -> Snapshot:
         return Snapshot(self._weights.copy(), self._clock.version, self._clock.floor)
