@@ -1,5 +1,8 @@
 """Layers that turn one tensor into a list, or a list into one tensor."""
 
+import operator
+from collections.abc import Callable
+from functools import reduce
 from typing import Any, Self
 
 import torch
@@ -8,6 +11,8 @@ from torch import Tensor, nn
 
 from orchestrator.nets.shapes import Dims, Shape, describe
 from orchestrator.nets.spec import LAYERS, Built, Layer, Site
+
+_OPERATIONS = {"addtable": operator.add, "multable": operator.mul, "subtable": operator.sub}
 
 
 class JoinModule(nn.Module):
@@ -19,9 +24,13 @@ class JoinModule(nn.Module):
         return torch.cat(list(inputs), self.axis)
 
 
-class AddModule(nn.Module):
+class CombineModule(nn.Module):
+    def __init__(self, operation: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.operation = operation
+
     def forward(self, inputs: list[Tensor]) -> Tensor:
-        return sum(inputs[1:], inputs[0])
+        return reduce(self.operation, inputs)
 
 
 class SplitModule(nn.Module):
@@ -84,13 +93,13 @@ class Join(AlongAxis):
         return JoinModule(axis), _resized(parts[0], axis, sum(part[axis - 1] for part in parts))
 
 
-@LAYERS.register("addtable")
-class AddTable(Layer):
+@LAYERS.register(*_OPERATIONS)
+class Combine(Layer):
     def build(self, shape: Shape, site: Site) -> Built:
         parts = site.tensors(shape)
         if len(set(parts)) > 1:
             site.fail(f"needs inputs of equal shape, but {describe(shape)} came in.")
-        return AddModule(), parts[0]
+        return CombineModule(_OPERATIONS[self.type]), parts[0]
 
 
 @LAYERS.register("recursive-split")

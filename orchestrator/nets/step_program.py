@@ -1,14 +1,14 @@
 """A step network as a flat list of operations, parted by whether they depend on the state."""
 
 from collections.abc import Callable, Iterable, Iterator
-from operator import itemgetter, methodcaller
+from operator import add, itemgetter, methodcaller
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from orchestrator.nets.containers import BranchModule, ParallelModule
-from orchestrator.nets.lists import AddModule, SplitModule
+from orchestrator.nets.lists import CombineModule, SplitModule
 from orchestrator.nets.memory import carrying
 from orchestrator.nets.step_linear import StepLinear
 
@@ -68,7 +68,8 @@ class StepProgram:
         """`updates` are the slots of the new states."""
         self._updates, self._outputs = updates, outputs
         for operation in list(self._each_step):
-            if type(operation.function) is AddModule and isinstance(operation.source, list):
+            adds = type(operation.function) is CombineModule and operation.function.operation is add
+            if adds and isinstance(operation.source, list):
                 self._fold_into_linear(operation, list(_flat(operation.source)))
         self._ready = set(self._read()) - self._stateful
 

@@ -8,8 +8,8 @@ import pytest
 import ray
 import torch
 
+from orchestrator.engines.paramserver.actors import actor_options
 from orchestrator.engines.paramserver.engine import ParamServerEngine
-from orchestrator.engines.paramserver.placement import actor_options
 from orchestrator.errors import BadInput
 from tests.support import history, weights
 

@@ -87,7 +87,7 @@ class ParallelEngine(Engine):
 
     def _send(self) -> None:
         state, self._training_state = self._training_state, None
-        self._group.all("restore", self.model.state_dict(), state)
+        self._group.all("ask", "restore", self.model.state_dict(), state)
 
     def _ask_first(self, method: str) -> Any:
         return self._workers.first("ask", method)

@@ -1,17 +1,21 @@
 """The Ray actor that holds a replica, and does what the trial's process asks."""
 
+import os
 import re
+import socket
 from collections.abc import Callable, Generator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
+import psutil
 import ray
 import torch
 import torch.distributed as dist
+from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
-from orchestrator.engines.data_parallel import rendezvous
 from orchestrator.engines.data_parallel.replica import Replica
-from orchestrator.engines.engine import Metrics, Midway, Setup, Step, Tensors
+from orchestrator.engines.engine import Metrics, Midway, Setup, Step
 from orchestrator.errors import WorkerLost
 from orchestrator.out_of_memory import is_out_of_memory
 from orchestrator.tasks.devices import moved
@@ -60,18 +64,25 @@ class Worker:
         node = ray.get_runtime_context().get_node_id()
         return WorkerInfo(node, ray.util.get_node_ip_address(), self._setup.device.type == "cuda")
 
-    def serve(self, address: str) -> rendezvous.Server:
-        self._store, server = rendezvous.serve(address)
-        return server
+    def serve(self, address: str) -> Callable[[], Store]:
+        """Opens the store where workers on several nodes meet, and says how to reach it."""
+        # Left to open its own socket, a TCPStore would listen on every interface.
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, 0), family=family)
+        reach = partial(TCPStore, address, listener.getsockname()[1])
+        self._store = reach(
+            is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return reach
 
-    def join(
-        self, place: rendezvous.SharedFile | rendezvous.Server, addresses: list[str], backend: str
-    ) -> None:
-        rendezvous.join(place, addresses[self._rank], backend, self._rank, self._workers)
+    def join(self, store: Callable[[], Store], addresses: list[str], backend: str) -> None:
+        """The workers talk over the interface of their address, unless the user has named one."""
+        for name, found in psutil.net_if_addrs().items():
+            if any(entry.address == addresses[self._rank] for entry in found):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+        dist.init_process_group(backend, store=store(), rank=self._rank, world_size=self._workers)
         self._replica = Replica(self._setup, self._rank, self._workers)
-
-    def restore(self, weights: Tensors, training_state: Tensors | None) -> None:
-        self._replica.restore(weights, training_state)
 
     def begin(self, epoch: int, midway: Midway | None) -> Step:
         if midway:
@@ -92,6 +103,6 @@ class Worker:
     def evaluate(self, split: str) -> Metrics:
         return self._replica.evaluate(getattr(self._setup.dataset, split))
 
-    def ask(self, method: str) -> Any:
+    def ask(self, method: str, *arguments: Any) -> Any:
         """For the replica's methods that involve no other worker."""
-        return getattr(self._replica, method)()
+        return getattr(self._replica, method)(*arguments)

@@ -4,12 +4,13 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from torch.distributed import FileStore  # type: ignore[attr-defined]
 
-from orchestrator.engines.data_parallel.rendezvous import LOOPBACK, SharedFile
 from orchestrator.engines.data_parallel.worker import Worker, WorkerInfo
 from orchestrator.engines.engine import Setup
 from orchestrator.errors import BadInput, OrchestratorError, WorkerLost
@@ -49,8 +50,8 @@ class WorkerGroup(ExitStack):
             scratch = tempfile.TemporaryDirectory(
                 dir=here.get_temp_dir(), ignore_cleanup_errors=True
             )
-            file = SharedFile(os.path.join(self.enter_context(scratch), "store"))
-            self.all("join", file, [LOOPBACK] * self._count, backend)
+            store = partial(FileStore, f"{self.enter_context(scratch)}/store", self._count)
+            self.all("join", store, ["127.0.0.1"] * self._count, backend)
         else:
             addresses = [place.address for place in places]
             self.all("join", self.first("serve", addresses[0]), addresses, backend)
