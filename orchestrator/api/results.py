@@ -8,27 +8,22 @@ from orchestrator.config.space import Dimension, Point
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Status
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import EpochLine, RunFolder, metrics_of
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import Fusion, SweepFolder
-from orchestrator.sweeps.ranking import (
-    Estimate,
-    Stage,
-    Standing,
-    lineage,
-    rank,
-    verdict,
-    winner,
-)
+from orchestrator.sweeps.ranking import Estimate, Stage, Standing, lineage, rank, verdict, winner
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.trees import Tree
 from orchestrator.trial.summary import Trial
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+REPORT_FILE = "report.html"
 
 
 @dataclass(frozen=True)
@@ -149,6 +144,15 @@ class SweepResult:
             fusion=record.fusion,
             created=record.created,
         )
+
+    def write_report(self, path: AnyPath) -> None:
+        from orchestrator.sweeps.report.page import report_page
+
+        page = report_page(
+            self.name, self.standings, self.space, self.objective, self.verdict, self.lineage
+        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, page.encode(errors="replace"))
 
     def to_dataframe(self) -> "DataFrame":
         """A row for each trial, best first and indexed by its id, with its best epoch's metrics."""

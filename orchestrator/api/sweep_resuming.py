@@ -1,6 +1,5 @@
 """A sweep goes on, or is extended."""
 
-import copy
 from contextlib import nullcontext
 
 from orchestrator.api.driver import Listener, Started
@@ -14,17 +13,16 @@ from orchestrator.api.run_resuming import (
     warn_of_other_threads,
     what_extension_does,
 )
-from orchestrator.api.sweeping import sweep_grant, sweep_to_end
-from orchestrator.config.composer import escaped
+from orchestrator.api.sweeping import sweep_to_end
 from orchestrator.config.run import RunConfig
-from orchestrator.config.space import Dimension, Space, Template
 from orchestrator.errors import BadInput
 from orchestrator.launch.launcher import Launcher
+from orchestrator.launch.resources import choose_grant
 from orchestrator.store.runs import RunFolder, StopRequest
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import SweepFolder
-from orchestrator.sweeps.plan import OUT_OF_TIME, TARGET_REACHED
-from orchestrator.sweeps.schedulers import SCHEDULERS
+from orchestrator.sweeps.design import changed_space
+from orchestrator.sweeps.plan import LIMITS
 from orchestrator.trees import ABSENT, Tree, lookup, merged
 from orchestrator.trial.events import Notice
 from orchestrator.trial.summary import Trial
@@ -34,12 +32,12 @@ def resume_sweep(folder: SweepFolder, changes: Tree, listener: Listener) -> Swee
     record = folder.record()
     changes = merged(record.pending_changes, changes)
     config = changed_config(record, changes)
-    SCHEDULERS.named(config.sweep.scheduler, "sweep.scheduler").check(config.sweep)
     changes = merged(changes, {"tracking": {"uri": config.tracking.uri}})
-    space = _changed_space(record.space, record.template, changes)
+    space = changed_space(record, config.sweep, changes)
     going_on = _trials_that_go_on(folder, config, changes, listener)
     with Launcher(config) as launcher:
-        grant = sweep_grant(config, space, launcher, record.threads)
+        jobs = space.count(config.sweep.trials) * config.sweep.seeds
+        grant = choose_grant(config, launcher.machines(), jobs, record.threads)
         warn_of_other_threads(record, grant, listener)
         folder.reopen()
         update = {"config": config.to_tree(), "template": space.template.to_tree()}
@@ -47,25 +45,11 @@ def resume_sweep(folder: SweepFolder, changes: Tree, listener: Listener) -> Swee
         record.model_copy(update={"pending_changes": changes}).write(folder.path)
         for trial, trial_config in going_on:
             request = StopRequest.read_if_present(trial.folder.path)
-            if trial.outcome or (request and request.reason in (OUT_OF_TIME, TARGET_REACHED)):
+            if trial.outcome or (request and request.reason in LIMITS):
                 trial.folder.reopen()
             save_config(trial, trial_config.to_tree(), grant)
         record.model_copy(update={"pending_changes": {}}).write(folder.path)
         return sweep_to_end(Started(folder, config, grant), space, launcher, listener, new=False)
-
-
-def _changed_space(dimensions: list[Tree], template: Tree, changes: Tree) -> Space:
-    space = [Dimension.parse(dimension) for dimension in dimensions]
-    for dimension in space:
-        section, _, key = dimension.key.partition(".")
-        if isinstance(changes.get(section), dict) and key in changes[section]:
-            raise BadInput(f"{dimension.key}: the sweep varies it, so a resume cannot set it.")
-        if dimension.key == "seed" and changes.get("sweep", {}).get("confirm"):
-            raise BadInput("sweep.confirm: the sweep varies the seed itself.")
-    template = copy.deepcopy(template)
-    for variant in template["variants"]:
-        variant["tree"] = merged(variant["tree"], escaped(changes))
-    return Space(space, Template.parse(template))
 
 
 def _trials_that_go_on(
@@ -116,6 +100,5 @@ def _was_lifted(trial: Trial, changes: Tree) -> bool:
     """Whether the limit that stopped the trial is among those that this resume sets anew."""
     if trial.outcome is None or trial.outcome.status != "stopped":
         return False
-    limits = {OUT_OF_TIME: "sweep.max_minutes", TARGET_REACHED: "sweep.target"}
-    key = limits.get(trial.outcome.reason or "") if trial.cut_short else "train.patience"
+    key = LIMITS.get(trial.outcome.reason or "") if trial.cut_short else "train.patience"
     return key is not None and lookup(changes, key) is not ABSENT

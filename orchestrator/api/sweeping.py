@@ -3,19 +3,16 @@
 import time
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 
 from orchestrator.api.driver import Listener, Started, drive, silent, tracked
-from orchestrator.api.reports import REPORT_FILE, write_report
 from orchestrator.api.request import Request
-from orchestrator.api.results import SweepResult
+from orchestrator.api.results import REPORT_FILE, SweepResult
 from orchestrator.api.training import check_here
 from orchestrator.config.composer import to_yaml
-from orchestrator.config.run import RunConfig
 from orchestrator.config.space import Space
 from orchestrator.errors import Locked
 from orchestrator.launch.launcher import Launcher
-from orchestrator.launch.resources import Grant, choose_grant
+from orchestrator.launch.resources import choose_grant
 from orchestrator.store.folders import new_id
 from orchestrator.store.lookup import Store
 from orchestrator.store.paths import parse_path
@@ -30,8 +27,6 @@ from orchestrator.tracking.provenance import gather_provenance
 from orchestrator.tracking.target import Target
 from orchestrator.trial.events import Notice
 from orchestrator.usercode.trust import vouch_for
-
-_MANY_POINTS = 4096
 
 
 def check_sweep(request: Request) -> Design:
@@ -49,7 +44,8 @@ def sweep(request: Request, listener: Listener = silent) -> SweepResult:
     if listing := design.candidates[0].partial_reload:
         listener(Notice(listing))
     with Launcher(config) as launcher:
-        grant = sweep_grant(config, space, launcher)
+        points = space.count(config.sweep.trials)
+        grant = choose_grant(config, launcher.machines(), points * config.sweep.seeds)
         provenance, files = gather_provenance(list(request.command))
         sweep_id = new_id()
         record = SweepRecord(
@@ -61,7 +57,7 @@ def sweep(request: Request, listener: Listener = silent) -> SweepResult:
             threads=grant.threads,
             space=[dimension.to_tree() for dimension in space.dimensions],
             template=space.template.to_tree(),
-            fusion=decide_fusion(design.candidates, _planned_points(config, space), grant),
+            fusion=decide_fusion(design.candidates, points, grant),
         )
         files["space.yaml"] = to_yaml({d.key: d.describe() for d in space.dimensions})
         starts = {
@@ -74,19 +70,6 @@ def sweep(request: Request, listener: Listener = silent) -> SweepResult:
         del design
         with folder.owned():
             return sweep_to_end(Started(folder, config, grant), space, launcher, listener, new=True)
-
-
-def sweep_grant(
-    config: RunConfig, space: Space, launcher: Launcher, earlier_threads: int | None = None
-) -> Grant:
-    jobs = _planned_points(config, space) * config.sweep.seeds
-    return choose_grant(config, launcher.machines(), jobs, earlier_threads)
-
-
-def _planned_points(config: RunConfig, space: Space) -> int:
-    """Counted only as far as it matters for sharing out the machines."""
-    most = min(config.sweep.trials or _MANY_POINTS, _MANY_POINTS)
-    return sum(1 for _ in islice(space.points(), most)) if space.finite else most
 
 
 def sweep_to_end(
@@ -122,7 +105,7 @@ def sweep_to_end(
 def conclude_sweep(folder: SweepFolder, stopped: bool) -> None:
     result = SweepResult.read(folder)
     best = result.best
-    write_report(result, folder.artifacts / REPORT_FILE)
+    result.write_report(folder.artifacts / REPORT_FILE)
     SweepOutcome(
         status="stopped" if stopped else "finished" if best else "failed",
         time=time.time(),

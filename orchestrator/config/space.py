@@ -13,6 +13,7 @@ from orchestrator.schema import Config
 from orchestrator.trees import ABSENT, Tree, as_text, assign, lookup
 
 MAX_GRID_POINTS = 100_000
+_MANY_POINTS = 4096
 # Dotted key to value. A conditional key is absent where its condition fails.
 Point: TypeAlias = dict[str, Any]
 
@@ -96,6 +97,11 @@ class Space:
     @property
     def finite(self) -> bool:
         return all(dimension.values() is not None for dimension in self.dimensions)
+
+    def count(self, most: int | None) -> int:
+        """How many points a sweep of it trains, as far as that matters for sharing out machines."""
+        most = min(most or _MANY_POINTS, _MANY_POINTS)
+        return sum(1 for _ in islice(self.points(), most)) if self.finite else most
 
     def tree(self, point: Point) -> Tree:
         """The point's config, with its interpolations still to be resolved."""

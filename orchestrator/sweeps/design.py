@@ -10,6 +10,7 @@ from typing import Protocol
 from orchestrator.config.composer import (
     OPERATIONAL_KEYS,
     Composer,
+    escaped,
     require_declared,
     resolve,
     with_environment_frozen,
@@ -21,11 +22,12 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.paths import parse_path
+from orchestrator.store.sweeps import SweepRecord
 from orchestrator.sweeps.points import Candidate, PointChecker
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.searchers import SEARCHERS
 from orchestrator.tracking.target import chosen_uri
-from orchestrator.trees import TARGET, Tree
+from orchestrator.trees import ABSENT, TARGET, Tree, lookup, merged
 from orchestrator.trial.code import activate_for_new
 from orchestrator.usercode.bundle import Code
 
@@ -73,6 +75,20 @@ def design_sweep(request: Request) -> Design:
     if SCHEDULERS.named(settings.scheduler, "sweep.scheduler").EVOLVES:
         _require_exchangeable(candidates)
     return Design(space, candidates, faults, code)
+
+
+def changed_space(record: SweepRecord, settings: SweepConfig, changes: Tree) -> Space:
+    """The stored space, with what a resume changes."""
+    SCHEDULERS.named(settings.scheduler, "sweep.scheduler").check(settings)
+    dimensions = [Dimension.parse(dimension) for dimension in record.space]
+    _refuse_unsweepable(dimensions, settings)
+    for d in dimensions:
+        if not d.is_group and lookup(changes, d.key) is not ABSENT:
+            raise BadInput(f"{d.key}: the sweep varies it, so a resume cannot set it.")
+    variants = [
+        v | {"tree": merged(v["tree"], escaped(changes))} for v in record.template["variants"]
+    ]
+    return Space(dimensions, Template.parse(record.template | {"variants": variants}))
 
 
 def _require_exchangeable(candidates: list[Candidate]) -> None:
@@ -166,17 +182,13 @@ def _variants(
         ]
         tree = request.tree([_choice(dimension, value) for dimension, value in chosen + code])
         tree = with_environment_frozen(tree)
-        _refuse_unknown_variables(request, tree)
+        for override in request.overrides:
+            if override.dimension:
+                require_declared(tree, override)
         shared = variants[0].tree if variants else _shared_sections(tree, settings)
         tree |= {key: shared[key] for key in (*OPERATIONAL_KEYS, "objective") if key in shared}
         variants.append(Variant(choices={d.key: value for d, value in chosen}, tree=tree))
     return variants
-
-
-def _refuse_unknown_variables(request: Request, tree: Tree) -> None:
-    for override in request.overrides:
-        if override.dimension:
-            require_declared(tree, override)
 
 
 def _shared_sections(tree: Tree, settings: SweepConfig) -> Tree:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from orchestrator.launch.dispatch import Plan
 from orchestrator.store.runs import EpochLine, StopRequest
 from orchestrator.sweeps.fusion import frame
-from orchestrator.sweeps.retention import Retention
 from orchestrator.sweeps.schedulers import Turn
 from orchestrator.sweeps.study import Study
 from orchestrator.trial.events import Assignment, EpochSaved, Event, Job, RunEnded
@@ -15,6 +14,8 @@ from orchestrator.trial.summary import Trial
 
 OUT_OF_TIME = "the sweep's time ran out (sweep.max_minutes)"
 TARGET_REACHED = "the sweep reached its target (sweep.target)"
+# The key of each limit, by the reason that the trials which it stopped give.
+LIMITS = {OUT_OF_TIME: "sweep.max_minutes", TARGET_REACHED: "sweep.target"}
 _CLOCK_SAVE_SECONDS = 5
 _MOST_SET_ASIDE = 256
 
@@ -24,7 +25,6 @@ class SweepPlan(Plan):
         self._study, self._settings = study, study.settings
         self._record = study.folder.record()
         self._began = self._clock_saved = time.monotonic()
-        self._retention = Retention(study)
         # Trials whose turn has come, each with the epoch at which it pauses.
         self._queue = deque[tuple[Trial, int | None]]()
         self.ended_by: str | None = None
@@ -57,8 +57,7 @@ class SweepPlan(Plan):
             trial = self._study.trials[event.run]
             trial.outcome, trial.history = event.run.outcome(), event.run.history()
             self._study.update(trial)
-            self._retention.count(trial)
-            self._retention.enforce()
+            self._study.keep_within_disk_limit()
         self._check_clock()
 
     def save_clock(self) -> None:
@@ -72,9 +71,9 @@ class SweepPlan(Plan):
         elif self._study.exhausted and self._settings.trials:
             points = len(self._study.search.observations)
             yield f"The space has only {points} distinct configuration(s)."
-        if self._retention.removed:
+        if self._study.removed:
             yield (
-                f"Removed the checkpoints of the {self._retention.removed} worst trial(s), to stay "
+                f"Removed the checkpoints of the {self._study.removed} worst trial(s), to stay "
                 f"within sweep.max_disk_gb={self._settings.max_disk_gb:g}."
             )
 
@@ -90,7 +89,7 @@ class SweepPlan(Plan):
         for curve in turn.curves:
             if curve.state == "waiting":
                 curve.state = "running"
-                self._queue.append((self._study.trial_of(curve), turn.until))
+                self._queue.append((self._study.trial_of[curve], turn.until))
 
     def _stack_around(self, first: Trial, until: int | None) -> list[Trial]:
         """Takes from the queue the trials that can train as one model with `first`."""
@@ -110,14 +109,10 @@ class SweepPlan(Plan):
 
     def _replay(self) -> None:
         """Judges the epochs from before a resume again, in the order in which they were saved."""
-        trials = self._study.trials.values()
-        saved = [(trial, line) for trial in trials for line in trial.history]
+        saved = [(trial, line) for trial in self._study.trials.values() for line in trial.history]
         for trial, line in sorted(saved, key=lambda pair: pair[1]["time"]):
             self._judge(trial, line)
-        for trial in trials:
-            if trial.outcome:
-                self._retention.count(trial)
-        self._retention.enforce()
+        self._study.keep_within_disk_limit()
 
     def _judge(self, trial: Trial, line: EpochLine) -> None:
         if trial.info.confirms:

@@ -7,15 +7,15 @@ from orchestrator.config.composer import to_yaml
 from orchestrator.config.run import RunConfig
 from orchestrator.config.space import Point, label
 from orchestrator.errors import BadInput, UserCodeError
+from orchestrator.store.files import remove_folder
 from orchestrator.store.folders import new_id
 from orchestrator.store.runs import Outcome, RunFolder, RunRecord, TrialInfo
 from orchestrator.store.sweeps import SweepFolder
-from orchestrator.sweeps.curves import Curve
 from orchestrator.sweeps.fusion import obstacle
 from orchestrator.sweeps.points import PointChecker, identity
-from orchestrator.sweeps.pool import Pool
 from orchestrator.sweeps.ranking import Standing, rank
-from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler
+from orchestrator.sweeps.schedulers import SCHEDULERS, Pool, Scheduler
+from orchestrator.sweeps.searchers import Curve
 from orchestrator.trial.summary import Trial
 
 
@@ -34,8 +34,11 @@ class Study(Pool):
         self.scheduler = SCHEDULERS.named(config.sweep.scheduler, "sweep.scheduler")(self)
         self.trials: dict[RunFolder, Trial] = {}
         self.curves: dict[RunFolder, Curve] = {}
-        self._by_number: dict[int, Trial] = {}
+        self.trial_of: dict[Curve, Trial] = {}
         self._by_point: dict[int, list[Trial]] = {}
+        # The size of each ended trial's checkpoints, and how many trials have lost theirs.
+        self._bytes: dict[RunFolder, int] = {}
+        self.removed = 0
         for trial in Trial.read_all(folder):
             if self.scheduler.EVOLVES and not trial.info.evolves:  # Stored by the first release.
                 info = trial.info.model_copy(update={"evolves": True})
@@ -54,9 +57,6 @@ class Study(Pool):
     def standings(self) -> list[Standing]:
         return rank(self.trials.values(), self.config.objective, self.config.sweep.confirm)
 
-    def trial_of(self, curve: Curve) -> Trial:
-        return self._by_number[curve.number]
-
     def update(self, trial: Trial, unchanged: int = 0) -> None:
         """Brings a trial's curve up to date, from the first epoch after the `unchanged` ones."""
         curve, objective = self.curves[trial.folder], self.config.objective
@@ -65,6 +65,24 @@ class Study(Pool):
         curve.best = trial.score(objective)
         if trial.outcome:
             curve.state = "broken" if trial.broken else "ended"
+            files = trial.folder.checkpoints.glob("*/*")
+            self._bytes[trial.folder] = sum(path.stat().st_size for path in files)
+
+    def keep_within_disk_limit(self) -> None:
+        """Removes the worst configurations' checkpoints first, and never their metrics.
+
+        It spares the leaders, and every configuration with a trial that a resume would take up.
+        """
+        excess = sum(self._bytes.values()) - self.settings.max_disk_gb * 1e9
+        settled = [s for s in self.standings() if s.settled] if excess > 0 else []
+        for standing in reversed(settled[max(self.settings.keep_top, self.settings.confirm) :]):
+            if any(trial.outcome and trial.outcome.status == "failed" for trial in standing.trials):
+                continue
+            for trial in standing.trials:
+                if excess > 0 and self._bytes.get(trial.folder):
+                    remove_folder(trial.folder.checkpoints)
+                    excess -= self._bytes.pop(trial.folder)
+                    self.removed += 1
 
     def add_confirmations(self) -> list[Curve]:
         settings, added = self.config.sweep, []
@@ -79,9 +97,9 @@ class Study(Pool):
         return [self.curves[t.folder] for t in self._by_point[point] if not t.info.confirms]
 
     def _index(self, trial: Trial) -> None:
-        self.trials[trial.folder] = self._by_number[trial.info.number] = trial
+        self.curves[trial.folder] = curve = Curve(trial.info.number)
+        self.trials[trial.folder] = self.trial_of[curve] = trial
         self._by_point.setdefault(trial.info.point, []).append(trial)
-        self.curves[trial.folder] = Curve(trial.info.number)
         self.update(trial)
 
     def _identity(self, params: Point) -> str:

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 from orchestrator.config.sweep import AshaConfig, SweepConfig
 from orchestrator.sweeps import schedulers, searchers
-from orchestrator.sweeps.curves import Curve
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.schedulers.asha import Asha
-from orchestrator.sweeps.searchers import SEARCHERS
+from orchestrator.sweeps.searchers import SEARCHERS, Curve
 from tests.support import QUICK, history
 
 SWEEP = ("-m", *QUICK, "data.limit=40", "model.layers.1.nop=4", "train.epochs=4")

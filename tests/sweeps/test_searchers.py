@@ -7,8 +7,7 @@ import sys
 import pytest
 
 from orchestrator.config.space import Dimension, Space, Template, Variant
-from orchestrator.sweeps.curves import Curve, Observation
-from orchestrator.sweeps.searchers import SEARCHERS, Search
+from orchestrator.sweeps.searchers import SEARCHERS, Curve, Observation, Search
 
 KINDS = ["a", ["b"], {"c": 1}]
 LISTS = [

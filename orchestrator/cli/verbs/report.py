@@ -14,8 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(call: Call) -> int:
-    from orchestrator.api.reports import REPORT_FILE, write_report
-    from orchestrator.api.results import SweepResult
+    from orchestrator.api.results import REPORT_FILE, SweepResult
     from orchestrator.store.sweeps import SweepFolder
 
     (reference,) = call.take_operands("SWEEP")
@@ -27,7 +26,7 @@ def run(call: Call) -> int:
     path = folder.artifacts / REPORT_FILE
     if output := call.options.output:
         path = output.absolute() / REPORT_FILE if output.is_dir() else output.absolute()
-    write_report(SweepResult.read(folder), path)
+    SweepResult.read(folder).write_report(path)
     call.say(f"Wrote {path}")
     call.emit({"sweep": folder.id, "report": str(path)})
     return 0

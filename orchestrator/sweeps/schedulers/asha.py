@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from orchestrator.sweeps.curves import Curve
-from orchestrator.sweeps.pool import Pool
-from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler
+from orchestrator.sweeps.schedulers import SCHEDULERS, Pool, Scheduler
+from orchestrator.sweeps.searchers import Curve
 
 
 @SCHEDULERS.register("asha")

@@ -6,7 +6,8 @@ This one decides from the folders and a seed, so it resumes exactly and keeps a 
 
 import math
 import random
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.space import Dimension, Point
 from orchestrator.config.sweep import PbtConfig, SweepConfig
@@ -56,7 +57,7 @@ class Pbt(Scheduler):
             return None
         every, epoch = study.settings.pbt.every, min(curve.epochs for curve in members)
         if epoch % every == 0 and 0 < epoch < study.config.train.epochs and not study.closed:
-            _evolve(study, [study.trial_of(curve) for curve in members], epoch)
+            _evolve(study, [study.trial_of[curve] for curve in members], epoch)
         return Turn(members, until=(epoch // every + 1) * every)
 
 
@@ -73,8 +74,9 @@ def _evolve(study: "Study", members: list[Trial], epoch: int) -> None:
         rng = random.Random(derive_seed(settings.seed, "pbt", epoch, member.info.number))
         donor = rng.choice(ranked[:count])
         taken = [trial.params_at(math.inf) for trial in ranked]
+        perturb = partial(_perturbed, donor.params_at(epoch), settings.pbt, rng)
         for _ in range(_TRIES):
-            params = _explore(study, donor.params_at(epoch), rng)
+            params = study.search.space.draw(perturb)
             if params not in taken and _adopt(study, member, donor, epoch, params):
                 study.on_changed(member.folder, False)
                 break
@@ -90,20 +92,12 @@ def _next_generation_began(study: "Study", members: list[Trial], epoch: int) -> 
     )
 
 
-def _explore(study: "Study", params: Point, rng: random.Random) -> Point:
-    config = study.config.sweep.pbt
-    return study.checker.space.draw(lambda d: _perturbed(d, params.get(d.key), config, rng))
-
-
-def _perturbed(
-    dimension: Dimension, value: object, config: PbtConfig, rng: random.Random
-) -> object:
-    if value is None or rng.random() < config.resample:
+def _perturbed(params: Point, config: PbtConfig, rng: random.Random, dimension: Dimension) -> Any:
+    if (value := params.get(dimension.key)) is None or rng.random() < config.resample:
         return dimension.sample(rng)
     if choices := dimension.choices:
         position = choices.index(value) + rng.choice((-1, 1))
         return choices[min(max(position, 0), len(choices) - 1)]
-    assert isinstance(value, int | float)
     return dimension.clipped(value * rng.choice(_FACTORS))
 
 

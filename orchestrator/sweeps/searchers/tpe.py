@@ -1,17 +1,12 @@
 """`sweep.search=tpe`: Optuna's tree-structured Parzen estimator."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.config.space import Dimension, Point, Space
 from orchestrator.seeds import derive_seed
-from orchestrator.sweeps.curves import Observation
-from orchestrator.sweeps.searchers import SEARCHERS, Search, Searcher
+from orchestrator.sweeps.searchers import SEARCHERS, Observation, Search, Searcher
 from orchestrator.sweeps.searchers.random import Random
-
-if TYPE_CHECKING:
-    from optuna.distributions import BaseDistribution
-    from optuna.trial import FrozenTrial
 
 _TRIES = 3
 _RANDOM_START = 8
@@ -48,7 +43,7 @@ def _ask(trial: Any, space: Space) -> Point:
     return space.draw(choose)
 
 
-def _distribution(dimension: Dimension) -> "BaseDistribution":
+def _distribution(dimension: Dimension) -> Any:
     """Choices go by position, since Optuna takes no lists or mappings as values."""
     from optuna import distributions
 
@@ -62,7 +57,7 @@ def _distribution(dimension: Dimension) -> "BaseDistribution":
     return distributions.CategoricalDistribution(list(range(len(dimension.choices))))
 
 
-def _as_trial(seen: Observation, space: Space) -> "FrozenTrial":
+def _as_trial(seen: Observation, space: Space) -> Any:
     """A pruned configuration counts with the score that it had reached."""
     from optuna.trial import TrialState, create_trial
 
