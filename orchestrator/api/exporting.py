@@ -18,7 +18,6 @@ from orchestrator.surgery.agreement import TOLERANCE, outputs_of, require_agreem
 from orchestrator.surgery.batch_norm import Rewrite, fold_batch_norms, freeze_batch_norms
 from orchestrator.surgery.classes import ClassMap
 from orchestrator.surgery.examples import example_input
-from orchestrator.surgery.parts import Part
 from orchestrator.tasks.classification import scorer
 from orchestrator.trial.build import data_info, load_network
 from orchestrator.usercode.bundle import Code
@@ -100,7 +99,7 @@ class _Job:
             )
         mapping, source = ClassMap(known, classes, renames), self._network.module
         inputs = (example_input(self._network, _EXAMPLES),)
-        model = Part(self.spec, source.state_dict())
+        model = specs.Part(self.spec, source.state_dict())
         model = specs.with_classes_regrouped(model, mapping.groups, len(known))
         self.spec, self._network = model.spec, self._built(model)
         self._info = self._info.model_copy(update={"classes": classes})
@@ -118,7 +117,7 @@ class _Job:
         self.steps.append(Step(operation, done.difference, changed, kept))
 
     def write_checkpoint(self, output: Path) -> None:
-        model = Part(self.spec, self._network.module.state_dict())
+        model = specs.Part(self.spec, self._network.module.state_dict())
         if any(step.changed for step in self.steps):
             model = specs.respecified(self.spec, self._network.module)
             self._check("checkpoint", self._built(model).module)
@@ -134,11 +133,11 @@ class _Job:
     def write_program(self, output: Path, format: str) -> None:
         description = json.dumps({"format_version": FORMAT_VERSION, **self._info.to_tree()})
         example = example_input(self._network, _EXAMPLES)
-        program = _PROGRAMS[format](self._network.module, example, description)
-        self._check(format, program.run)
-        write_output(output, program.content)
+        content, run = _PROGRAMS[format](self._network.module, example, description)
+        self._check(format, run)
+        write_output(output, content)
 
-    def _built(self, model: Part) -> Network:
+    def _built(self, model: specs.Part) -> Network:
         spec = ModelConfig.parse(specs.model_of(model.spec), "model")
         with in_code_directory():
             network = spec.build(self._info.shape, self._manifest.auto_size)

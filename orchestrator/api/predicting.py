@@ -42,15 +42,12 @@ class Predictor:
             raise BadInput(
                 f"The model gives a list of outputs, {describe(shape)}, and predict takes one."
             )
+        self._scores_classes = len(shape) == 1 and self._task in ("classification", "auto")
         if self._scores_classes and (classes := self.info.classes) and shape != (len(classes),):
             raise BadInput(
                 f"{checkpoint.path}: data.classes has {len(classes)} name(s), but the model's "
                 f"output is {describe(shape)}. Restore manifest.json from a copy."
             )
-
-    @property
-    def _scores_classes(self) -> bool:
-        return len(self.network.output_shape) == 1 and self._task in ("classification", "auto")
 
     def outputs(self, inputs: Any) -> NDArray[Any]:
         """Each example's output: for regression in the label's units, for clicks as a chance."""
@@ -58,18 +55,17 @@ class Predictor:
 
     def rows(self, inputs: Any, top_k: int = 5) -> list[dict[str, object]]:
         """For each example, the likeliest labels and their probabilities, or else its values."""
-        if label := self.info.preprocessing.label:
-            examples = self._read(inputs)
+        label = self.info.preprocessing.label
+        if not (label or self._task == "click" or self._scores_classes):
+            raise BadInput("--output: this model gives no class scores. Use a .npy file.")
+        examples = self._read(inputs)
+        if label:
             columns = ["input", *(f"predicted_{name}" for name in label.names)]
             found = zip(examples.names, self._outputs(examples).tolist(), strict=True)
             return [dict(zip(columns, [name, *values], strict=True)) for name, values in found]
         if self._task == "click":
-            examples = self._read(inputs)
             pairs = zip(examples.names, self._outputs(examples)[:, 0].tolist(), strict=True)
             return [{"input": name, "probability": round(chance, 6)} for name, chance in pairs]
-        if not self._scores_classes:
-            raise BadInput("--output: this model gives no class scores. Use a .npy file.")
-        examples = self._read(inputs)
         scores = self._apply(scorer(self.network.module), examples)
         return _top_labels(scores, examples.names, self.info.classes, top_k)
 
@@ -131,13 +127,9 @@ def _top_labels(
     scores: Tensor, names: list[str], classes: list[str] | None, top_k: int
 ) -> list[dict[str, object]]:
     top = scores.softmax(1).topk(min(top_k, scores.shape[1]))
-    rows = []
-    for name, chances, numbers in zip(
-        names, top.values.tolist(), top.indices.tolist(), strict=True
-    ):
-        row: dict[str, object] = {"input": name}
+    rows: list[dict[str, object]] = [{"input": name} for name in names]
+    for row, chances, numbers in zip(rows, top.values.tolist(), top.indices.tolist(), strict=True):
         for place, (chance, number) in enumerate(zip(chances, numbers, strict=True), 1):
             row[f"label_{place}"] = classes[number] if classes else number
             row[f"probability_{place}"] = round(chance, 6)
-        rows.append(row)
     return rows

@@ -9,15 +9,9 @@ from typing import Any
 from orchestrator.importers.gan_weights import Weights, side
 from orchestrator.importers.imported import Model
 from orchestrator.nets.shapes import Shape
-from orchestrator.surgery.parts import Part, chain, container, layer
+from orchestrator.surgery.specs import Part, chain, container, layer
 
 _LEAKY = layer("leakyrelu", slope=0.2)
-
-
-def _weighted(weights: Weights, name: str) -> Part:
-    weight, bias = weights.layers[name]
-    kind = {"type": "fc"} if weight.dim() == 2 else {"type": "conv", "kw": weight.shape[-1]}
-    return Part({**kind, "nop": len(weight)}, {"weight": weight, "bias": bias})
 
 
 def _blend(fine: list[Part], coarse: list[Part], fade: float) -> list[Part]:
@@ -38,26 +32,23 @@ def generator(weights: Weights, options: dict[str, Any], lod: float) -> Model:
     up = layer("usample", factor=2)
 
     def block(level: int) -> list[Part]:
-        first, second = (
-            _weighted(weights, f"{side(weights.stages - level)}/Conv{n}") for n in "01"
-        )
+        first, second = (weights.part(f"{side(weights.stages - level)}/Conv{n}") for n in "01")
         return [up, first, *after, second, *after]
 
-    def to_rgb(level: int) -> Part:
-        return _weighted(weights, f"ToRGB_lod{level}")
-
-    dense, labels = _weighted(weights, "4x4/Dense"), int(options["label_size"])
+    dense, labels = weights.part("4x4/Dense"), int(options["label_size"])
     inputs = dense.weights["weight"].shape[1]
     shape: Shape = [(inputs - labels,), (labels,)] if labels else (inputs,)
     parts = [layer("join", dim=2)] * bool(labels) + [norm] * bool(options["normalize_latents"])
-    parts += [dense, layer("reshape", wo=4), *after, _weighted(weights, "4x4/Conv"), *after]
+    parts += [dense, layer("reshape", wo=4), *after, weights.part("4x4/Conv"), *after]
     finest, fade = _level(weights, lod)
+    to_rgb = weights.part(f"ToRGB_lod{finest}")
     for level in reversed(range(finest + bool(fade), weights.stages - 2)):
         parts += block(level)
     if fade:
-        parts += _blend([*block(finest), to_rgb(finest)], [to_rgb(finest + 1), up], fade)
+        coarse = weights.part(f"ToRGB_lod{finest + 1}")
+        parts += _blend([*block(finest), to_rgb], [coarse, up], fade)
     else:
-        parts.append(to_rgb(finest))
+        parts.append(to_rgb)
     return Model(chain(parts + [layer("usample", factor=2**finest)] * bool(finest)), shape)
 
 
@@ -67,13 +58,13 @@ def discriminator(weights: Weights, group: int | None, lod: float) -> Model:
 
     def block(level: int) -> list[Part]:
         name = side(weights.stages - level)
-        first = [_weighted(weights, f"{name}/Conv0"), _LEAKY]
+        first = [weights.part(f"{name}/Conv0"), _LEAKY]
         if f"{name}/Conv1_down" in weights.layers:
-            return [*first, _weighted(weights, f"{name}/Conv1_down"), down, _LEAKY]
-        return [*first, _weighted(weights, f"{name}/Conv1"), _LEAKY, down]
+            return [*first, weights.part(f"{name}/Conv1_down"), down, _LEAKY]
+        return [*first, weights.part(f"{name}/Conv1"), _LEAKY, down]
 
     def from_rgb(level: int) -> list[Part]:
-        return [_weighted(weights, f"FromRGB_lod{level}"), _LEAKY]
+        return [weights.part(f"FromRGB_lod{level}"), _LEAKY]
 
     finest, fade = _level(weights, lod)
     parts = [layer("avgp", kw=2**finest)] * bool(finest)
@@ -85,7 +76,7 @@ def discriminator(weights: Weights, group: int | None, lod: float) -> Model:
         parts += block(level)
     if group is None or group > 1:
         parts.append(layer("minibatch_stddev", group=group))
-    parts += [_weighted(weights, "4x4/Conv"), _LEAKY, layer("flatten")]
-    parts += [_weighted(weights, "4x4/Dense0"), _LEAKY, _weighted(weights, "4x4/Dense1")]
+    parts += [weights.part("4x4/Conv"), _LEAKY, layer("flatten")]
+    parts += [weights.part("4x4/Dense0"), _LEAKY, weights.part("4x4/Dense1")]
     channels = weights.layers["FromRGB_lod0"][0].shape[1]
     return Model(chain(parts), (channels, 2**weights.stages, 2**weights.stages))

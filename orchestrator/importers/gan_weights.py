@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.errors import BadInput
+from orchestrator.surgery.specs import Part
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Weights:
     # The image's side is 2 ** stages.
     stages: int
     lod: float
+
+    def part(self, name: str) -> Part:
+        weight, bias = self.layers[name]
+        kind = {"type": "fc"} if weight.dim() == 2 else {"type": "conv", "kw": weight.shape[-1]}
+        return Part({**kind, "nop": len(weight)}, {"weight": weight, "bias": bias})
 
 
 def side(stage: int) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.nets.shapes import Shape
-from orchestrator.surgery.parts import Part
+from orchestrator.surgery.specs import Part
 from orchestrator.trees import Tree
 
 

@@ -16,8 +16,7 @@ from orchestrator.errors import BadInput
 from orchestrator.importers.imported import Imported, Importer, Model, Source
 from orchestrator.nets.network import ModelConfig
 from orchestrator.nets.shapes import Shape, describe
-from orchestrator.surgery.parts import Part
-from orchestrator.surgery.specs import model_of
+from orchestrator.surgery.specs import Part, model_of
 from orchestrator.surgery.wrappers import unwrap_state_dict
 
 _ZIP, _BEFORE_ZIP = b"PK\x03\x04", bytes.fromhex("8a0a6cfc9c46f9206aa85019")

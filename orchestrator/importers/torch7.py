@@ -7,12 +7,12 @@ from typing import Any
 
 from orchestrator.errors import BadInput
 from orchestrator.importers.imported import Imported, Importer, Model, Source
-from orchestrator.importers.torch7_file import Instance, Table, is_torch7, read_torch7
-from orchestrator.importers.torch7_module import Flow, Module, flow_of, shape_of
-from orchestrator.importers.torch7_network import convert, is_known, modules_in
-from orchestrator.importers.torch7_shapes import saved_inputs
-from orchestrator.nets.shapes import describe
-from orchestrator.surgery.parts import chain
+from orchestrator.importers.torch7_file import Instance, Table, Tensor, is_torch7, read_torch7
+from orchestrator.importers.torch7_layers import POINTWISE, window_of
+from orchestrator.importers.torch7_module import Flow, Module, Signal, flow_of, shape_of
+from orchestrator.importers.torch7_network import IDLE, WRAPPERS, convert, is_known, modules_in
+from orchestrator.nets.shapes import Shape, describe
+from orchestrator.surgery.specs import chain
 from orchestrator.trees import Tree, assign
 
 MODEL_FILE, _CONFIG_FILE = "model.bin", "config.bin"
@@ -72,7 +72,7 @@ def _network(root: Module, source: Source) -> Imported:
 
 
 def _model(root: Module, source: Source) -> Model:
-    readings: list[Flow] = saved_inputs(root)
+    readings: list[Flow] = _saved_inputs(root)
     if source.input_shape is not None:
         # The last input also tells whether the network was written for batches.
         as_saved = [flow for flow in readings if shape_of(flow) == source.input_shape]
@@ -90,6 +90,72 @@ def _model(root: Module, source: Source) -> Model:
         "3,32,32, and repeat the flag for several inputs."
         + (f"\nIts saved buffers did not fit: {problems[0]}" if problems else "")
     )
+
+
+def _saved_inputs(root: Module) -> list[Flow]:
+    """The last input, as the buffers of its pass show it: read as a batch, then as one example."""
+    shape = _last_input(root)
+    readings = [] if shape is None else [_reading(shape, batched) for batched in (True, False)]
+    return [reading for reading in readings if reading is not None]
+
+
+def _reading(shape: Shape, batched: bool) -> "Flow | None":
+    if not isinstance(shape, list):
+        dims = shape[batched:]
+        return Signal(dims, batched) if dims and min(dims) > 0 else None
+    parts = [reading for part in shape if (reading := _reading(part, batched))]
+    return parts if len(parts) == len(shape) else None
+
+
+def _buffer(value: Any, nested: bool = True) -> "Shape | None":
+    if isinstance(value, Table) and nested:
+        return _all([_buffer(part, nested=False) for part in value.sequence() or []])
+    return value.sizes or None if isinstance(value, Tensor) else None
+
+
+def _all(shapes: "list[Shape | None]") -> "Shape | None":
+    return [shape for shape in shapes if shape] if shapes and all(shapes) else None
+
+
+def _last_input(module: Module) -> "Shape | None":
+    """With its batch axis, if it had one."""
+    kind, children, output = module.kind, module.children(), _buffer(module.get("output"))
+    if gradient := _buffer(module.get("gradInput")):
+        return gradient
+    if kind in POINTWISE or kind in IDLE:
+        return output
+    if kind == "Linear" and module.has("weight"):
+        leading = output[:-1] if isinstance(output, tuple) else (1,)
+        return (*leading, module.get("weight").sizes[-1])
+    if kind == "ParallelTable":
+        return _all([_last_input(child) for child in children])
+    if kind == "Parallel" and children and isinstance(piece := _last_input(children[0]), tuple):
+        axis = module.integer("inputDimension") - 1
+        return (*piece[:axis], len(children), *piece[axis:])
+    if kind in ("Sequential", *WRAPPERS):
+        for child in children:
+            # A layer that keeps the shape can leave the answer to the next.
+            if (shape := _last_input(child)) or child.kind not in (*POINTWISE, *IDLE):
+                return shape
+    if kind in ("ConcatTable", "Concat"):
+        return next(filter(None, map(_last_input, children)), None)
+    if isinstance(output, tuple) and len(output) > 2:
+        return _before_window(module, output)
+    return None
+
+
+def _before_window(module: Module, output: tuple[int, ...]) -> "Shape | None":
+    if module.get("iwidth") is not None:
+        return (*output[:-2], module.integer("iheight"), module.integer("iwidth"))
+    if module.kind not in ("SpatialConvolution", "SpatialConvolutionMM"):
+        return None
+    window = window_of(module)
+    # With a larger stride, several inputs give the same output.
+    if (window["dw"], window["dh"]) != (1, 1):
+        return None
+    height = output[-2] + window["kh"] - 1 - 2 * window["ph"]
+    width = output[-1] + window["kw"] - 1 - 2 * window["pw"]
+    return (*output[:-3], module.integer("nInputPlane"), height, width)
 
 
 def _settings(path: Path) -> Tree:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,7 +80,7 @@ def read_torch7(content: bytes, source: object) -> Any:
     """Numbers are floats, functions are None, and other values are of the classes above."""
     if not (start := _START.match(content)):
         raise BadInput(f"{source} is not a Torch7 file.")
-    streams: list[_Stream] = [_Binary(content, "<i8"), _Binary(content, "<i4")]
+    streams = [_Stream(content, "<i8"), _Stream(content, "<i4")]
     if line_end := start[1]:
         streams = [_Text(content.replace(line_end, b"\n"))]
     problems = []
@@ -97,14 +96,16 @@ def read_torch7(content: bytes, source: object) -> Any:
     )
 
 
-class _Stream(ABC):
-    long = "<i8"
+@dataclass
+class _Stream:
+    """Reads the binary mode."""
 
-    def __init__(self, content: bytes) -> None:
-        self.content, self.position = content, 0
+    content: bytes
+    long: str = "<i8"
+    position: int = 0
 
-    @abstractmethod
-    def numbers(self, count: int, dtype: str) -> NDArray[Any]: ...
+    def numbers(self, count: int, dtype: str) -> NDArray[Any]:
+        return np.frombuffer(self.take(count * np.dtype(dtype).itemsize), dtype)
 
     def take(self, size: int) -> memoryview:
         left = len(self.content) - self.position
@@ -124,21 +125,12 @@ class _Stream(ABC):
             return raw.decode("latin1")
 
 
-class _Binary(_Stream):
-    def __init__(self, content: bytes, long: str) -> None:
-        super().__init__(content)
-        self.long = long
-
-    def numbers(self, count: int, dtype: str) -> NDArray[Any]:
-        return np.frombuffer(self.take(count * np.dtype(dtype).itemsize), dtype)
-
-
 class _Text(_Stream):
     def numbers(self, count: int, dtype: str) -> NDArray[Any]:
         if count == 0:
             return np.empty(0, dtype)
         if dtype in ("u1", "i1"):
-            raw = np.frombuffer(self.take(count), dtype)
+            raw = super().numbers(count, dtype)
             self.position += self.content.startswith(b"\n", self.position)
             return raw
         while self.content.startswith(b"\n", self.position):

@@ -9,7 +9,7 @@ import torch
 
 from orchestrator.importers.torch7_module import Module, Signal
 from orchestrator.nets.shapes import Dims
-from orchestrator.surgery.parts import Part, layer
+from orchestrator.surgery.specs import Part, layer
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,14 @@ Converter: TypeAlias = Callable[[Module, Signal], list[Part] | Reshaped]
 CONVERTERS: dict[str, Converter] = {}
 # These keep the shape of their input.
 POINTWISE: set[str] = set()
-_ACTIVATIONS = ("ReLU", "ReLU6", "Tanh", "Sigmoid")
+# The layer's type, and for each of its keys Torch7's field and that field's default.
+_ACTIVATIONS: dict[str, tuple[str, dict[str, tuple[str, float | None]]]] = {
+    **{kind: (kind.lower(), {}) for kind in ("ReLU", "ReLU6", "Tanh", "Sigmoid")},
+    "Threshold": ("thres", {"threshold": ("threshold", None), "value": ("val", None)}),
+    "LeakyReLU": ("leakyrelu", {"slope": ("negval", 0.01)}),
+    "ELU": ("elu", {"alpha": ("alpha", 1)}),
+    "MulConstant": ("scale", {"factor": ("constant_scalar", None)}),
+}
 _PADDINGS = {"Zero": "constant", "Reflection": "reflect", "Replication": "replicate"}
 
 
@@ -43,7 +50,7 @@ def _weighted(module: Module, spec: dict[str, Any], weight: torch.Tensor) -> lis
     return [Part({**spec, "bias": False}, {"weight": weight})]
 
 
-def _window(module: Module, stride: tuple[int, int] = (1, 1)) -> dict[str, Any]:
+def window_of(module: Module, stride: tuple[int, int] = (1, 1)) -> dict[str, Any]:
     padding = module.integer("padding", 0)
     return {
         "kw": module.integer("kW"),
@@ -69,7 +76,7 @@ def _linear(module: Module, _: Signal) -> list[Part]:
     "SpatialFullConvolution",
 )
 def _convolution(module: Module, _: Signal) -> list[Part]:
-    spec = {"type": "conv", "nop": module.integer("nOutputPlane"), **_window(module)}
+    spec = {"type": "conv", "nop": module.integer("nOutputPlane"), **window_of(module)}
     dilation = module.integer("dilationW", 1)
     if module.integer("dilationH", 1) != dilation:
         module.fail("its dilation differs across and down, which is not supported.")
@@ -97,13 +104,13 @@ def _temporal_pooling(module: Module, _: Signal) -> list[Part]:
 
 @_converts("SpatialMaxPooling")
 def _max_pooling(module: Module, _: Signal) -> list[Part]:
-    window = _window(module, (module.integer("kW"), module.integer("kH")))
+    window = window_of(module, (module.integer("kW"), module.integer("kH")))
     return [layer("maxp", **window, ceil=module.flag("ceil_mode"))]
 
 
 @_converts("SpatialAveragePooling")
 def _average_pooling(module: Module, _: Signal) -> list[Part]:
-    window, mode = _window(module), module.get("mode")
+    window, mode = window_of(module), module.get("mode")
     counted = module.flag("count_include_pad", not (isinstance(mode, str) and "EXCLUDE" in mode))
     pool = layer("avgp", **window, ceil=module.flag("ceil_mode"), count_padding=counted)
     if module.flag("divide", True):
@@ -141,33 +148,14 @@ def _batch_norm(module: Module, _: Signal) -> list[Part]:
 
 @_converts(*_ACTIVATIONS, pointwise=True)
 def _activation(module: Module, _: Signal) -> list[Part]:
-    return [layer(str(module.kind).lower())]
-
-
-@_converts("Threshold", pointwise=True)
-def _threshold(module: Module, _: Signal) -> list[Part]:
-    return [layer("thres", threshold=module.number("threshold"), value=module.number("val"))]
-
-
-@_converts("LeakyReLU", pointwise=True)
-def _leaky_relu(module: Module, _: Signal) -> list[Part]:
-    return [layer("leakyrelu", slope=module.number("negval", 0.01))]
-
-
-@_converts("ELU", pointwise=True)
-def _elu(module: Module, _: Signal) -> list[Part]:
-    return [layer("elu", alpha=module.number("alpha", 1))]
+    kind, fields = _ACTIVATIONS[str(module.kind)]
+    return [layer(kind, **{key: module.number(*field) for key, field in fields.items()})]
 
 
 @_converts("PReLU", pointwise=True)
 def _prelu(module: Module, _: Signal) -> list[Part]:
     weight = module.tensor("weight")
     return [Part({"type": "prelu", "per_channel": weight.numel() > 1}, {"weight": weight})]
-
-
-@_converts("MulConstant", pointwise=True)
-def _constant_factor(module: Module, _: Signal) -> list[Part]:
-    return [layer("scale", factor=module.number("constant_scalar"))]
 
 
 @_converts("Dropout", pointwise=True)
@@ -193,9 +181,8 @@ def _reshape_to(dims: Dims) -> Part:
 
 def _as_whole_tensor(module: Module, sizes: list[int], signal: Signal) -> Reshaped:
     """Where `sizes` covers the batch axis too, Torch7 is right for one example at a time."""
-    if len(sizes) > 1 and sizes[0] in (1, -1):
-        return Reshaped([_reshape_to(module.resolved(sizes[1:], signal))], True)
-    return Reshaped([_reshape_to(module.resolved(sizes, signal))], False)
+    batched = len(sizes) > 1 and sizes[0] in (1, -1)
+    return Reshaped([_reshape_to(module.resolved(sizes[batched:], signal))], batched)
 
 
 @_converts("View")
@@ -204,11 +191,9 @@ def _view(module: Module, signal: Signal) -> Reshaped:
     beyond = signal.rank - module.integer("numInputDims", signal.rank)
     if beyond > 0 and math.prod(signal.dims[: beyond - signal.batched]) > 1:
         module.fail("it reshapes across the batch, which cannot be imported.")
-    if beyond > 0 or (signal.batched and -1 not in sizes):
-        return Reshaped([_reshape_to(module.resolved(sizes, signal))], True)
-    if signal.batched:
+    if beyond <= 0 and signal.batched and -1 in sizes:
         return _as_whole_tensor(module, sizes, signal)
-    return Reshaped([_reshape_to(module.resolved(sizes, signal))], False)
+    return Reshaped([_reshape_to(module.resolved(sizes, signal))], signal.batched or beyond > 0)
 
 
 @_converts("Reshape")

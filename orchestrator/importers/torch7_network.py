@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import TypeAlias
 
 import torch
@@ -12,7 +13,7 @@ from orchestrator.importers.torch7_layers import CONVERTERS, Reshaped
 from orchestrator.importers.torch7_module import Flow, Module, Signal, flow_of, shape_of
 from orchestrator.nets.network import ModelConfig
 from orchestrator.nets.shapes import describe
-from orchestrator.surgery.parts import Part, chain, container, layer
+from orchestrator.surgery.specs import Part, chain, container, layer
 
 Converted: TypeAlias = tuple[list[Part], Flow]
 WRAPPERS = ("DataParallel", "DataParallelTable")
@@ -33,11 +34,8 @@ def modules_in(root: Module) -> list[Module]:
         for child in module.children()[: 1 if module.kind in WRAPPERS else None]:
             yield from walk(child, (*above, module.instance))
 
-    modules = []
-    for module in walk(root, ()):
-        modules.append(module)
-        if len(modules) > _MAX_MODULES:
-            raise BadInput(f"it has over {_MAX_MODULES:,} modules.")
+    if len(modules := list(islice(walk(root, ()), _MAX_MODULES + 1))) > _MAX_MODULES:
+        raise BadInput(f"it has over {_MAX_MODULES:,} modules.")
     return modules
 
 

@@ -6,8 +6,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -20,13 +19,8 @@ from orchestrator.surgery.agreement import tensors_in
 
 # The metadata key in an ONNX file, and the extra file in a torch.export archive.
 DESCRIPTION = "orchestrator.json"
-
-
-@dataclass(frozen=True)
-class Program:
-    content: bytes
-    # Runs what `content` holds, not the module that it came from.
-    run: Callable[[Any], Any]
+# A file's content, and a function that runs that content, not the module that it came from.
+Program: TypeAlias = tuple[bytes, Callable[[Any], Any]]
 
 
 def to_pt2(model: nn.Module, example: Any, description: str) -> Program:
@@ -34,7 +28,7 @@ def to_pt2(model: nn.Module, example: Any, description: str) -> Program:
     with _explaining("pt2"):
         torch.export.save(_traced(model, example), file, extra_files={DESCRIPTION: description})
         module = torch.export.load(io.BytesIO(file.getvalue())).module()
-    return Program(file.getvalue(), _explaining("pt2")(module.__call__))
+    return file.getvalue(), _explaining("pt2")(module.__call__)
 
 
 def to_onnx(model: nn.Module, example: Any, description: str) -> Program:
@@ -64,7 +58,7 @@ def to_onnx(model: nn.Module, example: Any, description: str) -> Program:
         feed = dict(zip(inputs, (tensor.numpy() for tensor in tensors_in(batch)), strict=True))
         return [torch.from_numpy(output) for output in session.run(None, feed)]
 
-    return Program(content, run)
+    return content, run
 
 
 def _numbered(word: str, value: Any) -> list[str]:

@@ -1,16 +1,45 @@
-"""Brings a spec up to date with a module that surgery has changed."""
+"""A spec with its weights: assembled from parts, or brought up to date after surgery."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from orchestrator.nets.fixed import ChannelAffine
-from orchestrator.surgery.parts import Part, chain, container, layer
 from orchestrator.trees import TARGET, Tree
 
 _NORMS = ("bn", "spatialbn", "affine")
 _REWRITABLE = (*_NORMS, "fc", "conv", "deconv")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A layer or a list of layers, and the state dict of the module that it builds."""
+
+    spec: Any
+    weights: dict[str, Tensor] = field(default_factory=dict)
+
+    def weights_under(self, prefix: object) -> dict[str, Tensor]:
+        return {f"{prefix}.{name}": tensor for name, tensor in self.weights.items()}
+
+
+def layer(kind: str, **keys: Any) -> Part:
+    return Part({"type": kind, **keys})
+
+
+def chain(parts: Sequence[Part]) -> Part:
+    parts = parts or [layer("identity")]
+    weights: dict[str, Tensor] = {}
+    for index, part in enumerate(parts):
+        weights |= part.weights_under(index)
+    return Part([part.spec for part in parts], weights)
+
+
+def container(kind: str, parts: Sequence[Part]) -> Part:
+    """A `seq`, `branch` or `parallel`."""
+    inner = chain(parts)
+    return Part({"type": kind, "layers": inner.spec}, inner.weights)
 
 
 def spec_of(model: Tree) -> Any:

@@ -32,18 +32,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--freeze-bn", action="store_true", help="make the remaining batch norms constant")
     add("--classes", type=Path, metavar="FILE", help="give scores for this list of classes")
     add("--class-map", type=Path, metavar="FILE", help="lines of OLD,NEW class names")
-    add("--tolerance", type=float, help="how far outputs may move; default: 1e-4")
+    add("--tolerance", type=float, default=1e-4, help="how far outputs may move; default: 1e-4")
 
 
 def run(call: Call) -> int:
     (reference,) = call.take_operands("RUN")
     options = call.options
-    if options.tolerance is not None and not 0 <= options.tolerance < math.inf:
+    if not 0 <= options.tolerance < math.inf:
         raise BadInput(f"--tolerance: should be 0 or more, found {options.tolerance}.")
     checkpoint = call.find_model(reference)
 
     from orchestrator.api.exporting import export_model
-    from orchestrator.surgery.agreement import TOLERANCE
 
     result = export_model(
         checkpoint,
@@ -53,7 +52,7 @@ def run(call: Call) -> int:
         freeze_bn=options.freeze_bn,
         classes=options.classes,
         class_map=options.class_map,
-        tolerance=TOLERANCE if options.tolerance is None else options.tolerance,
+        tolerance=options.tolerance,
     )
     for step in result.steps:
         done = _DONE[step.operation].format(count=len(step.changed))
