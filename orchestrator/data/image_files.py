@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.limits import MAX_IMAGE_PIXELS
+from orchestrator.data.plain_text import visible_files
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Dims
 
@@ -28,13 +29,7 @@ _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 def images_under(folder: Path) -> list[Path]:
     """Sorted, without hidden and stray files."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and path.is_file()
-    )
+    return [path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES]
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,6 +20,8 @@ from orchestrator.data.splitting import Indices, hold_out, limited
 
 # Small batches are prepared several at a time, up to this many values.
 _BLOCK_VALUES = 1 << 19
+# For each split, the arrays that it draws on and its rows in them.
+Parts = dict[str, tuple[str, Indices]]
 
 
 @dataclass
@@ -146,23 +148,22 @@ class InMemoryData(DataConfig):
             classes = fitted.classes
             arrays |= {name: renumbered[y] for name, y in arrays.items() if name.endswith("_y")}
 
-        splits = {
-            name: ArraySplit(
-                arrays[f"{source}_x"], arrays[f"{source}_y"], indices, standardise, label=label
-            )
-            for name, (source, indices) in parts.items()
-        }
-        splits["train"].augment = self.augment
         info = DataInfo(input_shape=input_shape, classes=classes, preprocessing=standardise)
-        return Dataset(
-            info, splits["train"], splits["val"], splits.get("test"), decoded.fingerprint
-        )
+        dataset = dataset_of(info, replace(decoded, arrays=arrays), parts, standardise=standardise)
+        return replace(dataset, train=replace(dataset.train, augment=self.augment))  # type: ignore[type-var]
 
 
-def split_rows(
-    config: DataConfig, arrays: dict[str, NDArray[Any]], stratify: bool
-) -> dict[str, tuple[str, Indices]]:
-    """For each split, the arrays that it draws on and its rows in them."""
+def dataset_of(info: DataInfo, decoded: Decoded, parts: Parts, **how: Any) -> Dataset:
+    """`how` has further fields of the splits."""
+    arrays, label = decoded.arrays, info.preprocessing.label
+    splits = {
+        name: ArraySplit(arrays[f"{source}_x"], arrays[f"{source}_y"], rows, label=label, **how)
+        for name, (source, rows) in parts.items()
+    }
+    return Dataset(info, splits["train"], splits["val"], splits.get("test"), decoded.fingerprint)
+
+
+def split_rows(config: DataConfig, arrays: dict[str, NDArray[Any]], stratify: bool) -> Parts:
     strata = {
         name[:-2]: y if stratify else np.zeros(len(y))
         for name, y in arrays.items()

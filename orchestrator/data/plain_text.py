@@ -24,16 +24,8 @@ NAME_THE_ENCODING = (
     "(Cyrillic), cp932 (Japanese) or cp949 (Korean)."
 )
 # Statistics cannot tell code pages apart by a table's few words, so only the user names another.
-_CANDIDATES = (
-    "ascii",
-    "cp1252",
-    "utf-8",
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-)
+_WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_CANDIDATES = ("ascii", "cp1252", "utf-8", "utf-8-sig", *_WIDE)
 _SNIFFED_CHARACTERS = 1 << 13
 
 
@@ -84,6 +76,12 @@ def decode(
             f"Is that garbled? {advice}",
         )
     return text
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """At any depth, in the order of their names."""
+    found = (path for path in folder.rglob("[!.]*") if path.is_file())
+    return sorted(path for path in found if "/." not in f"/{path.relative_to(folder).as_posix()}")
 
 
 @contextmanager

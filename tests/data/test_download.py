@@ -7,8 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from orchestrator.data import download
-from orchestrator.data.download import DownloadFailed, RemoteFile
+from orchestrator.data.images import published
 from orchestrator.data.images.cifar import Cifar
 from tests.data.reading import load, refusal
 from tests.data.test_cifar import PER_BATCH, pack, write_cifar
@@ -45,9 +44,9 @@ def server(tmp_path, monkeypatch):
         server.content = pack(write_cifar(tmp_path)[0], tmp_path / ARCHIVE).read_bytes()
         server.requests, server.released = [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
-        digest = hashlib.sha256(server.content).hexdigest()
-        server.file = RemoteFile(ARCHIVE, digest, (f"{server.url}/official",))
-        monkeypatch.setattr(Cifar, "remote_files", lambda self: [server.file])
+        server.digest = hashlib.sha256(server.content).hexdigest()
+        monkeypatch.setattr(Cifar, "FILES", {ARCHIVE: server.digest})
+        monkeypatch.setattr(Cifar, "MIRRORS", (f"{server.url}/official",))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.released.set()
@@ -77,7 +76,7 @@ def test_a_wrong_checksum_leaves_no_file(server, cache):
 
 
 def test_a_mirror_that_never_answers_is_given_up(server, monkeypatch):
-    monkeypatch.setattr(download, "_CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(published, "_CONNECT_SECONDS", 0.2)
     assert "no answer" in refusal("cifar10", mirrors=[f"{server.url}/silent"])
 
 
@@ -87,15 +86,16 @@ def test_a_folder_can_be_a_mirror(server, tmp_path):
 
 def test_callers_at_the_same_time_share_one_download(server, tmp_path):
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(server.file.fetch, [tmp_path / "into"] * 4))
+        asked = tmp_path / "into" / ARCHIVE, server.digest, Cifar.MIRRORS
+        list(pool.map(lambda _: published.fetch(*asked), range(4)))
     assert server.requests == ["official"]
     assert (tmp_path / "into" / ARCHIVE).read_bytes() == server.content
 
 
 def test_credentials_are_sent_and_never_shown(server, tmp_path):
     url = server.url.replace("//", "//me:s3cret@")
-    with pytest.raises(DownloadFailed) as caught:
-        RemoteFile(ARCHIVE, "0", (f"{url}/absent",)).fetch(tmp_path / "into")
+    with pytest.raises(OSError, match="absent") as caught:
+        published.fetch(tmp_path / "into" / ARCHIVE, "0", [f"{url}/absent"])
     assert "s3cret" not in str(caught.value)
     assert len(load("cifar10", mirrors=[f"{url}/private"]).test) == PER_BATCH
 

@@ -14,7 +14,7 @@ from orchestrator.data.text import files as text_files
 from orchestrator.data.text import token_stream
 from orchestrator.data.text.corpus import TextData
 from orchestrator.data.text.token_stream import NO_TARGET, TokenStream
-from orchestrator.data.text.tokens import Numbering, tokenise
+from orchestrator.data.text.vocabulary import Numbering, tokenise
 from orchestrator.errors import BadInput
 
 CPU = torch.device("cpu")

@@ -1,4 +1,4 @@
-"""Click logs as blocks of numbered lines, and their cells as numbers."""
+"""Click logs as blocks of numbered lines."""
 
 import io
 import re
@@ -6,10 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NoReturn
 
 from orchestrator.data.plain_text import (
     DELIMITERS,
@@ -25,7 +22,6 @@ _BLANK = f" \n\x1a{DELIMITERS}"
 _BLOCK_CHARACTERS = 4 << 20
 _SAMPLE_BYTES = 4096
 _ESCAPED = re.compile(r"\\x[89a-f]")
-_MISSING = ("", "na", "n/a", "nan", "null", "none", "\\n")
 
 # Reports the cell at a position, given what is wrong with it.
 Blame = Callable[[int, str], NoReturn]
@@ -77,51 +73,3 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[Lines]:
         raise BadInput(f"{path} cannot be read to its end: {error}.") from None
     if empty:
         raise BadInput(f"{path} is empty.")
-
-
-def require(valid: NDArray[np.bool_], cells: Any, wanted: str, blame: Blame) -> None:
-    if not valid.all():
-        _refuse(cells, int(valid.argmin()), wanted, blame)
-
-
-def _refuse(cells: Any, position: int, wanted: str, blame: Blame) -> NoReturn:
-    blame(position, f"found {cells[position].as_py()[:40]!r}, but {wanted} is needed.")
-
-
-def converted(cells: Any, dtype: str, wanted: str, blame: Blame) -> NDArray[Any]:
-    """An Arrow array of strings as numbers."""
-    try:
-        return np.asarray(cells.cast(dtype))
-    except ValueError:
-        # Arrow does not say which cell it was.
-        low, high = 0, len(cells)
-        while high - low > 1:
-            middle = (low + high) // 2
-            try:
-                cells[low:middle].cast(dtype)
-                low = middle
-            except ValueError:
-                high = middle
-        _refuse(cells, low, wanted, blame)
-
-
-def as_numbers(cells: Any, blame: Blame) -> NDArray[np.float64]:
-    """NaN where a cell is empty."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    missing = pc.is_in(pc.ascii_lower(cells), pa.array(_MISSING))
-    numbers = converted(pc.if_else(missing, "nan", cells), "float64", "a number", blame)
-    require(~(np.abs(numbers) > np.finfo(np.float32).max), cells, "a finite number", blame)
-    return numbers
-
-
-def as_labels(cells: Any, blame: Blame) -> NDArray[np.uint8]:
-    import pyarrow.compute as pc
-
-    digits, wanted = pc.ascii_lower(cells), "a label of 0 or 1 (see data.label)"
-    for word, digit in (("false", "0"), ("true", "1")):
-        digits = pc.if_else(pc.equal(digits, word), digit, digits)
-    labels = converted(digits, "float64", wanted, blame)
-    require((labels == 0) | (labels == 1), cells, wanted, blame)
-    return labels.astype(np.uint8)

@@ -11,18 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.clicks.layout import Layout, cells_of
-from orchestrator.data.clicks.lines import (
-    Blame,
-    Lines,
-    as_labels,
-    as_numbers,
-    converted,
-    read_lines,
-    require,
-)
+from orchestrator.data.clicks.lines import Blame, Lines, read_lines
 from orchestrator.nets.id_index import Ids, Rows, mix
 from orchestrator.nets.sparse_table import Floats
 
+_MISSING = ("", "na", "n/a", "nan", "null", "none", "\\n")
 _MOST_IN_A_SLOT = np.iinfo(np.uint16).max
 
 
@@ -93,7 +86,7 @@ def _from_csv(lines: Lines, columns: dict[str, Any], layout: Layout, labelled: b
     count = len(lines.texts)
     labels = np.zeros(count, np.uint8)
     if labelled:
-        labels = as_labels(columns[layout.label], lines.blame(layout.label))
+        labels = _as_labels(columns[layout.label], lines.blame(layout.label))
     ids = np.empty((count, len(layout.slots)), np.uint64)
     for position, name in enumerate(layout.slots):
         cells = columns[name]
@@ -102,7 +95,7 @@ def _from_csv(lines: Lines, columns: dict[str, Any], layout: Layout, labelled: b
         ids[:, position] = mix(codes + np.uint64(int.from_bytes(digest[:8], "little")))
     floats = np.empty((count, len(layout.floats)), np.float32)
     for position, name in enumerate(layout.floats):
-        floats[:, position] = as_numbers(columns[name], lines.blame(name))
+        floats[:, position] = _as_numbers(columns[name], lines.blame(name))
     return Examples(np.maximum(ids, 1).ravel(), np.ones(ids.shape, np.uint16), floats, labels)
 
 
@@ -127,8 +120,8 @@ def _text_codes(cells: Any) -> Ids:
 
 def _buckets(cells: Any, blame: Blame) -> Ids:
     """Beyond 2, a count n becomes 2 + floor(ln(n)^2), with its sign. Checkpoints depend on it."""
-    numbers = as_numbers(cells, blame)
-    require(~(numbers % 1 > 0), cells, "a whole number (or list it in data.floats)", blame)
+    numbers = _as_numbers(cells, blame)
+    _require(~(numbers % 1 > 0), cells, "a whole number (or list it in data.floats)", blame)
     size = np.abs(numbers)
     buckets = np.where(size > 2, 2 + np.floor(np.log(np.maximum(size, 1)) ** 2), size)
     signed = np.nan_to_num(np.copysign(buckets, numbers), nan=1 << 32)
@@ -156,12 +149,12 @@ def _from_multislot(lines: Lines, names: list[str], layout: Layout, labelled: bo
     labels = np.zeros(count, np.uint8)
     if labelled:
         cells, _, blame = values_of([layout.label])
-        labels = as_labels(cells, blame)
+        labels = _as_labels(cells, blame)
     cells, _, blame = values_of(list(layout.floats))
-    floats = as_numbers(cells, blame).astype(np.float32).reshape(count, len(cells) // count)
+    floats = _as_numbers(cells, blame).astype(np.float32).reshape(count, len(cells) // count)
     cells, counts, blame = values_of(layout.slots)
     wanted = "an id from 0 to 2^64 - 1 (or list the slot in data.floats)"
-    ids = converted(cells, "uint64", wanted, blame)
+    ids = _converted(cells, "uint64", wanted, blame)
     return Examples(ids, counts.astype(np.uint16).reshape(count, -1), floats, labels)
 
 
@@ -179,8 +172,8 @@ def _multislot_words(lines: Lines, names: list[str]) -> tuple[Any, Rows, Rows]:
         if (at >= ends).any():
             blame(int((at >= ends).argmax()), "the line ends before this slot.")
         cells, wanted = words.take(at), f"a count from 1 to {_MOST_IN_A_SLOT}"
-        counts = converted(cells, "uint16", wanted, blame)
-        require(counts > 0, cells, f"{wanted} (an empty slot is written '1 0')", blame)
+        counts = _converted(cells, "uint16", wanted, blame)
+        _require(counts > 0, cells, f"{wanted} (an empty slot is written '1 0')", blame)
         starts[:, position], sizes[:, position] = at + 1, counts
         at = at + 1 + counts
         if (at > ends).any():
@@ -189,3 +182,51 @@ def _multislot_words(lines: Lines, names: list[str]) -> tuple[Any, Rows, Rows]:
     if (at < ends).any():
         lines.fail(int((at < ends).argmax()), names[-1], "the line goes on after this last slot.")
     return words, starts, sizes
+
+
+def _require(valid: NDArray[np.bool_], cells: Any, wanted: str, blame: Blame) -> None:
+    if not valid.all():
+        _refuse(cells, int(valid.argmin()), wanted, blame)
+
+
+def _refuse(cells: Any, position: int, wanted: str, blame: Blame) -> NoReturn:
+    blame(position, f"found {cells[position].as_py()[:40]!r}, but {wanted} is needed.")
+
+
+def _converted(cells: Any, dtype: str, wanted: str, blame: Blame) -> NDArray[Any]:
+    """An Arrow array of strings as numbers."""
+    try:
+        return np.asarray(cells.cast(dtype))
+    except ValueError:
+        # Arrow does not say which cell it was.
+        low, high = 0, len(cells)
+        while high - low > 1:
+            middle = (low + high) // 2
+            try:
+                cells[low:middle].cast(dtype)
+                low = middle
+            except ValueError:
+                high = middle
+        _refuse(cells, low, wanted, blame)
+
+
+def _as_numbers(cells: Any, blame: Blame) -> NDArray[np.float64]:
+    """NaN where a cell is empty."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    missing = pc.is_in(pc.ascii_lower(cells), pa.array(_MISSING))
+    numbers = _converted(pc.if_else(missing, "nan", cells), "float64", "a number", blame)
+    _require(~(np.abs(numbers) > np.finfo(np.float32).max), cells, "a finite number", blame)
+    return numbers
+
+
+def _as_labels(cells: Any, blame: Blame) -> NDArray[np.uint8]:
+    import pyarrow.compute as pc
+
+    digits, wanted = pc.ascii_lower(cells), "a label of 0 or 1 (see data.label)"
+    for word, digit in (("false", "0"), ("true", "1")):
+        digits = pc.if_else(pc.equal(digits, word), digit, digits)
+    labels = _converted(digits, "float64", wanted, blame)
+    _require((labels == 0) | (labels == 1), cells, wanted, blame)
+    return labels.astype(np.uint8)

@@ -2,9 +2,11 @@
 
 import itertools
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 
 from orchestrator.data.cache import Decoded, decode_once
 from orchestrator.data.clicks.layout import Layout
-from orchestrator.data.clicks.parsing import parse, spans
+from orchestrator.data.clicks.parsing import Examples, parse, spans
 from orchestrator.data.dataset import Batch, Split
 from orchestrator.data.portions import WHOLE, Portion
 from orchestrator.data.preprocessing import Standardise
@@ -69,28 +71,25 @@ class ClickLog:
     def _decode(self) -> Decoded:
         """Through files, since the examples may not fit in memory."""
         with ExitStack() as stack:
-            spools: dict[str, Any] = {}
-            arrays: dict[str, NDArray[Any]] = {}
-            lengths: dict[str, int] = {}
+            names = (*Examples._fields, "starts")
+            spools = {
+                n: stack.enter_context(tempfile.TemporaryFile(dir=cache_dir())) for n in names
+            }
+            lengths, arrays = Counter[str](), {}
             for examples in (block for path in self._files for block in parse(path, self._layout)):
                 counts = examples.sizes.sum(1, dtype=np.intp)
-                starts = lengths.get("ids", 0) + counts.cumsum() - counts
-                arrays = examples._asdict() | {"starts": starts}
+                arrays = examples._asdict() | {"starts": lengths["ids"] + counts.cumsum() - counts}
                 for name, array in arrays.items():
-                    if name not in spools:
-                        spools[name] = stack.enter_context(tempfile.TemporaryFile(dir=cache_dir()))
                     spools[name].write(array.tobytes())
-                    lengths[name] = lengths.get(name, 0) + len(array)
+                    lengths[name] += len(array)
             if not arrays:
                 raise BadInput(f"{self._files[0]} has a header and no examples.")
             for name, last in arrays.items():
                 shape = (lengths[name], *last.shape[1:])
                 spools[name].flush()
-                arrays[name] = (
-                    np.memmap(spools[name], last.dtype, "r", shape=shape)
-                    if last.size
-                    else np.empty(shape, last.dtype)
-                )
+                # A file of no bytes cannot be mapped.
+                mapped = partial(np.memmap, spools[name], mode="r") if last.size else np.empty
+                arrays[name] = mapped(shape=shape, dtype=last.dtype)
             return Decoded(arrays)
 
 

@@ -2,92 +2,48 @@
 
 import tarfile
 import zlib
-from dataclasses import dataclass
 from lzma import LZMAError
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.cache import Decoded
 from orchestrator.data.dataset import DATASETS
-from orchestrator.data.download import RemoteFile
 from orchestrator.data.images.published import PublishedData
 from orchestrator.data.images.safe_pickle import load_plain
 from orchestrator.data.limits import require_unpackable
 from orchestrator.errors import BadInput
 
-_MIRRORS = ("https://www.cs.toronto.edu/~kriz/", "https://cave.cs.toronto.edu/kriz/")
 _PIXELS = 3 * 32 * 32
 _ARCHIVE_ENDINGS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
 
 
-@dataclass(frozen=True)
-class _Edition:
-    stem: str
-    sha256: str
-    class_count: int
-    train: tuple[str, ...]
-    test: str
-    label_bytes: int
-    label_key: str
-    names_text: str
-    names_pickle: str
-    names_key: str
-
-    def members(self, suffix: str) -> list[str]:
-        return [name + suffix for name in (*self.train, self.test)]
-
-
-_EDITIONS = {
-    "cifar10": _Edition(
-        stem="cifar-10",
-        sha256="c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
-        class_count=10,
-        train=tuple(f"data_batch_{number}" for number in range(1, 6)),
-        test="test_batch",
-        label_bytes=1,
-        label_key="labels",
-        names_text="batches.meta.txt",
-        names_pickle="batches.meta",
-        names_key="label_names",
-    ),
-    "cifar100": _Edition(
-        stem="cifar-100",
-        sha256="58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
-        class_count=100,
-        train=("train",),
-        test="test",
-        label_bytes=2,
-        label_key="fine_labels",
-        names_text="fine_label_names.txt",
-        names_pickle="meta",
-        names_key="fine_label_names",
-    ),
-}
-
-
-@DATASETS.register(*_EDITIONS)
+@DATASETS.register("cifar10")
 class Cifar(PublishedData):
-    @property
-    def _edition(self) -> _Edition:
-        return _EDITIONS[self.name]
+    FILES = {
+        "cifar-10-binary.tar.gz": "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
+    }
+    MIRRORS = ("https://www.cs.toronto.edu/~kriz/", "https://cave.cs.toronto.edu/kriz/")
+    CLASS_COUNT: ClassVar[int] = 10
+    # The last is the test batch.
+    BATCHES: ClassVar[list[str]] = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
+    LABEL_BYTES: ClassVar[int] = 1
+    # The entries of the Python layout that hold the labels, and the classes' names.
+    KEYS: ClassVar[tuple[str, str]] = ("labels", "label_names")
+    # The files with those names, in the binary and in the Python layout.
+    NAME_FILES: ClassVar[tuple[str, str]] = ("batches.meta.txt", "batches.meta")
 
     @property
     def _file_names(self) -> set[str]:
-        edition = self._edition
-        names = (edition.names_text, edition.names_pickle)
-        return {*edition.members(".bin"), *edition.members(""), *names}
-
-    def remote_files(self) -> list[RemoteFile]:
-        return [RemoteFile(f"{self._edition.stem}-binary.tar.gz", self._edition.sha256, _MIRRORS)]
+        return {*self.BATCHES, *(f"{name}.bin" for name in self.BATCHES), *self.NAME_FILES}
 
     def locate(self, place: Path) -> list[Path] | None:
         if place.is_file():
             return self.locate(place.parent) if place.name in self._file_names else [place]
-        stem = self._edition.stem
+        stem = f"cifar-{self.CLASS_COUNT}"
         layouts = ("batches-bin", "binary", "batches-py", "python")
         for folder in (place, *(place / f"{stem}-{layout}" for layout in layouts)):
             files = sorted(folder / n for n in self._file_names if (folder / n).is_file())
@@ -97,12 +53,11 @@ class Cifar(PublishedData):
         return sorted(archives)[:1] or None
 
     def read(self, files: list[Path]) -> Decoded:
-        edition = self._edition
         if files[0].name in self._file_names:
             place, content = files[0].parent, {path.name: path.read_bytes() for path in files}
         else:
             place, content = files[0], self._unpack(files[0])
-        layouts = edition.members(".bin"), edition.members("")
+        layouts = [f"{name}.bin" for name in self.BATCHES], self.BATCHES
         members = max(layouts, key=lambda names: sum(name in content for name in names))
         if missing := [name for name in members if name not in content]:
             raise BadInput(f"{place} lacks {', '.join(missing)} of {self.name}. Get it again.")
@@ -133,21 +88,17 @@ class Cifar(PublishedData):
             ) from None
         return content
 
-    def _parse_binary(self, content: bytes, source: Path) -> tuple[Any, Any]:
-        head = self._edition.label_bytes
-        if not content or len(content) % (head + _PIXELS):
-            raise BadInput(
-                f"{source} is cut: its {len(content):,} bytes are not a whole number of "
-                f"{head + _PIXELS:,}-byte records. Get it again."
-            )
-        records = np.frombuffer(content, np.uint8).reshape(-1, head + _PIXELS)
-        return records[:, head:], records[:, head - 1]
-
     def _batch(self, content: bytes, source: Path) -> tuple[NDArray[Any], NDArray[Any]]:
         if source.suffix == ".bin":
-            pixels, labels = self._parse_binary(content, source)
+            if not content or len(content) % (size := self.LABEL_BYTES + _PIXELS):
+                raise BadInput(
+                    f"{source} is cut: its {len(content):,} bytes are not a whole number of "
+                    f"{self.LABEL_BYTES + _PIXELS:,}-byte records. Get it again."
+                )
+            records = np.frombuffer(content, np.uint8).reshape(-1, size)
+            pixels, labels = records[:, -_PIXELS:], records[:, -_PIXELS - 1]
         else:
-            pixels, labels = _entries(content, source, "data", self._edition.label_key)
+            pixels, labels = _entries(content, source, "data", self.KEYS[0])
         try:
             pixels, labels = np.asarray(pixels), np.asarray(labels, np.int64)
         except (ValueError, TypeError, OverflowError):
@@ -157,7 +108,7 @@ class Cifar(PublishedData):
                 f"{source} holds {pixels.dtype} data shaped {pixels.shape} and {labels.size} "
                 f"labels, but {self.name} has a row of {_PIXELS} bytes per label."
             )
-        count = self._edition.class_count
+        count = self.CLASS_COUNT
         if len(wrong := np.flatnonzero((labels < 0) | (labels >= count))):
             raise BadInput(
                 f"{source} is corrupt: image {wrong[0]} has the label {labels.flat[wrong[0]]}, "
@@ -175,19 +126,30 @@ class Cifar(PublishedData):
             )
 
     def _class_names(self, content: dict[str, bytes], place: Path) -> list[str]:
-        edition = self._edition
-        if (file := edition.names_text) in content:
+        if (file := self.NAME_FILES[0]) in content:
             names = content[file].decode("utf-8-sig", "replace").split()
-        elif (file := edition.names_pickle) in content:
-            (listed,) = _entries(content[file], place / file, edition.names_key)
+        elif (file := self.NAME_FILES[1]) in content:
+            (listed,) = _entries(content[file], place / file, self.KEYS[1])
             names = [_text(name) for name in listed] if isinstance(listed, list) else []
         elif self.name == "cifar10":
             names = _CIFAR10_CLASSES.split()
         else:
-            names = [str(number) for number in range(edition.class_count)]
-        if len(names) != edition.class_count:
-            raise BadInput(f"{place / file} names {len(names)} classes, not {edition.class_count}.")
+            names = [str(number) for number in range(self.CLASS_COUNT)]
+        if len(names) != self.CLASS_COUNT:
+            raise BadInput(f"{place / file} names {len(names)} classes, not {self.CLASS_COUNT}.")
         return names
+
+
+@DATASETS.register("cifar100")
+class Cifar100(Cifar):
+    FILES = {
+        "cifar-100-binary.tar.gz": "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"  # noqa: E501
+    }
+    CLASS_COUNT = 100
+    BATCHES = ["train", "test"]
+    LABEL_BYTES = 2
+    KEYS = ("fine_labels", "fine_label_names")
+    NAME_FILES = ("fine_label_names.txt", "meta")
 
 
 def _text(value: object) -> str:

@@ -4,13 +4,13 @@ import math
 import struct
 import zlib
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.cache import Decoded
 from orchestrator.data.dataset import DATASETS
-from orchestrator.data.download import RemoteFile
 from orchestrator.data.images.published import PublishedData
 from orchestrator.data.limits import require_unpackable
 from orchestrator.data.plain_text import open_unpacked
@@ -22,44 +22,25 @@ _FILES = (
     "t10k-images-idx3-ubyte",
     "t10k-labels-idx1-ubyte",
 )
-_MIRRORS = {
-    "mnist": (
-        "https://ossci-datasets.s3.amazonaws.com/mnist/",
-        "https://storage.googleapis.com/cvdf-datasets/mnist/",
-    ),
-    "fashion_mnist": (
-        "https://storage.googleapis.com/tensorflow/tf-keras-datasets/",
-        "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
-        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
-    ),
-}
-_SHA256 = {
-    "mnist": (
+
+
+def _gzipped(*sha256: str) -> dict[str, str]:
+    return {f"{name}.gz": digest for name, digest in zip(_FILES, sha256, strict=True)}
+
+
+@DATASETS.register("mnist")
+class Mnist(PublishedData):
+    FILES = _gzipped(
         "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
         "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
         "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
         "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
-    ),
-    "fashion_mnist": (
-        "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
-        "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
-        "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
-        "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
-    ),
-}
-_CLASSES = {
-    "mnist": "0,1,2,3,4,5,6,7,8,9",
-    "fashion_mnist": "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot",
-}
-
-
-@DATASETS.register(*_MIRRORS)
-class Mnist(PublishedData):
-    def remote_files(self) -> list[RemoteFile]:
-        return [
-            RemoteFile(f"{name}.gz", sha256, _MIRRORS[self.name])
-            for name, sha256 in zip(_FILES, _SHA256[self.name], strict=True)
-        ]
+    )
+    MIRRORS = (
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        "https://storage.googleapis.com/cvdf-datasets/mnist/",
+    )
+    CLASSES: ClassVar[str] = "0,1,2,3,4,5,6,7,8,9"
 
     def locate(self, place: Path) -> list[Path] | None:
         root = place.parent if place.is_file() else place
@@ -88,7 +69,23 @@ class Mnist(PublishedData):
             arrays |= {f"{split}_x": images[..., None], f"{split}_y": labels.astype(np.int64)}
         if arrays["train_x"].shape[1:] != arrays["test_x"].shape[1:]:
             raise BadInput(f"{files[0]} and {files[2]} hold images of different sizes.")
-        return Decoded(arrays, {"classes": _CLASSES[self.name].split(",")})
+        return Decoded(arrays, {"classes": self.CLASSES.split(",")})
+
+
+@DATASETS.register("fashion_mnist")
+class FashionMnist(Mnist):
+    FILES = _gzipped(
+        "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+        "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+        "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+        "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+    )
+    MIRRORS = (
+        "https://storage.googleapis.com/tensorflow/tf-keras-datasets/",
+        "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+    )
+    CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
 
 
 def _find(folder: Path, name: str) -> Path | None:

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from orchestrator.data.cache import Decoded, decode_once
 from orchestrator.data.dataset import DATASETS, DataInfo, Dataset, Origin
-from orchestrator.data.in_memory import ArraySplit, split_rows
+from orchestrator.data.in_memory import dataset_of, split_rows
 from orchestrator.data.remarks import tell
+from orchestrator.data.tables.columns.fitted import TableOptions
 from orchestrator.data.tables.columns.inputs import TableInputs
-from orchestrator.data.tables.columns.options import TableOptions
 from orchestrator.errors import BadInput
 
 
@@ -18,22 +18,10 @@ class TableData(TableOptions):
     def load(self, fitted: DataInfo | None = None) -> Dataset:
         decoded = self._decode(fitted)
         tell(decoded.fingerprint, "\n".join(decoded.remarks))
-        info, arrays = DataInfo.parse(decoded.notes), decoded.arrays
-        inputs = info.preprocessing
-        assert isinstance(inputs, TableInputs)
-        splits = {
-            name: ArraySplit(
-                arrays[f"{source}_x"],
-                arrays[f"{source}_y"],
-                rows,
-                label=inputs.label,
-                expand=inputs.expand,
-            )
-            for name, (source, rows) in split_rows(self, arrays, info.classes is not None).items()
-        }
-        return Dataset(
-            info, splits["train"], splits["val"], splits.get("test"), decoded.fingerprint
-        )
+        info = DataInfo.parse(decoded.notes)
+        assert isinstance(info.preprocessing, TableInputs)
+        parts = split_rows(self, decoded.arrays, stratify=info.classes is not None)
+        return dataset_of(info, decoded, parts, expand=info.preprocessing.expand)
 
     def load_for(self, origin: Origin) -> Dataset:
         inputs = origin.info.preprocessing

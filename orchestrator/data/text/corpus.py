@@ -14,8 +14,7 @@ from orchestrator.data.plain_text import Encoding
 from orchestrator.data.remarks import tell
 from orchestrator.data.text.files import read_chunks, text_files
 from orchestrator.data.text.token_stream import TokenStream
-from orchestrator.data.text.tokens import Numbering, Unit
-from orchestrator.data.text.vocabulary import UNKNOWN_ID, Vocabulary
+from orchestrator.data.text.vocabulary import UNKNOWN_ID, Numbering, Unit, Vocabulary
 from orchestrator.errors import BadInput
 from orchestrator.schema import Count, Fraction, Text
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.data.plain_text import NAME_THE_ENCODING, encoding_of
+from orchestrator.data.plain_text import NAME_THE_ENCODING, encoding_of, visible_files
 from orchestrator.errors import BadInput
 
 _CHUNK = 1 << 22
@@ -17,14 +17,7 @@ def text_files(path: Path, pattern: str, key: str) -> list[Path]:
         raise BadInput(f"{key}: {path} does not exist.")
     if not path.is_dir():
         return [path]
-    files = sorted(
-        file
-        for file in path.rglob("*")
-        if file.is_file()
-        and file.match(pattern)
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    )
-    if not files:
+    if not (files := [file for file in visible_files(path) if file.match(pattern)]):
         raise BadInput(f"{key}: {path} holds no file that matches data.pattern ({pattern}).")
     return files
 

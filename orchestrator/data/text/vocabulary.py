@@ -1,10 +1,14 @@
 """The tokens that a language model knows. They are its preprocessing, saved in checkpoints."""
 
 import json
+import re
+import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -14,11 +18,48 @@ from pydantic import Field
 from orchestrator.data.npy import conform_batch, read_npy
 from orchestrator.data.preprocessing import PREPROCESSINGS, Inputs, Preprocessing
 from orchestrator.data.text.files import normalised, read_chunks
-from orchestrator.data.text.tokens import Unit, join_tokens, tokenise
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
 
+Unit: TypeAlias = Literal["char", "word"]
+
 UNKNOWN, UNKNOWN_ID = "<unk>", 0
+_WORD = re.compile(r"\S+|\n")
+
+
+def tokenise(text: str, unit: Unit) -> list[str]:
+    """A word is whatever stands between spaces. A line end is a word too."""
+    return list(text) if unit == "char" else _WORD.findall(text)
+
+
+class Numbering:
+    """Gives each distinct token a number, with no regard to any vocabulary."""
+
+    def __init__(self, unit: Unit) -> None:
+        self._unit = unit
+        self._numbers: defaultdict[str, int] = defaultdict(count().__next__)
+
+    @property
+    def tokens(self) -> list[str]:
+        return list(self._numbers)
+
+    def encode(self, chunks: Iterable[str]) -> NDArray[Any]:
+        """In the narrowest type that holds the numbers."""
+        parts: list[NDArray[Any]] = [np.empty(0, np.uint8)]
+        for chunk in chunks:
+            numbers = self._characters(chunk) if self._unit == "char" else self._words(chunk)
+            parts.append(numbers.astype(np.min_scalar_type(len(self._numbers))))
+        return np.concatenate(parts)
+
+    def _words(self, text: str) -> NDArray[np.uint32]:
+        return np.fromiter(map(self._numbers.__getitem__, tokenise(text, "word")), np.uint32)
+
+    def _characters(self, text: str) -> NDArray[np.uint32]:
+        points = np.frombuffer(text.encode("utf-32-le"), "<u4")
+        present = np.flatnonzero(np.bincount(points))
+        table = np.empty(sys.maxunicode + 1, np.uint32)
+        table[present] = [self._numbers[chr(point)] for point in present]
+        return table.take(points)
 
 
 @PREPROCESSINGS.register("vocabulary")
@@ -64,7 +105,7 @@ class Vocabulary(Preprocessing):
         return tokenise(normalised(text), self.unit)
 
     def join(self, tokens: Iterable[str]) -> str:
-        return join_tokens(tokens, self.unit)
+        return "".join(tokens) if self.unit == "char" else re.sub(" ?\n ?", "\n", " ".join(tokens))
 
     def read(self, paths: list[Path], shape: Shape, batch_size: int) -> Inputs:
         windows = np.concatenate([self._windows(path, shape) for path in paths])

@@ -13,11 +13,15 @@ from orchestrator.data.preprocessing import LabelScale
 from orchestrator.data.splitting import Indices
 from orchestrator.data.tables.columns import features
 from orchestrator.data.tables.columns.cells import Categories, Cells
-from orchestrator.data.tables.columns.fitted import CategoryColumn, NumberColumn, Spelling
+from orchestrator.data.tables.columns.fitted import (
+    CategoryColumn,
+    NumberColumn,
+    Spelling,
+    TableOptions,
+)
 from orchestrator.data.tables.columns.inputs import TableInputs
 from orchestrator.data.tables.columns.labels import Classes, choose_task, labelled
 from orchestrator.data.tables.columns.numerals import Floats
-from orchestrator.data.tables.columns.options import TableOptions
 from orchestrator.data.tables.sheets.sheet import listed
 from orchestrator.data.tables.sheets.sources import read_sheet
 from orchestrator.errors import BadInput

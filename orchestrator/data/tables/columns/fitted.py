@@ -1,10 +1,28 @@
-"""What training found out about a table's columns. Checkpoints hold it."""
+"""What the user says about a table, and what training found out. Checkpoints hold both."""
 
 from typing import Literal
 
 from pydantic import Field
 
-from orchestrator.schema import Config
+from orchestrator.data.dataset import DataConfig
+from orchestrator.data.plain_text import Encoding
+from orchestrator.schema import Config, Text
+
+
+class TableOptions(DataConfig):
+    test_path: Text | None = None
+    label: Text | None = None
+    # Follows task.name. Unless it is classification or regression, the labels decide.
+    task: str | None = None
+    # Columns whose kind is not left to their cells.
+    numeric: list[Text] = []
+    categorical: list[Text] = []
+    ignore: list[Text] = []
+    max_categories: int = Field(default=100, ge=1, le=10_000)
+    missing: list[Text] = ["NA", "N/A", "#N/A", "NaN", "NULL", "?"]
+    decimal: Literal["point", "comma"] | None = None
+    match_case: bool = False
+    encoding: Encoding | None = None
 
 
 class Spelling(Config):
