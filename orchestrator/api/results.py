@@ -154,12 +154,17 @@ class SweepResult:
         path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, page.encode(errors="replace"))
 
+    @property
+    def ranked(self) -> list[RunResult]:
+        """The trials, best first."""
+        by_id = {trial.run: trial for trial in self.trials}
+        return [by_id[t.folder.id] for standing in self.standings for t in standing.trials]
+
     def to_dataframe(self) -> "DataFrame":
         """A row for each trial, best first and indexed by its id, with its best epoch's metrics."""
         from pandas import DataFrame
 
-        by_id = {trial.run: trial for trial in self.trials}
-        ranked = [by_id[t.folder.id] for standing in self.standings for t in standing.trials]
+        ranked = self.ranked
         rows = [
             {
                 **trial.metrics,

@@ -15,20 +15,16 @@ def sync(store: Store, target: Target, notify: Callable[[str], None], everything
 
     Folders that a driver is working on are left to it, and those of another MLflow store alone.
     """
-    lost = target.sqlite_file is not None and not target.sqlite_file.exists()
+    redo = everything or (target.sqlite_file is not None and not target.sqlite_file.exists())
     due, elsewhere = list[Stored](), Counter[str | None]()
     for owner in store.top_level():
         try:
             uri = owner.record().config["tracking"]["uri"]
             members = [owner, *(owner.trials() if isinstance(owner, SweepFolder) else ())]
-            if not _same_store(uri, target.chosen):
+            if without_credentials(uri or "") != without_credentials(target.chosen or ""):
                 elsewhere[uri] += 1
             elif not owner.is_owned():
-                due += [
-                    m
-                    for m in members
-                    if everything or lost or not m.is_tracked_in_full(target.view)
-                ]
+                due += [m for m in members if redo or not m.is_tracked_in_full(target.view)]
         except BadInput as error:
             notify(str(error))
     for uri, count in elsewhere.items() if everything else ():
@@ -41,7 +37,3 @@ def sync(store: Store, target: Target, notify: Callable[[str], None], everything
         if not tracker.complete:
             raise OrchestratorError("MLflow could not be brought up to date.")
     return len(due)
-
-
-def _same_store(first: str | None, second: str | None) -> bool:
-    return without_credentials(first or "") == without_credentials(second or "")

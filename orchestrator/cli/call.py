@@ -76,13 +76,16 @@ class Call:
             )
         return self.operands
 
-    def find_model(self, reference: str) -> "Checkpoint":
-        """For verbs that read a model and take no override but its location."""
-        from orchestrator.api.results import model_checkpoint
-
+    def location(self) -> "Request":
+        """For verbs that read a store, and take no override but where it is."""
         request = self.request()
         request.require_only_location(self.verb)
-        return model_checkpoint(request.store().find(reference))
+        return request
+
+    def find_model(self, reference: str) -> "Checkpoint":
+        from orchestrator.api.results import model_checkpoint
+
+        return model_checkpoint(self.location().store().find(reference))
 
     def command(self, output_dir: "AnyPath | None", *words: str) -> str:
         """A command line that finds the same store again."""

@@ -64,7 +64,8 @@ def _parser(verb: str, module: ModuleType) -> argparse.ArgumentParser:
         action="store_true",
         help="run the Python code that a run or checkpoint from elsewhere names",
     )
-    module.add_arguments(parser)
+    if hasattr(module, "add_arguments"):
+        module.add_arguments(parser)
     return parser
 
 

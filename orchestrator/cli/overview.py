@@ -1,6 +1,5 @@
 """`--help` and `--cfg job`, as Hydra's users know them."""
 
-import argparse
 from types import ModuleType
 
 from orchestrator.cli.call import Call
@@ -20,12 +19,6 @@ _FLAGS = """\
   --cfg job           print the config and exit; --resolve fills in interpolations
   VERB --help         a verb's own flags
 """
-
-
-def add_config_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and exit")
-    parser.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations")
 
 
 def print_config(call: Call, *extra_overrides: str) -> int:

@@ -97,23 +97,19 @@ class _RunView:
     def _line(self, line: EpochLine) -> str:
         shown = {k: v for k, v in metrics_of(line).items() if k not in _NOT_ON_THE_LINE}
         rate = shown.pop("lr", None)
-        values = [
-            f"{name} {value:5.2f}"
-            if "_err" in name and value is not None
-            else f"{name} {_fixed(value)}"
-            for name, value in shown.items()
-        ]
+        values = [f"{name} {_fixed(name, value)}" for name, value in shown.items()]
         if self._call.console.width < _WIDE_ENOUGH_FOR_ALL:
             values = [value for value in values if not value.startswith("train_err")]
+        if rate is not None:
+            values.append(f"lr {rate:.3g}")
         count = f"epoch {line['epoch']:>{len(str(self._epochs))}}/{self._epochs}"
-        speed = f"{line['epoch_seconds']:.1f}s"
         mark = " *" if line["best_epoch"] == line["epoch"] else ""
-        return (
-            "  ".join([count, *values, *([] if rate is None else [f"lr {rate:.3g}"]), speed]) + mark
-        )
+        return "  ".join([count, *values, f"{line['epoch_seconds']:.1f}s{mark}"])
 
 
-def _fixed(value: float | None) -> str:
+def _fixed(name: str, value: float | None) -> str:
+    if value is not None and "_err" in name:
+        return f"{value:5.2f}"
     return f"{value:.4f}" if value is not None and abs(value) < 1e4 else cell(value)
 
 

@@ -66,11 +66,8 @@ def _summarise_run(call: Call, result: RunResult) -> None:
     elif result.status in ("interrupted", "failed"):
         steps["Resume"] = ["resume", result.run]
     elif not evaluated and result.status != "diverged":
-        steps["Resume"] = [
-            "resume",
-            result.run,
-            f"train.epochs={2 * result.config['train']['epochs']}",
-        ]
+        longer = 2 * result.config["train"]["epochs"]
+        steps["Resume"] = ["resume", result.run, f"train.epochs={longer}"]
     if result.status == "failed" and result.traceback and stored_at(result.dir).code():
         steps["Mended"] = ["resume", result.run, "--update-code"]
     if result.best_checkpoint and not evaluated and not result.config.get("trainer"):

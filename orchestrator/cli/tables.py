@@ -22,13 +22,7 @@ _NUMERIC = re.compile(r"[-+\d.,e± ]*")
 
 def cell(value: object) -> str:
     if isinstance(value, float):
-        return (
-            f"{value:.4g}"
-            if abs(value) < 1e4
-            else f"{value:,.0f}"
-            if abs(value) < 1e9
-            else f"{value:.3g}"
-        )
+        return format(value, ".4g" if abs(value) < 1e4 else ",.0f" if abs(value) < 1e9 else ".3g")
     text = "" if value is None else redact_text(as_text(value))
     # Control characters in users' text must not reach the terminal.
     text = "".join(character if character.isprintable() else " " for character in text)
@@ -70,10 +64,8 @@ def leaderboard(standings: Sequence[Standing], objective: Objective, unended: st
         best = standing.trials[0]
         statuses = [trial_status(trial, unended) for trial in standing.trials]
         row: dict[str, object] = {"#": place, "run": best.folder.id, **best.params}
-        if repeated:
-            row[objective.metric] = standing.search and str(standing.search)
-        else:
-            row[objective.metric] = standing.search and standing.search.mean
+        found = standing.search
+        row[objective.metric] = found and (str(found) if repeated else found.mean)
         if confirmed:
             row["fresh seeds"] = standing.confirmed and str(standing.confirmed)
         row["epochs"] = max(len(trial.history) for trial in standing.trials)

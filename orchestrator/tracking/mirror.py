@@ -31,7 +31,6 @@ _MLFLOW_STATUS = {
 }
 _STATUS_TAG = "orchestrator.status"
 _UNTIL_REOPENED = {"orchestrator.reason"}
-_POINTS_PER_CALL = 800
 
 
 @dataclass
@@ -83,9 +82,7 @@ class Mirror:
         if folder.owner.path != folder.path:
             tags["mlflow.parentRunId"] = self._parent_id(SweepFolder(folder.owner.path))
         # Put back only on success: after a failure, MLflow is asked what it has.
-        logged = self._logged.pop(folder.path, None) or self._find_or_create(
-            folder, view, tags, new
-        )
+        logged = self._logged.pop(folder.path, None) or self._open(folder, view, tags, new)
         self._log(logged, view, tags)
         try:
             self._upload(logged, folder)
@@ -95,16 +92,12 @@ class Mirror:
             experiment = self._finder.experiment_id(view.experiment)
             self._finder.delete_empty_duplicates(folder, experiment, kept=logged.run_id)
         if view.outcome:
-            link = TrackingLink(
-                run_id=logged.run_id, settled=view.outcome.time, view=self._target.view
-            )
-            link.write(folder.path)
+            self._link(folder, logged.run_id, settled=view.outcome.time)
         else:
             self._logged[folder.path] = logged
 
-    def _find_or_create(
-        self, folder: Stored, view: View, tags: dict[str, str], new: bool
-    ) -> _Logged:
+    def _open(self, folder: Stored, view: View, tags: dict[str, str], new: bool) -> _Logged:
+        """Finds the folder's run, or creates it."""
         experiment = self._finder.experiment_id(view.experiment)
         link = TrackingLink.read_if_present(folder.path)
         new = new and link is None
@@ -115,7 +108,7 @@ class Mirror:
         run_id, data = run.info.run_id, run.data
         is_linked = link is not None and link.run_id == run_id
         if not is_linked and not (new and view.outcome):
-            TrackingLink(run_id=run_id, view=self._target.view).write(folder.path)
+            self._link(folder, run_id)
             if isinstance(folder, SweepFolder) and not new:
                 # Its trials, too, were deleted, lost or kept in another store.
                 for stale in (folder, *folder.trials()):
@@ -132,10 +125,13 @@ class Mirror:
             latest={(point.key, point.step, point.value) for point in data.to_proto().metrics},
         )
 
+    def _link(self, folder: Stored, run_id: str, settled: float | None = None) -> None:
+        TrackingLink(run_id=run_id, settled=settled, view=self._target.view).write(folder.path)
+
     def _parent_id(self, sweep: SweepFolder) -> str:
         if sweep.path not in self._logged:
             view = view_of(sweep)
-            self._logged[sweep.path] = self._find_or_create(sweep, view, view.tags, new=False)
+            self._logged[sweep.path] = self._open(sweep, view, view.tags, new=False)
         return self._logged[sweep.path].run_id
 
     def _set_status(self, logged: _Logged, view: View, wanted: str) -> None:
@@ -168,16 +164,9 @@ class Mirror:
         if self._bulk and not logged.params:
             self._bulk.fill(logged.run_id, params, rows)
             logged.params, params, rows = params, {}, []
-        for start in range(0, len(rows) or 1, _POINTS_PER_CALL):
-            points, first = rows[start : start + _POINTS_PER_CALL], start == 0
-            if points or (first and (params or tags)):
-                self._client.log_batch(
-                    logged.run_id,
-                    points,
-                    [Param(*item) for item in params.items() if first],
-                    [RunTag(*item) for item in tags.items() if first],
-                    synchronous=True,
-                )
+        if rows or params or tags:
+            entities = [Param(*p) for p in params.items()], [RunTag(*t) for t in tags.items()]
+            self._client.log_batch(logged.run_id, rows, *entities, synchronous=True)
         for key in _UNTIL_REOPENED & logged.tags.keys() - wanted.keys():
             self._client.delete_tag(logged.run_id, key)
             del logged.tags[key]

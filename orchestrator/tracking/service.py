@@ -54,7 +54,8 @@ class Service:
         self._faulty: set[str] = set()
         self._first_seen: dict[AnyPath, float] = {}
         self._closing, self._input_ended = threading.Event(), threading.Event()
-        self._locks, self._locked = ExitStack(), set[AnyPath]()
+        self._locks = ExitStack()
+        self._locked: AnyPath | None = None
         self._replies = os.dup(1)
         os.dup2(2, 1)
 
@@ -121,9 +122,9 @@ class Service:
             from orchestrator.tracking.mirror import Mirror
 
             self._mirror = Mirror(self._target, self._reply, lambda f: self._enqueue(str(f.path)))
-        for path in sorted(self._unfinished | self._faulty) if closing else ():
-            self._enqueue(path)
         if closing:
+            for path in sorted(self._unfinished | self._faulty):
+                self._enqueue(path)
             self._unfinished.clear()
         with self._mutex:
             due = list(self._changed)
@@ -169,14 +170,14 @@ class Service:
 
     def _lock(self, owner: AnyPath) -> None:
         """Two writers for one run would log it twice."""
-        if owner not in self._locked:
+        if owner != self._locked:
             self._unlock()
             refusal = f"another process is logging {owner.name}"
             self._locks.enter_context(exclusive(owner / "mlflow.lock", refusal, wait_seconds=10))
-            self._locked = {owner}
+            self._locked = owner
 
     def _unlock(self) -> None:
-        self._locked = set()
+        self._locked = None
         self._locks.close()
 
     def _exit(self, status: int) -> NoReturn:

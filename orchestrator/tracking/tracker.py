@@ -85,6 +85,8 @@ class Tracker:
             # Out of reach of Ctrl-C, since it has the interruption to record.
             process_group=0,
         )
+        assert self._process.stdin and self._process.stdout
+        self._input, self._replies = self._process.stdin, self._process.stdout
         self._send([str(self._target.output_dir), self._target.chosen, self._live])
         for path in self._touched:
             self._send({"path": path, "new": False})
@@ -106,15 +108,13 @@ class Tracker:
             self.complete = self._process.wait() == 0
 
     def _send(self, message: object) -> None:
-        assert self._process.stdin is not None
         with suppress(BrokenPipeError):  # The child has died, and `_supervise` sees to that.
             # One write, so that a signal cannot come between a message and the end of its line.
-            self._process.stdin.write(json.dumps(message) + "\n")
+            self._input.write(json.dumps(message) + "\n")
 
     def _close_input(self) -> None:
-        assert self._process.stdin is not None
         with suppress(BrokenPipeError):
-            self._process.stdin.close()
+            self._input.close()
 
     def _supervise(self) -> None:
         try:
@@ -130,8 +130,7 @@ class Tracker:
             self._ended.set()
 
     def _relay_notices(self) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as replies:
+        with self._replies as replies:
             for line in replies:
                 self._heard = time.monotonic()
                 if notice := json.loads(line):

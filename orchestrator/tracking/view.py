@@ -55,17 +55,12 @@ def _run_view(folder: RunFolder) -> View:
     record, outcome = run.record, run.outcome
     tags = _common_tags(record) | {"orchestrator.data_fingerprint": record.data_fingerprint}
     params = flatten({key: value for key, value in record.config.items() if key != "sweep"})
-    if record.trial:
+    if info := record.trial:
         # A config group's choice is no leaf of the config.
-        params |= {key: value for key, value in record.trial.params.items() if key not in params}
-        tags |= {
-            "orchestrator.sweep": record.trial.sweep,
-            "orchestrator.trial": record.trial.number,
-        }
-        tags["orchestrator.fused"] = record.trial.fused
-        if record.trial.adoptions:
-            adoptions = [adoption.model_dump() for adoption in record.trial.adoptions]
-            tags["orchestrator.adoptions"] = adoptions
+        params |= {key: value for key, value in info.params.items() if key not in params}
+        tags["orchestrator.sweep"], tags["orchestrator.trial"] = info.sweep, info.number
+        tags["orchestrator.fused"] = info.fused
+        tags["orchestrator.adoptions"] = [a.model_dump() for a in info.adoptions] or None
     epochs = [
         point
         for line in run.history

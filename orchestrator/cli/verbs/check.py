@@ -4,7 +4,8 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.cli.call import Call
-from orchestrator.cli.overview import add_config_flags, print_config
+from orchestrator.cli.overview import print_config
+from orchestrator.cli.verbs import train
 
 if TYPE_CHECKING:
     from orchestrator.config.run import RunConfig
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_flags(parser)
+    train.add_arguments(parser)
 
 
 def run(call: Call) -> int:

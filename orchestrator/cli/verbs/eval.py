@@ -1,14 +1,11 @@
 """Evaluate RUN's best checkpoint, on its own data or on other data."""
 
-import argparse
 import re
 
 from orchestrator.cli.call import Call
 from orchestrator.cli.verbs import train
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    train.add_arguments(parser)
+add_arguments = train.add_arguments
 
 
 def run(call: Call) -> int:

@@ -18,9 +18,7 @@ def run(call: Call) -> int:
     from orchestrator.store.sweeps import SweepFolder
 
     (reference,) = call.take_operands("SWEEP")
-    request = call.request()
-    request.require_only_location("report")
-    folder = request.store().find(reference)
+    folder = call.location().store().find(reference)
     if not isinstance(folder, SweepFolder):
         raise BadInput(f"'{reference}' is not a sweep. `orchestrator runs` lists runs and sweeps.")
     path = folder.artifacts / REPORT_FILE

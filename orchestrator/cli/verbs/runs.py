@@ -26,11 +26,9 @@ def run(call: Call) -> int:
     from orchestrator.store.checkpoints import Checkpoint
     from orchestrator.sweeps.report.spreadsheet import to_csv
 
-    options, request = call.options, call.request()
-    request.require_only_location("runs")
+    options, store, sweep = call.options, call.location().store(), None
     if options.csv and options.json:
         raise BadInput("--csv and --json each take all of standard output. Choose one.")
-    store, sweep = request.store(), None
     results: list[RunResult | SweepResult] = []
     if operands := call.take_operands("SWEEP", optional=True):
         found = store.find(operands[0])
@@ -39,8 +37,7 @@ def run(call: Call) -> int:
         results = [result_of(found)]
         if isinstance(results[0], SweepResult):
             sweep = results[0]
-            by_id = {trial.run: trial for trial in sweep.trials}
-            results = [by_id[t.folder.id] for standing in sweep.standings for t in standing.trials]
+            results = list(sweep.ranked)
     else:
         for folder in store.top_level():
             try:

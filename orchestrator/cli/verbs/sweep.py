@@ -2,7 +2,6 @@
 
 import argparse
 
-from orchestrator.cli.call import Call
 from orchestrator.cli.verbs import train
 
 
@@ -11,5 +10,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(multirun=True)
 
 
-def run(call: Call) -> int:
-    return train.run(call)
+run = train.run

@@ -1,20 +1,13 @@
 """Bring MLflow up to date with the run folders."""
 
-import argparse
-
 from orchestrator.cli.call import Call
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
 
 
 def run(call: Call) -> int:
     from orchestrator.api.syncing import sync
 
     call.take_operands()
-    request = call.request()
-    request.require_only_location("sync")
+    request = call.location()
     target = request.target()
     count = sync(request.store(), target, call.warn, everything=True)
     call.say(f"{target.uri} is up to date with {count} run(s) and sweep(s).")

@@ -3,11 +3,13 @@
 import argparse
 
 from orchestrator.cli.call import Call
-from orchestrator.cli.overview import add_config_flags, print_config
+from orchestrator.cli.overview import print_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_flags(parser)
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and exit")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations")
 
 
 def run(call: Call) -> int:

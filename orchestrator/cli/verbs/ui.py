@@ -20,8 +20,7 @@ def run(call: Call) -> int:
     from orchestrator.api.syncing import sync
 
     call.take_operands()
-    request = call.request()
-    request.require_only_location("ui")
+    request = call.location()
     target = request.target()
 
     def announce(url: str) -> None:

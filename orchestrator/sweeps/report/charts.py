@@ -1,5 +1,6 @@
 """A sweep's charts, as SVG."""
 
+import base64
 import io
 import math
 import warnings
@@ -36,8 +37,8 @@ def draw_charts(
     dimensions: Sequence[Dimension],
     objective: Objective,
     importance: dict[str, float],
-) -> dict[str, bytes]:
-    """SVG by title. A chart with nothing to show is left out."""
+) -> dict[str, str]:
+    """SVG in base 64, by title. A chart with nothing to show is left out."""
     scored = [standing for standing in standings if standing.search]
     scored = scored[:_NAMED_CURVES] + scored[_NAMED_CURVES :: len(scored) // _MOST_LINES + 1]
     charts = {}
@@ -58,13 +59,13 @@ def _axes(height: float, width: float = 9.5) -> tuple[Figure, Axes]:
     return figure, figure.subplots()
 
 
-def _svg(figure: Figure) -> bytes:
+def _svg(figure: Figure) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    return buffer.getvalue()
+    return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _learning_curves(standings: Sequence[Standing], objective: Objective) -> bytes:
+def _learning_curves(standings: Sequence[Standing], objective: Objective) -> str:
     figure, axes = _axes(3.8)
     curves = [
         np.array(
@@ -93,7 +94,7 @@ def _learning_curves(standings: Sequence[Standing], objective: Objective) -> byt
 
 def _parallel_coordinates(
     standings: Sequence[Standing], dimensions: Sequence[Dimension], objective: Objective
-) -> bytes:
+) -> str:
     figure, axes = _axes(4.2, max(9.5, 1.5 * len(dimensions)))
     columns = [
         _positions([standing.trials[0].params.get(d.key) for standing in standings], d.log)
@@ -130,20 +131,16 @@ def _positions(
         low, span = scale(numbers[0]), scale(numbers[-1]) - scale(numbers[0])
         heights = [-0.04 if value is None else (scale(value) - low) / span for value in values]
         return heights, [(h, f"{unscale(low + h * span):.3g}") for h in (0, 0.25, 0.5, 0.75, 1)]
-    others = ("unset" if v is None else as_text(v) for v in values if type(v) not in (int, float))
-    levels = [*dict.fromkeys(others), *numbers]
-    height = {level: place / max(len(levels) - 1, 1) for place, level in enumerate(levels)}
     keys = [v if type(v) in (int, float) else "unset" if v is None else as_text(v) for v in values]
-    shown = {
-        levels[round(p)] for p in np.linspace(0, len(levels) - 1, 5 if by_rank else _MOST_TICKS)
-    }
-    ticks = [
-        (height[level], level if isinstance(level, str) else f"{level:.4g}") for level in shown
-    ]
+    levels = [*dict.fromkeys(key for key in keys if isinstance(key, str)), *numbers]
+    height = {level: place / max(len(levels) - 1, 1) for place, level in enumerate(levels)}
+    places = np.linspace(0, len(levels) - 1, 5 if by_rank else _MOST_TICKS)
+    shown = {levels[round(place)] for place in places}
+    ticks = [(height[key], key if isinstance(key, str) else f"{key:.4g}") for key in shown]
     return [height[key] for key in keys], ticks
 
 
-def _importance(importance: dict[str, float]) -> bytes:
+def _importance(importance: dict[str, float]) -> str:
     figure, axes = _axes(0.9 + 0.32 * len(importance))
     figure.subplots_adjust(left=0.27)
     bars = axes.barh(range(len(importance)), list(importance.values()), color="#3b6fb6")

@@ -1,6 +1,5 @@
 """A sweep's report: one HTML page that needs no network and runs no script."""
 
-import base64
 from collections.abc import Sequence
 from importlib import resources
 
@@ -23,7 +22,6 @@ def report_page(
     lineage: Sequence[Stage],
 ) -> str:
     importance = parameter_importance(standings, dimensions)
-    charts = draw_charts(standings, dimensions, objective, importance)
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     page: jinja2.Template = jinja2.Template(template, autoescape=True)
     return page.render(
@@ -33,7 +31,7 @@ def report_page(
         objective=objective,
         verdict=verdict,
         lineage=lineage,
-        charts={name: base64.b64encode(svg).decode() for name, svg in charts.items()},
+        charts=draw_charts(standings, dimensions, objective, importance),
         has_importance=bool(importance),
         fewest=FEWEST_CONFIGURATIONS,
         label=label,
