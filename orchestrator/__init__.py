@@ -1,20 +1,11 @@
 """Trains and sweeps neural networks with Hydra, Ray Tune and MLflow."""
+# ruff: noqa: F405
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orchestrator.api.functions import (
-        RunFailed,
-        evaluate,
-        load_model,
-        load_state,
-        log_model,
-        predict,
-        resume,
-        sweep,
-        train,
-    )
+    from orchestrator.api.functions import *  # noqa: F403
     from orchestrator.api.results import RunResult, SweepResult
     from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
     from orchestrator.trial.context import Context

@@ -79,7 +79,7 @@ def cli(tracked_cli, monkeypatch):
     """The same without the MLflow writer, whose start takes longer than most tests do."""
     tracker = mock.MagicMock()
     tracker.return_value.__exit__.return_value = False
-    monkeypatch.setattr("orchestrator.api.driver.Tracker", tracker)
+    monkeypatch.setattr("orchestrator.api.training.Tracker", tracker)
     return tracked_cli
 
 

@@ -11,13 +11,11 @@ from numpy.typing import NDArray
 from torch import nn
 
 from orchestrator.api import resuming, sweeping, training
-from orchestrator.api.driver import Listener
 from orchestrator.api.predicting import Predictor
-from orchestrator.api.request import Request
-from orchestrator.api.results import RunResult, SweepResult, model_checkpoint
+from orchestrator.api.results import RunResult, SweepResult
 from orchestrator.api.session import Location, Overrides, log_event, session
+from orchestrator.api.training import Listener
 from orchestrator.errors import OrchestratorError
-from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.s3_path import S3Path
 from orchestrator.trial.build import load_network
 from orchestrator.trial.kinds.function import saved_state
@@ -90,19 +88,19 @@ def evaluate(
 def load_model(run: Run, *overrides: Overrides, trust_code: bool = False) -> nn.Module:
     """The best network, on the CPU and in evaluation mode. It takes preprocessed inputs."""
     with session("load_model", overrides, None, trust_code) as request:
-        return load_network(_checkpoint(run, request, "load_model")).module
+        return load_network(request.model(_reference(run), "load_model")).module
 
 
 def load_state(run: Run, *overrides: Overrides) -> Any:
     """What a training function of your own saved with its best epoch. It runs no code."""
     with session("load_state", overrides, None, False) as request:
-        return saved_state(_checkpoint(run, request, "load_state"))
+        return saved_state(request.model(_reference(run), "load_state"))
 
 
 def predict(run: Run, inputs: Any, *overrides: Overrides, trust_code: bool = False) -> NDArray[Any]:
     """The best network's output for raw inputs: an array, a tensor, a data frame or files."""
     with session("predict", overrides, None, trust_code) as request:
-        return Predictor(_checkpoint(run, request, "predict")).outputs(inputs)
+        return Predictor(request.model(_reference(run), "predict")).outputs(inputs)
 
 
 def log_model(run: Run, *overrides: Overrides, trust_code: bool = False) -> str:
@@ -110,17 +108,12 @@ def log_model(run: Run, *overrides: Overrides, trust_code: bool = False) -> str:
     from orchestrator.api.mlflow_model import log_checkpoint
 
     with session("log_model", overrides, None, trust_code) as request:
-        return log_checkpoint(_checkpoint(run, request, "log_model"), request)
+        return log_checkpoint(request.model(_reference(run), "log_model"), request)
 
 
 def _reference(run: Run) -> str:
     path = run.dir if isinstance(run, RunResult | SweepResult) else run
     return str(path) if isinstance(path, S3Path) else os.fspath(path)
-
-
-def _checkpoint(run: Run, request: Request, verb: str) -> Checkpoint:
-    request.require_only_location(verb)
-    return model_checkpoint(request.store().find(_reference(run)))
 
 
 def _unless_failed(result: ResultT) -> ResultT:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from orchestrator.api.destinations import free_destination
 from orchestrator.api.request import Request
@@ -22,8 +23,8 @@ from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import staged_folder
 from orchestrator.surgery.specs import model_of, spec_of
 from orchestrator.trees import Tree
-from orchestrator.trial.build import require_fit
 from orchestrator.trial.code import activate_for_new
+from orchestrator.trial.reloading import require_fit
 from orchestrator.usercode.trust import vouch_for
 
 
@@ -98,7 +99,7 @@ def _config(request: Request, settings: Tree) -> RunConfig:
     if not _overrides(request, "exp"):
         base = {"name": "imported", "data": {"name": "none"}, **settings}
         tree = request.composer.compose(request.fixed, base)
-    return validated(tree)
+    return cast(RunConfig, validated(tree))
 
 
 def _overrides(request: Request, *sections: str) -> bool:

@@ -72,6 +72,10 @@ class Request:
         location = self._location(self.fixed)
         return Target.of(_store(location).path, (location["tracking"] or {}).get("uri"))
 
+    def model(self, reference: str, verb: str) -> Checkpoint:
+        self.require_only_location(verb)
+        return model_checkpoint(self.store().find(reference))
+
     def require_only_location(self, verb: str) -> None:
         """For verbs that read a store, where any other override would do nothing."""
         for override in self.overrides:

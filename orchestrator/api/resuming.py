@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from orchestrator.api.driver import Listener, silent
 from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult, SweepResult
 from orchestrator.api.run_resuming import resume_run
 from orchestrator.api.sweep_resuming import resume_sweep
+from orchestrator.api.training import Listener
 from orchestrator.config.composer import resolve
 from orchestrator.config.overrides import Override
 from orchestrator.config.trial import with_absolute_paths
@@ -40,7 +40,7 @@ _SWEEP_EXTENSIONS = tuple(
 
 
 def resume(
-    reference: str, request: Request, listener: Listener = silent, update_code: bool = False
+    reference: str, request: Request, listener: Listener, update_code: bool = False
 ) -> RunResult | SweepResult:
     store = request.store()
     found = store.find(reference)

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from orchestrator.api.driver import Started
 from orchestrator.api.request import Request
+from orchestrator.api.training import Started
 from orchestrator.errors import BadInput
 from orchestrator.store.runs import metrics_of
 from orchestrator.store.s3_path import S3Path

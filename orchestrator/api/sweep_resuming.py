@@ -2,19 +2,17 @@
 
 from contextlib import nullcontext
 
-from orchestrator.api.driver import Listener, Started
 from orchestrator.api.results import SweepResult
 from orchestrator.api.run_resuming import (
     changed_config,
     check_resumable,
-    checked_dataset,
     has_work_left,
     save_config,
     warn_of_other_threads,
-    what_extension_does,
 )
 from orchestrator.api.sweeping import sweep_to_end
-from orchestrator.config.run import RunConfig
+from orchestrator.api.training import Listener, Started
+from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.resources import choose_grant
@@ -25,6 +23,7 @@ from orchestrator.sweeps.design import changed_space
 from orchestrator.sweeps.plan import LIMITS
 from orchestrator.trees import ABSENT, Tree, lookup, merged
 from orchestrator.trial.events import Notice
+from orchestrator.trial.kinds import kind_of, parse_config
 from orchestrator.trial.summary import Trial
 
 
@@ -53,8 +52,8 @@ def resume_sweep(folder: SweepFolder, changes: Tree, listener: Listener) -> Swee
 
 
 def _trials_that_go_on(
-    folder: SweepFolder, config: RunConfig, changes: Tree, listener: Listener
-) -> list[tuple[Trial, RunConfig]]:
+    folder: SweepFolder, config: TrialConfig, changes: Tree, listener: Listener
+) -> list[tuple[Trial, TrialConfig]]:
     """Checks all of them before any is changed."""
     trials = read_many(_read_when_quiet, folder.trials(), folder.path)
     points = len({trial.info.point for trial in trials})
@@ -64,20 +63,21 @@ def _trials_that_go_on(
             "the total, not the number to add."
         )
     may_grow = folder.outcome() is None or "sweep" in changes
-    going_on: list[tuple[Trial, RunConfig]] = []
+    going_on: list[tuple[Trial, TrialConfig]] = []
     compared, stranded = set(), 0
     for trial in (trial for trial in trials if trial.record.data_fingerprint):
-        own = RunConfig.parse(merged(trial.record.config, changes))
+        own = parse_config(merged(trial.record.config, changes))
         if not (has_work_left(trial, own) or _was_lifted(trial, changes)):
             # New trials will be ranked against this one, so they need the data that it had.
-            if may_grow and own.data.model_dump_json() not in compared and not _was_removed(trial):
-                compared.add(own.data.model_dump_json())
-                checked_dataset(trial, own)
+            data = repr(own.to_tree().get("data"))
+            if may_grow and data not in compared and not _was_removed(trial):
+                compared.add(data)
+                kind_of(trial.record.config).check_resume(trial, own)
         elif _was_removed(trial):
             stranded += 1
         else:
-            steps = check_resumable(trial, own)
-            for text in () if going_on else what_extension_does(trial, own, steps):
+            remarks = check_resumable(trial, own)
+            for text in () if going_on else remarks:
                 listener(Notice(text))
             going_on.append((trial, own))
     if stranded:

@@ -4,10 +4,9 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from orchestrator.api.driver import Listener, Started, drive, silent, tracked
 from orchestrator.api.request import Request
 from orchestrator.api.results import REPORT_FILE, SweepResult
-from orchestrator.api.training import check_here
+from orchestrator.api.training import Listener, Started, check_here, drive, tracked
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.space import Space
 from orchestrator.errors import Locked
@@ -36,7 +35,7 @@ def check_sweep(request: Request) -> Design:
     return design
 
 
-def sweep(request: Request, listener: Listener = silent) -> SweepResult:
+def sweep(request: Request, listener: Listener) -> SweepResult:
     design = check_sweep(request)
     config, space = design.config, design.space
     if design.faults:
@@ -79,7 +78,7 @@ def sweep_to_end(
     folder, config = started.folder, started.config
     assert isinstance(folder, SweepFolder)
     target = Target(parse_path(config.output_dir), config.tracking.uri)
-    with tracked(folder, target, listener, new) as tracker, launcher:
+    with tracked(folder, config, listener, new) as tracker, launcher:
         checker = PointChecker(space, folder.start_path)
         study = Study(folder, config, checker, tracker.touch)
         for trial in folder.trials():

@@ -1,53 +1,59 @@
-"""`check` and `train`. Evaluation is a run with `eval_only`."""
+"""`check` and `train`, and what a sweep shares with them. Evaluation is a run with `eval_only`."""
 
 import os
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from orchestrator.api.driver import Listener, Started, drive, silent, tracked
 from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult
 from orchestrator.config.composer import resolve, to_yaml
-from orchestrator.config.run import RunConfig
-from orchestrator.config.trial import with_absolute_paths
-from orchestrator.data.dataset import Dataset
-from orchestrator.launch.dispatch import SingleJob
+from orchestrator.config.trial import TrialConfig, with_absolute_paths
+from orchestrator.launch.dispatch import Dispatcher, Plan, SingleJob
 from orchestrator.launch.launcher import Launcher
-from orchestrator.launch.resources import choose_grant, this_machine
-from orchestrator.nets.network import Network
+from orchestrator.launch.resources import Grant, choose_grant, this_machine
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import new_id
-from orchestrator.store.lookup import Store
+from orchestrator.store.lookup import Store, Stored
 from orchestrator.store.paths import parse_path
 from orchestrator.store.runs import RunFolder, RunRecord
+from orchestrator.sweeps.study import Study
 from orchestrator.tracking.provenance import gather_provenance
 from orchestrator.tracking.target import Target, chosen_uri
+from orchestrator.tracking.tracker import Tracker
 from orchestrator.trees import Tree
-from orchestrator.trial.build import check_run, load_dataset
 from orchestrator.trial.code import activate_for_new
-from orchestrator.trial.events import Assignment, Job, Notice
-from orchestrator.trial.reloading import describe_reload
-from orchestrator.usercode.bundle import Code
+from orchestrator.trial.events import Assignment, EpochSaved, Event, Job, Notice, RunEnded
+from orchestrator.trial.kinds import kind_of, parse_config
+from orchestrator.trial.loop import Checked
+from orchestrator.usercode.importing import active_code
 from orchestrator.usercode.trust import vouch_for
 
 
 @dataclass(frozen=True)
-class Checked:
-    config: RunConfig
-    dataset: Dataset
-    network: Network
-    start: Checkpoint | None
-    code: Code | None
+class Started:
+    """The folder exists, and work on it begins."""
+
+    folder: Stored
+    config: TrialConfig
+    grant: Grant
+    # A sweep's trials, which change as it runs.
+    study: Study | None = None
 
 
-def validated(tree: Tree) -> RunConfig:
+Listener: TypeAlias = Callable[[Event | Started], None]
+
+
+def validated(tree: Tree) -> TrialConfig:
     """With absolute paths, and the tracking URI that the environment gives."""
-    config = RunConfig.parse(with_absolute_paths(resolve(tree), os.getcwd()))
+    config = parse_config(with_absolute_paths(resolve(tree), os.getcwd()))
     tracking = config.tracking.model_copy(update={"uri": chosen_uri(config.tracking.uri)})
     return config.model_copy(update={"tracking": tracking})
 
 
-def check_here(config: RunConfig) -> None:
+def check_here(config: TrialConfig) -> None:
     """What can be known about the store and the resources without starting anything."""
     Store.at(config.output_dir).require_writable()
     if not Launcher(config).joins_cluster:
@@ -59,23 +65,20 @@ def check(request: Request) -> Checked:
     config = validated(request.single_tree())
     check_here(config)
     start = Checkpoint.open(parse_path(config.reload)) if config.reload else None
-    code = activate_for_new([config.to_tree()], [start] if start else [])
-    dataset = load_dataset(config, start)
-    return Checked(config, dataset, check_run(config, dataset, start), start, code)
+    activate_for_new([tree := config.to_tree()], [start] if start else [])
+    return kind_of(tree).check(config, start)
 
 
-def train(request: Request, listener: Listener = silent) -> RunResult:
-    checked = check(request)
-    config, fingerprint, start = checked.config, checked.dataset.fingerprint, checked.start
-    code = checked.code
-    if listing := describe_reload(checked.network.module, start, config):
-        listener(Notice(listing))
+def train(request: Request, listener: Listener) -> RunResult:
+    checked, code = check(request), active_code()
+    config, fingerprint, start = checked.config, checked.fingerprint, checked.start
+    if checked.partial_reload:
+        listener(Notice(checked.partial_reload))
     del checked  # The worker builds its own network.
-    store, tree = Store.at(config.output_dir), config.to_tree()
+    runs, tree, run_id = Store.at(config.output_dir).runs_path, config.to_tree(), new_id()
     with Launcher(config) as launcher:
         grant = choose_grant(config, launcher.machines())
         provenance, files = gather_provenance(list(request.command))
-        run_id = new_id()
         record = RunRecord(
             id=run_id,
             name=f"{'eval-' * config.eval_only}{config.name}-{run_id}",
@@ -87,10 +90,8 @@ def train(request: Request, listener: Listener = silent) -> RunResult:
         )
         files["config.yaml"] = to_yaml(tree)
         if code:
-            vouch_for(store.runs_path / run_id, code)
-        folder = RunFolder.create(
-            store.runs_path, record, files, start, code=code.to_tree() if code else None
-        )
+            vouch_for(runs / run_id, code)
+        folder = RunFolder.create(runs, record, files, start, code=code.to_tree() if code else None)
         with folder.owned():
             run_to_end(Started(folder, config, grant), launcher, listener, new=True)
     return RunResult.read(folder)
@@ -100,9 +101,30 @@ def run_to_end(started: Started, launcher: Launcher, listener: Listener, new: bo
     """The caller owns the folder."""
     folder, config = started.folder, started.config
     assert isinstance(folder, RunFolder)
-    target = Target(parse_path(config.output_dir), config.tracking.uri)
-    with tracked(folder, target, listener, new) as tracker, launcher:
+    with tracked(folder, config, listener, new) as tracker, launcher:
         if folder.outcome() is None:
             plan = SingleJob(Job((Assignment(folder, config.to_tree()),)))
             drive(plan, started, launcher, tracker, listener)
         tracker.finish()
+
+
+@contextmanager
+def tracked(
+    folder: Stored, config: TrialConfig, listener: Listener, new: bool
+) -> Iterator[Tracker]:
+    target = Target(parse_path(config.output_dir), config.tracking.uri)
+    with Tracker(target, lambda text: listener(Notice(text))) as tracker:
+        tracker.touch(folder, new)
+        yield tracker
+
+
+def drive(
+    plan: Plan, started: Started, launcher: Launcher, tracker: Tracker, listener: Listener
+) -> None:
+    def report(event: Event) -> None:
+        if isinstance(event, EpochSaved | RunEnded):
+            tracker.touch(event.run)
+        listener(event)
+
+    listener(started)
+    launcher.run(Dispatcher(plan, report, started.config.cluster.max_restarts), started.grant)

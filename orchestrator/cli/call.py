@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import os
 import shlex
 import sys
@@ -55,7 +54,8 @@ class Call:
     def emit(self, value: Any) -> None:
         """The one JSON value, if it was asked for."""
         if self.options.json:
-            print(json.dumps(_finite(redact(value)), indent=2), file=self.stdout, flush=True)
+            finite = json.loads(json.dumps(redact(value)), parse_constant=lambda name: None)
+            print(json.dumps(finite, indent=2), file=self.stdout, flush=True)
 
     def request(self, *extra_overrides: str) -> "Request":
         from orchestrator.api.request import Request
@@ -83,9 +83,7 @@ class Call:
         return request
 
     def find_model(self, reference: str) -> "Checkpoint":
-        from orchestrator.api.results import model_checkpoint
-
-        return model_checkpoint(self.location().store().find(reference))
+        return self.request().model(reference, self.verb)
 
     def command(self, output_dir: "AnyPath | None", *words: str) -> str:
         """A command line that finds the same store again."""
@@ -94,11 +92,3 @@ class Call:
         )
         elsewhere = output_dir is not None and output_dir != Path("outputs").absolute()
         return f"{program} {shlex.join([*words, *[f'output_dir={output_dir}'] * elsewhere])}"
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

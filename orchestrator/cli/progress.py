@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 from rich.progress import Progress as ProgressBar
 from rich.text import Text
 
-from orchestrator.api.driver import Started
+from orchestrator.api.training import Started
 from orchestrator.cli.call import Call
 from orchestrator.cli.tables import cell, leaderboard, tally, trial_status
 from orchestrator.store.runs import EpochLine, RunFolder, metrics_of
@@ -52,11 +52,9 @@ class Display(ExitStack):
         if grant.workers > 1:
             where = f"{grant.workers} workers with {where} each"
         if grant.actors:
-            where = f"{len(grant.actors)} processes of {config.engine.name}"
+            where = f"{len(grant.actors)} processes of {config.to_tree()['engine']['name']}"
         launcher = "Ray Tune" if config.launcher == "ray" else "this process"
-        data = getattr(config.data, "target", config.data.name)
-        how = f"by {config.trainer.target}" if config.trainer else f"on {data}"
-        what = f"Run {started.folder.id}: {config.name} {how}"
+        what = f"Run {started.folder.id}: {config.name} {config.subject}"
         if started.study:
             what = f"Sweep {started.folder.id}: {config.name}, {started.study.method}"
             where = f"{grant.slots} at a time, each on {where}"
@@ -68,7 +66,7 @@ class Display(ExitStack):
 class _RunView:
     def __init__(self, call: Call, started: Started, stack: ExitStack) -> None:
         assert isinstance(started.folder, RunFolder)
-        self._call, self._epochs = call, started.config.train.epochs
+        self._call, self._epochs = call, started.config.epochs
         self._earlier = started.folder.history()[-1:]
         self._bar = ProgressBar(
             "{task.description}",

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from orchestrator.api.driver import Listener
 from orchestrator.api.results import RunResult, SweepResult, result_of
+from orchestrator.api.training import Listener
 from orchestrator.cli.call import Call
 from orchestrator.cli.progress import Display
 from orchestrator.cli.tables import cell, leaderboard, say_conclusion, tally

@@ -79,6 +79,11 @@ class RunConfig(TrialConfig):
         return self
 
     @property
+    def subject(self) -> str:
+        data = getattr(self.data, "target", self.data.name)
+        return f"by {self.trainer.target}" if self.trainer else f"on {data}"
+
+    @property
     def epochs(self) -> int:
         return self.train.epochs
 

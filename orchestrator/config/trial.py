@@ -84,6 +84,11 @@ class TrialConfig(Config):
         return self
 
     @property
+    def subject(self) -> str:
+        """What it trains on or by, in a few words."""
+        raise NotImplementedError
+
+    @property
     def epochs(self) -> int | None:
         """How many a run has in all, if that is known before it ends."""
         return None

@@ -3,7 +3,7 @@
 import sys
 from contextlib import ExitStack
 
-from orchestrator.config.run import RunConfig
+from orchestrator.config.trial import TrialConfig
 from orchestrator.launch.address import chosen_address
 from orchestrator.launch.dispatch import Dispatcher
 from orchestrator.launch.resources import Grant, Machine, this_machine
@@ -13,7 +13,7 @@ from orchestrator.trial.worker import work
 class Launcher(ExitStack):
     """Leaving it ends the Ray session that it opened."""
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: TrialConfig) -> None:
         super().__init__()
         self._uses_ray = config.launcher == "ray"
         self._connected = self._borrowed = False
@@ -26,7 +26,7 @@ class Launcher(ExitStack):
     @property
     def joins_cluster(self) -> bool:
         if not self._uses_ray:  # The trial stays here, but its workers go to the cluster.
-            has_actors = self._config.resources.workers > 1 or self._config.engine.actors()
+            has_actors = self._config.resources.workers > 1 or self._config.actors
             return bool(has_actors and self._address)
         ray = sys.modules.get("ray")
         return bool(self._address or (ray and ray.is_initialized()))

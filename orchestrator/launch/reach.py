@@ -3,8 +3,7 @@
 import os
 from collections.abc import Callable
 
-from orchestrator.config.run import RunConfig
-from orchestrator.config.trial import is_path_key
+from orchestrator.config.trial import TrialConfig, is_path_key
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.launch.survey import Survey
 from orchestrator.store.lookup import Store
@@ -14,7 +13,7 @@ _PATIENCE_SECONDS = 120
 _LISTED_NODES = 5
 
 
-def require_reach(config: RunConfig) -> None:
+def require_reach(config: TrialConfig) -> None:
     store = Store.at(config.output_dir)
     with probe_file(store) as probe:
         survey = Survey(unreachable, store, probe, _data_paths(config))
@@ -34,7 +33,7 @@ def require_reach(config: RunConfig) -> None:
 class DataWatch:
     """A node that joins without the data would fail trial after trial, faster than others train."""
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: TrialConfig) -> None:
         paths = _data_paths(config)
         self._survey = Survey(_unreadable(), paths) if paths else None
 
@@ -52,7 +51,7 @@ def _unreadable() -> Callable[[list[str]], list[str]]:
     return lambda paths: [path for path in paths if not os.access(path, os.R_OK)]
 
 
-def _data_paths(config: RunConfig) -> list[str]:
-    data = config.data.to_tree()
+def _data_paths(config: TrialConfig) -> list[str]:
+    data = config.to_tree().get("data", {})
     paths = [str(value) for key, value in data.items() if is_path_key(key) and value]
     return [path for path in paths if os.path.exists(path)]

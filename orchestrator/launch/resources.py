@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from orchestrator.config.run import RunConfig
+from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
 from orchestrator.trial.events import Share
 
@@ -76,12 +76,12 @@ def this_machine() -> Machine:
 
 
 def choose_grant(
-    config: RunConfig, machines: list[Machine], jobs: int = 1, earlier_threads: int | None = None
+    config: TrialConfig, machines: list[Machine], jobs: int = 1, earlier_threads: int | None = None
 ) -> Grant:
     """`jobs` is how many could run at once. A resume prefers its earlier thread count."""
     asked, workers = config.resources, config.resources.workers
     jobs = 1 if config.launcher == "local" else min(jobs, config.sweep.max_concurrent or jobs)
-    if actors := tuple(config.engine.actors()):
+    if actors := tuple(config.actors):
         grant = Grant(0, 0, 1, actors, most_slots=jobs)
     else:
         has_gpu = any(machine.gpus >= 1 and machine.cpus for machine in machines)

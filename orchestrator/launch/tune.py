@@ -15,7 +15,7 @@ from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.search import Searcher
 
-from orchestrator.config.run import RunConfig
+from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import OrchestratorError
 from orchestrator.launch.actors import actors_of_tune
 from orchestrator.launch.dispatch import Dispatcher
@@ -118,7 +118,7 @@ def _resume_command(jobs: dict[str, Job]) -> str:
 
 
 def run_on_tune(
-    dispatcher: Dispatcher, grant: Grant, config: RunConfig | None, session_goes_on: bool
+    dispatcher: Dispatcher, grant: Grant, config: TrialConfig | None, session_goes_on: bool
 ) -> None:
     """`config` is None on a private Ray, whose one node never changes."""
     jobs: dict[str, Job] = {}

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.exceptions import OutOfMemoryError, RayActorError
 
-from orchestrator.config.run import RunConfig
+from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import OrchestratorError
 from orchestrator.launch.actors import Actors
 from orchestrator.launch.capacity import Capacity
@@ -24,7 +24,7 @@ _SECONDS_TO_REPLACE = 5
 
 class Watch:
     def __init__(
-        self, dispatcher: Dispatcher, grant: Grant, config: RunConfig | None, actors: Actors
+        self, dispatcher: Dispatcher, grant: Grant, config: TrialConfig | None, actors: Actors
     ) -> None:
         """`config` is None on a private Ray, whose one node never changes."""
         self._dispatcher, self._grant, self._actors = dispatcher, grant, actors

@@ -16,19 +16,20 @@ from orchestrator.config.composer import (
     with_environment_frozen,
 )
 from orchestrator.config.overrides import Override
-from orchestrator.config.run import RunConfig
 from orchestrator.config.space import Dimension, Point, Space, Template, Variant, conditions_last
 from orchestrator.config.sweep import SweepConfig
+from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.paths import parse_path
 from orchestrator.store.sweeps import SweepRecord
-from orchestrator.sweeps.points import Candidate, PointChecker
+from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.searchers import SEARCHERS
 from orchestrator.tracking.target import chosen_uri
 from orchestrator.trees import ABSENT, TARGET, Tree, lookup, merged
 from orchestrator.trial.code import activate_for_new
+from orchestrator.trial.loop import Checked
 from orchestrator.usercode.bundle import Code
 
 _DEFAULT_TRIALS = 20
@@ -49,16 +50,16 @@ class Request(Protocol):
 class Design:
     space: Space
     # The valid ones among the points that were checked.
-    candidates: list[Candidate]
+    candidates: list[Checked]
     # Names the others, where sweep.skip_invalid lets the sweep go on.
     faults: str | None
     code: Code | None
 
     @property
-    def config(self) -> RunConfig:
+    def config(self) -> TrialConfig:
         """Any point has the sweep's shared settings. This one's reservation fits the others."""
         configs = (candidate.config for candidate in self.candidates)
-        return max(configs, key=lambda config: sum(config.engine.actors()))
+        return max(configs, key=lambda config: sum(config.actors))
 
 
 def design_sweep(request: Request) -> Design:
@@ -91,10 +92,12 @@ def changed_space(record: SweepRecord, settings: SweepConfig, changes: Tree) -> 
     return Space(dimensions, Template.parse(record.template | {"variants": variants}))
 
 
-def _require_exchangeable(candidates: list[Candidate]) -> None:
+def _require_exchangeable(candidates: list[Checked]) -> None:
     """Members pass on weights and optimiser state, which must therefore fit every member."""
+    from orchestrator.trial.build import Built
 
-    def frame(candidate: Candidate) -> object:
+    def frame(candidate: Checked) -> object:
+        assert isinstance(candidate, Built)
         config, state = candidate.config, candidate.network.module.state_dict()
         shapes = [(name, tensor.shape) for name, tensor in state.items()]
         data = config.data.model_dump(exclude={"augment"})

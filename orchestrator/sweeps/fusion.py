@@ -12,9 +12,11 @@ from orchestrator.engines.fused.optimisers import STACKED_OPTIMISERS
 from orchestrator.launch.resources import Grant
 from orchestrator.nets.network import Network
 from orchestrator.store.sweeps import Fusion
-from orchestrator.sweeps.points import Candidate, identity
+from orchestrator.sweeps.points import identity
 from orchestrator.sweeps.searchers import SEARCHERS
 from orchestrator.trees import Tree
+from orchestrator.trial.build import Built
+from orchestrator.trial.loop import Checked
 
 _FEWEST_MEMBERS, _MOST_MEMBERS = 4, 32
 # Stacking saves the fixed cost of each operation, so it pays only where that cost dominates:
@@ -50,8 +52,9 @@ def frame(config: Tree) -> str:
     return identity(config | own)
 
 
-def obstacle(candidate: Candidate) -> str | None:
+def obstacle(candidate: Checked) -> str | None:
     """Why a trial trains alone, if it must."""
+    assert isinstance(candidate, Built)
     config = candidate.config
     for section, known in _KNOWN_KEYS.items():
         values: BaseModel = getattr(config, section) if section else config
@@ -98,7 +101,7 @@ def _values_per_step(network: Network, batch_size: int) -> int:
     return network.parameters + batch_size * activations
 
 
-def decide_fusion(candidates: Sequence[Candidate], points: int, grant: Grant) -> Fusion:
+def decide_fusion(candidates: Sequence[Checked], points: int, grant: Grant) -> Fusion:
     """`candidates` are the grid, or a sample of the space, of a sweep of `points` points."""
     settings = candidates[0].config.sweep
     obstacles = [obstacle(candidate) for candidate in candidates[:1024]]

@@ -2,34 +2,19 @@
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from typing import Any
 
 from orchestrator.config.composer import OPERATIONAL_KEYS, resolve
-from orchestrator.config.run import RunConfig
 from orchestrator.config.space import Point, Space, label
-from orchestrator.config.trial import with_absolute_paths
-from orchestrator.data.dataset import Dataset
+from orchestrator.config.trial import TrialConfig, with_absolute_paths
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
-from orchestrator.nets.network import Network
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.paths import AnyPath, parse_path
 from orchestrator.trees import Tree
-from orchestrator.trial.build import check_run, check_settings, load_dataset
-from orchestrator.trial.reloading import describe_reload
+from orchestrator.trial.kinds import kind_of, parse_config
+from orchestrator.trial.loop import Checked
 
 _LISTED_FAULTS = 20
-_REMEMBERED = 64
-
-
-@dataclass(frozen=True)
-class Candidate:
-    params: Point
-    config: RunConfig
-    dataset: Dataset
-    network: Network
-    start: Checkpoint | None
-    # Lists the weights, if it takes only some of those of `start`.
-    partial_reload: str | None = None
 
 
 def identity(config: Tree) -> str:
@@ -43,51 +28,29 @@ class PointChecker:
 
     def __init__(self, space: Space, locate_start: Callable[[str], AnyPath] = parse_path) -> None:
         self.space, self._locate_start = space, locate_start
-        self._latest: tuple[str, RunConfig] | None = None
-        self._datasets: dict[str, Dataset] = {}
-        self._networks: dict[str, tuple[Network, str | None]] = {}
+        self._latest: tuple[str, TrialConfig] | None = None
+        self._memo: dict[str, Any] = {}
 
-    def config(self, params: Point) -> RunConfig:
+    def config(self, params: Point) -> TrialConfig:
         # A new point is asked for several times in a row.
         if self._latest is None or self._latest[0] != repr(params):
             tree = with_absolute_paths(
                 resolve(self.space.tree(params)), self.space.template.directory
             )
-            self._latest = repr(params), RunConfig.parse(tree)
+            self._latest = repr(params), parse_config(tree)
         return self._latest[1]
 
-    def check(self, params: Point) -> Candidate:
+    def check(self, params: Point) -> Checked:
         config = self.config(params)
         start = Checkpoint.open(self._locate_start(config.reload)) if config.reload else None
-        data_key = repr((config.data, config.reload, config.eval_only))
-        shaping = (
-            config.model,
-            config.task,
-            config.engine,
-            config.train.batch_size,
-            config.train.reinit,
-        )
-        network_key = repr((data_key, shaping, config.trainer and config.trainer.target))
-        for cache in (self._datasets, self._networks):
-            if len(cache) > _REMEMBERED:
-                cache.clear()
-        if data_key not in self._datasets:
-            self._datasets[data_key] = load_dataset(config, start)
-        dataset = self._datasets[data_key]
-        if network_key not in self._networks:
-            network = check_run(config, dataset, start)
-            self._networks[network_key] = network, describe_reload(network.module, start, config)
-            network.module.to("meta")  # only its structure is needed from here on
-        network, partial_reload = self._networks[network_key]
-        check_settings(config, network, dataset)
-        return Candidate(params, config, dataset, network, start, partial_reload)
+        return kind_of(self.space.template.variants[0].tree).check(config, start, self._memo)
 
-    def check_all(self, points: Iterable[Point]) -> tuple[list[Candidate], str | None, bool]:
+    def check_all(self, points: Iterable[Point]) -> tuple[list[Checked], str | None, bool]:
         """The valid points, a text that names the others, and whether any is bad input.
 
         A point at which the user's code raises is not: it fails alone, as it would in training.
         """
-        valid: list[Candidate] = []
+        valid: list[Checked] = []
         faults: dict[str, OrchestratorError] = {}
         for params in {repr(point): point for point in points}.values():
             try:

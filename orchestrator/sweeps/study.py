@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 
 from orchestrator.config.composer import to_yaml
-from orchestrator.config.run import RunConfig
 from orchestrator.config.space import Point, label
+from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, UserCodeError
 from orchestrator.store.files import remove_folder
 from orchestrator.store.folders import new_id
@@ -23,7 +23,7 @@ class Study(Pool):
     def __init__(
         self,
         folder: SweepFolder,
-        config: RunConfig,
+        config: TrialConfig,
         checker: PointChecker,
         # Told of each trial whose record was written, and whether it is new.
         on_changed: Callable[[RunFolder, bool], None],
@@ -117,7 +117,7 @@ class Study(Pool):
         fingerprint, start, outcome, fused = None, None, None, False
         try:
             candidate = self.checker.check(params)
-            fingerprint, start = candidate.dataset.fingerprint, candidate.start
+            fingerprint, start = candidate.fingerprint, candidate.start
             config = candidate.config.to_tree()
             fused = self._record.fusion.width > 1 and not confirms and not obstacle(candidate)
         except (BadInput, UserCodeError) as error:

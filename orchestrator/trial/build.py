@@ -1,5 +1,8 @@
 """From a config to a dataset, a network and an engine, refusing what does not fit."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -17,23 +20,43 @@ from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.tasks.auto import Auto
 from orchestrator.trees import TARGET
 from orchestrator.trial.code import activate_for_model
+from orchestrator.trial.loop import Checked
 from orchestrator.trial.origin import load_for_checkpoint
-from orchestrator.trial.reloading import growing, reloaded
-from orchestrator.trial.reloading import require_fit as require_fit
+from orchestrator.trial.reloading import describe_reload, growing, reloaded, require_fit
 from orchestrator.usercode.importing import active_code, in_code_directory
 from orchestrator.usercode.randomness import seed_everything
 from orchestrator.usercode.tracebacks import user_errors
+
+_REMEMBERED = 128
+
+
+@dataclass(frozen=True)
+class Built(Checked):
+    config: RunConfig
+    dataset: Dataset
+    network: Network
 
 
 def data_info(checkpoint: Checkpoint) -> DataInfo:
     return DataInfo.parse(checkpoint.manifest.data, f"{checkpoint.path}: data")
 
 
-def load_dataset(config: RunConfig, start: Checkpoint | None) -> Dataset:
+def load_dataset(
+    config: RunConfig, start: Checkpoint | None, fingerprint: str | None = None
+) -> Dataset:
+    """A run that has begun gives the `fingerprint` that its data had then."""
     with in_code_directory():
         if start is None:
-            return config.data.load()
-        return load_for_checkpoint(config, start.manifest, data_info(start))
+            dataset = config.data.load()
+        else:
+            dataset = load_for_checkpoint(config, start.manifest, data_info(start))
+    if fingerprint and dataset.fingerprint != fingerprint:
+        raise BadInput(
+            f"data.path: the data in {config.data.path or config.data.name} has changed since the "
+            f"run began (fingerprint {dataset.fingerprint[:12]}, was {fingerprint[:12]}). Put the "
+            "original back, or start a new run from these weights with reload=RUN."
+        )
+    return dataset
 
 
 def dataset_identity(config: RunConfig, start: Checkpoint | None) -> object:
@@ -44,15 +67,6 @@ def dataset_identity(config: RunConfig, start: Checkpoint | None) -> object:
     origin = saved.model_dump(include={"data", "auto_size", "data_fingerprint", "code"})
     sections = [saved.config.get(section) for section in ("data", "task", "model")]
     return config.data.to_tree(), config.eval_only, config.task.name, origin, sections
-
-
-def require_same_data(dataset: Dataset, fingerprint: str | None, config: RunConfig) -> None:
-    if fingerprint and dataset.fingerprint != fingerprint:
-        raise BadInput(
-            f"data.path: the data in {config.data.path or config.data.name} has changed since the "
-            f"run began (fingerprint {dataset.fingerprint[:12]}, was {fingerprint[:12]}). Put the "
-            "original back, or start a new run from these weights with reload=RUN."
-        )
 
 
 def build_network(config: RunConfig, info: DataInfo) -> Network:
@@ -68,6 +82,29 @@ def build_network(config: RunConfig, info: DataInfo) -> Network:
             raise BadInput(f"{error} {advice}") from None
         raise
     return network
+
+
+def check_config(
+    config: RunConfig, start: Checkpoint | None, memo: dict[str, Any] | None = None
+) -> Built:
+    """With a `memo`, loads each dataset and builds each network once, however many share it."""
+    known, train, trainer = {} if memo is None else memo, config.train, config.trainer
+    data_key = repr((config.data, config.reload, config.eval_only))
+    shaping = (config.model, config.task, config.engine, train.batch_size, train.reinit)
+    network_key = repr((data_key, shaping, trainer and trainer.target))
+    if len(known) > _REMEMBERED:
+        known.clear()
+    if data_key not in known:
+        known[data_key] = load_dataset(config, start)
+    dataset = known[data_key]
+    if network_key not in known:
+        network = check_run(config, dataset, start)
+        known[network_key] = network, describe_reload(network.module, start, config)
+        if memo is not None:
+            network.module.to("meta")  # Only its structure is needed from here on.
+    network, partial_reload = known[network_key]
+    check_settings(config, network, dataset)
+    return Built(config, start, dataset.fingerprint, partial_reload, dataset, network)
 
 
 def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> Network:

@@ -5,14 +5,13 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import cache
 
-from orchestrator.config.parsing import parse_config
 from orchestrator.errors import BadInput, Locked, OrchestratorError, StorageError, WorkerLost
 from orchestrator.out_of_memory import is_out_of_memory
 from orchestrator.store.midway import progress_of
-from orchestrator.trees import Tree
 from orchestrator.trial import loop
 from orchestrator.trial.events import Assignment, Event, Halted, Job, Notice, RunEnded, Share
-from orchestrator.trial.kind import Kind
+from orchestrator.trial.kinds import kind_of
+from orchestrator.trial.loop import Kind
 from orchestrator.trial.recorder import Recorder, record_failure
 from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import activate, in_code_directory
@@ -21,7 +20,7 @@ from orchestrator.usercode.importing import activate, in_code_directory
 def work(job: Job, share: Share) -> Iterator[Event]:
     """Whatever goes wrong in a run becomes its outcome, or else halts the driver."""
     config = job.runs[0].config
-    kind = _kind_of(config)
+    kind = kind_of(config)
     with kind.claim(share) as device:
         if share.gpus and share.workers == 1 and device == "cpu":
             yield from _no_cuda()
@@ -35,17 +34,6 @@ def work(job: Job, share: Share) -> Iterator[Event]:
                 return
         for run in job.runs:
             yield from worker.see_through(kind, [run])
-
-
-def _kind_of(config: Tree) -> type[Kind]:
-    """Imports only that one, so that a kind which needs no PyTorch does not wait for it."""
-    if config.get("trainer"):
-        from orchestrator.trial.kinds.function import Function
-
-        return Function
-    from orchestrator.trial.kinds.builtin import BuiltIn
-
-    return BuiltIn
 
 
 class _Worker:
@@ -84,7 +72,7 @@ class _Worker:
         """Gives up after `cluster.max_restarts` restarts in a row that saved nothing."""
         restarts, saved = 0, None
         while True:
-            recorders = [Recorder(run.folder, parse_config(run.config)) for run in runs]
+            recorders = [Recorder(run.folder, kind.CONFIG.parse(run.config)) for run in runs]
             first = recorders[0]
             if first.code:  # The driver has trusted it.
                 activate(Code.parse(first.code))

@@ -8,9 +8,7 @@ from orchestrator.cli.overview import print_config
 from orchestrator.cli.verbs import train
 
 if TYPE_CHECKING:
-    from orchestrator.config.run import RunConfig
-    from orchestrator.data.dataset import Dataset
-    from orchestrator.nets.network import Network
+    from orchestrator.trial.build import Built
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,21 +22,18 @@ def run(call: Call) -> int:
 
     from orchestrator.api.sweeping import check_sweep
     from orchestrator.api.training import check
-    from orchestrator.trial.reloading import describe_reload
+    from orchestrator.trial.build import Built
 
     design = check_sweep(call.request()) if call.options.multirun else None
     checked = design.candidates[0] if design else check(call.request())
     report: dict[str, Any] = {"parameters": None, "output_shape": None}
+    assert isinstance(checked, Built)
     if trainer := checked.config.trainer:
         call.say(f"Trainer: {trainer.target}, which builds its own models")
     else:
-        report = _describe(call, checked.config, checked.network, checked.dataset)
-    if design:
-        listing = design.candidates[0].partial_reload
-    else:
-        listing = describe_reload(checked.network.module, checked.start, checked.config)
-    if listing:
-        call.say(f"\n{listing}")
+        report = _describe(call, checked)
+    if checked.partial_reload:
+        call.say(f"\n{checked.partial_reload}")
     if design:
         report["space"] = {d.key: d.describe() for d in design.space.dimensions}
         call.say(
@@ -51,13 +46,12 @@ def run(call: Call) -> int:
     return 0
 
 
-def _describe(
-    call: Call, config: "RunConfig", network: "Network", dataset: "Dataset"
-) -> dict[str, Any]:
+def _describe(call: Call, built: "Built") -> dict[str, Any]:
     from orchestrator.cli.tables import table
     from orchestrator.nets.shapes import describe, shape_to_json
 
-    source = getattr(config.data, "target", config.data.name)
+    network, dataset, data = built.network, built.dataset, built.config.data
+    source = getattr(data, "target", data.name)
     splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
     sizes = {name: len(split) for name, split in splits.items() if split is not None}
     classes = f", {len(dataset.info.classes)} classes" if dataset.info.classes else ""

@@ -56,7 +56,7 @@ class Pbt(Scheduler):
         if not (members := study.waiting()) or members != study.live():
             return None
         every, epoch = study.settings.pbt.every, min(curve.epochs for curve in members)
-        if epoch % every == 0 and 0 < epoch < study.config.train.epochs and not study.closed:
+        if epoch % every == 0 and 0 < epoch < (study.config.epochs or 0) and not study.closed:
             _evolve(study, [study.trial_of[curve] for curve in members], epoch)
         return Turn(members, until=(epoch // every + 1) * every)
 

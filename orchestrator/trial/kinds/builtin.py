@@ -13,7 +13,7 @@ from orchestrator.engines.hardware import claim
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.trees import Tree
-from orchestrator.trial.build import build_setup, load_dataset, require_same_data
+from orchestrator.trial.build import build_setup, load_dataset
 from orchestrator.trial.events import Event, Notice, Progress, Share
 from orchestrator.trial.kinds.pytorch import PyTorchKind
 from orchestrator.trial.midway import MidwaySaver
@@ -122,9 +122,7 @@ def _worker_setup(
     if code:  # The driver has trusted it.
         activate(Code.parse(code))
     with in_code_directory():
-        dataset = load_dataset(config, start)
-        require_same_data(dataset, fingerprint, config)
-        return build_setup(config, dataset, device)
+        return build_setup(config, load_dataset(config, start, fingerprint), device)
 
 
 def timed(

@@ -1,10 +1,13 @@
 """The user's own training function as a trial: each of its reports is an epoch."""
 
+import ctypes
 import re
+import threading
 import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
+from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 import torch
@@ -17,7 +20,6 @@ from orchestrator.store.runs import BOOKKEEPING
 from orchestrator.store.working_copy import working_copy
 from orchestrator.trial.context import Context
 from orchestrator.trial.events import Event, Share
-from orchestrator.trial.handoff import callbacks_of
 from orchestrator.trial.kinds.pytorch import PyTorchKind
 from orchestrator.trial.recorder import End, Epoch, Recorder
 from orchestrator.usercode.packing import pack, unpack
@@ -25,6 +27,7 @@ from orchestrator.usercode.randomness import seed_everything
 from orchestrator.usercode.tracebacks import user_errors
 
 _LAYOUT = "layout"
+_UNWINDING_SECONDS = 10
 # The metrics and the state, as the function gave them.
 _Report: TypeAlias = tuple[Any, Any]
 
@@ -124,7 +127,7 @@ class Function(PyTorchKind):
 
         with (
             working_copy(run.folder.artifacts) as (artifacts, store_artifacts),
-            closing(callbacks_of(function)) as reports,
+            closing(_callbacks_of(function)) as reports,
             # Being closed is a stop or a pause, after which the files are still to be stored.
             suppress(GeneratorExit),
         ):
@@ -163,3 +166,51 @@ def _numbers(given: Any) -> Metrics:
                 f"trainer: the metric '{name}' is not one number: {value!r:.80}"
             ) from None
     return metrics
+
+
+class _Stopped(BaseException):
+    """Unwinds the function. It passes through `except Exception`."""
+
+
+def _callbacks_of(function: Callable[[Callable[[Any], None]], Any]) -> Generator[Any, None, Any]:
+    """Yields what `function` passes to its argument, and returns what it returns.
+
+    It runs in a thread, but only while the consumer waits. Closing the generator stops it.
+    """
+    to_consumer: SimpleQueue[tuple[str, Any]] = SimpleQueue()
+    turn, stopping = threading.Semaphore(0), threading.Event()
+
+    def hand_over(value: Any) -> None:
+        if not stopping.is_set():
+            to_consumer.put(("called", value))
+            turn.acquire()
+        if stopping.is_set():
+            raise _Stopped
+
+    def run() -> None:
+        try:
+            to_consumer.put(("returned", function(hand_over)))
+        except BaseException as error:
+            to_consumer.put(("raised", error))
+
+    thread = threading.Thread(target=run, name="trainer", daemon=True)
+    thread.start()
+    try:
+        while True:
+            try:
+                what, value = to_consumer.get()
+            except KeyboardInterrupt:
+                # Signals reach only the main thread, and the function may be far from a call.
+                identity = ctypes.c_ulong(thread.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(_Stopped))
+                raise
+            if what == "returned":
+                return value
+            if what == "raised":
+                raise value
+            yield value
+            turn.release()
+    finally:
+        stopping.set()
+        turn.release()
+        thread.join(_UNWINDING_SECONDS)

@@ -1,6 +1,7 @@
 """What the kinds that train in this process share: a device, and the dataset."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -8,16 +9,23 @@ import torch
 from orchestrator.config.run import RunConfig
 from orchestrator.data.dataset import Dataset
 from orchestrator.engines.hardware import claimed
-from orchestrator.trial.build import dataset_identity, load_dataset, require_same_data
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.midway import progress_of
+from orchestrator.trial.build import check_config, dataset_identity, load_dataset
 from orchestrator.trial.events import Share
-from orchestrator.trial.kind import Kind
+from orchestrator.trial.loop import Kind
 from orchestrator.trial.recorder import Recorder
+from orchestrator.trial.summary import Trial
+from orchestrator.usercode.tracebacks import user_errors
 
 # A reused worker keeps the last dataset for its next trial.
 _loaded: dict[str, Dataset] = {}
 
 
 class PyTorchKind(Kind):
+    CONFIG = RunConfig
+    check = staticmethod(check_config)
+
     def __init__(self, runs: list[Recorder], share: Share, device: str) -> None:
         super().__init__(runs, share, device)
         self.config, self.device = config_of(self.run), torch.device(device)
@@ -29,6 +37,12 @@ class PyTorchKind(Kind):
                 auto_size=auto_size,
                 data_fingerprint=dataset.fingerprint,
             )
+
+    @staticmethod
+    def check_resume(run: Trial, config: RunConfig) -> Iterable[str]:
+        start = Checkpoint.open(run.folder.start_path) if config.reload else None
+        dataset = load_dataset(config, start, run.record.data_fingerprint)
+        return _what_extension_does(run, config, dataset.train.steps(config.train.batch_size))
 
     @staticmethod
     @contextmanager
@@ -48,7 +62,30 @@ def dataset_of(run: Recorder) -> Dataset:
     key = repr((dataset_identity(config, run.start), fingerprint, run.code))
     if key not in _loaded:
         _loaded.clear()
-        dataset = load_dataset(config, run.start)
-        require_same_data(dataset, fingerprint, config)
-        _loaded[key] = dataset
+        _loaded[key] = load_dataset(config, run.start, fingerprint)
     return _loaded[key]
+
+
+def _what_extension_does(run: Trial, config: RunConfig, steps: int) -> Iterator[str]:
+    before, after = run.record.config["train"]["epochs"], config.train.epochs
+    done, (saved, inside) = len(run.history), progress_of(run.folder)
+    inside *= saved == done
+    if before == after or done >= after or not (done or inside) or config.trainer:
+        return
+    steps = math.ceil(steps / config.train.accumulate)
+
+    def rate(step: int, epochs: int) -> float:
+        return config.schedule.rates(config.optim.lr, steps, epochs)(step)
+
+    last = min(before, after) * steps - 1
+    with user_errors(f"schedule: laying it over {after} epochs"):
+        rate(after * steps - 1, after)
+    if rate(last, before) == rate(last, after):
+        yield f"From {before} to {after} epochs. The rate's schedule does not depend on the length."
+    else:
+        step, epoch = done * steps + inside, f"epoch {done + 1}"
+        yield (
+            f"From {before} to {after} epochs. The {config.schedule.name} schedule is laid over "
+            f"all {after}, so the learning rate goes from {rate(step - 1, before):.3g} to "
+            f"{rate(step, after):.3g} as {epoch} {'goes on' if inside else 'begins'}."
+        )
