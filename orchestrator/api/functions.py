@@ -3,23 +3,37 @@
 An override is a string as on the command line, or a dict from dotted keys to values.
 """
 
+import logging
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
 from orchestrator.api import resuming, sweeping, training
 from orchestrator.api.predicting import Predictor
+from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult, SweepResult
-from orchestrator.api.session import Location, Overrides, log_event, session
-from orchestrator.api.training import Listener
-from orchestrator.errors import OrchestratorError
+from orchestrator.api.training import Listener, Started
+from orchestrator.errors import BadInput, OrchestratorError
+from orchestrator.store.runs import metrics_of
 from orchestrator.store.s3_path import S3Path
+from orchestrator.trees import TARGET, Tree
 from orchestrator.trial.build import load_network
+from orchestrator.trial.events import EpochSaved, Event, Notice
 from orchestrator.trial.kinds.function import saved_state
+from orchestrator.usercode.randomness import generators_kept
+from orchestrator.usercode.trust import code_session
 
+Location: TypeAlias = str | os.PathLike[str]
+Overrides: TypeAlias = str | Mapping[str, Any]
+_log = logging.getLogger("orchestrator")
 # A result, or whatever RUN is on the command line.
 Run: TypeAlias = RunResult | SweepResult | Location | S3Path
 ResultT = TypeVar("ResultT", bound=RunResult | SweepResult)
@@ -37,6 +51,15 @@ class RunFailed(OrchestratorError):
             self.add_note(first.traceback)
 
 
+def log_event(event: Event | Started) -> None:
+    """The default listener: notices are warnings, and epochs are at the level INFO."""
+    if isinstance(event, Notice):
+        _log.warning(event.text)
+    elif isinstance(event, EpochSaved):
+        line: Tree = event.line
+        _log.info("%s epoch %d %s", event.run.id, line["epoch"], metrics_of(line))
+
+
 def train(
     *overrides: Overrides,
     config_dir: Location | None = None,
@@ -44,7 +67,7 @@ def train(
     listener: Listener = log_event,
 ) -> RunResult:
     """Trains one run, such as `train("+exp=digits", {"optim.lr": 0.1})`."""
-    with session("train", overrides, config_dir, trust_code) as request:
+    with _session("train", overrides, config_dir, trust_code) as request:
         return _unless_failed(training.train(request, listener))
 
 
@@ -56,7 +79,7 @@ def sweep(
     listener: Listener = log_event,
 ) -> SweepResult:
     """Trains many runs. `space` gives each key a list of values, or a sweep in Hydra's grammar."""
-    with session("sweep", overrides, config_dir, trust_code, space) as request:
+    with _session("sweep", overrides, config_dir, trust_code, space) as request:
         return _unless_failed(sweeping.sweep(request, listener))
 
 
@@ -68,7 +91,7 @@ def resume(
     listener: Listener = log_event,
 ) -> RunResult | SweepResult:
     """Continues a run or a sweep. `train.epochs` or `sweep.trials` extends it."""
-    with session("resume", overrides, None, trust_code) as request:
+    with _session("resume", overrides, None, trust_code) as request:
         return _unless_failed(resuming.resume(_reference(run), request, listener, update_code))
 
 
@@ -81,25 +104,25 @@ def evaluate(
 ) -> RunResult:
     """Measures the best checkpoint, on its own data or on that which the overrides name."""
     reload = {"reload": _reference(run), "eval_only": True}
-    with session("evaluate", [*overrides, reload], config_dir, trust_code) as request:
+    with _session("evaluate", [*overrides, reload], config_dir, trust_code) as request:
         return _unless_failed(training.train(request, listener))
 
 
 def load_model(run: Run, *overrides: Overrides, trust_code: bool = False) -> nn.Module:
     """The best network, on the CPU and in evaluation mode. It takes preprocessed inputs."""
-    with session("load_model", overrides, None, trust_code) as request:
+    with _session("load_model", overrides, None, trust_code) as request:
         return load_network(request.model(_reference(run), "load_model")).module
 
 
 def load_state(run: Run, *overrides: Overrides) -> Any:
     """What a training function of your own saved with its best epoch. It runs no code."""
-    with session("load_state", overrides, None, False) as request:
+    with _session("load_state", overrides, None, False) as request:
         return saved_state(request.model(_reference(run), "load_state"))
 
 
 def predict(run: Run, inputs: Any, *overrides: Overrides, trust_code: bool = False) -> NDArray[Any]:
     """The best network's output for raw inputs: an array, a tensor, a data frame or files."""
-    with session("predict", overrides, None, trust_code) as request:
+    with _session("predict", overrides, None, trust_code) as request:
         return Predictor(request.model(_reference(run), "predict")).outputs(inputs)
 
 
@@ -107,8 +130,62 @@ def log_model(run: Run, *overrides: Overrides, trust_code: bool = False) -> str:
     """Logs the best model to its MLflow run. Returns the URI for `mlflow.pyfunc.load_model`."""
     from orchestrator.api.mlflow_model import log_checkpoint
 
-    with session("log_model", overrides, None, trust_code) as request:
+    with _session("log_model", overrides, None, trust_code) as request:
         return log_checkpoint(request.model(_reference(run), "log_model"), request)
+
+
+@contextmanager
+def _session(
+    verb: str,
+    overrides: Sequence[Overrides],
+    config_dir: Location | None,
+    trust_code: bool,
+    space: Mapping[str, Any] | None = None,
+) -> Iterator[Request]:
+    """Surrounds each call, so that the caller's process is left as it was."""
+    folders = [] if config_dir is None else [Path(config_dir).expanduser().absolute()]
+    given = [item if isinstance(item, str) else _plain(item) for item in overrides]
+    if wrong := [item for item in given if not isinstance(item, str | dict)]:
+        raise BadInput(f"An override is a 'KEY=VALUE' string or a dict, found {wrong[0]!r}.")
+    command = [f"orchestrator.{verb}", *map(str, given)]
+    with code_session(folders, trust_code), _torch_kept(), generators_kept(), torch.enable_grad():
+        yield Request(given, folders, command, _plain(space or {}))
+
+
+@contextmanager
+def _torch_kept() -> Iterator[None]:
+    threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    # Asking for the state of a GPU that is not in use would claim memory on it.
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.benchmark = benchmark
+
+
+def _plain(value: Any) -> Any:
+    """As YAML would give it. A class or a function stands for its dotted name."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, S3Path):
+        return str(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "<")
+    if "<" in name or module not in sys.modules:
+        raise BadInput(
+            f"{value!r:.80} cannot be part of a config, which is saved as text. Give plain values, "
+            f"or {{'{TARGET}': CLASS, ...}} with a class or function that a module defines."
+        )
+    return f"{module}.{name}"
 
 
 def _reference(run: Run) -> str:

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from orchestrator.api.request import Request
 from orchestrator.api.results import REPORT_FILE, SweepResult
-from orchestrator.api.training import Listener, Started, check_here, drive, tracked
+from orchestrator.api.training import Listener, Started, check_here, drive, new_record, tracked
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.space import Space
 from orchestrator.errors import Locked
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.resources import choose_grant
-from orchestrator.store.folders import new_id
 from orchestrator.store.lookup import Store
 from orchestrator.store.paths import parse_path
 from orchestrator.store.s3 import impatient
@@ -22,7 +21,6 @@ from orchestrator.sweeps.fusion import decide_fusion
 from orchestrator.sweeps.plan import SweepPlan
 from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.study import Study
-from orchestrator.tracking.provenance import gather_provenance
 from orchestrator.tracking.target import Target
 from orchestrator.trial.events import Notice
 from orchestrator.usercode.trust import vouch_for
@@ -45,15 +43,9 @@ def sweep(request: Request, listener: Listener) -> SweepResult:
     with Launcher(config) as launcher:
         points = space.count(config.sweep.trials)
         grant = choose_grant(config, launcher.machines(), points * config.sweep.seeds)
-        provenance, files = gather_provenance(list(request.command))
-        sweep_id = new_id()
+        fields, files = new_record(request, config, grant, "sweep-")
         record = SweepRecord(
-            id=sweep_id,
-            name=f"sweep-{config.name}-{sweep_id}",
-            created=time.time(),
-            config=config.to_tree(),
-            provenance=provenance,
-            threads=grant.threads,
+            **fields,
             space=[dimension.to_tree() for dimension in space.dimensions],
             template=space.template.to_tree(),
             fusion=decide_fusion(design.candidates, points, grant),
@@ -64,7 +56,7 @@ def sweep(request: Request, listener: Listener) -> SweepResult:
         }
         parent, code = Store.at(config.output_dir).sweeps_path, design.code
         if code:
-            vouch_for(parent / sweep_id, code)
+            vouch_for(parent / record.id, code)
         folder = SweepFolder.create(parent, record, files, starts, code.to_tree() if code else None)
         del design
         with folder.owned():

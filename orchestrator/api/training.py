@@ -75,26 +75,28 @@ def train(request: Request, listener: Listener) -> RunResult:
     if checked.partial_reload:
         listener(Notice(checked.partial_reload))
     del checked  # The worker builds its own network.
-    runs, tree, run_id = Store.at(config.output_dir).runs_path, config.to_tree(), new_id()
+    runs = Store.at(config.output_dir).runs_path
     with Launcher(config) as launcher:
         grant = choose_grant(config, launcher.machines())
-        provenance, files = gather_provenance(list(request.command))
-        record = RunRecord(
-            id=run_id,
-            name=f"{'eval-' * config.eval_only}{config.name}-{run_id}",
-            created=time.time(),
-            config=tree,
-            provenance=provenance,
-            threads=grant.threads,
-            data_fingerprint=fingerprint,
-        )
-        files["config.yaml"] = to_yaml(tree)
+        fields, files = new_record(request, config, grant, "eval-" * config.eval_only)
+        record = RunRecord(**fields, data_fingerprint=fingerprint)
+        files["config.yaml"] = to_yaml(record.config)
         if code:
-            vouch_for(runs / run_id, code)
+            vouch_for(runs / record.id, code)
         folder = RunFolder.create(runs, record, files, start, code=code.to_tree() if code else None)
         with folder.owned():
             run_to_end(Started(folder, config, grant), launcher, listener, new=True)
     return RunResult.read(folder)
+
+
+def new_record(
+    request: Request, config: TrialConfig, grant: Grant, prefix: str
+) -> tuple[Tree, dict[str, str]]:
+    """The fields that a run's record shares with a sweep's, and the files to keep with it."""
+    (provenance, files), id_ = gather_provenance(list(request.command)), new_id()
+    fields: Tree = {"id": id_, "name": f"{prefix}{config.name}-{id_}", "created": time.time()}
+    fields |= {"config": config.to_tree(), "provenance": provenance, "threads": grant.threads}
+    return fields, files
 
 
 def run_to_end(started: Started, launcher: Launcher, listener: Listener, new: bool) -> None:

@@ -21,8 +21,13 @@ from orchestrator.tasks.auto import Auto
 from orchestrator.trees import TARGET
 from orchestrator.trial.code import activate_for_model
 from orchestrator.trial.loop import Checked
-from orchestrator.trial.origin import load_for_checkpoint
-from orchestrator.trial.reloading import describe_reload, growing, reloaded, require_fit
+from orchestrator.trial.reloading import (
+    describe_reload,
+    growing,
+    load_for_checkpoint,
+    reloaded,
+    require_fit,
+)
 from orchestrator.usercode.importing import active_code, in_code_directory
 from orchestrator.usercode.randomness import seed_everything
 from orchestrator.usercode.tracebacks import user_errors
