@@ -23,6 +23,9 @@ class Plan(ABC):
     def observe(self, event: Event) -> None:  # noqa: B027
         pass
 
+    def job_done(self, job: Job) -> None:  # noqa: B027
+        """The job's runs have ended or paused, and none of them is about to be tried again."""
+
 
 class SingleJob(Plan):
     def __init__(self, job: Job) -> None:
@@ -62,8 +65,9 @@ class Dispatcher:
         self._plan.observe(event)
         self._listener(event)
 
-    def done(self) -> None:
+    def done(self, job: Job) -> None:
         self.running -= 1
+        self._plan.job_done(job)
 
     def say(self, text: str) -> None:
         self.report(Notice(text))
@@ -84,6 +88,7 @@ class Dispatcher:
                 )
         if again:
             self._waiting.append(replace(job, runs=tuple(again)))
+        self._close(job, but=again)
 
     def out_of_memory(self, job: Job, cause: str) -> None:
         """The job's worker was killed for want of memory, as it would be again."""
@@ -91,13 +96,19 @@ class Dispatcher:
         if len(job.runs) == 1:
             for run in runs:
                 self._fail(run.folder, out_of_memory_reason(cause))
+            runs = []
         elif runs:
             self.say(f"{len(runs)} fused trials ran out of memory together, and go on one by one.")
             self._waiting.extend(replace(job, runs=(run,), fused=False) for run in runs)
+        self._close(job, but=runs)
+
+    def _close(self, job: Job, but: list[Assignment]) -> None:
+        self.running -= 1
+        if over := tuple(run for run in job.runs if run not in but):
+            self._plan.job_done(replace(job, runs=over))
 
     def _unended(self, job: Job) -> list[Assignment]:
-        """Closes a job whose worker is gone, and reports the ends that it had no time to."""
-        self.done()
+        """Also reports the ends that the job's worker had no time to."""
         runs = []
         for run in job.runs:
             if run.folder.outcome() is None:

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
 
 from orchestrator.errors import OrchestratorError
 
@@ -43,21 +42,11 @@ def install_handlers() -> None:
 
 @contextmanager
 def handlers_kept() -> Iterator[None]:
-    """The block cannot replace the handlers, as `ray.init` would SIGTERM's."""
+    """Puts back the handlers that the block replaces, as Ray's compiled code does."""
     before = {number: signal.getsignal(number) for number in _SIGNALS} if _on_main_thread() else {}
-    replace = signal.signal
-
-    def replace_others(number: int, handler: Any) -> Any:
-        return signal.getsignal(number) if number in _SIGNALS else replace(number, handler)
-
-    # Here, since `--help` imports this module.
-    from unittest import mock
-
     try:
-        with mock.patch.object(signal, "signal", replace_others):
-            yield
+        yield
     finally:
-        # Compiled code goes past the patch.
         for number, handler in before.items():
             if handler is not None:
                 signal.signal(number, handler)

@@ -59,7 +59,7 @@ class Janitor:
 def _others_in_group() -> list[psutil.Process]:
     members = []
     for pid in psutil.pids():
-        with suppress(psutil.Error, OSError):
+        with suppress(ProcessLookupError, PermissionError, psutil.NoSuchProcess):
             if pid != os.getpid() and os.getpgid(pid) == os.getpid():
                 process = psutil.Process(pid)
                 members += [process] * (process.status() != psutil.STATUS_ZOMBIE)
@@ -73,7 +73,7 @@ def _main(folder: str) -> None:
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     while (members := _others_in_group()) and time.monotonic() < deadline:
         for process in members:
-            with suppress(psutil.Error):
+            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
                 process.kill()
         time.sleep(0.01)
     shutil.rmtree(folder, ignore_errors=True)

@@ -1,14 +1,13 @@
-"""Finds out why a cluster cannot be joined, which Ray itself would retry for minutes."""
+"""Joins a cluster, or says at once why not. Ray itself would retry for minutes."""
 
+import logging
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import ray
-from ray._private import services
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from orchestrator.errors import BadInput
+from orchestrator.launch import ray_private
 
 _ANSWER_SECONDS = 10
 _GRPC_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -19,40 +18,41 @@ _ABOUT_TOKENS = (
 )
 
 
-def cluster_of_this_machine() -> str:
-    """What `auto` stands for."""
-    services.find_gcs_addresses.cache_clear()  # type: ignore[attr-defined]
-    running = services.find_gcs_addresses()
-    latest = services.find_bootstrap_address(None)
+def join(address: str) -> None:
+    address = _cluster_of_this_machine() if address == "auto" else address
+    try:
+        with ray_private.starting(address.rpartition(":")[0] in ("127.0.0.1", "localhost")):
+            _require_joinable(address)
+            ray.init(address, logging_level=logging.ERROR)
+        return
+    except ray.exceptions.AuthenticationError:
+        reason = f"the token is missing or wrong. {_ABOUT_TOKENS}"
+    except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
+        reason = str(error.__cause__ or error)
+    raise BadInput(f"cluster.address: cannot join the Ray at {address}: {reason}")
+
+
+def connect(address: str) -> socket.socket:
+    """Raises if nothing listens."""
+    host, _, port = address.rpartition(":")
+    return socket.create_connection((host.strip("[]"), int(port)), _ANSWER_SECONDS)
+
+
+def _cluster_of_this_machine() -> str:
+    running, latest = ray_private.local_clusters()
     if latest in running or len(running) == 1:
         return str(latest if latest in running else next(iter(running)))
     found = f"several Rays ({', '.join(sorted(running))})" if running else "no Ray"
     raise BadInput(f"cluster.address: auto finds {found} on this machine. Give HOST:PORT.")
 
 
-@contextmanager
-def failure_explained(address: str) -> Iterator[None]:
-    try:
-        yield
-    except ray.exceptions.AuthenticationError:
-        reason = f"the token is missing or wrong. {_ABOUT_TOKENS}"
-    except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
-        reason = str(error.__cause__ or error)
-    else:
-        return
-    raise BadInput(f"cluster.address: cannot join the Ray at {address}: {reason}") from None
-
-
-def require_joinable(address: str) -> None:
+def _require_joinable(address: str) -> None:
     if _first_answer(address).startswith((b"HTTP/", b"<")):
         raise ConnectionError(
             "a web server answers there, such as Ray's dashboard. Give the port that "
             "`ray start --head` printed, which by default is 6379."
         )
-    ensure_token_if_auth_enabled(create_token_if_missing=False)
-    head = ray._raylet.GcsClient(address=address)  # type: ignore[attr-defined]
-    nodes = {node.hex() for node in head.get_all_node_info(timeout=_ANSWER_SECONDS)}
-    if not nodes & services.find_node_ids():
+    if not ray_private.has_local_node(address, _ANSWER_SECONDS):
         raise ConnectionError(
             "this machine is not one of its nodes. Run the command on one, or first make this "
             f"one a node that takes no work: ray start --address={address} --num-cpus=0 "
@@ -61,10 +61,8 @@ def require_joinable(address: str) -> None:
 
 
 def _first_answer(address: str) -> bytes:
-    """Raises if nothing listens."""
-    host, _, port = address.rpartition(":")
-    connection = socket.create_connection((host.strip("[]"), int(port)), timeout=_ANSWER_SECONDS)
-    with connection, suppress(OSError):
+    # A server that is silent or hangs up is no web server, and Ray's client says what it is.
+    with connect(address) as connection, suppress(TimeoutError, ConnectionError):
         connection.sendall(_GRPC_GREETING)
         return connection.recv(16)
     return b""

@@ -36,15 +36,14 @@ class Launcher(ExitStack):
         if not self.joins_cluster:
             return [this_machine()]
         self._connect()
-        from orchestrator.launch.installations import Installations
-        from orchestrator.launch.reach import require_reach
+        from orchestrator.launch.node_checks import InstallationCheck, require_access
         from orchestrator.launch.session import cluster_machines
 
-        Installations().check(wait=True)
+        InstallationCheck().check(wait=True)
         machines = cluster_machines()
         # Otherwise this process has started the only node.
         if self._address or len(machines) > 1:
-            require_reach(self._config)
+            require_access(self._config)
         return machines
 
     def run(self, dispatcher: Dispatcher, grant: Grant) -> None:
@@ -54,7 +53,7 @@ class Launcher(ExitStack):
             while job := dispatcher.take():
                 for event in work(job, grant.share):
                     dispatcher.report(event)
-                dispatcher.done()
+                dispatcher.done(job)
         elif dispatcher.has_work():
             config = self._config if self.joins_cluster else None
             self._connect()

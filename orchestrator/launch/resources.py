@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from orchestrator.trial.events import Share
 
 # Beyond this, more threads no longer speed up one model.
 _MOST_AUTO_CPUS = 16
+_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Grant:
             room = _room(machines, Machine(self.cpus, self.gpus)) // self.workers
             return min(room, self.most_slots)
         free, room = [machine.cpus for machine in machines], 0
-        while room < self.most_slots and _place(self.actors, free):
+        while room < self.most_slots and _pack(self.actors, free):
             room += 1
         return room
 
@@ -69,9 +69,10 @@ class Grant:
 def this_machine() -> Machine:
     affinity = getattr(os, "sched_getaffinity", None)
     cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container's quota
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cpus = min(cpus, max(int(quota) // int(period), 1))
+    if os.access(_CONTAINER_QUOTA, os.R_OK):
+        quota, period = _CONTAINER_QUOTA.read_text().split()
+        if quota != "max":
+            cpus = min(cpus, max(int(quota) // int(period), 1))
     return Machine(cpus, torch.cuda.device_count())
 
 
@@ -138,7 +139,7 @@ def _too_much(grant: Grant, machines: list[Machine]) -> BadInput:
     )
 
 
-def _place(actors: tuple[float, ...], free: list[float]) -> bool:
+def _pack(actors: tuple[float, ...], free: list[float]) -> bool:
     for cpus in sorted(actors, reverse=True):
         roomiest = free.index(max(free))
         if free[roomiest] + 1e-9 < cpus:

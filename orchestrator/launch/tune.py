@@ -1,14 +1,12 @@
 """Runs a dispatcher's jobs as Ray Tune trials on reused actors."""
 
 import logging
-import os
 import pickle
 import shlex
 import tempfile
 import warnings
 from contextlib import nullcontext
 from typing import Any
-from unittest import mock
 
 import ray
 from ray import tune
@@ -17,13 +15,12 @@ from ray.tune.search import Searcher
 
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import OrchestratorError
-from orchestrator.launch.actors import actors_of_tune
 from orchestrator.launch.dispatch import Dispatcher
-from orchestrator.launch.head import head_watched
 from orchestrator.launch.interrupts import raise_if_interrupted
+from orchestrator.launch.monitor import Monitor, head_monitored
+from orchestrator.launch.ray_private import tune_patched
 from orchestrator.launch.resources import Grant
 from orchestrator.launch.trainable import JobTrainable
-from orchestrator.launch.watch import Watch
 from orchestrator.trial.events import Job
 
 # The run folders are the record, so Tune's own logs and snapshots would only cost time.
@@ -41,14 +38,14 @@ class _JobSource(Searcher):
     """Asks for a job only when a slot is free, so that the plan knows as much as it can."""
 
     def __init__(
-        self, dispatcher: Dispatcher, grant: Grant, watch: Watch, jobs: dict[str, Job]
+        self, dispatcher: Dispatcher, grant: Grant, monitor: Monitor, jobs: dict[str, Job]
     ) -> None:
         super().__init__()
-        self._dispatcher, self._grant, self._watch, self._jobs = dispatcher, grant, watch, jobs
+        self._dispatcher, self._grant, self._monitor, self._jobs = dispatcher, grant, monitor, jobs
         self.exhausted = False
 
     def suggest(self, trial_id: str) -> Any:
-        if self._dispatcher.running >= self._watch.slots:
+        if self._dispatcher.running >= self._monitor.slots:
             return None
         if (job := self._dispatcher.take()) is None:
             self.exhausted = not self._dispatcher.running
@@ -68,8 +65,8 @@ class _JobSource(Searcher):
 
 
 class _Relay(tune.Callback):
-    def __init__(self, dispatcher: Dispatcher, watch: Watch, jobs: dict[str, Job]) -> None:
-        self._dispatcher, self._watch, self._jobs = dispatcher, watch, jobs
+    def __init__(self, dispatcher: Dispatcher, monitor: Monitor, jobs: dict[str, Job]) -> None:
+        self._dispatcher, self._monitor, self._jobs = dispatcher, monitor, jobs
         self._error: Exception | None = None
 
     def on_trial_result(
@@ -78,28 +75,27 @@ class _Relay(tune.Callback):
         try:
             for event in pickle.loads(result.pop("events")):
                 self._dispatcher.report(event)
-        except Exception as error:  # Tune would log it and carry on.
+        except Exception as error:  # Tune would log it and go on, so `on_step_end` raises it.
             self._error = error
 
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        del self._jobs[trial.trial_id]
-        self._dispatcher.done()
+        self._dispatcher.done(self._jobs.pop(trial.trial_id))
 
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         try:
-            self._watch.failed(self._jobs.pop(trial.trial_id))
-        except Exception as error:
+            self._monitor.failed(self._jobs.pop(trial.trial_id))
+        except Exception as error:  # As above.
             self._error = error
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         raise_if_interrupted()
         if self._error:
             raise self._error
-        self._watch.look()
+        self._monitor.poll()
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -131,13 +127,12 @@ def run_on_tune(
         tempfile.TemporaryDirectory(
             prefix="tune-", dir=parent, ignore_cleanup_errors=True
         ) as scratch,
-        mock.patch.dict(os.environ, settings),
         warnings.catch_warnings(),
-        head_watched(head, lambda: _resume_command(jobs)) if config else nullcontext(),
-        actors_of_tune(session_goes_on) as actors,
+        head_monitored(head, lambda: _resume_command(jobs)) if config else nullcontext(),
+        tune_patched(settings, session_goes_on) as actors,
     ):
-        watch = Watch(dispatcher, grant, config, actors)
-        source = _JobSource(dispatcher, grant, watch, jobs)
+        monitor = Monitor(dispatcher, grant, config, actors)
+        source = _JobSource(dispatcher, grant, monitor, jobs)
         warnings.filterwarnings("ignore", module=r"ray\.")
         tune.run(
             JobTrainable,
@@ -146,7 +141,7 @@ def run_on_tune(
             num_samples=-1,
             resources_per_trial=_bundles(grant),
             reuse_actors=True,
-            callbacks=[_Relay(dispatcher, watch, jobs)],
+            callbacks=[_Relay(dispatcher, monitor, jobs)],
             # Only the driver uses it, so the nodes need not share it.
             storage_path=scratch,
             trial_dirname_creator=lambda trial: trial.trial_id,

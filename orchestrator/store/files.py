@@ -7,16 +7,33 @@ has its JSON record, which is written last and removed first.
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.store.fencing import before_changing
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.s3_path import S3Path
 
 _STAGING_PREFIX = ".partial-"
 _BEING_REMOVED = ".being-removed"
+_guards: list[tuple[str, Callable[[], None]]] = []
+
+
+@contextmanager
+def guarded(folder: AnyPath, require: Callable[[], None]) -> Iterator[None]:
+    """In this block, `require` is called before each change below `folder`: a lease's fence."""
+    guard = (f"{folder}/", require)
+    _guards.append(guard)
+    try:
+        yield
+    finally:
+        _guards.remove(guard)
+
+
+def before_changing(path: AnyPath) -> None:
+    for prefix, require in list(_guards):
+        if str(path).startswith(prefix):
+            require()
 
 
 def write_synced(path: AnyPath, content: bytes, mode: str = "wb") -> None:
@@ -42,7 +59,7 @@ def read_if_present(path: AnyPath) -> bytes | None:
 
 def _forget_misses(folder: Path) -> None:
     """NFS remembers for up to a minute that a name was missing, unless its folder is opened."""
-    with suppress(OSError):
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
 
@@ -76,6 +93,7 @@ def remove_file(path: AnyPath) -> None:
 def share_file(source: AnyPath, path: AnyPath) -> None:
     """Copies a file that never changes. That takes no space where hard links work."""
     if isinstance(source, Path) and isinstance(path, Path):
+        # Whatever refuses the link, the copy either works or raises the real error.
         with suppress(OSError):
             return os.link(source, path)
     return write_synced(path, source.read_bytes())

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.errors import BadInput, Locked, StorageError
-from orchestrator.store import fencing
+from orchestrator.store.files import guarded
 from orchestrator.store.holders import Holder
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.s3 import impatient
@@ -44,7 +44,7 @@ def leased(
     try:
         lease.acquire(refusal, max(wait_seconds, _LEAST_WAIT), notify)
         threading.Thread(target=lease.keep_renewing, name="lease", daemon=True).start()
-        with fencing.guarded(lock.parent, lease.require):
+        with guarded(lock.parent, lease.require):
             yield
     finally:
         lease.release()
@@ -108,6 +108,7 @@ class _Lease:
 
     def keep_renewing(self) -> None:
         while not self._released.wait(self._seconds / 6) and not self._lost:
+            # An outage. If it lasts, `require` meets it before the next write, and raises.
             with suppress(OSError), impatient():
                 self._renew()
 
@@ -123,7 +124,7 @@ class _Lease:
 
     def release(self) -> None:
         self._released.set()
-        # A renewal that waits out an outage must not hold up the exit. The lease then expires.
+        # An outage must not hold up the exit. The lease then expires by itself.
         if self._busy.acquire(timeout=_LEAST_WAIT):
             with suppress(OSError), impatient():
                 self._file.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Locks that end with their holder: the kernel's on a local disk, and leases elsewhere."""
+"""Locks that end with their holder: `FileLock` on a local disk, and a lease on shared storage."""
 
 import fcntl
 import threading
@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.errors import BadInput, Locked
+from filelock import FileLock, Timeout
+
+from orchestrator.errors import Locked
 from orchestrator.store.leases import is_leased, leased
 from orchestrator.store.paths import AnyPath, is_remote
 
@@ -26,14 +28,14 @@ def exclusive(
     notify: Callable[[str], None] = lambda text: None,
 ) -> Iterator[None]:
     """Holds `path`, or raises `refusal` once it has been taken for `wait_seconds`."""
-    remote, deadline = is_remote(path), time.monotonic() + wait_seconds
+    remote = is_remote(path)
     with ExitStack() as stack:
         if isinstance(path, Path) and not remote:
-            file = stack.enter_context(path.open("ab"))
-            while not _try_lock(file.fileno(), fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    raise Locked(refusal)
-                time.sleep(0.02)
+            path.open("ab").close()  # FileLock would make a missing folder anew.
+            try:
+                stack.enter_context(FileLock(path, wait_seconds, thread_local=False))
+            except Timeout:
+                raise Locked(refusal) from None
         if remote or _is_marked(path):
             stack.enter_context(leased(path, refusal, wait_seconds, notify))
         else:
@@ -48,7 +50,8 @@ def _leased_once_marked(path: AnyPath) -> Iterator[None]:
 
     def watch() -> None:
         while not released.wait(_WATCH_SECONDS):
-            with suppress(OSError, BadInput):
+            # The other machine may hold the lease, or the folder be busy. The next turn retries.
+            with suppress(OSError, Locked):
                 if _is_marked(path):
                     with leased(path, "", 0, lambda text: None):
                         released.wait()
@@ -83,16 +86,10 @@ def _is_marked(path: AnyPath) -> bool:
 
 
 def _is_locked(path: Path) -> bool:
+    """A shared lock on a file opened for reading, since a reader may have no right to write."""
     try:
         with path.open("rb") as file:
-            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
-    except FileNotFoundError:
-        return False
-
-
-def _try_lock(descriptor: int, mode: int) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (FileNotFoundError, BlockingIOError) as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -22,11 +22,12 @@ def probe_file(store: Store) -> Iterator[AnyPath]:
     try:
         yield file
     finally:
+        # After an outage, one byte that is left behind must not hide the real error.
         with suppress(OSError), impatient():
             file.unlink()
 
 
-def unreachable(store: Store, probe: AnyPath, data_paths: Sequence[str]) -> str | None:
+def access_fault(store: Store, probe: AnyPath, data_paths: Sequence[str]) -> str | None:
     """Runs on the other machine, and says what is wrong there."""
     try:
         with impatient():

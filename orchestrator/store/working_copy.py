@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.errors import OrchestratorError
@@ -38,10 +38,12 @@ def working_copy(folder: AnyPath) -> Iterator[tuple[Path, Callable[[], None]]]:
 
         try:
             yield local, store
-        except Exception:
-            # They may tell why it failed.
-            with suppress(OSError, OrchestratorError), impatient():
-                store()
+        except Exception as error:
+            try:  # The files may tell why it failed.
+                with impatient():
+                    store()
+            except (OSError, OrchestratorError) as second:
+                error.add_note(f"Its files could not be stored either: {second}")
             raise
         store()
 

@@ -51,7 +51,7 @@ def launch_with(monkeypatch, first_job):
             later.append(job)
             for event in work(job, grant.share):
                 dispatcher.report(event)
-            dispatcher.done()
+            dispatcher.done(job)
 
     monkeypatch.setattr(Launcher, "run", run)
     return later

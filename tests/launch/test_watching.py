@@ -10,11 +10,11 @@ from ray.air.execution.resources.request import ResourceRequest
 from orchestrator.api.request import Request
 from orchestrator.api.training import validated
 from orchestrator.errors import OrchestratorError
-from orchestrator.launch import head
-from orchestrator.launch.actors import actors_of_tune
+from orchestrator.launch import monitor
 from orchestrator.launch.launcher import Launcher
+from orchestrator.launch.monitor import Monitor
+from orchestrator.launch.ray_private import tune_patched
 from orchestrator.launch.resources import Grant
-from orchestrator.launch.watch import Watch
 from tests.support import wait_until
 
 TWO_WORKERS = Grant(1, 0, slots=1, workers=2)
@@ -32,23 +32,25 @@ def test_a_node_without_the_data_is_named_and_half_a_placement_is_given_up(
         def node(self):
             return ray.get_runtime_context().get_node_id()
 
-    monkeypatch.setattr("orchestrator.launch.watch._SECONDS_TO_REPLACE", 0)
+    monkeypatch.setattr("orchestrator.launch.monitor._SECONDS_TO_REPLACE", 0)
     nodes, data, homes, failures = cluster.add_nodes(2), tmp_path / "data", [], []
-    with cluster.connected(), actors_of_tune(session_goes_on=True) as actors:
+    with cluster.connected(), tune_patched({}, session_goes_on=True) as actors:
         data.mkdir()
-        watch = Watch(BUSY, TWO_WORKERS, config_of("+exp=cifar", f"data.path='{data}'"), actors)
+        watch = Monitor(BUSY, TWO_WORKERS, config_of("+exp=cifar", f"data.path='{data}'"), actors)
         data.rmdir()
         with pytest.raises(OrchestratorError, match=r"data: node .* cannot read"):
-            wait_until(watch.look, seconds=60)
+            wait_until(watch.poll, seconds=60)
 
-        watch = Watch(BUSY, TWO_WORKERS, config_of(), actors)
+        watch = Monitor(BUSY, TWO_WORKERS, config_of(), actors)
         request = ResourceRequest([{"CPU": 1}, {"CPU": 1}])
-        actor = actors.add_actor(Idle, {}, request, on_error=lambda *_: failures.append(1))
+        actor = actors.manager.add_actor(Idle, {}, request, on_error=lambda *_: failures.append(1))
 
         def turn():
-            watch.look()
-            actors.schedule_actor_task(actor, "node", on_result=lambda _, id: homes.append(id))
-            actors.next(timeout=0.1)
+            watch.poll()
+            actors.manager.schedule_actor_task(
+                actor, "node", on_result=lambda _, id: homes.append(id)
+            )
+            actors.manager.next(timeout=0.1)
 
         wait_until(lambda: turn() or homes)
         assert not actors.missing_a_node()
@@ -58,10 +60,10 @@ def test_a_node_without_the_data_is_named_and_half_a_placement_is_given_up(
 
 
 def test_a_lost_head_is_reported_with_the_way_on(monkeypatch, caplog):
-    monkeypatch.setattr(head, "_LOOK_EVERY_SECONDS", 0.01)
+    monkeypatch.setattr(monitor, "_HEAD_POLL_SECONDS", 0.01)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-        with head.head_watched(f"127.0.0.1:{port}", lambda: "resume it"):
+        with monitor.head_monitored(f"127.0.0.1:{port}", lambda: "resume it"):
             for _ in range(2):
                 server.accept()[0].close()
             assert not caplog.messages

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from orchestrator.errors import BadInput, Locked, StorageError
 from orchestrator.store import s3
-from orchestrator.store.fencing import guarded
 from orchestrator.store.files import (
     files_below,
+    guarded,
     remove_file,
     remove_folder,
     whole_folders,

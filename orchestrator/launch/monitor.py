@@ -1,6 +1,10 @@
-"""Keeps an eye on the nodes while Tune runs, and decides what a failed worker means."""
+"""Follows the cluster while Tune runs, and decides what a failed worker means."""
 
+import logging
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -8,40 +12,40 @@ from ray.exceptions import OutOfMemoryError, RayActorError
 
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import OrchestratorError
-from orchestrator.launch.actors import Actors
 from orchestrator.launch.capacity import Capacity
 from orchestrator.launch.dispatch import Dispatcher
-from orchestrator.launch.installations import Installations
-from orchestrator.launch.reach import DataWatch
+from orchestrator.launch.joining import connect
+from orchestrator.launch.node_checks import DataCheck, InstallationCheck
+from orchestrator.launch.ray_private import TuneActors
 from orchestrator.launch.resources import Grant
 from orchestrator.launch.session import cluster_machines
 from orchestrator.trial.events import Job
 
-_LOOK_EVERY_SECONDS = 1
+_POLL_SECONDS, _HEAD_POLL_SECONDS = 1, 2
 # Where there is room, Ray replaces a lost part of a placement group at once.
 _SECONDS_TO_REPLACE = 5
 
 
-class Watch:
+class Monitor:
     def __init__(
-        self, dispatcher: Dispatcher, grant: Grant, config: TrialConfig | None, actors: Actors
+        self, dispatcher: Dispatcher, grant: Grant, config: TrialConfig | None, actors: TuneActors
     ) -> None:
         """`config` is None on a private Ray, whose one node never changes."""
         self._dispatcher, self._grant, self._actors = dispatcher, grant, actors
         self._capacity = Capacity(grant, config.cluster, dispatcher.say) if config else None
-        self._data = DataWatch(config) if config else None
+        self._data = DataCheck(config) if config else None
         self._incomplete_since: dict[Any, float] = {}
-        self._installations = Installations()
-        self._next_look = 0.0
+        self._installations = InstallationCheck()
+        self._next_poll = 0.0
 
     @property
     def slots(self) -> int:
         return (self._capacity or self._grant).slots
 
-    def look(self) -> None:
+    def poll(self) -> None:
         now = time.monotonic()
-        if self._capacity and self._data and now >= self._next_look and self._dispatcher.running:
-            self._next_look = now + _LOOK_EVERY_SECONDS
+        if self._capacity and self._data and now >= self._next_poll and self._dispatcher.running:
+            self._next_poll = now + _POLL_SECONDS
             self._installations.check(wait=False)
             self._data.check()
             if self._grant.workers > 1 or self._grant.actors:
@@ -70,3 +74,36 @@ class Watch:
                 "Mend the installation on its node, then `resume`. Ray says:\n" + "\n".join(lines)
             )
         self._dispatcher.lost(job, lines[-1])
+
+
+@contextmanager
+def head_monitored(address: str, resume_command: Callable[[], str]) -> Iterator[None]:
+    """Says how to go on if the head is lost, from a thread, as the main one is then stuck."""
+    over = threading.Event()
+
+    def keep_watch() -> None:
+        was_there = True
+        while not over.wait(_HEAD_POLL_SECONDS):
+            is_there = _listens(address)
+            if was_there and not is_there and not over.is_set():
+                logging.getLogger("orchestrator").warning(
+                    "Ray's head at %s does not answer. Unless it comes back, Ray ends this "
+                    "command, by default after 60 s. To go on in another cluster: %s",
+                    address,
+                    resume_command(),
+                )
+            was_there = is_there
+
+    threading.Thread(target=keep_watch, name="head", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def _listens(address: str) -> bool:
+    try:
+        connect(address).close()
+    except OSError:
+        return False
+    return True

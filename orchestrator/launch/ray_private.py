@@ -1,0 +1,193 @@
+"""Every private name and setting of Ray that this project uses, each with its reason.
+
+Names are looked up when they are needed, so that one which another Ray lacks gives a clear error.
+"""
+
+import importlib
+import os
+import pkgutil
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from orchestrator.errors import OrchestratorError
+
+# pyproject.toml allows no other.
+TESTED_RAY = "2.61"
+_LOOPBACK_SETTINGS = {
+    # Makes every Ray process bind to, and advertise, loopback.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    # By default Ray lets every other process on the machine starve its workers.
+    "RAY_worker_niceness": "0",
+    # Tune's actors have an environment of their own, so they never get a prestarted worker.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    # Workers stay in the janitor's process group, with whatever they start.
+    "RAY_process_group_cleanup_enabled": "0",
+}
+
+
+def _find(name: str, within: Any = None) -> Any:
+    """`name` is `module:attribute`, or an attribute of `within`."""
+    try:
+        return pkgutil.resolve_name(name) if within is None else getattr(within, name)
+    except (ImportError, AttributeError) as error:
+        raise OrchestratorError(
+            f"Ray {ray.__version__} lacks {name}, which orchestrator relies on ({error}). Install "
+            f"the tested version with `pip install 'ray[tune]=={TESTED_RAY}.*'`, or use "
+            "launcher=local."
+        ) from None
+
+
+@contextmanager
+def _replaced(owner: Any, **values: Any) -> Iterator[None]:
+    with ExitStack() as undo:
+        for name, value in values.items():
+            undo.callback(setattr, owner, name, _find(name, owner))
+            setattr(owner, name, value)
+        yield
+
+
+@contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    """Also takes back the variables that Ray itself sets in the block, such as a token's."""
+    before = dict(os.environ)
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _skip(*arguments: Any, **options: Any) -> None:
+    pass
+
+
+@contextmanager
+def starting(on_loopback: bool) -> Iterator[None]:
+    """Surrounds `ray.init`. tests/test_isolation.py checks that nothing then leaves loopback."""
+    # Ray would keep the token of this process's earlier session.
+    _find("ray._raylet:AuthenticationTokenLoader.instance")().reset_cache()
+    with ExitStack() as stack:
+        # The driver has its own way to end on SIGTERM.
+        stack.enter_context(_replaced(_find("ray._private.utils"), set_sigterm_handler=_skip))
+        if on_loopback:
+            stack.enter_context(_environment(_LOOPBACK_SETTINGS))
+            stack.enter_context(
+                _replaced(
+                    _find("ray._private.ray_constants"),
+                    ENABLE_RAY_CLUSTER=False,
+                    # It would answer SIGTERM with a stack dump.
+                    RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True,
+                )
+            )
+        yield
+
+
+def init_local(temp_dir: str, popen: Callable[..., Any], **options: Any) -> None:
+    """Starts a Ray of one node, whose processes `popen` makes."""
+    node = _find("ray._private.node:Node")
+    start_raylet = _find("start_raylet", node)
+
+    def start_raylet_and_import_tune(*arguments: Any, **settings: Any) -> None:
+        start_raylet(*arguments, **settings)
+        # The raylet takes two seconds to come up, which Ray would spend asleep.
+        importlib.import_module("ray.tune")
+
+    with (
+        starting(on_loopback=True),
+        _replaced(_find("ray._private.services"), ConsolePopen=popen),
+        _replaced(
+            node,
+            start_raylet=start_raylet_and_import_tune,
+            # It calls the cloud metadata address, even with usage statistics off.
+            start_api_server=_skip,
+            # The autoscaler has nothing to do on one machine.
+            start_monitor=_skip,
+        ),
+    ):
+        ray.init("local", _temp_dir=temp_dir, **options)
+
+
+def local_clusters() -> tuple[set[str], str | None]:
+    """The addresses of the Rays that run on this machine, and of the one that was started last."""
+    running = _find("ray._private.services:find_gcs_addresses")
+    running.cache_clear()
+    return running(), _find("ray._private.services:find_bootstrap_address")(None)
+
+
+def has_local_node(address: str, timeout: float) -> bool:
+    """Whether this machine is part of that cluster. A wrong token raises at once."""
+    tokens = _find("ray._private.authentication.authentication_token_setup")
+    _find("ensure_token_if_auth_enabled", tokens)(create_token_if_missing=False)
+    nodes = _find("ray._raylet:GcsClient")(address=address).get_all_node_info(timeout=timeout)
+    return bool({node.hex() for node in nodes} & _find("ray._private.services:find_node_ids")())
+
+
+class TuneActors:
+    """Tune's actor manager. It also remembers why an actor failed, which no callback is told."""
+
+    def __init__(self) -> None:
+        groups = _find("ray.air.execution.resources.placement_group:PlacementGroupResourceManager")
+        self.manager = _find("ray.air.execution._internal.actor_manager:RayActorManager")(groups())
+        self.last_failure: Exception | None = None
+        self._placed = _find("_live_actors_to_ray_actors_resources", self.manager)
+        start_failed = _find("_actor_start_failed", self.manager)
+        task_failed = _find("_actor_task_failed", self.manager)
+
+        def on_start_failure(tracked_actor: Any, exception: Exception) -> None:
+            self.last_failure = exception
+            start_failed(tracked_actor, exception)
+
+        def on_task_failure(tracked_actor_task: Any, exception: Exception) -> None:
+            self.last_failure = exception
+            # Tune would end all trials over any other error, such as that of Ray's memory monitor.
+            if not isinstance(exception, RayActorError | RayTaskError):
+                exception = RayActorError(error_msg=str(exception))
+            task_failed(tracked_actor_task, exception)
+
+        self.manager._actor_start_failed = on_start_failure
+        self.manager._actor_task_failed = on_task_failure
+
+    @property
+    def any_placed(self) -> bool:
+        return bool(self._placed)
+
+    def missing_a_node(self) -> list[Any]:
+        """The actors that lost a part of their placement group, which Ray has yet to replace."""
+        return [
+            actor
+            for actor, held in self._placed.values()
+            if ray.util.placement_group_table(held.placement_group)["state"] != "CREATED"
+        ]
+
+
+@contextmanager
+def tune_patched(settings: dict[str, str], session_goes_on: bool) -> Iterator[TuneActors]:
+    """For one `tune.run`, which after a Ctrl-C would leave its actors and their resources held."""
+    actors, cache = TuneActors(), _find("ray.tune.execution.class_cache")
+    # Tune would send the driver's AWS keys to the cluster, where they replace the nodes' own.
+    sent = {name for name in _find("ENV_VARS_TO_PROPAGATE", cache) if not name.startswith("AWS_")}
+    controller = _find("ray.tune.execution.tune_controller")
+    try:
+        with (
+            _environment(settings),
+            _replaced(controller, RayActorManager=lambda **_: actors.manager),
+            _replaced(cache, ENV_VARS_TO_PROPAGATE=sent),
+            # Tune would take SIGUSR1, Slurm's usual warning, and return as if all were done.
+            _replaced(_find("ray.tune.tune"), _setup_signal_catching=threading.Event),
+        ):
+            yield actors
+    finally:
+        # The end of a session frees them too, and does not wait for a head that has died.
+        if session_goes_on:
+            actors.manager.cleanup()
