@@ -1,15 +1,14 @@
 """Hands a plan's jobs to a launcher, and the workers' events back."""
 
+import shlex
 import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import OrchestratorError, out_of_memory_reason
 from orchestrator.launch.interrupts import raise_if_interrupted
-from orchestrator.out_of_memory import out_of_memory_reason
-from orchestrator.store.midway import progress_of
 from orchestrator.store.runs import Outcome, RunFolder
 from orchestrator.trial.events import Assignment, Event, Halted, Job, Notice, RunEnded
 
@@ -22,9 +21,6 @@ class Plan(ABC):
 
     def observe(self, event: Event) -> None:  # noqa: B027
         pass
-
-    def job_done(self, job: Job) -> None:  # noqa: B027
-        """The job's runs have ended or paused, and none of them is about to be tried again."""
 
 
 class SingleJob(Plan):
@@ -42,6 +38,7 @@ class Dispatcher:
         # How far each run has come, and how often its worker has died there.
         self._deaths: dict[RunFolder, tuple[tuple[int, int], int]] = {}
         self._ended: set[RunFolder] = set()
+        self._owner = "RUN"
         self.running = 0
 
     def has_work(self) -> bool:
@@ -54,7 +51,11 @@ class Dispatcher:
         if not self.has_work():
             return None
         self.running += 1
+        self._owner = str(self._waiting[0].runs[0].folder.owner.path)
         return self._waiting.popleft()
+
+    def resume_command(self) -> str:
+        return f"orchestrator resume {shlex.quote(self._owner)} cluster.address=..."
 
     def report(self, event: Event) -> None:
         raise_if_interrupted()
@@ -65,9 +66,9 @@ class Dispatcher:
         self._plan.observe(event)
         self._listener(event)
 
-    def done(self, job: Job) -> None:
+    def done(self) -> None:
+        """A job is over."""
         self.running -= 1
-        self._plan.job_done(job)
 
     def say(self, text: str) -> None:
         self.report(Notice(text))
@@ -88,7 +89,7 @@ class Dispatcher:
                 )
         if again:
             self._waiting.append(replace(job, runs=tuple(again)))
-        self._close(job, but=again)
+        self.done()
 
     def out_of_memory(self, job: Job, cause: str) -> None:
         """The job's worker was killed for want of memory, as it would be again."""
@@ -96,16 +97,10 @@ class Dispatcher:
         if len(job.runs) == 1:
             for run in runs:
                 self._fail(run.folder, out_of_memory_reason(cause))
-            runs = []
         elif runs:
             self.say(f"{len(runs)} fused trials ran out of memory together, and go on one by one.")
             self._waiting.extend(replace(job, runs=(run,), fused=False) for run in runs)
-        self._close(job, but=runs)
-
-    def _close(self, job: Job, but: list[Assignment]) -> None:
-        self.running -= 1
-        if over := tuple(run for run in job.runs if run not in but):
-            self._plan.job_done(replace(job, runs=over))
+        self.done()
 
     def _unended(self, job: Job) -> list[Assignment]:
         """Also reports the ends that the job's worker had no time to."""
@@ -119,7 +114,7 @@ class Dispatcher:
 
     def _deaths_without_progress(self, folder: RunFolder) -> int:
         furthest, deaths = self._deaths.get(folder, ((0, 0), 0))
-        if (reached := progress_of(folder)) > furthest:
+        if (reached := folder.progress()) > furthest:
             furthest, deaths = reached, 0
         self._deaths[folder] = furthest, deaths + 1
         return deaths + 1

@@ -55,8 +55,6 @@ def handlers_kept() -> Iterator[None]:
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Signals take effect after the block, unless there are three."""
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS if _on_main_thread()}
-    before = {number: handler for number, handler in handlers.items() if callable(handler)}
     held: list[int] = []
 
     def hold(number: int, frame: FrameType | None) -> None:
@@ -65,12 +63,12 @@ def uninterrupted() -> Iterator[None]:
             raise KeyboardInterrupt
 
     try:
-        for number in before:
-            signal.signal(number, hold)
-        yield
+        with handlers_kept():
+            for number in _SIGNALS:
+                if _on_main_thread() and callable(signal.getsignal(number)):
+                    signal.signal(number, hold)
+            yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
         if held:
             signal.raise_signal(held[0])
 

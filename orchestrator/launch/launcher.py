@@ -1,13 +1,17 @@
 """Chooses between Ray and this process. Ray is imported and started only when it is needed."""
 
+import os
+import re
 import sys
 from contextlib import ExitStack
 
-from orchestrator.config.trial import TrialConfig
-from orchestrator.launch.address import chosen_address
+from orchestrator.config.trial import ClusterConfig, TrialConfig
+from orchestrator.errors import BadInput
 from orchestrator.launch.dispatch import Dispatcher
 from orchestrator.launch.resources import Grant, Machine, this_machine
 from orchestrator.trial.worker import work
+
+_HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}", re.ASCII)
 
 
 class Launcher(ExitStack):
@@ -20,16 +24,12 @@ class Launcher(ExitStack):
         self._config = config
 
     @property
-    def _address(self) -> str | None:
-        return chosen_address(self._config.cluster)
-
-    @property
     def joins_cluster(self) -> bool:
         if not self._uses_ray:  # The trial stays here, but its workers go to the cluster.
             has_actors = self._config.resources.workers > 1 or self._config.actors
-            return bool(has_actors and self._address)
+            return bool(has_actors and _address(self._config.cluster))
         ray = sys.modules.get("ray")
-        return bool(self._address or (ray and ray.is_initialized()))
+        return bool(_address(self._config.cluster) or (ray and ray.is_initialized()))
 
     def machines(self) -> list[Machine]:
         """Starts no Ray of its own, so that a request can be refused first."""
@@ -42,7 +42,7 @@ class Launcher(ExitStack):
         InstallationCheck().check(wait=True)
         machines = cluster_machines()
         # Otherwise this process has started the only node.
-        if self._address or len(machines) > 1:
+        if _address(self._config.cluster) or len(machines) > 1:
             require_access(self._config)
         return machines
 
@@ -53,7 +53,7 @@ class Launcher(ExitStack):
             while job := dispatcher.take():
                 for event in work(job, grant.share):
                     dispatcher.report(event)
-                dispatcher.done(job)
+                dispatcher.done()
         elif dispatcher.has_work():
             config = self._config if self.joins_cluster else None
             self._connect()
@@ -65,5 +65,29 @@ class Launcher(ExitStack):
         if not self._connected:
             from orchestrator.launch.session import ray_session
 
-            self._borrowed = self.enter_context(ray_session(self._address))
+            self._borrowed = self.enter_context(ray_session(_address(self._config.cluster)))
             self._connected = True
+
+
+def _address(cluster: ClusterConfig) -> str | None:
+    """HOST:PORT or `auto`. None stands for a Ray of the command's own."""
+    inherited = os.environ.get("RAY_ADDRESS")
+    from_config = cluster.address and not (cluster.address == "auto" and inherited)
+    key, address = (
+        ("cluster.address", cluster.address) if from_config else ("RAY_ADDRESS", inherited)
+    )
+    if not address or address == "local":
+        return None
+    if address == "auto" or _HOST_AND_PORT.fullmatch(address):
+        return address
+    # The address is not repeated, since one of another form may hold the token.
+    fault = "it is not HOST:PORT, auto or local."
+    if address.startswith(("ray://", "http://", "https://")):
+        fault = (
+            f"{address.partition(':')[0]}:// is not supported, because the command has to run on "
+            "a node of the cluster. Run it there, or send it there with `ray job submit`."
+        )
+    raise BadInput(
+        f"{key}: {fault} Give the address that `ray start --head` printed, such as 10.0.0.5:6379, "
+        "or cluster.address=local to use no cluster."
+    )

@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.config.run import RunConfig
-from orchestrator.config.trial import is_path_key
+from orchestrator.config.trial import TrialConfig, is_path_key
 from orchestrator.errors import BadInput, OrchestratorError
+from orchestrator.store.files import write_synced
+from orchestrator.store.folders import new_id
+from orchestrator.store.locks import mark_if_mounted
 from orchestrator.store.lookup import Store
-from orchestrator.store.probe import access_fault, probe_file
+from orchestrator.store.paths import AnyPath
+from orchestrator.store.s3 import impatient
 
 _INSTALLATION_SECONDS, _ACCESS_SECONDS = 60, 120
 _LISTED_NODES = 5
@@ -30,10 +33,8 @@ _NO_ANSWER = (
 _approved: set[str] = set()
 
 
-@dataclass(frozen=True)
-class _Answer:
-    node_id: str
-    node_name: str
+class _Answer(NamedTuple):
+    node: dict[str, Any]
     value: Any = None
     # What the question raised there.
     error: BaseException | None = None
@@ -53,7 +54,10 @@ class _NodeQuery:
         for node in ray.nodes():
             is_new = node["NodeID"] not in self.asked and node["NodeID"] not in skip
             if is_new and node["Alive"] and node["Resources"].get("CPU"):
-                self._ask(node)
+                self.asked.add(node["NodeID"])
+                there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+                call = self._task.options(scheduling_strategy=there).remote(*self._arguments)
+                self._awaited[call] = node
         if not self._awaited:
             return []
         ready, _ = ray.wait([*self._awaited], num_returns=len(self._awaited), timeout=seconds)
@@ -66,17 +70,12 @@ class _NodeQuery:
             ray.cancel(call, force=True)
         return [_name(node) for node in silent.values()]
 
-    def _ask(self, node: dict[str, Any]) -> None:
-        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        self.asked.add(node["NodeID"])
-        self._awaited[self._task.options(scheduling_strategy=there).remote(*self._arguments)] = node
-
     def _answer(self, call: Any) -> _Answer | None:
         node = self._awaited.pop(call)
         try:
-            return _Answer(node["NodeID"], _name(node), ray.get(call))
+            return _Answer(node, ray.get(call))
         except ray.exceptions.RayTaskError as error:
-            return _Answer(node["NodeID"], _name(node), error=error.cause)
+            return _Answer(node, error=error.cause)
         except _NO_ANSWER:
             return None
 
@@ -108,9 +107,7 @@ def _describer() -> Callable[[], str]:
     return describe
 
 
-@cache
-def _ours() -> str:
-    return _describer()()
+_ours = cache(_describer())
 
 
 class InstallationCheck:
@@ -122,10 +119,10 @@ class InstallationCheck:
         faults = []
         for answer in self._query.answers(_INSTALLATION_SECONDS * wait, skip=_approved):
             if answer.value == _ours():
-                _approved.add(answer.node_id)
+                _approved.add(answer.node["NodeID"])
             else:
                 theirs = answer.value or f"an orchestrator that raises {answer.error!r}"
-                faults.append(f"node {answer.node_name} has {theirs}")
+                faults.append(f"node {_name(answer.node)} has {theirs}")
         if faults:
             listed, unlisted = sorted(faults)[:_LISTED_NODES], len(faults) - _LISTED_NODES
             more = f", and {unlisted} more differ" * (unlisted > 0)
@@ -135,12 +132,19 @@ class InstallationCheck:
             )
 
 
-def require_access(config: RunConfig) -> None:
+def require_access(config: TrialConfig) -> None:
     store = Store.at(config.output_dir)
-    with probe_file(store) as probe:
-        query = _NodeQuery(access_fault, store, probe, _data_paths(config))
+    store.path.mkdir(parents=True, exist_ok=True)
+    # A folder of the same name on another disk would not have this file.
+    write_synced(probe := store.path / f".probe-{new_id()}", b"?")
+    try:
+        query = _NodeQuery(_access_fault, store, probe, _data_paths(config))
         answers = query.answers(_ACCESS_SECONDS)
-    faults = {a.node_name: a.value or repr(a.error) for a in answers if a.value or a.error}
+    finally:
+        # After an outage, one byte that is left behind must not hide the real error.
+        with suppress(OSError), impatient():
+            probe.unlink()
+    faults = {_name(a.node): a.value or repr(a.error) for a in answers if a.value or a.error}
     silence = f"no answer in {_ACCESS_SECONDS} s. A mount may hang."
     if faults := faults | dict.fromkeys(query.give_up(), silence):
         lines = [f"  {node}: {fault}" for node, fault in faults.items()]
@@ -152,18 +156,34 @@ def require_access(config: RunConfig) -> None:
         )
 
 
-class DataCheck:
+def _access_fault(store: Store, probe: AnyPath, data_paths: list[str]) -> str | None:
+    """Runs on the node, and says what is wrong there."""
+    try:
+        with impatient():
+            probe.read_bytes()
+        store.require_writable()
+        mark_if_mounted(store.path)
+    except FileNotFoundError:
+        return f"output_dir: it does not see the driver's {store.path}."
+    except OSError as error:
+        return f"output_dir: {str(error).replace(str(probe), str(store.path))}"
+    except BadInput as error:
+        return str(error)
+    missing = _unreadable()(data_paths)
+    return f"data: it cannot read {missing[0]}." if missing else None
+
+
+class DataCheck(_NodeQuery):
     """A node that joins without the data would fail trial after trial, faster than others train."""
 
-    def __init__(self, config: RunConfig) -> None:
-        paths = _data_paths(config)
-        self._query = _NodeQuery(_unreadable(), paths) if paths else None
+    def __init__(self, config: TrialConfig) -> None:
+        super().__init__(_unreadable(), _data_paths(config))
 
     def check(self) -> None:
-        for answer in self._query.answers(0) if self._query else ():
+        for answer in self.answers(0) if any(self._arguments) else ():
             if answer.value:
                 raise OrchestratorError(
-                    f"data: node {answer.node_name} cannot read {answer.value[0]}. Every node "
+                    f"data: node {_name(answer.node)} cannot read {answer.value[0]}. Every node "
                     "needs the data at the same path. Put it there, then `resume`."
                 )
 
@@ -173,7 +193,7 @@ def _unreadable() -> Callable[[list[str]], list[str]]:
     return lambda paths: [path for path in paths if not os.access(path, os.R_OK)]
 
 
-def _data_paths(config: RunConfig) -> list[str]:
-    data = config.data.to_tree()
+def _data_paths(config: TrialConfig) -> list[str]:
+    data = config.to_tree().get("data", {})
     paths = [str(value) for key, value in data.items() if is_path_key(key) and value]
     return [path for path in paths if os.path.exists(path)]

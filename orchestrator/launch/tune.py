@@ -2,8 +2,8 @@
 
 import logging
 import pickle
-import shlex
 import tempfile
+import time
 import warnings
 from contextlib import nullcontext
 from typing import Any
@@ -20,8 +20,8 @@ from orchestrator.launch.interrupts import raise_if_interrupted
 from orchestrator.launch.monitor import Monitor, head_monitored
 from orchestrator.launch.ray_private import tune_patched
 from orchestrator.launch.resources import Grant
-from orchestrator.launch.trainable import JobTrainable
-from orchestrator.trial.events import Job
+from orchestrator.trial.events import EpochSaved, Progress
+from orchestrator.trial.worker import work
 
 # The run folders are the record, so Tune's own logs and snapshots would only cost time.
 _LEAN_TUNE = {
@@ -32,16 +32,41 @@ _LEAN_TUNE = {
 }
 # Or else Tune itself restarts the trials of a node that was drained, unannounced and without end.
 _NO_RESTARTS = {"RAY_TRAIN_COUNT_PREEMPTION_AS_FAILURE": "1"}
+# A round trip to the driver costs milliseconds, so fast epochs share one.
+_REPORT_SECONDS = 0.5
+
+
+class JobTrainable(tune.Trainable):
+    """Uses none of Tune's checkpoints: a job goes on from its runs' own folders."""
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self._job, share = pickle.loads(config["order"])
+        self._events = work(self._job, share)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.setup(new_config)
+        return True
+
+    def step(self) -> dict[str, Any]:
+        events: list[Any] = []
+        deadline, done = time.monotonic() + _REPORT_SECONDS, True
+        for event in self._events:
+            events.append(event)
+            epoch_over = isinstance(event, EpochSaved) and not event.more_follow
+            late = isinstance(event, Progress | EpochSaved) and time.monotonic() > deadline
+            if (epoch_over and self._job.lockstep) or late:
+                done = False
+                break
+        # As bytes, which Tune neither flattens nor copies piece by piece.
+        return {"events": pickle.dumps(events), "done": done}
 
 
 class _JobSource(Searcher):
     """Asks for a job only when a slot is free, so that the plan knows as much as it can."""
 
-    def __init__(
-        self, dispatcher: Dispatcher, grant: Grant, monitor: Monitor, jobs: dict[str, Job]
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, grant: Grant, monitor: Monitor) -> None:
         super().__init__()
-        self._dispatcher, self._grant, self._monitor, self._jobs = dispatcher, grant, monitor, jobs
+        self._dispatcher, self._grant, self._monitor = dispatcher, grant, monitor
         self.exhausted = False
 
     def suggest(self, trial_id: str) -> Any:
@@ -50,7 +75,6 @@ class _JobSource(Searcher):
         if (job := self._dispatcher.take()) is None:
             self.exhausted = not self._dispatcher.running
             return Searcher.FINISHED if self.exhausted else None
-        self._jobs[trial_id] = job
         return {"order": pickle.dumps((job, self._grant.share))}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -65,8 +89,8 @@ class _JobSource(Searcher):
 
 
 class _Relay(tune.Callback):
-    def __init__(self, dispatcher: Dispatcher, monitor: Monitor, jobs: dict[str, Job]) -> None:
-        self._dispatcher, self._monitor, self._jobs = dispatcher, monitor, jobs
+    def __init__(self, dispatcher: Dispatcher, monitor: Monitor) -> None:
+        self._dispatcher, self._monitor = dispatcher, monitor
         self._error: Exception | None = None
 
     def on_trial_result(
@@ -77,17 +101,14 @@ class _Relay(tune.Callback):
                 self._dispatcher.report(event)
         except Exception as error:  # Tune would log it and go on, so `on_step_end` raises it.
             self._error = error
-
-    def on_trial_complete(
-        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
-    ) -> None:
-        self._dispatcher.done(self._jobs.pop(trial.trial_id))
+        if result["done"]:
+            self._dispatcher.done()
 
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         try:
-            self._monitor.failed(self._jobs.pop(trial.trial_id))
+            self._monitor.failed(pickle.loads(trial.config["order"])[0])
         except Exception as error:  # As above.
             self._error = error
 
@@ -108,16 +129,10 @@ def _bundles(grant: Grant) -> tune.PlacementGroupFactory:
     return tune.PlacementGroupFactory([own, *({"CPU": cpus} for cpus in grant.actors if cpus)])
 
 
-def _resume_command(jobs: dict[str, Job]) -> str:
-    owners = [str(job.runs[0].folder.owner.path) for job in list(jobs.values())]
-    return f"orchestrator resume {shlex.quote(owners[0]) if owners else 'RUN'} cluster.address=..."
-
-
 def run_on_tune(
     dispatcher: Dispatcher, grant: Grant, config: TrialConfig | None, session_goes_on: bool
 ) -> None:
     """`config` is None on a private Ray, whose one node never changes."""
-    jobs: dict[str, Job] = {}
     settings = _LEAN_TUNE | _NO_RESTARTS | {"TUNE_MAX_PENDING_TRIALS_PG": str(grant.most_slots)}
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     head = ray.get_runtime_context().gcs_address
@@ -128,11 +143,11 @@ def run_on_tune(
             prefix="tune-", dir=parent, ignore_cleanup_errors=True
         ) as scratch,
         warnings.catch_warnings(),
-        head_monitored(head, lambda: _resume_command(jobs)) if config else nullcontext(),
+        head_monitored(head, dispatcher.resume_command) if config else nullcontext(),
         tune_patched(settings, session_goes_on) as actors,
     ):
         monitor = Monitor(dispatcher, grant, config, actors)
-        source = _JobSource(dispatcher, grant, monitor, jobs)
+        source = _JobSource(dispatcher, grant, monitor)
         warnings.filterwarnings("ignore", module=r"ray\.")
         tune.run(
             JobTrainable,
@@ -141,7 +156,7 @@ def run_on_tune(
             num_samples=-1,
             resources_per_trial=_bundles(grant),
             reuse_actors=True,
-            callbacks=[_Relay(dispatcher, monitor, jobs)],
+            callbacks=[_Relay(dispatcher, monitor)],
             # Only the driver uses it, so the nodes need not share it.
             storage_path=scratch,
             trial_dirname_creator=lambda trial: trial.trial_id,

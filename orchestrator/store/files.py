@@ -7,11 +7,14 @@ has its JSON record, which is written last and removed first.
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from orchestrator.errors import OrchestratorError
 from orchestrator.store.paths import AnyPath
+from orchestrator.store.s3 import impatient
 from orchestrator.store.s3_path import S3Path
 
 _STAGING_PREFIX = ".partial-"
@@ -63,7 +66,7 @@ def _forget_misses(folder: Path) -> None:
         os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
 
-def sync_folder(path: Path) -> None:
+def _sync_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -110,13 +113,13 @@ def staged_folder(path: AnyPath) -> Iterator[AnyPath]:
     aside.mkdir(parents=True)
     try:
         yield aside
-        sync_folder(aside)
+        _sync_folder(aside)
         remove_folder(path)
         aside.rename(path)
     except BaseException:
         shutil.rmtree(aside, ignore_errors=True)
         raise
-    sync_folder(path.parent)
+    _sync_folder(path.parent)
 
 
 def remove_folder(path: AnyPath) -> None:
@@ -181,6 +184,48 @@ def remove_leftovers(folder: AnyPath) -> None:
             shutil.rmtree(path, ignore_errors=True)
         else:
             path.unlink()
+
+
+@contextmanager
+def working_copy(folder: AnyPath) -> Iterator[tuple[Path, Callable[[], None]]]:
+    """For users' code: yields a local folder, and a function that stores what has changed in it."""
+    if isinstance(folder, Path):
+        yield folder, lambda: None
+        return
+    with tempfile.TemporaryDirectory(prefix="artifacts-", ignore_cleanup_errors=True) as aside:
+        local = Path(aside).resolve()
+        for name, file in files_below(folder).items():
+            # An object's name may begin with '/'.
+            if (copy := (local / name).resolve()).is_relative_to(local):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(file.read_bytes())
+        stored = _versions(local)
+
+        def store() -> None:
+            present = _versions(local)
+            for name in stored.keys() - present.keys():
+                remove_file(folder / name)
+                del stored[name]
+            for name, version in present.items():
+                if stored.get(name) != version:
+                    replace_file(folder / name, (local / name).read_bytes())
+                    stored[name] = version
+
+        try:
+            yield local, store
+        except Exception as error:
+            try:  # The files may tell why it failed.
+                with impatient():
+                    store()
+            except (OSError, OrchestratorError) as second:
+                error.add_note(f"Its files could not be stored either: {second}")
+            raise
+        store()
+
+
+def _versions(folder: Path) -> dict[str, tuple[int, int]]:
+    stats = {name: file.stat() for name, file in files_below(folder).items()}
+    return {name: (stat.st_mtime_ns, stat.st_size) for name, stat in stats.items()}
 
 
 def _is_record(file: AnyPath) -> bool:

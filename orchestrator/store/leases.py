@@ -4,19 +4,23 @@ A contender writes a file of its own and then lists the folder, so of two at lea
 other. That needs no atomic operation, only a listing that shows finished writes.
 """
 
+import errno
+import json
 import os
 import random
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Self
 
 from orchestrator.errors import BadInput, Locked, StorageError
 from orchestrator.store.files import guarded
-from orchestrator.store.holders import Holder
 from orchestrator.store.paths import AnyPath
+from orchestrator.store.records import FORMAT_VERSION, Part
 from orchestrator.store.s3 import impatient
 
 _DEFAULT_SECONDS = 30.0
@@ -56,8 +60,53 @@ def is_leased(lock: AnyPath) -> bool:
     return any(not (holder.waiting or holder.is_over(now)) for holder in _holders(lock).values())
 
 
-def _holders(lock: AnyPath) -> dict[AnyPath, Holder]:
-    found = {file: Holder.of(file, lease_seconds()) for file in lock.parent.glob(f"{lock.name}-*")}
+class _Holder(Part):
+    """What a lease's file says of the process that holds it."""
+
+    format_version: int = FORMAT_VERSION
+    seconds: float
+    host: str = "an unknown host"
+    pid: int = 0
+    # Equal for processes that can see each other.
+    machine: str | None = None
+    started: str | None = None
+    # It does not hold the lock yet. A number, so that the file keeps its length.
+    waiting: int = 0
+    # The file's time, by the storage's clock.
+    renewed: float = 0
+
+    @classmethod
+    def of(cls, file: AnyPath) -> Self | None:
+        """None if the file has gone. One that is still being written counts as held."""
+        try:
+            # Reading comes first, since opening a file makes NFS refresh its cached time.
+            content, renewed = file.read_bytes(), file.stat().st_mtime_ns / 1e9
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                return None
+            raise
+        with suppress(ValueError, TypeError):
+            return cls.model_validate(json.loads(content) | {"renewed": renewed})
+        return cls(seconds=lease_seconds(), renewed=renewed)
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(exclude={"renewed"}).encode() + b"\n"
+
+    @property
+    def is_here(self) -> bool:
+        return self.machine is not None and self.machine == _machine()
+
+    def is_over(self, now: float) -> bool:
+        """A holder that died on this machine is not waited for."""
+        died = self.is_here and _started(self.pid) != self.started
+        return died or now > self.renewed + self.seconds
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+
+def _holders(lock: AnyPath) -> dict[AnyPath, _Holder]:
+    found = {file: _Holder.of(file) for file in lock.parent.glob(f"{lock.name}-*")}
     return {file: holder for file, holder in found.items() if holder}
 
 
@@ -66,7 +115,13 @@ class _Lease:
         self._lock, self._seconds = lock, lease_seconds()
         # Names sort by age, and the oldest contender wins a tie.
         self._file = lock.parent / f"{lock.name}-{time.time_ns():016x}{secrets.token_hex(4)}"
-        self._holder = Holder.this_process(self._seconds)
+        self._holder = _Holder(
+            seconds=self._seconds,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            machine=_machine(),
+            started=_started(os.getpid()),
+        )
         self._renewed = _Moment()
         self._busy, self._released, self._lost = threading.Lock(), threading.Event(), False
 
@@ -91,7 +146,7 @@ class _Lease:
             self._renew()
             self.require()
 
-    def _contend(self) -> dict[AnyPath, Holder]:
+    def _contend(self) -> dict[AnyPath, _Holder]:
         """Returns who else has a lease, once those that are over are removed."""
         for _ in range(_TRIES):
             self._renewed = _Moment()
@@ -189,3 +244,20 @@ class _Moment:
 
     def age(self) -> float:
         return max(time.monotonic() - self._monotonic, time.time() - self._wall)
+
+
+def _machine() -> str | None:
+    """None where there is no /proc. Other users' processes may be hidden, so the user counts."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        namespace = os.readlink("/proc/self/ns/pid")
+        return f"{socket.gethostname()} {boot} {namespace} {os.getuid()}"
+    return None
+
+
+def _started(pid: int) -> str | None:
+    """In ticks since the boot, which tells a process from a later one with its id."""
+    with suppress(OSError):
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return None if state == b"Z" else fields[18].decode()
+    return None

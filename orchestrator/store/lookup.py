@@ -64,12 +64,6 @@ class Store:
             self.path.require_bucket()
         return found
 
-    def everything(self) -> list[Stored]:
-        top = self.top_level()
-        return top + [
-            t for folder in top if isinstance(folder, SweepFolder) for t in folder.trials()
-        ]
-
     def find(self, reference: str) -> Stored | Checkpoint:
         if reference == "last":
             return self._last()
@@ -81,9 +75,10 @@ class Store:
         if "://" in reference:
             raise BadInput(f"{reference} is no run, sweep or checkpoint.")
         # A whole id needs no look into every sweep.
-        if whole := [folder for folder in self.top_level() if folder.id == reference]:
+        folders = self.top_level()
+        if whole := [folder for folder in folders if folder.id == reference]:
             return whole[0]
-        folders = self.everything()
+        folders += [t for top in folders if isinstance(top, SweepFolder) for t in top.trials()]
         matches = [folder for folder in folders if folder.id.startswith(reference)] or [
             folder for folder in folders if (folder.mlflow_run or "").startswith(reference)
         ]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from orchestrator.errors import BadInput, CorruptCheckpoint
-from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import (
     is_whole,
     read_if_present,
@@ -154,6 +154,25 @@ class RunFolder(Folder):
     def saved_epochs(self) -> list[int]:
         names = (p.name.removeprefix("epoch-") for p in whole_folders(self.checkpoints, "epoch-"))
         return sorted(int(name) for name in names if name.isdecimal())
+
+    def midway_path(self, epoch: int, steps: int) -> AnyPath:
+        """After `steps` updates in `epoch`. Its name keeps it out of best, last and any lookup."""
+        return self.checkpoints / f"midway-{epoch:04d}-{steps:08d}"
+
+    def saved_steps(self, epoch: int) -> list[int]:
+        manifests = self.checkpoints.glob(f"midway-{epoch:04d}-*/{Manifest.FILE}")
+        names = (path.parent.name.rpartition("-")[2] for path in manifests)
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def progress(self) -> tuple[int, int]:
+        """The epochs that are saved, and the steps that are saved inside the next one."""
+        epochs = max(self.saved_epochs(), default=0)
+        return epochs, max(self.saved_steps(epochs + 1), default=0)
+
+    def remove_midway(self, but: Collection[AnyPath] = ()) -> None:
+        for path in whole_folders(self.checkpoints, "midway-"):
+            if path not in but:
+                remove_folder(path)
 
     def has_checkpoints(self) -> bool:
         return (

@@ -8,12 +8,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from orchestrator.config.trial import TrialConfig
-from orchestrator.errors import BadInput, CorruptCheckpoint, OrchestratorError, UserCodeError
-from orchestrator.out_of_memory import is_out_of_memory, out_of_memory_reason
+from orchestrator.errors import (
+    BadInput,
+    CorruptCheckpoint,
+    OrchestratorError,
+    UserCodeError,
+    is_out_of_memory,
+    out_of_memory_reason,
+)
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import is_whole, remove_leftovers
 from orchestrator.store.folders import Ending
-from orchestrator.store.midway import midway_path, remove_midway, saved_steps
 from orchestrator.store.runs import EpochLine, Outcome, RunFolder, StopRequest
 from orchestrator.trees import lookup
 from orchestrator.usercode.bundle import targets_in
@@ -96,7 +101,7 @@ class Recorder:
         if lines or checkpoint or faults:
             folder.keep_only(range(self.epoch + 1))
             folder.rewrite_history(self.history)
-        self._keep_midway(saved_steps(folder, self.epoch + 1))
+        self._keep_midway(folder.saved_steps(self.epoch + 1))
         if is_whole(folder.adopted_path(self.epoch)):
             checkpoint = Checkpoint.open(folder.adopted_path(self.epoch))
         if not faults:
@@ -108,7 +113,7 @@ class Recorder:
         fault, found, steps = None, None, list(self._midway_steps)
         while steps and not found:
             try:
-                checkpoint = Checkpoint.open(midway_path(self.folder, self.epoch + 1, steps[-1]))
+                checkpoint = Checkpoint.open(self.folder.midway_path(self.epoch + 1, steps[-1]))
                 checkpoint.verify()
                 found = checkpoint
             except CorruptCheckpoint as error:
@@ -124,7 +129,7 @@ class Recorder:
         )
 
     def save_midway(self, steps: int, weights: Tensors, state: Tensors) -> None:
-        path = midway_path(self.folder, self.epoch + 1, steps)
+        path = self.folder.midway_path(self.epoch + 1, steps)
         Checkpoint.save(
             path, self._manifest.model_copy(update={"epoch": self.epoch}), weights, state
         )
@@ -136,7 +141,7 @@ class Recorder:
 
     def _keep_midway(self, steps: list[int]) -> None:
         self._midway_steps = steps
-        remove_midway(self.folder, but=[midway_path(self.folder, self.epoch + 1, n) for n in steps])
+        self.folder.remove_midway(but=[self.folder.midway_path(self.epoch + 1, n) for n in steps])
 
     def reason_to_end(self) -> End | None:
         epochs, patience = self.config.epochs, self.config.patience

@@ -5,9 +5,14 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import cache
 
-from orchestrator.errors import BadInput, Locked, OrchestratorError, StorageError, WorkerLost
-from orchestrator.out_of_memory import is_out_of_memory
-from orchestrator.store.midway import progress_of
+from orchestrator.errors import (
+    BadInput,
+    Locked,
+    OrchestratorError,
+    StorageError,
+    WorkerLost,
+    is_out_of_memory,
+)
 from orchestrator.trial import loop
 from orchestrator.trial.events import Assignment, Event, Halted, Job, Notice, RunEnded, Share
 from orchestrator.trial.kinds import kind_of
@@ -80,7 +85,7 @@ class _Worker:
                 with in_code_directory(), closing(kind(recorders, self._share, self._device)) as it:
                     return (yield from loop.train(it, recorders, self._until_epoch))
             except WorkerLost as error:
-                before, saved = saved, progress_of(first.folder)
+                before, saved = saved, first.folder.progress()
                 restarts = restarts + 1 if saved == before else 1
                 if restarts > first.config.cluster.max_restarts:
                     raise

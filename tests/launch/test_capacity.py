@@ -6,7 +6,7 @@ from orchestrator.api.request import Request
 from orchestrator.api.training import validated
 from orchestrator.config.trial import ClusterConfig, ResourcesConfig
 from orchestrator.errors import BadInput, OrchestratorError
-from orchestrator.launch.capacity import Capacity
+from orchestrator.launch.monitor import Capacity
 from orchestrator.launch.resources import Grant, Machine, choose_grant
 
 HEAD, NODE = Machine(0, 0, in_cluster=True), Machine(4, 1, in_cluster=True)

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from orchestrator.launch.dispatch import Dispatcher, SingleJob
 from orchestrator.launch.launcher import Launcher
-from orchestrator.store.midway import midway_path
 from orchestrator.store.runs import RunFolder
 from orchestrator.trial.events import Assignment, EpochSaved, Job, RunEnded
 from orchestrator.trial.worker import work
@@ -28,7 +27,7 @@ def test_only_deaths_without_a_new_checkpoint_count(tmp_path_factory, saves, mos
         job = dispatcher.take()
         epochs += saved == "epoch"
         if saved:
-            midway = midway_path(folder, epochs + 1, number)
+            midway = folder.midway_path(epochs + 1, number)
             path = folder.epoch_path(epochs) if saved == "epoch" else midway
             path.mkdir(parents=True)
             (path / "manifest.json").touch()
@@ -51,7 +50,7 @@ def launch_with(monkeypatch, first_job):
             later.append(job)
             for event in work(job, grant.share):
                 dispatcher.report(event)
-            dispatcher.done(job)
+            dispatcher.done()
 
     monkeypatch.setattr(Launcher, "run", run)
     return later

@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from orchestrator.store.midway import progress_of
 from orchestrator.store.runs import RunFolder, StopRequest
 from orchestrator.trial.events import Assignment, Job, Notice, Share
 from orchestrator.trial.recorder import Recorder
@@ -59,7 +58,7 @@ def test_a_resume_inside_an_epoch_is_bit_for_bit(cli, tmp_path, kind):
     # The end of an epoch's training, and two places inside the next.
     for epochs, done in {(0, steps), (1, 1), (1, steps - 1)}:
         state = states[epochs * steps + done - 1]
-        assert progress_of(run_in(state)) == (epochs, done)
+        assert run_in(state).progress() == (epochs, done)
         # Without the key, a checkpoint that is there still counts.
         words = ("resume", "last", f"output_dir={state}", "checkpoint.every_minutes=null")
         resumed = cli(*words, "--json", "--trust-code")
@@ -73,7 +72,7 @@ def test_a_kill_between_any_two_writes_loses_nothing(cli, tmp_path):
     with crash_states(tmp_path / "outputs", tmp_path / "states", every=3) as states:
         whole = cli.ok(*words)
     resumable = [state for state in states if list(state.glob("runs/[!.]*"))]
-    progress = [progress_of(run_in(state)) for state in resumable]
+    progress = [run_in(state).progress() for state in resumable]
     assert progress == sorted(progress)
     assert {(0, 0), (0, 2), (1, 2), (2, 0)} <= set(progress)
     for state in resumable:
@@ -130,7 +129,7 @@ def test_a_resume_to_another_length_says_what_becomes_of_the_saved_steps(cli, tm
     shorter = cli("resume", "last", f"output_dir={states[5]}", "train.epochs=1", "--json")
     assert "goes on after step" not in shorter.err
     assert history(shorter.json) == history(whole)[:1]
-    assert progress_of(run_in(states[5])) == (1, 0)
+    assert run_in(states[5]).progress() == (1, 0)
 
 
 def test_a_stopped_run_keeps_its_steps_for_a_resume(cli, tmp_path):

@@ -16,8 +16,7 @@ from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from orchestrator.engines.data_parallel.replica import Replica
 from orchestrator.engines.engine import Metrics, Midway, Setup, Step
-from orchestrator.errors import WorkerLost
-from orchestrator.out_of_memory import is_out_of_memory
+from orchestrator.errors import WorkerLost, is_out_of_memory
 from orchestrator.tasks.devices import moved
 from orchestrator.usercode.importing import active_code, in_code_directory
 from orchestrator.usercode.tracebacks import user_errors

@@ -16,8 +16,8 @@ from orchestrator.engines.engine import Metrics
 from orchestrator.errors import BadInput, suggest
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import TRAINING_STATE, Checkpoint
+from orchestrator.store.files import working_copy
 from orchestrator.store.runs import BOOKKEEPING
-from orchestrator.store.working_copy import working_copy
 from orchestrator.trial.context import Context
 from orchestrator.trial.events import Event, Share
 from orchestrator.trial.kinds.pytorch import PyTorchKind

@@ -10,7 +10,6 @@ from orchestrator.config.run import RunConfig
 from orchestrator.data.dataset import Dataset
 from orchestrator.engines.hardware import claimed
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.store.midway import progress_of
 from orchestrator.trial.build import check_config, dataset_identity, load_dataset
 from orchestrator.trial.events import Share
 from orchestrator.trial.loop import Kind
@@ -68,7 +67,7 @@ def dataset_of(run: Recorder) -> Dataset:
 
 def _what_extension_does(run: Trial, config: RunConfig, steps: int) -> Iterator[str]:
     before, after = run.record.config["train"]["epochs"], config.train.epochs
-    done, (saved, inside) = len(run.history), progress_of(run.folder)
+    done, (saved, inside) = len(run.history), run.folder.progress()
     inside *= saved == done
     if before == after or done >= after or not (done or inside) or config.trainer:
         return

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from orchestrator.engines.hardware import claimed
-from orchestrator.out_of_memory import is_out_of_memory
+from orchestrator.errors import is_out_of_memory
 
 ROOT = Path(__file__).resolve().parents[3]
 # The first layer's weights alone.
