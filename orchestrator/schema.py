@@ -18,6 +18,7 @@ from orchestrator.errors import BadInput, nearest, suggest
 from orchestrator.trees import TARGET, Tree, flatten
 
 Count = Annotated[int, Field(ge=1)]
+Processes = Annotated[int, Field(ge=1, le=100_000)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

@@ -21,6 +21,7 @@ from orchestrator.api.predicting import Predictor
 from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult, SweepResult
 from orchestrator.api.training import Listener, Started
+from orchestrator.config.space import MAX_GRID_POINTS
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.store.runs import metrics_of
 from orchestrator.store.s3_path import S3Path
@@ -169,6 +170,8 @@ def _plain(value: Any) -> Any:
     """As YAML would give it. A class or a function stands for its dotted name."""
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, range) and value[MAX_GRID_POINTS:]:
+        raise BadInput(f"{value} has more than {MAX_GRID_POINTS:,} values. Give an interval().")
     if isinstance(value, list | tuple | range):
         return [_plain(item) for item in value]
     if isinstance(value, np.ndarray | np.generic):

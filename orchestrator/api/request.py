@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.api.results import model_checkpoint
-from orchestrator.config.composer import OPERATIONAL_KEYS, Composer, resolve
+from orchestrator.config.composer import OPERATIONAL_KEYS, Composer
+from orchestrator.config.interpolation import resolve
 from orchestrator.config.overrides import Override
 from orchestrator.errors import BadInput, nearest
 from orchestrator.redact import MASK

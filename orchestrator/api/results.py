@@ -15,8 +15,9 @@ from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import EpochLine, RunFolder, metrics_of
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import Fusion, SweepFolder
-from orchestrator.sweeps.ranking import Estimate, Stage, Standing, lineage, rank, verdict, winner
+from orchestrator.sweeps.ranking import Estimate, Stage, Standing, lineage, rank, winner
 from orchestrator.sweeps.schedulers import SCHEDULERS
+from orchestrator.sweeps.verdict import verdict
 from orchestrator.trees import Tree
 from orchestrator.trial.summary import Trial
 
@@ -139,7 +140,7 @@ class SweepResult:
             trials=read_many(RunResult.of, trials, folder.path),
             standings=standings,
             best=RunResult.of(best) if best else None,
-            verdict=verdict(standings, objective, can_confirm=not evolved),
+            verdict=verdict(standings, objective, not evolved, f"orchestrator resume {folder.id}"),
             lineage=lineage(best, trials) if best and evolved else [],
             fusion=record.fusion,
             created=record.created,

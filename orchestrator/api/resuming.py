@@ -7,7 +7,7 @@ from orchestrator.api.results import RunResult, SweepResult
 from orchestrator.api.run_resuming import resume_run
 from orchestrator.api.sweep_resuming import resume_sweep
 from orchestrator.api.training import Listener
-from orchestrator.config.composer import resolve
+from orchestrator.config.interpolation import resolve
 from orchestrator.config.overrides import Override
 from orchestrator.config.trial import with_absolute_paths
 from orchestrator.errors import BadInput, nearest

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from orchestrator.api.results import RunResult
 from orchestrator.api.sweeping import conclude_sweep
 from orchestrator.api.training import Listener, Started, check_here, run_to_end, tracked, validated
-from orchestrator.config.composer import escaped, to_yaml
+from orchestrator.config.composer import to_yaml
+from orchestrator.config.interpolation import escaped
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.launch.launcher import Launcher

@@ -36,10 +36,8 @@ def check_sweep(request: Request) -> Design:
 def sweep(request: Request, listener: Listener) -> SweepResult:
     design = check_sweep(request)
     config, space = design.config, design.space
-    if design.faults:
-        listener(Notice(design.faults))
-    if listing := design.candidates[0].partial_reload:
-        listener(Notice(listing))
+    for text in filter(None, [design.faults, *design.notices, design.candidates[0].partial_reload]):
+        listener(Notice(text))
     with Launcher(config) as launcher:
         points = space.count(config.sweep.trials)
         grant = choose_grant(config, launcher.machines(), points * config.sweep.seeds)

@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult
-from orchestrator.config.composer import resolve, to_yaml
+from orchestrator.config.composer import to_yaml
+from orchestrator.config.interpolation import resolve
 from orchestrator.config.trial import TrialConfig, with_absolute_paths
 from orchestrator.launch.dispatch import Dispatcher, Plan, SingleJob
 from orchestrator.launch.launcher import Launcher
@@ -72,8 +73,8 @@ def check(request: Request) -> Checked:
 def train(request: Request, listener: Listener) -> RunResult:
     checked, code = check(request), active_code()
     config, fingerprint, start = checked.config, checked.fingerprint, checked.start
-    if checked.partial_reload:
-        listener(Notice(checked.partial_reload))
+    for text in filter(None, [config.objective.warning(), checked.partial_reload]):
+        listener(Notice(text))
     del checked  # The worker builds its own network.
     runs = Store.at(config.output_dir).runs_path
     with Launcher(config) as launcher:

@@ -22,7 +22,8 @@ _FLAGS = """\
 
 
 def print_config(call: Call, *extra_overrides: str) -> int:
-    from orchestrator.config.composer import resolve, to_yaml
+    from orchestrator.config.composer import to_yaml
+    from orchestrator.config.interpolation import resolve
 
     request = call.request(*extra_overrides)
     tree = request.tree() if call.options.multirun else request.single_tree()

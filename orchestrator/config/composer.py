@@ -5,10 +5,11 @@ a typo meets the schema and its suggestions, and a sweep composes its files only
 """
 
 import copy
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import yaml
 from hydra.core.object_type import ObjectType
@@ -17,25 +18,34 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from orchestrator.config.directions import by_name
+from orchestrator.config.interpolation import escaped, with_hydra_values
 from orchestrator.config.overrides import Override, parse_overrides
-from orchestrator.config.sources import config_loader
+from orchestrator.config.sources import config_loader, users_file
 from orchestrator.config.space import Dimension
 from orchestrator.config.space_syntax import parse_space
-from orchestrator.errors import BadInput, suggest
+from orchestrator.errors import BadInput, nearest, suggest
 from orchestrator.trees import ABSENT, TARGET, Tree, assign, flatten, lookup, merged
 
 # These say where and how a run executes, and leave its results alone.
 OPERATIONAL_KEYS = ("output_dir", "launcher", "resources", "cluster", "tracking", "sweep")
-_READS_OUTSIDE = re.compile(r"\$\{(oc\.env|now):")
-_READS_A_KEY = re.compile(r"\$\{(?!(oc\.env|oc\.decode|now):)")
 _SECTION_GROUPS = ("data", "model", "task", "optim", "schedule", "engine")
+# `beta2` beside `beta1`, or `rate_d` beside `rate_g`, is another key and no slip.
+_VARIANT_MARK = re.compile(r"\d+|(^|(?<=_))[a-zA-Z]($|(?=_))")
+
+
+class _Composed(NamedTuple):
+    tree: Tree
+    # The file that was chosen from each group.
+    choices: dict[str, str]
 
 
 class Composer:
     def __init__(self, config_dirs: Sequence[Path] = ()) -> None:
         self._loader = config_loader(config_dirs)
+        self._users_root = users_file(config_dirs, "config")
         found = self._loader.repository.get_group_options("", ObjectType.GROUP)
-        self._composed: dict[tuple[str, ...], Tree] = {}
+        self._composed: dict[tuple[str, ...], _Composed] = {}
         self._groups = {
             group for group in (*found, "exp") if group != "hydra" and self.options(group)
         }
@@ -56,24 +66,43 @@ class Composer:
     def compose(self, overrides: Sequence[Override], saved: Tree | None = None) -> Tree:
         """The config with its interpolations unresolved. `saved` stands in for the defaults."""
         if saved is None:
-            tree = self._files("config", overrides)
+            tree, choices = self._root(overrides)
         else:
-            tree = _on_top_of(self._files("config", []), escaped(saved), keep_nulls=True)
-            tree = _on_top_of(tree, self._files("reload", overrides), keep_nulls=False)
+            tree = _on_top_of(self._root([]).tree, escaped(saved), keep_nulls=True)
+            chosen, choices = self._files("reload", overrides)
+            tree = _on_top_of(tree, chosen, keep_nulls=False)
+        metric = lookup(tree, "objective.metric")
         # A new `_target_` clears its section, which must not undo the arguments given with it.
         for override in sorted(overrides, key=lambda o: not _names_code_for_section(o)):
             if not override.is_group:
                 apply_value(tree, override)
-        return tree
+        _forget_mode_of(metric, tree, overrides)
+        known = {f"runtime.choices.{group}": choice for group, choice in choices.items()}
+        known |= {"runtime.cwd": os.getcwd(), "job.name": "orchestrator"}
+        return cast(Tree, with_hydra_values(tree, known))
 
-    def _files(self, primary: str, overrides: Sequence[Override]) -> Tree:
+    def _root(self, overrides: Sequence[Override]) -> _Composed:
+        if self._users_root is None:
+            return self._files("config", overrides)
+        try:
+            if missing := [g for g in _SECTION_GROUPS if g not in self._files("config", []).tree]:
+                raise BadInput(f"It lacks the sections {', '.join(missing)}.")
+        except BadInput as error:
+            raise BadInput(
+                f"{self._users_root} takes the place of the built-in config.yaml, and cannot do "
+                f"its work. {error}\nGive --config-dir a folder without that file. To sweep a "
+                "Hydra application as it is, end the command with: -- python train.py {overrides}"
+            ) from None
+        return self._files("config", overrides)
+
+    def _files(self, primary: str, overrides: Sequence[Override]) -> _Composed:
         choices = {o.key: o for o in overrides if o.is_group}
         texts = [self._group_override(override) for override in choices.values()]
         if (key := (primary, *texts)) not in self._composed:
             self._composed[key] = self._load(primary, texts)
         return copy.deepcopy(self._composed[key])
 
-    def _load(self, primary: str, texts: list[str]) -> Tree:
+    def _load(self, primary: str, texts: list[str]) -> _Composed:
         try:
             config = self._loader.load_configuration(primary, texts, RunMode.RUN)
         except MissingConfigException as error:
@@ -83,12 +112,12 @@ class Composer:
         except RecursionError:
             raise BadInput("Some config files inherit from each other in a circle.") from None
         OmegaConf.set_struct(config, False)
-        del config["hydra"]
+        choices = config.pop("hydra").runtime.choices.items()
         tree = cast(Tree, OmegaConf.to_container(config))
         if own := [key for key in _SECTION_GROUPS if lookup(tree, f"{key}.{TARGET}") is not ABSENT]:
             layered = self._layered(primary, texts)
             tree |= {key: layered[key] for key in own}
-        return tree
+        return _Composed(tree, {group: str(choice) for group, choice in choices if choice})
 
     def _layered(self, primary: str, texts: list[str]) -> Tree:
         """The same files by the rule of `merged`. Hydra would mix a `_target_` with a default."""
@@ -116,6 +145,15 @@ def _names_code_for_section(override: Override) -> bool:
     return override.key.partition(".")[2] == TARGET
 
 
+def _forget_mode_of(earlier: Any, tree: Tree, overrides: Sequence[Override]) -> None:
+    """A file's `mode: min` was meant for the file's metric, not for an accuracy in its place."""
+    metric = lookup(tree, "objective.metric")
+    if metric == earlier or not isinstance(metric, str) or not by_name(metric):
+        return
+    if not any("objective.mode" in flatten(o.value, o.key) for o in overrides):
+        assign(tree, "objective.mode", "auto")
+
+
 def apply_value(tree: Tree, override: Override) -> None:
     require_declared(tree, override)
     assign(tree, override.key, ABSENT if override.prefix == "~" else override.value)
@@ -131,6 +169,19 @@ def require_declared(tree: Tree, override: Override) -> None:
             known = flatten(tree.get("vars") or {}, "vars").keys() - {"vars"}
             hint = suggest(key, known) if known else ""
             raise BadInput(f"{key}: unknown key; add it with +{key}=... {hint}")
+        if key.startswith("trainer.") and not override.prefix and (meant := _slip_for(tree, key)):
+            raise BadInput(f"{key}: unknown key; add it with +{key}=... Did you mean '{meant}'?")
+
+
+def _slip_for(tree: Tree, key: str) -> str | None:
+    """The key that was probably meant. A function may take any, so new ones need no `+`."""
+    parent, _, name = key.rpartition(".")
+    if (section := lookup(tree, parent)) is ABSENT:
+        return _slip_for(tree, parent) if "." in parent else None
+    stem = _VARIANT_MARK.sub("", name)
+    names = [str(known) for known in section] if isinstance(section, dict) else []
+    meant = nearest(name, [n for n in names if _VARIANT_MARK.sub("", n) != stem], cutoff=0.8)
+    return meant and f"{parent}.{meant}"
 
 
 def _on_top_of(base: Tree, given: Tree, keep_nulls: bool) -> Tree:
@@ -153,48 +204,6 @@ def _is_another_kind(section: Tree, base: Tree) -> bool:
     if TARGET in base:
         return "name" in section or isinstance(section.get("layers"), list)
     return bool(section.get("name", base.get("name")) != base.get("name"))
-
-
-def escaped(value: Any) -> Any:
-    """A saved config is resolved already, and must not be able to read the environment."""
-    if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escaped(item) for item in value]
-    if isinstance(value, str) and "${" in value:
-        *heads, tail = value.split("${")
-        doubled = (head + head[len(head.rstrip("\\")) :] for head in heads)
-        return "".join(head + "\\${" for head in doubled) + tail
-    return value
-
-
-def resolve(tree: Tree, only: Sequence[str] | None = None) -> Tree:
-    """A copy with every interpolation filled in. `only` picks top-level keys."""
-    wanted = tree if only is None else {key: tree[key] for key in only if key in tree}
-    if "${" not in (text := repr(wanted)) and "???" not in text:
-        return copy.deepcopy(wanted)
-    try:
-        config = OmegaConf.create(tree)
-        values = {key: config[key] for key in wanted}
-        return {
-            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-            if OmegaConf.is_config(value)
-            else value
-            for key, value in values.items()
-        }
-    except OmegaConfBaseException as error:
-        key = str(error.full_key).replace("[", ".").replace("]", "")
-        raise BadInput(f"{key}: {str(error).splitlines()[0]}") from None
-
-
-def with_environment_frozen(tree: Tree) -> Tree:
-    """Fills in the values that come only from the environment or the clock, which a later
-    resume must not read again. Those that refer to other keys stay as they are."""
-    frozen = copy.deepcopy(tree)
-    for key, value in flatten(tree).items():
-        if _READS_OUTSIDE.search(text := repr(value)) and not _READS_A_KEY.search(text):
-            assign(frozen, key, escaped(resolve({key: value})[key]))
-    return frozen
 
 
 class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]

@@ -12,7 +12,7 @@ from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.errors import HydraException
 
 from orchestrator.config.space import Dimension
-from orchestrator.config.space_syntax import dimension_of
+from orchestrator.config.space_syntax import dimension_of, overrides_parser
 from orchestrator.config.yaml_files import MAX_DEPTH
 from orchestrator.errors import BadInput
 from orchestrator.trees import Tree
@@ -39,7 +39,7 @@ def parse_overrides(
     given: Sequence[str | Tree], loader: ConfigLoader, groups: set[str]
 ) -> list[Override]:
     """Each is a word of the command line, or values by dotted key."""
-    parser, overrides = OverridesParser.create(loader), []
+    parser, overrides = overrides_parser(loader), []
     for item in given:
         if isinstance(item, str):
             overrides.append(_parse(item, parser, groups))

@@ -96,6 +96,12 @@ def _inherit_shadowed(config: DictConfig, name: str) -> None:
             defaults[index] = f"/builtin/{name}"
 
 
+def users_file(config_dirs: Sequence[Path], name: str) -> Path | None:
+    """The file of the user's own that hides a built-in one."""
+    files = (folder / f"{name}{suffix}" for folder in config_dirs for suffix in (".yaml", ".yml"))
+    return next(filter(Path.is_file, files), None)
+
+
 def config_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
     """A loader of our own, which leaves the GlobalHydra of a calling application alone."""
     if not version.base_at_least("1.2"):

@@ -5,13 +5,32 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from hydra._internal.grammar import grammar_functions
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override, Transformer
+from hydra.core.override_parser.overrides_parser import OverridesParser, create_functions
+from hydra.core.override_parser.types import (
+    ChoiceSweep,
+    IntervalSweep,
+    Override,
+    RangeSweep,
+    Transformer,
+)
 from hydra.errors import HydraException
 
 from orchestrator.config.space import MAX_GRID_POINTS, Dimension
 from orchestrator.errors import BadInput
+
+
+def overrides_parser(loader: ConfigLoader) -> OverridesParser:
+    """Hydra's, whose `choice` also takes null, as `null,1` does."""
+
+    def choice(*args: Any) -> ChoiceSweep:
+        return grammar_functions.choice(*args)
+
+    functions = create_functions()
+    del functions.definitions["choice"]
+    functions.register("choice", choice)
+    return OverridesParser(functions, loader)
 
 
 def dimension_of(override: Override, is_group: bool) -> Dimension:
@@ -35,11 +54,14 @@ def _dimension_of(override: Override, is_group: bool) -> Dimension:
             )
         whole = isinstance(sweep.start, int)
         return Dimension(key=key, low=low, high=high, log=log, integer=whole)
-    values = override.sweep_iterator(transformer=Transformer.identity)
-    choices = [Override._convert_value(value) for value in islice(values, MAX_GRID_POINTS + 1)]
-    if not 0 < len(choices) <= MAX_GRID_POINTS:
+    # Counted first, since Hydra writes a range out in order to shuffle it.
+    listed = sweep.range() if isinstance(sweep, RangeSweep) else override.sweep_iterator()
+    if not 0 < sum(1 for _ in islice(listed, MAX_GRID_POINTS + 1)) <= MAX_GRID_POINTS:
         raise BadInput(f"{key}: give between 1 and {MAX_GRID_POINTS:,} values, or an interval().")
-    return Dimension(key=key, choices=choices, is_group=is_group, ordered=override.is_range_sweep())
+    values = override.sweep_iterator(transformer=Transformer.identity)
+    choices = [Override._convert_value(value) for value in values]
+    ordered = isinstance(sweep, RangeSweep) and not sweep.shuffle
+    return Dimension(key=key, choices=choices, is_group=is_group, ordered=ordered)
 
 
 def parse_space(
@@ -74,7 +96,7 @@ def _dimension(key: str, values: Any, loader: ConfigLoader, is_group: bool) -> D
             raise BadInput(f"sweep.space.{key}: the list of values is empty.")
         return Dimension(key=key, choices=choices, is_group=is_group)
     try:
-        parsed = OverridesParser.create(loader).parse_overrides([f"{key}={values}"])[0]
+        parsed = overrides_parser(loader).parse_overrides([f"{key}={values}"])[0]
     except HydraException as error:
         reason = str(error).splitlines()[0]
         raise BadInput(f"sweep.space.{key}: cannot read '{values}' ({reason}).") from None

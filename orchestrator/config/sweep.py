@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from orchestrator.config.space import MAX_GRID_POINTS
 from orchestrator.schema import Config, Count, Natural, NonNegative, Positive
 
 
@@ -29,9 +30,9 @@ class SweepConfig(Config):
     max_minutes: Positive | None = None
     target: float | None = None
     seed: int = 0
-    seeds: Count = 1
+    seeds: Count = Field(default=1, le=MAX_GRID_POINTS)
     confirm: Natural = 0
-    confirm_seeds: Count = 3
+    confirm_seeds: Count = Field(default=3, le=MAX_GRID_POINTS)
     max_concurrent: Count | None = None
     skip_invalid: bool = False
     fuse: Literal["auto", "off"] = "auto"

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from orchestrator.config.objective import Objective
 from orchestrator.config.sweep import SweepConfig
-from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, Text
+from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, Processes, Text
 from orchestrator.trees import Tree, flatten
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -25,7 +25,7 @@ class CheckpointConfig(Config):
 class ResourcesConfig(Config):
     cpus: Positive | None = None
     gpus: NonNegative | None = None
-    workers: Count = 1
+    workers: Processes = 1
 
     @field_validator("gpus")
     @classmethod

@@ -7,14 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from orchestrator.config.composer import (
-    OPERATIONAL_KEYS,
-    Composer,
-    escaped,
-    require_declared,
-    resolve,
-    with_environment_frozen,
-)
+from orchestrator.config.composer import OPERATIONAL_KEYS, Composer, require_declared
+from orchestrator.config.interpolation import escaped, resolve, with_environment_frozen
 from orchestrator.config.overrides import Override
 from orchestrator.config.space import Dimension, Point, Space, Template, Variant, conditions_last
 from orchestrator.config.sweep import SweepConfig
@@ -23,6 +17,7 @@ from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.paths import parse_path
 from orchestrator.store.sweeps import SweepRecord
+from orchestrator.sweeps.effects import repeats_foreseen
 from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.searchers import SEARCHERS
@@ -54,6 +49,13 @@ class Design:
     # Names the others, where sweep.skip_invalid lets the sweep go on.
     faults: str | None
     code: Code | None
+    # Names the keys that change nothing, and counts the points that they make equal.
+    repeats: str | None = None
+
+    @property
+    def notices(self) -> list[str]:
+        """What the user should know before it starts."""
+        return list(filter(None, [self.config.objective.warning(), self.repeats]))
 
     @property
     def config(self) -> TrialConfig:
@@ -70,12 +72,14 @@ def design_sweep(request: Request) -> Design:
     points = space.grid() if exhaustive else space.probes()
     points = list(points) if dimensions else [{}]
     code = _activate_code(space, points)
-    candidates, faults, invalid = PointChecker(space).check_all(points)
+    checker = PointChecker(space)
+    candidates, faults, invalid = checker.check_all(points)
     if not candidates or (invalid and not settings.skip_invalid):
         raise BadInput(f"{faults}\nMend the space, or let them fail alone: sweep.skip_invalid=true")
     if SCHEDULERS.named(settings.scheduler, "sweep.scheduler").EVOLVES:
         _require_exchangeable(candidates)
-    return Design(space, candidates, faults, code)
+    repeats = repeats_foreseen(checker, candidates if exhaustive else None)
+    return Design(space, candidates, faults, code, repeats)
 
 
 def changed_space(record: SweepRecord, settings: SweepConfig, changes: Tree) -> Space:

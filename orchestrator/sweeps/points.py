@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from orchestrator.config.composer import OPERATIONAL_KEYS, resolve
+from orchestrator.config.composer import OPERATIONAL_KEYS
+from orchestrator.config.interpolation import resolve
 from orchestrator.config.space import Point, Space, label
 from orchestrator.config.trial import TrialConfig, with_absolute_paths
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
@@ -18,8 +19,9 @@ _LISTED_FAULTS = 20
 
 
 def identity(config: Tree) -> str:
-    """Equal for configs that train the same."""
-    decisive = {k: v for k, v in config.items() if k not in (*OPERATIONAL_KEYS, "name", "vars")}
+    """Equal for configs that train the same. A training function may read any key."""
+    ignored = OPERATIONAL_KEYS if config.get("trainer") else (*OPERATIONAL_KEYS, "name", "vars")
+    decisive = {key: value for key, value in config.items() if key not in ignored}
     return json.dumps(decisive, sort_keys=True)
 
 

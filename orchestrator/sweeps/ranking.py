@@ -1,9 +1,9 @@
-"""Ranks a sweep's configurations, and says whether the lead is more than noise."""
+"""Ranks a sweep's configurations by their mean over seeds."""
 
 import math
 import statistics
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Point
@@ -15,6 +15,8 @@ class Estimate:
     """The objective over seeds, in its own units."""
 
     values: list[float]
+    # The seed that gave each value.
+    draws: list[Hashable] = field(default_factory=list)
 
     @property
     def mean(self) -> float:
@@ -29,7 +31,7 @@ class Estimate:
         """Half the width of the 95% t interval."""
         if len(self.values) < 2:
             return None
-        return _t95(len(self.values) - 1) * math.sqrt(self.variance_of_mean)
+        return t95(len(self.values) - 1) * math.sqrt(self.variance_of_mean)
 
     def __str__(self) -> str:
         return f"{self.mean:.4g}" + ("" if self.margin is None else f" ± {self.margin:.2g}")
@@ -84,50 +86,15 @@ def winner(standings: list[Standing], objective: Objective) -> Trial | None:
     return next((trial for trial in leaders if math.isfinite(trial.score(objective))), None)
 
 
-def verdict(standings: list[Standing], objective: Objective, can_confirm: bool = True) -> str:
-    sound = [s for s in standings if s.estimate and not any(t.broken for t in s.trials)]
-    if not sound:
-        return "No configuration has a result from all of its seeds."
-    if len(sound) == 1:
-        return f"Only one configuration has a result: {objective.metric} {sound[0].estimate}."
-    both_confirmed = sound[0].confirmed and sound[1].confirmed
-    first, second = (s.confirmed if both_confirmed else s.search for s in sound[:2])
-    if first is None or second is None:
-        return "The leader cannot be told from the runner-up: they share no finished seeds."
-    figures = f"{objective.metric} {first} against {second}"
-    advice = " sweep.confirm=2 reruns both on fresh seeds." * can_confirm
-    compared = (t for s in sound[:2] for t in s.trials if t.info.confirms == bool(both_confirmed))
-    if any(trial.cut_short for trial in compared):
-        return (
-            "The leader cannot be told from the runner-up, since not all of their trials ran to "
-            f"the end ({figures}).{advice}"
-        )
-    if min(len(first.values), len(second.values)) < 2:
-        return f"The leader cannot be told from the runner-up on one seed each ({figures}).{advice}"
-    basis = f"{figures}, over {len(first.values)} {'fresh ' * bool(both_confirmed)}seeds"
-    if objective.sign * (first.mean - second.mean) > _welch_margin(first, second):
-        return f"The leader beats the runner-up by more than seed noise, at 95% ({basis})."
-    return f"The leader cannot be told from the runner-up: the gap is within seed noise ({basis})."
-
-
 def _estimate(trials: list[Trial], objective: Objective) -> Estimate | None:
-    scores = [score for trial in trials if math.isfinite(score := trial.score(objective))]
-    if not scores or any(trial.broken for trial in trials):
+    scored = [trial for trial in trials if math.isfinite(trial.score(objective))]
+    if not scored or any(trial.broken for trial in trials):
         return None
-    return Estimate([objective.sign * score for score in scores])
+    values = [objective.sign * trial.score(objective) for trial in scored]
+    return Estimate(values, [trial.record.config["seed"] for trial in scored])
 
 
-def _welch_margin(first: Estimate, second: Estimate) -> float:
-    variance = first.variance_of_mean + second.variance_of_mean
-    if variance == 0:
-        return 0.0
-    spread = sum(
-        (e.variance_of_mean / variance) ** 2 / (len(e.values) - 1) for e in (first, second)
-    )
-    return _t95(1 / spread) * math.sqrt(variance)
-
-
-def _t95(degrees_of_freedom: float) -> float:
+def t95(degrees_of_freedom: float) -> float:
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees_of_freedom, 0.975))

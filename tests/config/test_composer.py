@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from orchestrator.config.composer import escaped, resolve, to_yaml
-from tests.support import QUICK, write_experiment
+from orchestrator.config.composer import to_yaml
+from orchestrator.config.interpolation import escaped, resolve
+from tests.support import QUICK, ROOT, write_experiment
 
 
 def config(cli, *words):
@@ -58,3 +59,41 @@ def test_saved_text_is_never_interpolated(text):
 @given(st.text("01e.-_nofy:", max_size=5) | st.floats(allow_nan=False) | st.booleans())
 def test_printed_yaml_reads_back_the_same(value):
     assert OmegaConf.create(to_yaml({"key": value})).key == value
+
+
+@pytest.mark.parametrize("text", ["batch_size: 32", "defaults: [{db: mysql}]"])
+def test_another_programs_config_yaml_is_named(cli, tmp_path, text):
+    (tmp_path / "conf").mkdir()
+    (tmp_path / "conf" / "config.yaml").write_text(text)
+    message = cli.refused("check", "--config-dir", "conf", "+exp=digits")
+    assert "conf/config.yaml takes the place of the built-in" in message
+
+
+def test_an_edited_copy_of_the_root_still_replaces_it(cli, tmp_path):
+    root = (ROOT / "conf" / "config.yaml").read_text().replace("seed: 1111", "seed: 5")
+    (tmp_path / "config.yaml").write_text(root)
+    assert config(cli, "--config-dir", ".", "+exp=digits")["seed"] == 5
+
+
+def test_a_misspelt_key_of_a_function_is_refused_and_a_new_one_is_not(cli, tmp_path):
+    text = "trainer: {_target_: mine.train, width: 16, beta1: 0.9, rate_g: 1, net: {depth: 2}}"
+    words = write_experiment(tmp_path, "mine", text)
+    assert "Did you mean 'trainer.width'?" in cli.refused("check", *words, "trainer.widht=8")
+    assert "Did you mean 'trainer.width'?" in cli.refused("-m", *words, "trainer.widht=8,64")
+    assert "trainer.net.depth" in cli.refused("check", *words, "trainer.net.dpeth=8")
+    added = ["+trainer.widht=1", "trainer.beta2=1", "trainer.rate_d=1", "trainer.heads=1"]
+    assert config(cli, *words, *added)["trainer"].keys() >= {"widht", "beta2", "rate_d", "heads"}
+
+
+def test_choice_takes_null(cli, tmp_path):
+    in_a_file = write_experiment(
+        tmp_path, "clip", "sweep: {space: {train.clip_norm: 'choice(null, 1)'}}"
+    )
+    for words in (["train.clip_norm=choice(null,1)"], in_a_file):
+        assert cli.ok("check", "-m", *words)["space"] == {"train.clip_norm": "choice(null, 1)"}
+
+
+@pytest.mark.parametrize("values", ["range(0,1000000000000)", "range(0,1,1e-12)"])
+def test_a_huge_range_is_refused_even_if_shuffled(cli, values):
+    for sweep in (values, f"shuffle({values})"):
+        assert "between 1 and 100,000 values" in cli.refused("check", "-m", f"seed={sweep}")

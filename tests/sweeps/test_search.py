@@ -9,14 +9,16 @@ from scipy import stats
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Dimension
 from orchestrator.store.runs import Outcome, TrialInfo
-from orchestrator.sweeps.ranking import Estimate, rank, verdict
+from orchestrator.sweeps.ranking import Estimate, rank
+from orchestrator.sweeps.verdict import verdict
 from orchestrator.trial.summary import Trial
 
 
-def trial(number, point, score, params=None):
+def trial(number, point, score, params=None, seed=None):
     info = TrialInfo(sweep="s", number=number, point=point, params=params or {})
     line = {"epoch": 1, "best_epoch": 1, "neg_loss": score}
-    return Trial(None, SimpleNamespace(trial=info), [line], Outcome(status="finished", time=0))
+    record = SimpleNamespace(trial=info, config={"seed": number if seed is None else seed})
+    return Trial(None, record, [line], Outcome(status="finished", time=0))
 
 
 @given(st.integers(1, 50), st.integers(1, 1000), st.booleans(), st.booleans(), st.integers(0, 99))
@@ -28,12 +30,37 @@ def test_samples_stay_inside_their_interval(low, span, log, integer, seed):
 
 
 @given(st.integers(0, 999), st.floats(0, 3))
-def test_the_verdict_is_welchs_test(seed, gap):
+def test_without_shared_seeds_the_verdict_is_welchs_test(seed, gap):
     rng = random.Random(seed)
     groups = [[rng.gauss(mean, spread) for _ in range(4)] for mean, spread in ((gap, 1), (0, 0.3))]
     trials = [trial(4 * p + n, p, s) for p, group in enumerate(groups) for n, s in enumerate(group)]
     significant = stats.ttest_ind(*groups, equal_var=False).pvalue < 0.05
     assert ("beats" in verdict(rank(trials, Objective()), Objective())) == significant
+
+
+@given(st.integers(0, 999), st.floats(0, 1))
+def test_shared_seeds_are_compared_in_pairs(seed, gap):
+    rng = random.Random(seed)
+    luck = [rng.gauss(0, 5) for _ in range(4)]
+    groups = [[mean + of_seed + rng.gauss(0, 0.2) for of_seed in luck] for mean in (gap, 0)]
+    trials = [
+        trial(4 * point + n, point, score, seed=n)
+        for point, group in enumerate(groups)
+        for n, score in enumerate(group)
+    ]
+    significant = stats.ttest_rel(*groups).pvalue < 0.05
+    assert ("beats" in verdict(rank(trials, Objective()), Objective())) == significant
+
+
+def test_a_swept_seed_is_not_taken_for_a_setting():
+    scores = {("steady", 1): 5.0, ("steady", 2): 6.0, ("lucky", 1): 9.0, ("lucky", 2): 0.0}
+    trials = [
+        trial(n, n, score, {"kind": kind, "seed": seed})
+        for n, ((kind, seed), score) in enumerate(scores.items())
+    ]
+    text = verdict(rank(trials, Objective()), Objective())
+    assert "luckiest seed" in text
+    assert "5.5 ± 6.4, for kind=steady" in text
 
 
 def test_the_interval_is_students():

@@ -194,7 +194,7 @@ def test_the_leaderboard_sorts_and_exports(cli):
     assert "'=1+1" in {row["name"] for row in rows}
     by_rate = cli.ok("runs", sweep["sweep"], "--sort", "optim.lr")["trials"]
     assert [trial["params"]["optim.lr"] for trial in by_rate] == [0.01, 0.01, 0.1, 0.1]
-    assert "cannot be told" in cli("runs", "last").out
+    assert "not tested" in cli("runs", "last").out
     assert "neg_loss" in cli.refused("runs", "last", "--sort", "neg_los")
 
 

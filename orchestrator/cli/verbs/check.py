@@ -42,6 +42,8 @@ def run(call: Call) -> int:
         for key, text in report["space"].items():
             call.say(f"  {key}: {text}")
         call.say(design.faults or f"All {len(design.candidates)} checked points are valid.")
+    for text in filter(None, design.notices if design else [checked.config.objective.warning()]):
+        call.say(text)
     call.emit(report)
     return 0
 

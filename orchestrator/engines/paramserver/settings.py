@@ -1,13 +1,13 @@
 """The keys under `engine`, which the servers and workers read."""
 
 from orchestrator.engines.engine import EngineConfig
-from orchestrator.schema import Count, Natural, NonNegative, Positive
+from orchestrator.schema import Count, Natural, NonNegative, Positive, Processes
 
 
 class Settings(EngineConfig):
-    workers: Count = 2
+    workers: Processes = 2
     # The shards of each sparse table.
-    servers: Count = 1
+    servers: Processes = 1
     # How many steps a worker may be ahead of the pushes that it sees. 0 is synchronous.
     staleness: Natural = 2
     # How many pushes, by all workers together, call for fresh dense weights.

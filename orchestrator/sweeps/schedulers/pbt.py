@@ -9,7 +9,7 @@ import random
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.config.space import Dimension, Point
+from orchestrator.config.space import MAX_GRID_POINTS, Dimension, Point
 from orchestrator.config.sweep import PbtConfig, SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.seeds import derive_seed
@@ -48,6 +48,8 @@ class Pbt(Scheduler):
                 "sweep: scheduler=pbt changes its trials as they train, so there is no one setting "
                 "to repeat. Leave out sweep.seeds and sweep.confirm."
             )
+        if (settings.trials or 0) > MAX_GRID_POINTS:
+            raise BadInput(f"sweep.trials: a population has at most {MAX_GRID_POINTS:,} members.")
 
     def next_turn(self) -> Turn | None:
         study = self.pool

@@ -1,0 +1,81 @@
+"""Whether a metric is better high or low, as far as its name says so."""
+
+import re
+from typing import Literal, TypeAlias
+
+Direction: TypeAlias = Literal["min", "max"]
+
+_LOSSES = r"loss(es)?|logloss|err(ors?)?"
+_LOWER = re.compile(
+    rf"{_LOSSES}|perplexity|ppl|nll|bp[bcdw]|xent|b?ce|crossentropy|kld?|r?msl?e|mae|s?mape|mase|"
+    r"crps|brier|ece|[cew]er|fid|kid|lpips|regret|cost|seconds|latency|runtime|parameters"
+)
+_LIKELIHOODS = r"(log)?likelihood|loglik|elbo"
+_HIGHER = re.compile(
+    rf"{_LIKELIHOODS}|acc(uracy)?|f1|fbeta|fscore|precision|recall|sensitivity|specificity|"
+    r"auc|auroc|auprc|m?ap|m?iou|dice|jaccard|r2|mcc|matthews|kappa|pearsonr?|spearmanr?|"
+    r"(sacre)?bleu|rouge(l|lsum)?|meteor|chrf|exactmatch|psnr|ssim|ndcg|mrr|rewards?|returns?|"
+    r"throughput|per(sec|second)"
+)
+# A name with one of these is about a metric, and may point either way: `accuracy_drop`.
+_DERIVED = re.compile(
+    r"gap|drop|diff(erence)?|delta|change|gain|improvement|reduction|decrease|increase|"
+    r"std|stddev|var|variance|inv|inverse|minus|neg|negative"
+)
+_SPLIT = r"train|val|valid|validation|dev|eval|test|best|mean|avg"
+# For a name that says nothing for sure: `valloss` has always been minimised.
+_ENDS_LIKE_A_LOSS = re.compile(rf"({_LOSSES}|perplexity|seconds|mae|mse)\d*({_SPLIT})?$")
+_COMPOUNDS = re.compile(r"\b(cross) (entropy)\b|\b(exact) (match)\b|\b(per) (sec|second)\b")
+
+
+def by_name(metric: str) -> Direction | None:
+    """From whole words alone, so that `lossless_ratio` is no loss. None if they do not tell."""
+    words = [word for word in _words(metric) if not re.fullmatch(_SPLIT, word)]
+    if words[:1] in (["neg"], ["negative"]):
+        # `neg_recall` is as likely to be about the negative class.
+        if any(re.fullmatch(_LIKELIHOODS, word) for word in words):
+            return "min"
+        return "max" if _of_words(words[1:]) == "min" else None
+    return _of_words(words)
+
+
+def assumed(metric: str) -> Direction:
+    """What a run takes, with a warning, where nothing tells it the direction."""
+    like_a_loss = any(map(_ENDS_LIKE_A_LOSS.search, _words(metric)))
+    return "min" if like_a_loss and not metric.startswith("neg_") else "max"
+
+
+def in_format_1(metric: str) -> Direction:
+    """What chose the best epochs of the runs that the first release stored."""
+    lower = re.search("loss|err|perplexity|seconds|mae|mse", metric)
+    return "min" if lower and not metric.startswith("neg_") else "max"
+
+
+def _of_words(words: list[str]) -> Direction | None:
+    if any(map(_DERIVED.fullmatch, words)):
+        return None
+    found = [(word, direction) for word in words if (direction := _of_word(word))]
+    # In `dice_loss`, the last word says what it is.
+    if found and re.fullmatch(_LOSSES, found[-1][0]):
+        return "min"
+    directions = {direction for _, direction in found}
+    return directions.pop() if len(directions) == 1 else None
+
+
+def _of_word(word: str) -> Direction | None:
+    for form in (word, *re.findall("[a-z]+", word)):
+        if _LOWER.fullmatch(form):
+            return "min"
+        if _HIGHER.fullmatch(form):
+            return "max"
+    return None
+
+
+def _words(metric: str) -> list[str]:
+    """`valLoss` has two words, but `mIoU` has one."""
+    words: list[str] = []
+    for part in re.findall(r"[^\W_]+", metric):
+        whole = _of_word(part.lower())
+        words += [part] if whole else re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part).split()
+    spaced = " ".join(words).lower()
+    return _COMPOUNDS.sub(lambda compound: compound[0].replace(" ", ""), spaced).split()
