@@ -1,19 +1,19 @@
 """What every dataset gives the rest of the project."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import torch
-from pydantic import Field, PlainValidator, SerializeAsAny
+from pydantic import Field, PlainValidator, SerializeAsAny, model_validator
 
 from orchestrator.data import PACKAGES
 from orchestrator.data.portions import WHOLE, Portion, batch_sizes
 from orchestrator.data.preprocessing import AnyPreprocessing, Preprocessing, Standardise
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, shape_from_json
-from orchestrator.schema import Config, Count, Kinds, Text
+from orchestrator.schema import Config, Count, Kinds, Natural, Text
 
 
 class Batch(NamedTuple):
@@ -95,6 +95,8 @@ class Dataset:
     test: Split | None
     # Changes whenever the content does, wherever the files lie.
     fingerprint: str
+    # Of a table: each column's name, kind, example and note.
+    columns: Sequence[dict[str, str]] = ()
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,8 @@ class Origin:
 class DataConfig(Config):
     # A model without this kind of preprocessing would need one fitted.
     PREPROCESSING: ClassVar[type] = Preprocessing
+    # Whether it follows `folds` and `fold`.
+    HAS_FOLDS: ClassVar[bool] = False
 
     name: str
     path: Text | None = None
@@ -131,6 +135,20 @@ class DataConfig(Config):
     limit: Count | None = None
     val_fraction: float = Field(default=0.1, gt=0, lt=1)
     split_seed: int = 0
+    # Cross-validation: the validation split is this fold, from 0, of so many.
+    folds: int | None = Field(default=None, ge=2, exclude_if=lambda count: count is None)
+    fold: Natural = Field(default=0, exclude_if=lambda number: not number)
+
+    @model_validator(mode="after")
+    def _fold_exists(self) -> Self:
+        if self.folds and not self.HAS_FOLDS:
+            raise ValueError(
+                f"data={self.name} cannot be cut into folds (sweep.folds, data.folds). Tables, "
+                "arrays and images can. To average over several runs, use sweep.seeds."
+            )
+        if self.fold >= (self.folds or 1):
+            raise ValueError(f"data.fold counts from 0, so {self.fold} needs a larger data.folds.")
+        return self
 
     @abstractmethod
     def load(self, fitted: DataInfo | None = None) -> Dataset:

@@ -16,7 +16,8 @@ from orchestrator.data.cache import Decoded
 from orchestrator.data.dataset import Batch, DataConfig, DataInfo, Dataset, Split
 from orchestrator.data.portions import WHOLE, Portion
 from orchestrator.data.preprocessing import LabelScale, Standardise
-from orchestrator.data.splitting import Indices, hold_out, limited
+from orchestrator.data.splitting import Indices, by_class, by_group, by_time, limited
+from orchestrator.errors import BadInput
 
 # Small batches are prepared several at a time, up to this many values.
 _BLOCK_VALUES = 1 << 19
@@ -112,6 +113,7 @@ def _own_rows(sizes: list[int], portion: Portion) -> tuple[Tensor, list[int]]:
 
 class InMemoryData(DataConfig):
     PREPROCESSING = Standardise
+    HAS_FOLDS = True
     WHITE: ClassVar[float] = 255.0
 
     standardise: bool = True
@@ -143,11 +145,16 @@ class InMemoryData(DataConfig):
         label = None
         if name := decoded.notes.get("measured"):
             label = LabelScale.fit(arrays["train_y"][parts["train"][1]], standardise.label, name)
-        standardise = standardise.model_copy(update={"label": label})
+        levels = decoded.notes.get("levels", standardise.levels)
+        standardise = standardise.model_copy(update={"label": label, "levels": levels})
         if fitted and (renumbered := match_classes(classes, fitted.classes)) is not None:
             classes = fitted.classes
             arrays |= {name: renumbered[y] for name, y in arrays.items() if name.endswith("_y")}
 
+        if self.folds:
+            decoded = replace(
+                decoded, fingerprint=f"{decoded.fingerprint}-{self.fold}/{self.folds}"
+            )
         info = DataInfo(input_shape=input_shape, classes=classes, preprocessing=standardise)
         dataset = dataset_of(info, replace(decoded, arrays=arrays), parts, standardise=standardise)
         return replace(dataset, train=replace(dataset.train, augment=self.augment))  # type: ignore[type-var]
@@ -160,10 +167,12 @@ def dataset_of(info: DataInfo, decoded: Decoded, parts: Parts, **how: Any) -> Da
         name: ArraySplit(arrays[f"{source}_x"], arrays[f"{source}_y"], rows, label=label, **how)
         for name, (source, rows) in parts.items()
     }
-    return Dataset(info, splits["train"], splits["val"], splits.get("test"), decoded.fingerprint)
+    train, val, test = splits["train"], splits["val"], splits.get("test")
+    return Dataset(info, train, val, test, decoded.fingerprint, decoded.columns)
 
 
 def split_rows(config: DataConfig, arrays: dict[str, NDArray[Any]], stratify: bool) -> Parts:
+    """The array `times` or `groups`, if there is one, decides which training rows validate."""
     strata = {
         name[:-2]: y if stratify else np.zeros(len(y))
         for name, y in arrays.items()
@@ -171,8 +180,18 @@ def split_rows(config: DataConfig, arrays: dict[str, NDArray[Any]], stratify: bo
     }
     parts = {name: (name, np.arange(len(labels))) for name, labels in strata.items()}
     if "val" not in parts:
-        train, val = hold_out(strata["train"], config.val_fraction, config.split_seed)
+        if "times" in arrays:
+            train, val = by_time(config, arrays["times"])
+        elif "groups" in arrays:
+            train, val = by_group(config, strata["train"], arrays["groups"])
+        else:
+            train, val = by_class(config, strata["train"])
         parts.update(train=("train", train), val=("train", val))
+    elif config.folds:
+        raise BadInput(
+            f"data.folds: {config.path} has a validation split of its own, which folds "
+            "(sweep.folds) would replace. Give only its training part as data.path."
+        )
     return {
         name: (source, limited(rows, strata[source], config.limit, config.split_seed))
         for name, (source, rows) in parts.items()

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import PlainValidator, SerializeAsAny
+from pydantic import Field, PlainValidator, SerializeAsAny
 from torch import Tensor
 
 from orchestrator.data import PACKAGES
-from orchestrator.data.image_files import read_image
+from orchestrator.data.image_files import Levels, read_image
 from orchestrator.data.npy import conform_batch, read_npy
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, describe
@@ -100,6 +100,7 @@ class Standardise(Preprocessing):
     std: list[float] = [1.0]
     # The raw value that white in an image file stands for.
     white: float = 255.0
+    levels: Levels | None = Field(default=None, exclude_if=lambda levels: levels is None)
 
     @classmethod
     def fit(cls, examples: NDArray[Any], indices: NDArray[np.int64], white: float) -> Self:
@@ -129,7 +130,8 @@ class Standardise(Preprocessing):
         transform = self.transform(torch.device("cpu"))
 
         def batch(rows: slice) -> Tensor:
-            images = torch.from_numpy(np.stack([read_image(path, shape) for path in paths[rows]]))
+            pixels = [read_image(path, shape, self.levels) for path in paths[rows]]
+            images = torch.from_numpy(np.stack(pixels))
             return transform(images.permute(0, 3, 1, 2) * (self.white / 255))
 
         return Inputs.sliced([str(path) for path in paths], batch, batch_size)

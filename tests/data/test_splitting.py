@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data.in_memory import ArraySplit, match_classes
+from orchestrator.data.in_memory import ArraySplit, match_classes, split_rows
 from orchestrator.data.splitting import hold_out, limited
 from orchestrator.errors import BadInput
-from tests.data.reading import CPU, load, refusal, whole
+from tests.data.reading import CPU, configured, load, refusal, whole
 
 class_sizes = st.lists(st.integers(2, 200), min_size=1, max_size=8)
 
@@ -71,3 +71,43 @@ def test_digits_are_standardised_on_the_training_split_and_keep_their_test_set()
     assert whole(first.test).targets.equal(whole(second.test).targets)
     assert not whole(first.val).targets.equal(whole(second.val).targets)
     assert "embedded" in refusal("digits", "somewhere")
+
+
+def folds_of(count, arrays, **options):
+    configs = (configured("arrays", folds=count, fold=fold, **options) for fold in range(count))
+    parts = [split_rows(config, arrays, stratify=True) for config in configs]
+    return [(part["train"][1], part["val"][1]) for part in parts]
+
+
+def test_folds_validate_on_every_row_once_and_keep_the_classes_shares():
+    labels = np.repeat([0, 1, 2], [50, 10, 5])
+    folds = folds_of(5, {"train_y": labels})
+    assert sorted(np.concatenate([val for _, val in folds])) == list(range(65))
+    for train, val in folds:
+        assert np.bincount(labels[val]).tolist() == [10, 2, 1]
+        assert sorted([*train, *val]) == list(range(65))
+
+
+@given(st.lists(st.integers(1, 60), min_size=4, max_size=12))
+def test_no_group_or_time_lies_on_both_sides_of_a_fold(sizes):
+    units = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
+    folds = folds_of(3, {"train_y": units % 2, "groups": units})
+    assert sorted(np.concatenate([val for _, val in folds])) == list(range(len(units)))
+    for train, val in folds:
+        assert len(val) and not set(units[train]) & set(units[val])
+    for train, val in folds_of(3, {"train_y": units % 2, "times": units}):
+        assert units[train].max() < units[val].min()
+        assert len(train) + len(val) == (units <= units[val].max()).sum()
+
+
+def test_each_fold_fits_its_own_preprocessing(tmp_path):
+    x = np.arange(30.0)[:, None] ** 2
+    np.savez(path := tmp_path / "a.npz", x=x, y=np.arange(30) % 2)
+    folds = [load("arrays", path, folds=3, fold=fold) for fold in range(3)]
+    assert len({fold.fingerprint for fold in folds}) == 3
+    for fold in folds:
+        assert fold.info.preprocessing.mean == pytest.approx([x[fold.train.indices].mean()])
+    np.savez(path, x=x, y=np.arange(30) % 2, x_val=x, y_val=np.arange(30) % 2)
+    assert "sweep.folds" in refusal("arrays", path, folds=3)
+    with pytest.raises(ValueError, match="cannot be cut into folds"):
+        configured("text", folds=3)
