@@ -18,7 +18,11 @@ from orchestrator.errors import BadInput
 from orchestrator.trees import Tree
 
 # The grammar has no accents, brackets or '=' in a bare value, and reads some ids as numbers.
-_TEXT_KEY = re.compile(r"reload|name|tracking\.\w+|cluster\.address|.*(_dir|path)|data\.label")
+_TEXT_KEY = re.compile(
+    r"reload|name|tracking\.\w+|cluster\.address|.*(_dir|path)|data\.(label|group|time|sheet)"
+)
+_NAME = r"""\s*(?:'([^']*)'|"([^"]*)"|([^,'"\[\]{}\s][^,\[\]{}]*?))\s*"""
+_LIST_OF_NAMES = re.compile(rf"\[{_NAME}(?:,{_NAME})*\]")
 _PLAIN_TEXT = re.compile(r"[^,'\"\[\]{}()=$\\]+")
 _NESTING = dict.fromkeys("[{(", 1) | dict.fromkeys("]})", -1)
 
@@ -70,6 +74,9 @@ def _parse(text: str, parser: OverridesParser, groups: set[str]) -> Override:
     except HydraException as error:
         if is_text or _PLAIN_TEXT.fullmatch(raw):
             return Override(key, raw, prefix, key in groups)
+        if key.startswith("data.") and _LIST_OF_NAMES.fullmatch(raw):
+            names = re.findall(rf"{_NAME}[,\]]", raw[1:])
+            return Override(key, ["".join(name) for name in names], prefix)
         raise BadInput(
             f"{key}: cannot read '{raw}' ({str(error).splitlines()[0]}). Text with commas or "
             f"brackets needs quotes that reach the program: \"{key}='...'\""
