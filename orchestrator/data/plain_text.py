@@ -1,14 +1,17 @@
 """Bytes as text. chardet finds a file's encoding, and `csv.Sniffer` its delimiter."""
 
+import bz2
+import codecs
 import csv
 import gzip
-import io
 import logging
+import lzma
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
@@ -27,6 +30,14 @@ NAME_THE_ENCODING = (
 _WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _CANDIDATES = ("ascii", "cp1252", "utf-8", "utf-8-sig", *_WIDE)
 _SNIFFED_CHARACTERS = 1 << 13
+_CHECKED_BYTES = 1 << 20
+_PACKED: dict[bytes, Any] = {
+    b"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+# What reading from a file that is cut or corrupt raises, besides OSError.
+UNPACKING_ERRORS = (EOFError, zlib.error, lzma.LZMAError)
 
 
 def _known(encoding: str) -> str:
@@ -78,17 +89,32 @@ def decode(
     return text
 
 
-def visible_files(folder: Path) -> list[Path]:
-    """At any depth, in the order of their names."""
-    found = (path for path in folder.rglob("[!.]*") if path.is_file())
-    return sorted(path for path in found if "/." not in f"/{path.relative_to(folder).as_posix()}")
+def as_utf8(
+    content: bytes, source: object, encoding: str | None, warn: Callable[[str], None]
+) -> bytes:
+    """`decode` for a reader of bytes. A large file that is plain UTF-8 is not copied."""
+    if not encoding and b"\0" not in content and (content.isascii() or _is_utf8(content)):
+        return content.removeprefix(codecs.BOM_UTF8)
+    return decode(content, source, encoding, warn=warn).encode()
+
+
+def _is_utf8(content: bytes) -> bool:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    with suppress(UnicodeDecodeError):
+        for start in range(0, len(content), _CHECKED_BYTES):
+            end = start + _CHECKED_BYTES
+            decoder.decode(content[start:end], final=end >= len(content))
+        return True
+    return False
 
 
 @contextmanager
-def open_unpacked(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
-    """A file's bytes, through gzip if it is packed, whatever its name."""
+def open_unpacked(path: Path) -> Iterator[Any]:
+    """A file's bytes, through gzip, bzip2 or xz if it is packed, whatever its name."""
     with path.open("rb") as file:
-        yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        head = file.peek(10)
+        unpack = next((opener for mark, opener in _PACKED.items() if re.match(mark, head)), None)
+        yield unpack(file) if unpack else file
 
 
 def delimiter_of(lines: Sequence[str], among: str = DELIMITERS) -> str:

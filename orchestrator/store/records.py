@@ -1,7 +1,7 @@
 """The base of every stored JSON file: versioned, and free of credentials."""
 
 import json
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -51,6 +51,7 @@ class Record(Part):
                     f"{path} has format version {content['format_version']}, which is newer than "
                     f"this release reads (up to {FORMAT_VERSION}). Upgrade orchestrator."
                 )
+            _mark_first_data_rules(content)
             return cls.model_validate(content)
         except (ValueError, ValidationError, KeyError, TypeError, RecursionError) as error:
             reason = str(error).splitlines()[0]
@@ -64,3 +65,17 @@ class Record(Part):
 
     def write(self, folder: AnyPath) -> None:
         replace_file(folder / self.FILE, self.encode())
+
+
+def _mark_first_data_rules(content: dict[str, Any]) -> None:
+    """Release 0.1.0 stored no `data.version`. Its runs go on reading their files as they did."""
+
+    def unmarked(tree: Any) -> bool:
+        data = tree.get("data") if isinstance(tree, dict) else None
+        versioned = isinstance(data, dict) and data.get("name") in ("table", "image_folder")
+        return versioned and "version" not in tree["data"]
+
+    if unmarked(content.get("config")):
+        variants = [v["tree"] for v in content.get("template", {}).get("variants", [])]
+        for tree in filter(unmarked, [content["config"], *variants]):
+            tree["data"]["version"] = 1

@@ -66,13 +66,10 @@ def test_stray_files_change_nothing(folder):
     assert load("image_folder", folder).fingerprint == before
 
 
-@pytest.mark.parametrize("name", ["cut.png", "empty.jpg", "phone.heic", "float.tif"])
+@pytest.mark.parametrize("name", ["cut.png", "empty.jpg", "phone.heic"])
 def test_an_unreadable_image_is_named(folder, name):
     path = folder / "cat" / name
-    if name == "float.tif":
-        save(path, Image.new("F", (8, 6), 0.5))
-    else:
-        path.write_bytes((folder / "cat/0.png").read_bytes()[:50] if name == "cut.png" else b"")
+    path.write_bytes((folder / "cat/0.png").read_bytes()[:50] if name == "cut.png" else b"")
     assert f"{path} is not a readable image" in refusal("image_folder", folder)
 
 
@@ -83,14 +80,15 @@ def test_the_limits_on_size(folder, cli):
     assert "vast.pgm has more than the limit of 80,000,000 pixels" in cli.refused(*words)
 
 
-def test_split_folders_share_the_training_classes(tmp_path):
+def test_split_folders_share_the_training_classes(tmp_path, caplog):
     for file in ("Train/cat/a", "Train/dog/a", "valid/dog/a", "test/dog/a", "test/dog/b"):
         save(tmp_path / f"{file}.png")
     dataset = load("image_folder", tmp_path)
     assert whole(dataset.test).targets.tolist() == [1, 1]
     assert (len(dataset.train), len(dataset.val)) == (2, 1)
     save(tmp_path / "test/fox/a.png")
-    assert "fox is no class" in refusal("image_folder", tmp_path)
+    assert len(load("image_folder", tmp_path).test) == 2
+    assert "classes that training lacks: fox (1)" in caplog.text
 
 
 def test_images_are_decoded_once_and_never_all_in_memory(folder):

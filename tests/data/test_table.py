@@ -58,7 +58,7 @@ def test_case_and_marks_can_be_kept(table):
 
 
 def test_preprocessing_is_fitted_on_the_training_split_alone(table):
-    x, kind, y = np.arange(20.0), np.array(["a", "b"] * 10), np.arange(20) + 0.5
+    x, kind, y = np.arange(20) / 3, np.array(["a", "b"] * 10), np.arange(20) + 0.5
     held = load("table", table(x=x, kind=kind, y=y), label="y").val.indices
     before = load("table", table(x=x, kind=kind, y=y), label="y").info
     assert before.preprocessing.numbers[0].mean == pytest.approx(np.delete(x, held).mean())
@@ -96,7 +96,7 @@ def test_identifiers_and_rare_categories_do_not_widen_the_input(table, caplog):
     assert dataset.info.preprocessing.names == ["paid", "shop"]
     assert dataset.info.shape == (101,)
     assert dataset.train.inputs.shape == (count, 2)
-    for remark in ("PASSENGERID (an identifier)", "ticket (too many", "same (constant)"):
+    for remark in ("PASSENGERID (an identifier)", "name (too many", "same (constant)"):
         assert remark in caplog.text
     chosen = load("table", path, label="y", numeric=["user_id"], ignore=["paid"], max_categories=3)
     assert (chosen.info.preprocessing.names, chosen.info.shape) == (["user_id", "shop"], (4,))
@@ -106,7 +106,7 @@ def test_identifiers_and_rare_categories_do_not_widen_the_input(table, caplog):
 def test_a_test_file_that_does_not_fit_is_explained(table):
     path = table(x=range(9), y=list("abc") * 3)
     for columns, words in [
-        ({"x": [1, 2], "y": ["a", "d"]}, "line 3, column 'y': 'd' is no class"),
+        ({"x": [1, 2], "y": ["d", "e"]}, "line 2, column 'y': 'd' is no class"),
         ({"z": [1], "y": ["a"]}, "needs the column 'x'"),
         ({"x": ["many"], "y": ["a"]}, "'many' is not a number"),
     ]:
@@ -127,7 +127,7 @@ def test_settings_that_do_not_fit_are_explained(table):
 def test_a_table_is_decoded_once_and_its_fingerprint_follows_the_content(tmp_path):
     first, second = (save(tmp_path / name, houses()) for name in ("a.csv", "b.csv"))
     with mock.patch(
-        "orchestrator.data.tables.columns.decoding.read_sheet", wraps=read_sheet
+        "orchestrator.data.tables.columns.labelled.read_sheet", wraps=read_sheet
     ) as read:
         found = {load("table", p, label="price").fingerprint for p in (first, first, second)}
     assert (read.call_count, len(found)) == (2, 1)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.data import limits
-from orchestrator.data.tables.columns.numerals import by_decimal_mark
+from orchestrator.data.tables.sheets.numerals import by_decimal_mark
 from tests.data.reading import load, refusal, whole
 from tests.data.tables import as_csv, houses, save
 
@@ -99,14 +99,16 @@ def test_parquet_is_the_same_as_a_clean_file(tmp_path):
     path.write_bytes(path.read_bytes()[:-20])
     assert f"{path} is cut or corrupt" in refusal("table", path, label="price")
     frame.assign(tags=[[1]] * len(frame)).to_parquet(path)
-    assert "data.ignore=[tags]" in refusal("table", path, label="price")
+    assert {"column": "tags", "kind": "left out", "example": "[1]", "note": "lists of values"} in (
+        load("table", path, label="price").columns
+    )
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
         ("Title\n\nx,y\n1,a\n\n,\n2o,b\n3,a\n", "line 7, column 'x': '2o' is not a number"),
-        ("x,y\n1,\n2,a\n#DIV/0!,b\n", "line 4, column 'x': '#DIV/0!' is not a number"),
+        ("x,y\n1,\n2,a\noops,b\n", "line 4, column 'x': 'oops' is not a number"),
         ('x,y\n1,"a\nb"\ninf,b\n', "line 4, column 'x'"),
         ("x,y\n1,a\n1e300,b\n", "line 3, column 'x': 1e+300 is too large"),
         ("x,y\n1,1.5\n2,oops\n3,2.5\n", "line 3, column 'y': 'oops'"),
@@ -117,8 +119,7 @@ def test_parquet_is_the_same_as_a_clean_file(tmp_path):
         ("x,z,y\n1,2,a\n1,3,b\n4,", "line 4: there are 2 cell(s)"),
         ('x,y\n1,a\n"2,b\n3,a\n', "line 3: there are 1 cell(s)"),
         ('x,y\n1,a\n2,"b\n3,a\n', "line 3: a quote"),
-        ("n,x,y\na,1,1\nb,2,2\nTotal,3,3\n", "line 4 is a row of totals"),
-        ("x,x,y\n1,2,a\n", "several columns named 'x'"),
+        ("x,y,y\n1,2,a\n", "several columns named 'y'"),
         ("x,yy\n1,a\n", "Did you mean 'yy'?"),
         ("1,2,a\n3,4,b\n", "Its header has: 1, 2, a"),
         ("x,y\n1,a\n2,a\n", "has the class 'a'"),
@@ -126,7 +127,7 @@ def test_parquet_is_the_same_as_a_clean_file(tmp_path):
         ("y\na\nb\n", "no column to learn from"),
         ("x,y\n\n", "no rows"),
         ("", "is empty"),
-        (b"PK\x03\x04", "workbook"),
+        (b"PK\x03\x04", "cut or corrupt"),
         (b"\x93NUMPY\x01\x00v\x00{'descr': '<f8', 'shape': (1,)}\n" + bytes(8), "is not text"),
         (gzip.compress(b"x,y\n", mtime=0)[:-3], "cut or corrupt"),
     ],

@@ -2,7 +2,6 @@
 
 import io
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import NoReturn
 from orchestrator.data.plain_text import (
     DELIMITERS,
     NAME_THE_ENCODING,
+    UNPACKING_ERRORS,
     delimiter_of,
     encoding_of,
     open_unpacked,
@@ -69,7 +69,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[Lines]:
                     empty = False
                     yield Lines(path, [block[row] for row in kept], [done + 1 + r for r in kept])
                 done += len(block)
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, *UNPACKING_ERRORS) as error:
         raise BadInput(f"{path} cannot be read to its end: {error}.") from None
     if empty:
         raise BadInput(f"{path} is empty.")

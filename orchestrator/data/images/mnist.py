@@ -2,7 +2,6 @@
 
 import math
 import struct
-import zlib
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,7 +12,7 @@ from orchestrator.data.cache import Decoded
 from orchestrator.data.dataset import DATASETS
 from orchestrator.data.images.published import PublishedData
 from orchestrator.data.limits import require_unpackable
-from orchestrator.data.plain_text import open_unpacked
+from orchestrator.data.plain_text import UNPACKING_ERRORS, open_unpacked
 from orchestrator.errors import BadInput
 
 _FILES = (
@@ -105,7 +104,7 @@ def _read_idx(path: Path, rank: int) -> NDArray[np.uint8]:
             content = bytearray()
             while len(content) <= size and (piece := file.read(1 << 24)):
                 content += piece
-    except (struct.error, EOFError, OSError, zlib.error) as error:
+    except (struct.error, OSError, *UNPACKING_ERRORS) as error:
         raise BadInput(f"{path} is cut or corrupt ({error}). Get it again.") from None
     if len(content) != size:
         raise BadInput(f"{path} is cut or corrupt: its header promises {size:,} bytes of data.")

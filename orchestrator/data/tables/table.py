@@ -1,13 +1,11 @@
-"""A CSV, TSV or Parquet file with a label column."""
+"""`data=table`: a table with a label column, from any of the files that tables come in."""
 
-from pathlib import Path
-
-from orchestrator.data.cache import Decoded, decode_once
+from orchestrator.data.cache import Allocate, Decoded, decode_in_place
 from orchestrator.data.dataset import DATASETS, DataInfo, Dataset, Origin
 from orchestrator.data.in_memory import dataset_of, split_rows
 from orchestrator.data.remarks import tell
-from orchestrator.data.tables.columns.fitted import TableOptions
 from orchestrator.data.tables.columns.inputs import TableInputs
+from orchestrator.data.tables.columns.options import TableOptions
 from orchestrator.errors import BadInput
 
 
@@ -33,6 +31,9 @@ class TableData(TableOptions):
                     f"data.{key}: the model's input columns are fixed, and it was trained with "
                     f"{getattr(before, key)}. Keep that, or train a new model without reload=."
                 )
+        if origin.evaluating and self.folds and self.path != origin.options.get("path"):
+            # Every row of a new file is scored, and a fold in time order leaves the last ones out.
+            return self.model_copy(update={"folds": None, "fold": 0}).load_for(origin)
         return super().load_for(origin)
 
     def _reshaping_key(self, before: "TableData", inputs: TableInputs) -> str | None:
@@ -50,27 +51,10 @@ class TableData(TableOptions):
         return next((key for key in keys if getattr(self, key) != getattr(before, key)), None)
 
     def _decode(self, fitted: DataInfo | None) -> Decoded:
-        path = _file(self.path, "path")
-        test_path = _file(self.test_path, "test_path") if self.test_path else None
+        def read(allocate: Allocate) -> Decoded:
+            from orchestrator.data.tables.columns.decoding import decode
 
-        def read() -> Decoded:
-            from orchestrator.data.tables.columns.decoding import Decoder
-            from orchestrator.data.tables.sheets.sheet import listed
-            from orchestrator.data.tables.sheets.sources import read_sheet
+            return decode(self, fitted, allocate)
 
-            if not self.label:
-                names = listed(read_sheet(path, (), self.encoding).names, 30)
-                raise BadInput(f"data.label: name the column to predict. {path} has: {names}.")
-            return Decoder(self, self.label, fitted).decode(path, test_path)
-
-        identity = self.to_tree(), fitted and fitted.to_tree()
-        return decode_once(identity, [path, test_path or path], read)
-
-
-def _file(given: str | None, key: str) -> Path:
-    if given is None:
-        raise BadInput("data.path: give a CSV, TSV or Parquet file.")
-    if not Path(given).is_file():
-        found = "is a folder" if Path(given).is_dir() else "does not exist"
-        raise BadInput(f"data.{key}: {given} {found}. Give a CSV, TSV or Parquet file.")
-    return Path(given)
+        identity = self.model_dump(exclude={"baseline"}), fitted and fitted.to_tree()
+        return decode_in_place(identity, self.files(), read)

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.data.plain_text import NAME_THE_ENCODING, encoding_of, visible_files
+from orchestrator.data.plain_text import NAME_THE_ENCODING, encoding_of
 from orchestrator.errors import BadInput
 
 _CHUNK = 1 << 22
@@ -17,7 +17,8 @@ def text_files(path: Path, pattern: str, key: str) -> list[Path]:
         raise BadInput(f"{key}: {path} does not exist.")
     if not path.is_dir():
         return [path]
-    if not (files := [file for file in visible_files(path) if file.match(pattern)]):
+    found = (file for file in path.rglob("[!.]*") if file.is_file() and file.match(pattern))
+    if not (files := sorted(f for f in found if "/." not in f"/{f.relative_to(path).as_posix()}")):
         raise BadInput(f"{key}: {path} holds no file that matches data.pattern ({pattern}).")
     return files
 

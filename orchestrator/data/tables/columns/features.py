@@ -1,90 +1,153 @@
-"""Chooses, fits and encodes a table's input columns."""
+"""Fits and encodes a table's input columns."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from orchestrator.data.remarks import listed
 from orchestrator.data.splitting import Indices
-from orchestrator.data.tables.columns.cells import Categories, Cells
-from orchestrator.data.tables.columns.fitted import CategoryColumn, FittedColumns, NumberColumn
-from orchestrator.data.tables.columns.numerals import Floats
-from orchestrator.data.tables.sheets.sheet import listed
+from orchestrator.data.tables.columns.cells import Categories, Cells, Values
+from orchestrator.data.tables.columns.dates import DAY, PARTS, Dates
+from orchestrator.data.tables.columns.fitted import (
+    CategoryColumn,
+    DateColumn,
+    FittedColumns,
+    NumberColumn,
+)
+from orchestrator.data.tables.columns.roles import TOO_MANY
+from orchestrator.data.tables.sheets.numerals import Floats
+from orchestrator.errors import BadInput
 
-Columns = Mapping[str, Floats | Categories]
+Columns = Mapping[str, Values]
+Fit = NumberColumn | DateColumn | CategoryColumn
+ResultT = TypeVar("ResultT")
 
-_ID_NAME = re.compile(r"(.*[\W_])?id|index|unnamed: \d+|__index_level_\d+__")
 # A column is left out if its commonest categories cover less than this share of its values.
 _LEAST_COVERAGE = 0.05
+_MOST_BINS = 32
+_ROWS_FOR_QUANTILES = 50_000
+_ROWS_AT_ONCE = 1 << 15
+_MOST_THREADS = 4
+_MOST_FAULTS_SHOWN = 20
 
 
-def is_identifier(name: str, values: Floats | Categories) -> bool:
-    """A row number often gives the label away, in a file that is sorted by it."""
-    name = name.casefold()
-    named = _ID_NAME.fullmatch(name)
-    if isinstance(values, Categories) or not (named or name.endswith("id")) or (values % 1).any():
-        return False
-    distinct = len(np.unique(values))
-    # PassengerId counts the rows, and paid does not.
-    counts_rows = distinct == len(values) and np.ptp(values) < 2 * distinct
-    return bool(distinct > len(values) / 2 if named else counts_rows)
+def each_column(work: Mapping[str, Callable[[], ResultT]]) -> dict[str, ResultT]:
+    """Several at a time. What is refused is listed for all columns at once."""
+
+    def attempt(name: str) -> ResultT | BadInput:
+        try:
+            return work[name]()
+        except BadInput as error:
+            return error
+
+    with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS)) as pool:
+        results = dict(zip(work, pool.map(attempt, work), strict=True))
+    if faults := [str(result) for result in results.values() if isinstance(result, BadInput)]:
+        more = len(faults) - _MOST_FAULTS_SHOWN
+        rest = [f"{more:,} more column(s) have faults."] * (more > 0)
+        raise BadInput("\n".join(faults[:_MOST_FAULTS_SHOWN] + rest))
+    return {name: result for name, result in results.items() if not isinstance(result, BadInput)}
 
 
-def fit_column(
-    name: str, values: Floats | Categories, rows: Indices, max_categories: int
-) -> NumberColumn | CategoryColumn | str:
-    """What the training `rows` say about a column, or why it is of no use."""
-    if isinstance(values, Categories):
-        return _fit_categories(name, values, rows, max_categories)
-    known = values[rows][~np.isnan(values[rows])]
+def fit_numbers(name: str, values: Floats, quantiles: bool) -> NumberColumn | str:
+    """What the training rows' `values` say about a column, or why it is of no use."""
+    gaps = bool(np.isnan(values.min()))
+    known = values[~np.isnan(values)] if gaps else values
     if not len(known):
         return "empty"
-    gaps, constant = len(known) < len(rows), known.min() == known.max()
+    constant = known.min() == known.max()
     if constant and not gaps:
         return "constant"
-    std = 1.0 if constant else float(known.std()) or 1.0
-    return NumberColumn(name=name, mean=float(known.mean()), std=std, gaps=gaps)
+    mean, std = float(known.mean()), 1.0 if constant else float(known.std()) or 1.0
+    found: list[float] = []
+    if quantiles:
+        sample = known
+        if len(known) > _ROWS_FOR_QUANTILES:
+            sample = known[np.random.RandomState(0).randint(len(known), size=_ROWS_FOR_QUANTILES)]
+        edges = np.quantile(sample, np.linspace(0, 1, _MOST_BINS + 1), method="nearest")
+        found = np.unique(((edges - mean) / std).astype(np.float32)).tolist()
+    return NumberColumn(name=name, mean=mean, std=std, gaps=gaps, quantiles=found)
 
 
-def _fit_categories(
-    name: str, values: Categories, rows: Indices, most: int
-) -> CategoryColumn | str:
+def fit_dates(name: str, values: Dates, rows: Indices) -> DateColumn | str:
+    seconds = values.seconds[rows]
+    if isinstance(time := fit_numbers("time", seconds, quantiles=True), str):
+        return time
+    known = seconds[~np.isnan(seconds)]
+    days = np.ptp(known) / DAY
+    if len(known) > _ROWS_FOR_QUANTILES:
+        known = np.random.RandomState(0).choice(known, _ROWS_FOR_QUANTILES)
+    fits = [
+        fit_numbers(part, compute(known), quantiles=True)
+        for part, (compute, least) in PARTS.items()
+        if part != "time" and days >= least
+    ]
+    parts = [time, *(fit for fit in fits if not isinstance(fit, str))]
+    return DateColumn(name=name, order=values.order, counting=values.counting, parts=parts)
+
+
+def fit_categories(name: str, values: Categories, rows: Indices, most: int) -> CategoryColumn | str:
     counts = np.bincount(values.codes[rows], minlength=len(values.keys))
     if counts.max() == len(rows):
-        return "constant"
+        return "constant" if values.keys[counts.argmax()].as_py() else "empty"
     repeated = pa.table({"key": values.keys, "count": counts}).filter(counts > 1)
     kept = repeated.sort_by([("count", "descending"), ("key", "ascending")])[:most].to_pydict()
     covered = dict(zip(kept["key"], kept["count"], strict=True))
     gaps = covered.pop("", 0)
     if sum(covered.values()) < _LEAST_COVERAGE * (len(rows) - gaps):
-        return "too many different values"
+        return TOO_MANY
     return CategoryColumn(name=name, categories=sorted(kept["key"]))
 
 
 def read_columns(cells: Cells, inputs: FittedColumns) -> Columns:
-    return {
-        **{column.name: cells.numbers(column.name) for column in inputs.numbers},
-        **{column.name: cells.categories(column.name) for column in inputs.categories},
+    for name in inputs.names:
+        cells.sheet.position(name)
+    work: dict[str, Callable[[], Values]] = {
+        **{c.name: partial(cells.numbers, c.name) for c in inputs.numbers},
+        **{c.name: partial(cells.dates, c.name, c.order, c.counting) for c in inputs.dates},
+        **{c.name: partial(cells.categories, c.name) for c in inputs.categories},
     }
+    return each_column(work)
 
 
-def encode(columns: Columns, inputs: FittedColumns) -> NDArray[np.float32]:
-    """The rows in the compact form that `TableInputs.expand` takes."""
-    parts, start = [], inputs.number_width
-    for number in inputs.numbers:
-        values = np.asarray(columns[number.name])
-        gaps = np.isnan(values)
-        parts.append(np.where(gaps, 0, (values - number.mean) / number.std).astype(np.float32))
-        parts += [gaps.astype(np.float32)] * number.gaps
+def encode(columns: Columns, inputs: FittedColumns, rows: NDArray[np.float32]) -> None:
+    """Fills `rows` with the compact form that `TableInputs.expand` takes."""
+    places, start = [], inputs.number_width
     for column in inputs.categories:
         found = columns[column.name]
         assert isinstance(found, Categories)
-        positions = found.numbered(column.categories)
-        parts.append(np.where(positions < 0, -1, positions + start).astype(np.float32))
+        positions = Categories(found.keys, np.arange(len(found.keys), dtype=np.int32)).numbered(
+            column.categories
+        )
+        places.append((np.where(positions < 0, -1, positions + start), found.codes))
         start += len(column.categories)
-    return np.ascontiguousarray(np.stack(parts).T)
+
+    def fill(first: int) -> None:
+        part = slice(first, first + _ROWS_AT_ONCE)
+        encoded = []
+        for fit, values in zip(inputs.measures, _measures(columns, inputs, part), strict=True):
+            scaled, gaps = ((values - fit.mean) / fit.std).astype(np.float32), np.isnan(values)
+            scaled[gaps] = 0
+            encoded += [scaled, *[gaps] * fit.gaps]
+        encoded += [place[codes[part]] for place, codes in places]
+        rows[part] = np.array(encoded, np.float32).T
+
+    with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS)) as pool:
+        list(pool.map(fill, range(0, len(rows), _ROWS_AT_ONCE)))
+
+
+def _measures(columns: Columns, inputs: FittedColumns, rows: slice) -> Sequence[Floats]:
+    measures = [np.asarray(columns[column.name])[rows] for column in inputs.numbers]
+    for column in inputs.dates:
+        dates = columns[column.name]
+        assert isinstance(dates, Dates)
+        measures += [PARTS[part.name][0](dates.seconds[rows]) for part in column.parts]
+    return measures
 
 
 def unknown_categories(rows: NDArray[np.float32], inputs: FittedColumns) -> list[str]:

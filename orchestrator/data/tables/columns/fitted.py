@@ -1,28 +1,22 @@
-"""What the user says about a table, and what training found out. Checkpoints hold both."""
+"""What training found out about a table's columns. Checkpoints hold it.
 
-from typing import Literal
+A field is stored only where it differs from its default, so that a table which is read by the
+rules of `data.version=1` keeps its fingerprint.
+"""
+
+from typing import Any, Literal
 
 from pydantic import Field
 
-from orchestrator.data.dataset import DataConfig
-from orchestrator.data.plain_text import Encoding
-from orchestrator.schema import Config, Text
+from orchestrator.schema import Config
+
+DateOrder = Literal["day_first", "month_first"]
+# How a plain number stands for a date: as 20230131, by Unix time, or as spreadsheets count days.
+Counting = Literal["digits", "seconds", "milliseconds", "days"]
 
 
-class TableOptions(DataConfig):
-    test_path: Text | None = None
-    label: Text | None = None
-    # Follows task.name. Unless it is classification or regression, the labels decide.
-    task: str | None = None
-    # Columns whose kind is not left to their cells.
-    numeric: list[Text] = []
-    categorical: list[Text] = []
-    ignore: list[Text] = []
-    max_categories: int = Field(default=100, ge=1, le=10_000)
-    missing: list[Text] = ["NA", "N/A", "#N/A", "NaN", "NULL", "?"]
-    decimal: Literal["point", "comma"] | None = None
-    match_case: bool = False
-    encoding: Encoding | None = None
+def _unless(default: Any) -> Any:
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 class Spelling(Config):
@@ -33,7 +27,14 @@ class Spelling(Config):
     match_case: bool
     # The training file's decimal mark under its delimiter, for a file too short to show its own.
     habits: dict[str, str]
-    encoding: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    # The training file's unit of each column that had one.
+    units: dict[str, str] = _unless({})
+    dates: DateOrder | None = _unless(None)
+    encoding: str | None = _unless(None)
+    sheet: str | None = _unless(None)
+    columns: list[str] = _unless([])
+    quotes: bool | None = _unless(None)
+    version: Literal[1, 2] = _unless(1)
 
 
 class NumberColumn(Config):
@@ -42,6 +43,16 @@ class NumberColumn(Config):
     std: float
     # Whether a second input marks the missing values, which are read as the mean.
     gaps: bool
+    # Evenly spaced quantiles of the standardised values, without repeats.
+    quantiles: list[float] = _unless([])
+
+
+class DateColumn(Config):
+    name: str
+    order: DateOrder | None
+    counting: Counting | None
+    # Named as in `dates.PARTS`.
+    parts: list[NumberColumn]
 
 
 class CategoryColumn(Config):
@@ -51,17 +62,24 @@ class CategoryColumn(Config):
 
 
 class FittedColumns(Config):
+    """The inputs are the numbers, the dates' parts and the categories, in that order."""
+
     spelling: Spelling
     numbers: list[NumberColumn]
+    dates: list[DateColumn] = _unless([])
     categories: list[CategoryColumn]
 
     @property
     def names(self) -> list[str]:
-        return [column.name for column in self.numbers] + [c.name for c in self.categories]
+        return [c.name for kind in (self.numbers, self.dates, self.categories) for c in kind]
+
+    @property
+    def measures(self) -> list[NumberColumn]:
+        return [*self.numbers, *(part for column in self.dates for part in column.parts)]
 
     @property
     def number_width(self) -> int:
-        return sum(1 + column.gaps for column in self.numbers)
+        return sum(1 + column.gaps for column in self.measures)
 
     @property
     def width(self) -> int:

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,11 +33,11 @@ class TableInputs(FittedColumns, Preprocessing):
         return inputs.scatter_add_(1, places.clamp(min=0), (places >= 0).to(inputs.dtype))
 
     def read(self, paths: list[Path], shape: Shape, batch_size: int) -> Inputs:
-        from orchestrator.data.tables.sheets.sources import read_sheet
+        from orchestrator.data.tables.columns.labelled import read_spelt
 
         if len(paths) != 1:
             raise BadInput(f"--input: the model takes one table, but {len(paths)} were given.")
-        return self._inputs(read_sheet(paths[0], self.names, self.spelling.encoding), batch_size)
+        return self._inputs(read_spelt(paths[0], self.names, self.spelling), batch_size)
 
     def take(self, values: list[Any], shape: Shape, batch_size: int) -> Inputs:
         from orchestrator.data.tables.sheets.sources import sheet_of
@@ -46,7 +47,8 @@ class TableInputs(FittedColumns, Preprocessing):
     def _inputs(self, sheet: "Sheet", batch_size: int) -> Inputs:
         from orchestrator.data.tables.columns import cells, features
 
-        rows = features.encode(features.read_columns(cells.Cells(sheet, self.spelling), self), self)
+        rows = np.empty((len(sheet), self.number_width + len(self.categories)), np.float32)
+        features.encode(features.read_columns(cells.Cells(sheet, self.spelling), self), self, rows)
         for remark in (*sheet.remarks, *features.unknown_categories(rows, self)):
             _log.warning("%s", remark)
         names = [str(row) for row in range(len(rows))]

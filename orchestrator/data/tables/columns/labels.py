@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from orchestrator.data.tables.columns.cells import Categories, Cells
-from orchestrator.data.tables.columns.numerals import Floats
+from orchestrator.data.tables.sheets.numerals import Floats
 from orchestrator.errors import BadInput
 
 _MOST_NUMBERED_CLASSES = 20
@@ -21,13 +21,35 @@ def labelled(values: Floats | Categories) -> NDArray[np.bool_]:
 def choose_task(values: Floats | Categories) -> tuple[str, str]:
     """The task that suits the labels, and why."""
     if isinstance(values, Categories):
-        return "classification", "it holds text"
-    distinct = np.unique(values[~np.isnan(values)])
-    if (distinct % 1).any():
+        return "classification", "it holds text or codes"
+    known = values[~np.isnan(values)]
+    if (known != np.floor(known)).any():
         return "regression", "it holds fractions"
-    few = len(distinct) <= min(_MOST_NUMBERED_CLASSES, max(len(values) // 2, 2))
-    reason = f"it holds {len(distinct):,} different whole numbers"
-    return "classification" if few else "regression", reason
+    distinct = len(np.unique(known))
+    few = distinct <= min(_MOST_NUMBERED_CLASSES, max(len(values) // 2, 2))
+    return (
+        "classification" if few else "regression",
+        f"it holds {distinct:,} different whole numbers",
+    )
+
+
+def is_numeral(text: str) -> bool:
+    """Whether the number that it stands for would be written just so."""
+    try:
+        return np.format_float_positional(float(text), trim="-") == text
+    except ValueError:
+        return False
+
+
+def spelt_as_codes(cells: Cells, name: str, numbers: Floats, task: str | None) -> bool:
+    """Whether labels that can be read as numbers would lose something by it, as 0101 does."""
+    if task != "classification" and choose_task(numbers)[0] != "classification":
+        sample = cells.sample.texts(name).drop_null().unique().to_pylist()
+        padded = any(text[0] == "0" for text in sample) and all(map(str.isdecimal, sample))
+        return padded and len(set(map(len, sample))) == 1 and len(sample[0]) > 2
+    keys = cells.categories(name).keys.to_pylist()
+    # A dash is a gap here too, while a word such as None is a class.
+    return any(not is_numeral(key) for key in keys if any(map(str.isalnum, key)))
 
 
 class Classes:
@@ -39,26 +61,20 @@ class Classes:
         if isinstance(values, Categories):
             self._require_few(len(values.keys), len(values.codes))
             self.names = self._commonest_spellings()
-            self._codes = values.numbered(self._keys(self.names))
+            self.codes = values.numbered(self._keys(self.names))
         else:
-            distinct, codes = np.unique(values, return_inverse=True)
+            distinct = np.unique(values)
             self._require_few(len(distinct), len(values))
             self.names = [np.format_float_positional(n + 0.0, trim="-") for n in distinct]
-            self._codes = codes.astype(np.int32)
+            self.codes = np.searchsorted(distinct, values).astype(np.int32)
 
     def all_among(self, known: list[str]) -> bool:
         return set(self._keys(self.names)) <= set(self._keys(known))
 
     def targets(self, known: list[str]) -> NDArray[Any]:
-        found = Categories(pa.array(self._keys(self.names), pa.large_string()), self._codes)
-        targets = found.numbered(self._keys(known)).astype(np.int64)
-        if (targets < 0).any():
-            row = int(targets.argmin())
-            raise BadInput(
-                f"{self._cells.sheet.at(row, self._name)}: '{self.names[self._codes[row]]}' is no "
-                f"class of the training data, which begin with {', '.join(known[:10])}."
-            )
-        return targets
+        """Each row's position in `known`, or -1."""
+        found = Categories(pa.array(self._keys(self.names), pa.large_string()), self.codes)
+        return found.numbered(self._keys(known)).astype(np.int64)
 
     def _keys(self, names: list[str]) -> list[str]:
         return list(self._cells.keys_of(pa.array(names, pa.large_string())).to_pylist())
@@ -74,8 +90,11 @@ class Classes:
 
     def _require_few(self, classes: int, rows: int) -> None:
         if classes > _MOST_CLASSES or (classes > 1000 and classes > rows / 2):
-            raise BadInput(
-                f"data.label: the column '{self._name}' of {self._cells.sheet.source} has "
-                f"{classes:,} different values in {rows:,} rows, which is too many for classes. "
-                "Choose another column, or task=regression for numbers."
-            )
+            raise self.too_many(classes, rows)
+
+    def too_many(self, classes: int, rows: int) -> BadInput:
+        return BadInput(
+            f"data.label: the column '{self._name}' of {self._cells.sheet.source} has "
+            f"{classes:,} different values in {rows:,} rows, which is too many for classes. "
+            "Choose another column, or task=regression for numbers."
+        )

@@ -2,15 +2,17 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from orchestrator.data.remarks import listed
 from orchestrator.errors import BadInput, nearest
 
 
@@ -18,9 +20,30 @@ def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
-def listed(names: list[str], most: int = 12) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(name[:80] for name in names[:most]) + more
+def is_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+class EmptyTable(BadInput):
+    @classmethod
+    def at(cls, source: object) -> Self:
+        return cls(f"{source} has no rows of data.")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What is known of a table before it is read. Fields with no comment are keys of `data`."""
+
+    # Columns that the header should have. They tell it from titles, and its sheet from others.
+    names: Sequence[str] = ()
+    encoding: str | None = None
+    sheet: str | None = None
+    columns: Sequence[str] = ()
+    quotes: bool | None = None
+    # Whether rows that are no examples are looked for. data.version=1 takes every row as one.
+    tidy: bool = True
+    # Otherwise `sheet` was named for another file, and this one may have a single other sheet.
+    strict: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,16 +59,25 @@ class Sheet:
 
     def __post_init__(self) -> None:
         if not len(self):
-            raise BadInput(f"{self.source} has no rows of data.")
-        if twice := [name for name, count in Counter(self.names).items() if name and count > 1]:
-            raise BadInput(f"{self.source} has several columns named '{twice[0]}'. Rename them.")
+            raise EmptyTable.at(self.source)
 
     def __len__(self) -> int:
         return len(self.table)
 
     @cached_property
-    def names(self) -> list[str]:
+    def header(self) -> list[str]:
         return [" ".join(name.split()) for name in self.table.column_names]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """A name that comes again is numbered, as in `Other (2)`."""
+        names, taken, times = [], set(self.header), Counter[str]()
+        for name in self.header:
+            times[name] += 1
+            while times[name] > 1 and f"{name} ({times[name]})" in taken:
+                times[name] += 1
+            names.append(f"{name} ({times[name]})" if name and times[name] > 1 else name)
+        return names
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -59,25 +91,76 @@ class Sheet:
         if position is None:
             guess = nearest(name, self.names)
             hint = f"Did you mean '{guess}'? " if guess else ""
+            if any(cell.replace(".", "", 1).isdecimal() for cell in self.names):
+                hint += "If it has no header, name its columns with data.columns=[a,b,c]. "
             raise BadInput(
                 f"{wanted_by} needs the column '{name}', which {self.source} lacks. {hint}"
                 + " ".join([f"Its header has: {listed(self.names, 30)}.", *self.remarks])
             )
         return position
 
-    def column(self, name: str) -> pa.Array:
+    def namesakes(self, name: str, wanted_by: str = "The model") -> list[int]:
+        """The positions of all the columns that the file calls so."""
+        first = self.position(name, wanted_by)
+        return [i for i, written in enumerate(self.header) if written == self.names[first]] or [
+            first
+        ]
+
+    def chunks(self, name: str) -> pa.ChunkedArray:
         column = self.table.column(self.position(name))
-        if pa.types.is_dictionary(column.type):
-            column = column.cast(column.type.value_type)
+        return (
+            column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+        )
+
+    def column(self, name: str) -> pa.Array:
+        column = self.chunks(name)
         if pa.types.is_string(column.type):  # In one piece, it may pass 2 GiB.
             column = column.cast(pa.large_string())
         return column.combine_chunks()
 
+    def strings(self, name: str) -> pa.Array:
+        """Each cell as it is written, or null."""
+        column = self.column(name)
+        if pa.types.is_floating(column.type):
+            column = pc.if_else(pc.is_nan(column), None, column)
+        try:
+            return column.cast(pa.large_string())
+        except pa.ArrowException:
+            raise BadInput(
+                f"{self.source}: the column '{name}' holds {column.type}, which is neither "
+                f"numbers nor text. Leave it out with data.ignore=[{name}]."
+            ) from None
+
+    def texts(self, name: str) -> list[str]:
+        """Each cell as it is written. No cell is taken for a number or a gap."""
+        return list(self.strings(name).fill_null("").to_pylist())
+
     def at(self, row: int, name: str) -> str:
         return f"{self.source}, {self.place(row)}, column '{name}'"
+
+    def remarking(self, *remarks: str) -> Self:
+        return replace(self, remarks=(*self.remarks, *remarks))
 
     def only(self, keep: NDArray[Any]) -> Self:
         if keep.all():
             return self
         rows, place = np.flatnonzero(keep), self.place
-        return replace(self, table=self.table.filter(keep), place=lambda row: place(rows[row]))
+        whole = len(rows) and rows[-1] - rows[0] + 1 == len(rows)
+        table = self.table.slice(rows[0], len(rows)) if whole else self.table.filter(keep)
+        return replace(self, table=table, place=lambda row: place(rows[row]))
+
+    def sample(self, count: int) -> Self:
+        """Rows from all over the table, for what need not be asked of every one."""
+        if len(self) <= count:
+            return self
+        # One from each stretch, since a fixed step could keep to one hour of the day.
+        bounds = np.arange(count + 1) * len(self) // count
+        rows = np.random.RandomState(0).randint(bounds[:-1], bounds[1:])
+        starts = np.cumsum([0, *map(len, batches := self.table.to_batches())])
+        parts = np.split(rows, np.searchsorted(rows, starts[1:-1]))
+        # A table's own `take` would first join its chunks.
+        taken = [
+            b.take(part - start) for b, part, start in zip(batches, parts, starts, strict=False)
+        ]
+        place = self.place
+        return replace(self, table=pa.Table.from_batches(taken), place=lambda row: place(rows[row]))
