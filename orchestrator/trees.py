@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Collection
 from typing import Any
 
 from orchestrator.errors import BadInput
@@ -10,6 +11,8 @@ Tree = dict[str, Any]
 ABSENT: Any = object()
 # The key under which a mapping names Python code.
 TARGET = "_target_"
+# Lists the arguments that were written for an earlier target. The new one gets those that it takes.
+INHERITED = "_inherited_"
 
 
 def flatten(value: Any, prefix: str = "", *, lists: bool = True) -> Tree:
@@ -30,11 +33,22 @@ def merged(base: Any, update: Any) -> Any:
     """Dicts merge key by key; anything else is replaced.
 
     So is a dict that gains a `_target_`, since its keys were not meant as that code's arguments.
+    One whose `_target_` changes notes under INHERITED which keys it has only from before.
     """
     both_dicts = isinstance(base, dict) and isinstance(update, dict)
     if not both_dicts or (TARGET in update and TARGET not in base):
         return copy.deepcopy(update)
-    return {**base, **{key: merged(base.get(key), value) for key, value in update.items()}}
+    both = {**base, **{key: merged(base.get(key), value) for key, value in update.items()}}
+    _note_inherited(both, base.get(TARGET), update)
+    return both
+
+
+def _note_inherited(node: Tree, target_before: Any, given: Collection[str]) -> None:
+    before = list(node) if node.get(TARGET) != target_before else node.get(INHERITED, ())
+    if keys := [key for key in before if key not in given and not str(key).startswith("_")]:
+        node[INHERITED] = keys
+    elif INHERITED not in given:
+        node.pop(INHERITED, None)
 
 
 def lookup(tree: Any, key: str) -> Any:
@@ -64,7 +78,10 @@ def assign(tree: Tree, key: str, value: Any) -> None:
     else:
         if slot == TARGET and TARGET not in node:
             node.clear()  # as in `merged`
+        target_before = lookup(node, TARGET)
         node[slot] = merged(lookup(node, last), value)
+        if target_before is not ABSENT:
+            _note_inherited(node, target_before, [slot])
 
 
 def as_text(value: Any) -> str:

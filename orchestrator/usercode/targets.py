@@ -9,11 +9,11 @@ from pydantic import Field, field_validator, model_serializer, model_validator
 
 from orchestrator.errors import BadInput, nearest
 from orchestrator.schema import Config
-from orchestrator.trees import TARGET
+from orchestrator.trees import INHERITED, TARGET
 from orchestrator.usercode.importing import resolve
 from orchestrator.usercode.tracebacks import user_errors
 
-_DIRECTIVES = ("_args_", "_partial_", "_recursive_", "_convert_")
+_DIRECTIVES = ("_args_", "_partial_", "_recursive_", "_convert_", INHERITED)
 
 
 class Call(Config):
@@ -55,6 +55,8 @@ class Call(Config):
     def bind(self, key: str, leading: int = 0, /, **more: Any) -> "functools.partial[Any]":
         """The target with its arguments, which the caller gives `leading` more by position."""
         function, given = self.resolve(key), self.arguments | more
+        if INHERITED in given and not _takes_any(parameters := self.parameters(key)):
+            given = {n: v for n, v in given.items() if n in parameters or n not in given[INHERITED]}
         if given.get("_recursive_", True):
             given = {name: _built(value, f"{key}.{name}") for name, value in given.items()}
         positional = given.get("_args_", [])
@@ -73,8 +75,7 @@ class Call(Config):
         if (signature := _signature(function)) is None:
             return
         known = list(signature.parameters)
-        open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-        if not open_ended and (
+        if not _takes_any(signature.parameters) and (
             unknown := next((name for name in named if name not in known), None)
         ):
             guess = nearest(unknown, [*known, *self.OWN_KEYS])
@@ -102,6 +103,10 @@ def _built(value: Any, key: str) -> Any:
         return {name: _built(item, f"{key}.{name}") for name, item in value.items()}
     call = Call.parse(value, key)
     return call.bind(key) if value.get("_partial_") else call.call(key)
+
+
+def _takes_any(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def _signature(function: Any) -> inspect.Signature | None:
