@@ -4,15 +4,18 @@ import torch
 from torch import Tensor, nn
 
 _PREFIX = "unaveraged/"
+_STATISTICS = ("running_mean", "running_var")
 
 
 class Average:
     """Between epochs the model holds the average, and this holds the weights that train."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        named = [*model.named_parameters(), *model.named_buffers()]
         self._model, self._decay = model, decay
-        self._names = [name for name, tensor in named if tensor.is_floating_point()]
+        # Other buffers, such as the unit vectors of spectral norm, would lose their meaning.
+        self._names = [name for name, p in model.named_parameters() if p.requires_grad] + [
+            name for name, _ in model.named_buffers() if name.endswith(_STATISTICS)
+        ]
         self._other = [tensor.clone() for tensor in self._in_model()]
 
     def _in_model(self) -> list[Tensor]:
@@ -38,3 +41,7 @@ class Average:
         """Without a saved state, training starts from what the model holds."""
         for name, held, other in zip(self._names, self._in_model(), self._other, strict=True):
             other.copy_(state.get(_PREFIX + name, held))
+        # Format 1 averaged every buffer, and kept the true ones here.
+        for name, buffer in self._model.named_buffers():
+            if name not in self._names and _PREFIX + name in state:
+                buffer.copy_(state[_PREFIX + name])
