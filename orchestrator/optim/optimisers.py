@@ -10,7 +10,7 @@ from pydantic import PlainValidator, SerializeAsAny, model_validator
 from torch import Tensor
 from torch.optim import Optimizer
 
-from orchestrator.optim.selection import Patterns, matches
+from orchestrator.optim.selection import Patterns, any_matches, names_by_tensor
 from orchestrator.schema import Config, Fraction, Kinds, NonNegative, Positive
 
 
@@ -48,11 +48,15 @@ class OptimConfig(Config):
     def check(self) -> None:
         """Refuses, before anything starts, what `build` would."""
 
+    def needs_closure(self) -> bool:
+        """Whether a step computes the loss and its gradient again, as LBFGS does."""
+        return False
+
     def grouped(self, parameters: dict[str, Tensor]) -> list[dict[str, Any]]:
-        """PyTorch's parameter groups, each with its `lr`."""
+        """PyTorch's parameter groups, each with its `lr`. A tied weight may have several names."""
         groups: dict[tuple[bool, ...], dict[str, Any]] = {}
-        for name, parameter in parameters.items():
-            membership = tuple(matches(name, group.match) for group in self.groups)
+        for parameter, names in names_by_tensor(parameters.items()).items():
+            membership = tuple(any_matches(names, group.match) for group in self.groups)
             if membership not in groups:
                 groups[membership] = {"params": [], "lr": self.lr}
                 for group in reversed(list(compress(self.groups, membership))):

@@ -3,21 +3,37 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, UserCodeError
 from orchestrator.optim.optimisers import OPTIMISERS, OptimConfig, laid_out_like
-from orchestrator.optim.schedules import SCHEDULES, Schedule
+from orchestrator.optim.schedules import (
+    NO_CURVE,
+    SCHEDULES,
+    Constant,
+    Curve,
+    Mode,
+    Rates,
+    Schedule,
+    plain_metric,
+    rate_after,
+    stand_in,
+)
 from orchestrator.schema import NonNegative
+from orchestrator.trees import TARGET
 from orchestrator.usercode.packing import pack, unpack
+from orchestrator.usercode.randomness import generators_kept
 from orchestrator.usercode.targets import Call
+from orchestrator.usercode.tracebacks import user_errors
 
 _TENSORS, _LAYOUT = "own_optim/", "own_optim_layout"
+_WARMUPS = ("warmup_steps", "warmup_fraction")
 
 
 @OPTIMISERS.register_own
@@ -37,6 +53,26 @@ class OwnOptim(Call, OptimConfig):
         if not isinstance(optimiser, Optimizer):
             raise BadInput(f"optim: {self.target} gave no torch.optim.Optimizer.")
         return optimiser
+
+    def needs_closure(self) -> bool:
+        """LBFGS says so in its signature, but others, such as SAM, only when they step."""
+        weight = torch.ones(2, 2, requires_grad=True)
+        weight.grad = torch.ones(2, 2)
+        kind = self.resolve("optim")
+        if inspect.isclass(kind) and kind.__module__.startswith("torch.optim"):
+            return kind is torch.optim.LBFGS
+        with generators_kept():
+            try:
+                optimiser = self.build([{"params": [weight], "lr": self.lr}], weight.device)
+            except UserCodeError:  # It wants the real weights, such as some on a GPU.
+                return False
+            if "closure" not in inspect.signature(optimiser.step).parameters:
+                return False
+            try:
+                optimiser.step()
+            except (TypeError, ValueError, AssertionError, RuntimeError):
+                return True
+        return False
 
     def state_of(self, optimiser: Optimizer, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         """All of it, since it may hold plain numbers and lists, also in its parameter groups."""
@@ -69,44 +105,103 @@ class OwnSchedule(Call, Schedule):
     # How often a scheduler's step() is called.
     interval: Literal["epoch", "step"] = "epoch"
 
-    def shape(self, position: float, epochs: int) -> float:
-        return float(self.call("schedule", position, epochs))
+    def shape(self, position: float, epochs: float, warmup: float) -> float:
+        raise NotImplementedError("Ask for its `rates`.")
 
-    def rates(self, lr: float, steps_per_epoch: int, epochs: int) -> Callable[[int], float]:
-        if self._takes_optimiser():
-            replayed = self._replayed(lr)
+    def watched(self, objective: str, mode: Mode) -> tuple[str, Mode] | None:
+        call, _ = self._parts()
+        if not _takes_optimiser(call, "schedule"):
+            return None
+        scheduler = _scheduler(call, "schedule", stand_in(1.0))
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            return None
+        metric, mode = plain_metric(objective, mode)
+        if self.arguments.get("mode", mode) == mode:
+            return metric, mode
+        return ("neg_loss", "max") if mode == "min" else ("val_loss", "min")
+
+    def rates(
+        self, lr: float, steps_per_epoch: int, epochs: float, curve: Curve = NO_CURVE
+    ) -> Rates:
+        call, warmup = self._parts()
+
+        def ramp(step: int) -> float:
+            return warmup.ramp(step, steps_per_epoch, epochs)
+
+        if _takes_optimiser(call, "schedule"):
+            replayed = self._replayed(call, lr, curve)
             every = steps_per_epoch if self.interval == "epoch" else 1
-            return lambda step: self.ramp(step, steps_per_epoch) * replayed(step // every)
-        shape = self.bind("schedule", 2)
+            return lambda step: ramp(step) * replayed(step // every)
+        shape = call.bind("schedule", 2)
 
         def rate(step: int) -> float:
             share = float(shape(step / steps_per_epoch, epochs))
             if not 0 <= share < math.inf:
                 raise BadInput(f"schedule: {self.target} gave {share} as the share of optim.lr.")
-            return lr * self.ramp(step, steps_per_epoch) * share
+            return lr * ramp(step) * share
 
         return rate
 
-    def _takes_optimiser(self) -> bool:
-        first = next(iter(self.parameters("schedule")), "")
-        return inspect.isclass(self.resolve("schedule")) or first.startswith("opt")
+    def _parts(self) -> tuple[Call, Schedule]:
+        """The user's call and the warm-up, whose keys are arguments if the target takes them."""
+        parameters = self.parameters("schedule")
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        ours = [] if takes_any else [key for key in _WARMUPS if key not in parameters]
+        theirs = {key: value for key, value in self.arguments.items() if key not in ours}
+        keys = {key: self.arguments[key] for key in ours if key in self.arguments}
+        keys |= {"name": "constant", "warmup_epochs": self.warmup_epochs}
+        return self.model_copy(update={"arguments": theirs}), Constant.parse(keys, "schedule")
 
-    def _replayed(self, lr: float) -> Callable[[int], float]:
-        """The scheduler runs on a stand-in from its first step, so it has no state to save."""
-        stand_in = torch.optim.SGD([torch.zeros(1)], lr, momentum=0.9)
-        scheduler = self.call("schedule", stand_in)
-        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            raise BadInput(
-                "schedule: a schedule depends on the position alone, and this one reads a metric. "
-                "Use it in a training function of your own (trainer._target_)."
-            )
-        rates = [float(stand_in.param_groups[0]["lr"])]
+    def _replayed(self, call: Call, lr: float, curve: Curve) -> Rates:
+        optimiser = stand_in(lr)
+        scheduler = _scheduler(call, "schedule", optimiser)
+        if isinstance(scheduler, ReduceLROnPlateau):
+            fallen = rate_after(scheduler, curve)
+            return lambda tick: fallen
+        rates = [float(optimiser.param_groups[0]["lr"])]
 
         def rate(tick: int) -> float:
             while len(rates) <= tick:
-                with warnings.catch_warnings(action="ignore"):  # the stand-in never steps
+                self._require_length(scheduler, len(rates), tick)
+                # It would warn that the stand-in never steps.
+                with user_errors("schedule"), warnings.catch_warnings(action="ignore"):
                     scheduler.step()
-                rates.append(float(stand_in.param_groups[0]["lr"]))
+                rates.append(float(optimiser.param_groups[0]["lr"]))
             return rates[tick]
 
         return rate
+
+    def _require_length(self, scheduler: Any, tick: int, wanted: int) -> None:
+        if isinstance(scheduler, OneCycleLR) and tick > scheduler.total_steps:
+            raise BadInput(
+                f"schedule: {self.target} ends after {scheduler.total_steps} steps, and this run "
+                f"needs {wanted + 1}. Set schedule.total_steps={wanted + 1}. To train a finished "
+                "run for longer, start a new one from its weights with reload=RUN."
+            )
+
+
+def _takes_optimiser(call: Call, key: str) -> bool:
+    first = next(iter(call.parameters(key)), "")
+    return inspect.isclass(call.resolve(key)) or first.startswith("opt")
+
+
+def _scheduler(call: Call, key: str, optimiser: Optimizer) -> Any:
+    """Those inside it, as in SequentialLR and ChainedScheduler, get the optimiser too."""
+    of_pytorch = call.target.startswith("torch.optim.")
+
+    def nested(value: Any, place: str) -> Any:
+        if isinstance(value, list):
+            return [nested(item, f"{place}.{index}") for index, item in enumerate(value)]
+        if not isinstance(value, dict) or TARGET not in value or "optimizer" in value:
+            return value
+        inner = Call.parse({k: v for k, v in value.items() if k != "_partial_"}, place)
+        left_to_the_user = value.get("_partial_") and not of_pytorch
+        if left_to_the_user or "optimizer" not in inner.parameters(place):
+            return value
+        return _scheduler(inner, place, optimiser)
+
+    recursive = call.arguments.get("_recursive_", True)
+    built = {k: nested(v, f"{key}.{k}") for k, v in call.arguments.items() if recursive}
+    if "optimizer" in list(call.parameters(key))[1:]:
+        return call.call(key, optimizer=optimiser, **built)
+    return call.call(key, optimiser, **built)

@@ -1,0 +1,3 @@
+name: linear
+warmup_epochs: 0
+final: 0.0
