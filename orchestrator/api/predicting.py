@@ -15,6 +15,7 @@ from orchestrator.api.destinations import write_output
 from orchestrator.data.image_files import images_under
 from orchestrator.data.preprocessing import Inputs
 from orchestrator.errors import BadInput
+from orchestrator.nets.outputs import scores_of
 from orchestrator.nets.shapes import describe
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.sweeps.report.spreadsheet import to_csv
@@ -89,7 +90,7 @@ class Predictor:
 
     def _apply(self, model: nn.Module, examples: Inputs) -> Tensor:
         with torch.no_grad():
-            return torch.cat([model(batch) for batch in examples.batches])
+            return torch.cat([scores_of(model(batch)) for batch in examples.batches])
 
 
 def predict_to_file(

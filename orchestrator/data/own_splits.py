@@ -3,66 +3,35 @@
 import itertools
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from orchestrator.data.dataset import Batch, Split
+from orchestrator.data.own_examples import Collator, Columns
+from orchestrator.data.own_labels import Labels
 from orchestrator.data.portions import WHOLE, Portion
 from orchestrator.data.splitting import Indices
 from orchestrator.errors import BadInput
 from orchestrator.seeds import derive_seed
 from orchestrator.usercode.randomness import seeded
 
-# A batch of each input, and then of the targets.
-Columns: TypeAlias = list[Tensor]
 _EVAL_SEED = 0
 _PROBED_EXAMPLES = 16
+_STACKING = Collator()
 
 
-def collated(examples: list[Any]) -> Columns:
-    """An example is (input, target), ((input, input, ...), target), or an input alone."""
-    first = examples[0]
-    if not isinstance(first, tuple | list) or len(first) == 1:
-        alone = [e[0] for e in examples] if isinstance(first, tuple | list) else examples
-        return [_column(alone), torch.zeros(len(examples))]
-    if len(first) != 2:
-        raise BadInput(
-            f"data: an example has {len(first)} parts. Give (input, target), or "
-            "((input, input, ...), target) for a network with several inputs."
-        )
-    inputs, targets = zip(*examples, strict=True)
-    several = isinstance(first[0], tuple | list) and not np.isscalar(first[0][0])
-    return [*map(_column, zip(*inputs, strict=True) if several else [inputs]), _column(targets)]
-
-
-def _column(values: Iterable[Any]) -> Tensor:
-    listed = [np.asarray(value) if isinstance(value, list | tuple) else value for value in values]
-    try:
-        column = default_collate(listed)
-    except TypeError:
-        column = None
-    except RuntimeError as error:
-        raise BadInput(f"data: its examples must all have one shape ({error}).") from None
-    if not isinstance(column, Tensor):
-        raise BadInput(
-            f"data: an example holds a {type(listed[0]).__name__}. Give (input, target) as "
-            "tensors, arrays or numbers; a class label is its number, from 0."
-        )
-    return column.float() if column.is_floating_point() else column.long()
-
-
-def _loaded(batches: Any, workers: int, device: torch.device) -> Iterator[Columns]:
+def _loaded(batches: Any, workers: int, device: torch.device) -> Iterator[Any]:
     # A forked worker inherits the run's copy of the user's modules.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         loader = DataLoader(
             batches,
             batch_size=None,
+            collate_fn=lambda batch: batch,
             num_workers=workers,
             multiprocessing_context="fork" if workers else None,
             pin_memory=device.type == "cuda",
@@ -73,9 +42,9 @@ def _loaded(batches: Any, workers: int, device: torch.device) -> Iterator[Column
 
 
 class OwnSplit(Split):
-    def __init__(self, source: Any, workers: int) -> None:
-        self.source, self._workers = source, workers
-        self._numbers: Tensor | None = None
+    def __init__(self, source: Any, workers: int, collator: Collator) -> None:
+        self.source, self._workers, self.collator = source, workers, collator
+        self.labels = Labels()
 
     @abstractmethod
     def first(self, count: int) -> list[Any]:
@@ -86,10 +55,24 @@ class OwnSplit(Split):
         self, batch_size: int, seed: int, shuffled: bool, device: torch.device, portion: Portion
     ) -> Iterator[Columns]: ...
 
-    def renumber(self, numbers: Indices) -> None:
-        """Class n is to be called numbers[n]."""
-        if (numbers != np.arange(len(numbers))).any():
-            self._numbers = torch.from_numpy(numbers)
+    def head(self, count: int = _PROBED_EXAMPLES) -> Columns:
+        """The first examples as a batch, with their labels as given."""
+        with seeded(_EVAL_SEED):
+            return self.collator(self.first(count))
+
+    @cached_property
+    def padding(self) -> float | None:
+        """What the collate function fills a short target up with, if it does."""
+        if self.collator.function is None:
+            return None
+        with seeded(_EVAL_SEED):
+            examples = self.first(4 * _PROBED_EXAMPLES)
+            for example, padded in zip(examples, self.collator(examples)[-1], strict=True):
+                alone = self.collator([example])[-1][0]
+                if alone.shape != padded.shape:
+                    on_the_right = torch.equal(padded[tuple(map(slice, alone.shape))], alone)
+                    return float(padded.flatten()[-1 if on_the_right else 0])
+        return None
 
     def train_batches(
         self, batch_size: int, seed: int, device: torch.device, portion: Portion = WHOLE
@@ -103,7 +86,7 @@ class OwnSplit(Split):
 
     def _batches(self, batches: Iterator[Columns], device: torch.device) -> Iterator[Batch]:
         for *inputs, targets in batches:
-            targets = targets if self._numbers is None else self._numbers[targets]
+            targets = self.labels(targets)
             *moved, targets = (part.to(device, non_blocking=True) for part in (*inputs, targets))
             yield Batch(moved[0] if len(moved) == 1 else moved, targets)
 
@@ -111,8 +94,10 @@ class OwnSplit(Split):
 class IndexedSplit(OwnSplit):
     """Its batches do not depend on the number of workers."""
 
-    def __init__(self, source: Any, workers: int, indices: Indices) -> None:
-        super().__init__(source, workers)
+    def __init__(
+        self, source: Any, workers: int, indices: Indices, collator: Collator = _STACKING
+    ) -> None:
+        super().__init__(source, workers, collator)
         self._indices = torch.from_numpy(indices)
 
     def __len__(self) -> int:
@@ -137,13 +122,14 @@ class IndexedSplit(OwnSplit):
             for number, (size, start) in enumerate(zip(sizes, starts, strict=False))
             if number >= portion.skipped and portion.count(size)
         ]
-        return _loaded(_IndexedBatches(self.source, order, batches), self._workers, device)
+        return _loaded(_IndexedBatches(self, order, batches), self._workers, device)
 
 
 class _IndexedBatches:
-    def __init__(self, source: Any, order: Tensor, batches: list[tuple[slice, int]]) -> None:
+    def __init__(self, split: OwnSplit, order: Tensor, batches: list[tuple[slice, int]]) -> None:
         """Each batch is a part of `order`, and a seed."""
-        self._source, self._order, self._batches = source, order, batches
+        self._source, self._collator = split.source, split.collator
+        self._order, self._batches = order, batches
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -153,15 +139,17 @@ class _IndexedBatches:
         indices = self._order[rows].tolist()
         with seeded(seed):
             if at_once := getattr(self._source, "__getitems__", None):
-                return collated(at_once(indices))
-            return collated([self._source[index] for index in indices])
+                return self._collator(at_once(indices))
+            return self._collator([self._source[index] for index in indices])
 
 
 class StreamSplit(OwnSplit):
     """The order is the stream's own. One without `__len__` is counted by reading it once."""
 
-    def __init__(self, source: Any, workers: int, limit: int | None) -> None:
-        super().__init__(source, workers)
+    def __init__(
+        self, source: Any, workers: int, limit: int | None, collator: Collator = _STACKING
+    ) -> None:
+        super().__init__(source, workers, collator)
         with seeded(_EVAL_SEED):
             sized = isinstance(source, Sized)
             length = len(source) if sized else sum(1 for _ in itertools.islice(source, limit))
@@ -179,7 +167,7 @@ class StreamSplit(OwnSplit):
         """A stream that does not share itself out would be read once by each worker."""
         if self._workers < 2:
             return self._workers
-        probe = _StreamChunks(self.source, _PROBED_EXAMPLES, _EVAL_SEED)
+        probe = _StreamChunks(self.source, _PROBED_EXAMPLES, _EVAL_SEED, self.collator)
         heads = list(itertools.islice(_loaded(probe, 2, torch.device("cpu")), 2))
         # The targets alone, since inputs may be augmented from a generator that is not seeded.
         labelled = len(heads[0][-1].unique()) > 1
@@ -190,8 +178,12 @@ class StreamSplit(OwnSplit):
         self, batch_size: int, seed: int, shuffled: bool, device: torch.device, portion: Portion
     ) -> Iterator[Columns]:
         """Each worker ends on a short chunk, so the chunks are cut again."""
-        chunks = _loaded(_StreamChunks(self.source, batch_size, seed), self._readers, device)
-        held: Columns = []
+        # Batches of unlike shapes could not be cut, so such examples are collated last.
+        late = self.collator.varies(self.first(1)[0])
+        stream = _StreamChunks(
+            self.source, batch_size, seed, _as_one_column if late else self.collator
+        )
+        chunks, held = _loaded(stream, self._readers, device), list[Any]()
         for number, size in enumerate(self.sizes(batch_size)):
             while not held or len(held[0]) < size:
                 if (chunk := next(chunks, None)) is None:
@@ -199,18 +191,28 @@ class StreamSplit(OwnSplit):
                         f"data: the stream ended before the {len(self):,} examples that it had "
                         "at first. It must start anew at each iter(); data.limit=N reads fewer."
                     )
-                rest = held and len(held[0])
-                held = (
-                    [torch.cat(pair) for pair in zip(held, chunk, strict=True)] if rest else chunk
-                )
+                if held and len(held[0]):
+                    pairs = zip(held, chunk, strict=True)
+                    chunk = [a + b if late else torch.cat([a, b]) for a, b in pairs]
+                held = chunk
             if number >= portion.skipped and portion.count(size):
-                yield [column[portion.rows(size)] for column in held]
+                own = [column[portion.rows(size)] for column in held]
+                if late:
+                    with seeded(derive_seed(seed, "collate", number, portion.rank)):
+                        own = self.collator(own[0])
+                yield own
             held = [column[size:] for column in held]
 
 
+def _as_one_column(examples: list[Any]) -> list[Any]:
+    return [examples]
+
+
 class _StreamChunks(IterableDataset[Columns]):
-    def __init__(self, source: Any, size: int, seed: int) -> None:
-        self._source, self._size, self._seed = source, size, seed
+    def __init__(
+        self, source: Any, size: int, seed: int, collate: Callable[[list[Any]], Columns]
+    ) -> None:
+        self._source, self._size, self._seed, self._collate = source, size, seed, collate
 
     def __iter__(self) -> Iterator[Columns]:
         worker = getattr(get_worker_info(), "id", 0)
@@ -221,4 +223,4 @@ class _StreamChunks(IterableDataset[Columns]):
                 chunk = list(itertools.islice(examples, self._size))
             if not chunk:
                 return
-            yield collated(chunk)
+            yield self._collate(chunk)

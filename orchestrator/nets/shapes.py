@@ -12,6 +12,11 @@ def describe(shape: Shape) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
+def first_of(shape: Shape) -> Dims:
+    """Of several outputs, the one that a built-in task scores."""
+    return first_of(next(filter(None, shape), ())) if isinstance(shape, list) else shape
+
+
 def shape_to_json(shape: Shape) -> list[Any]:
     return [shape_to_json(s) for s in shape] if isinstance(shape, list) else list(shape)
 

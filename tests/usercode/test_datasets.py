@@ -91,7 +91,7 @@ def test_integer_inputs_and_float_targets_under_the_supervised_task(cli, project
         ("[]", "no examples"),
         ("Stream(9)", "data.val"),
         ("dict(training=[1])", "Give train"),
-        ("[(1, 2, 3)] * 9", "3 parts"),
+        ("[dict(text=str(1), label=1)] * 9", "no input among them"),
         ("[(object(), 1)] * 9", "holds a object"),
         ("[([1.0], str(1))] * 9", "its number"),
         ("[(torch.ones(n), 1) for n in range(1, 9)]", "one shape"),

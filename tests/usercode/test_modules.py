@@ -68,7 +68,6 @@ def test_packages_nested_targets_and_files_beside_the_code(cli, project):
         (["model.layers.2={_target_:builtins.dict}"], "not a torch.nn.Module"),
         (["model.layers.2={_target_:torch.nn.Flatten,start_dim:0}"], "must stay the batch"),
         (["optim.momentum=0.5", "optim._target_=torch.optim.Adam"], "optim.momentum: unknown key"),
-        (["schedule._target_=torch.optim.lr_scheduler.ReduceLROnPlateau"], "reads a metric"),
         (["task.loss={_target_:torch.nn.CrossEntropyLoss,reduction:none}"], "Return their mean"),
         (["task.metrics.err1._target_=mine.Net"], "another name"),
         (["task=supervised"], "task.loss"),
