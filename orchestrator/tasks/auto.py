@@ -3,8 +3,9 @@
 from torch import nn
 
 from orchestrator.data.dataset import DataInfo, Dataset
+from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
-from orchestrator.tasks.classification import Classification
+from orchestrator.tasks.classification import Classification, ClassWeights
 from orchestrator.tasks.own import MeasuredTask
 from orchestrator.tasks.regression import Regression
 from orchestrator.tasks.task import TASKS, Meter, Task
@@ -14,9 +15,17 @@ from orchestrator.tasks.task import TASKS, Meter, Task
 class Auto(MeasuredTask):
     METRICS = tuple(dict.fromkeys(Classification.METRICS + Regression.METRICS))
 
+    class_weights: ClassWeights | None = None
+
     def chosen(self, info: DataInfo) -> Task:
-        name = "classification" if info.preprocessing.label is None else "regression"
-        return TASKS.validate(self.to_tree() | {"name": name})
+        tree = self.to_tree()
+        if info.classes is not None or not (
+            info.preprocessing.label or info.preprocessing.name == "as_given"
+        ):
+            return Classification.parse(tree | {"name": "classification"}, "task")
+        if tree.pop("class_weights") is not None:
+            raise BadInput("task.class_weights: the labels are numbers, and not classes.")
+        return Regression.parse(tree | {"name": "regression"}, "task")
 
     def for_data(self, dataset: Dataset) -> Task:
         return self.chosen(dataset.info).for_data(dataset)

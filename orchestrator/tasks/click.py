@@ -106,10 +106,9 @@ class TableTrainingMeter(ClickMeter):
         loss.register_hook(self._note_loss_scale)
         return loss
 
-    def result(self) -> dict[str, float]:
+    def end_pass(self) -> None:
         for module in self._tables:
             module.table.end_epoch()
-        return super().result()
 
     def _note_loss_scale(self, gradient: Tensor) -> None:
         """Under fp16 the engine scales the loss up, and skips a step that overflows."""

@@ -11,8 +11,11 @@ from orchestrator.data.portions import Portion
 from orchestrator.data.text.token_stream import NO_TARGET
 from orchestrator.data.text.vocabulary import UNKNOWN_ID, Vocabulary
 from orchestrator.errors import BadInput
+from orchestrator.nets.fused_cells import FusedCell
 from orchestrator.nets.memory import Memory, carrying
-from orchestrator.nets.shapes import Shape, describe
+from orchestrator.nets.outputs import scores_of
+from orchestrator.nets.recurrent import StepCell
+from orchestrator.nets.shapes import Shape, describe, first_of
 from orchestrator.schema import Count, NonNegative, Text
 from orchestrator.tasks.classification import scorer
 from orchestrator.tasks.task import TASKS, Meter, Task, device_of
@@ -26,6 +29,8 @@ class LanguageModel(Task):
     # Training starts afresh after this many windows. A model that meets its initial state only
     # once an epoch writes nonsense after a short prompt.
     reset_every: Count | None = None
+    # Evaluation reads the text in this many rows, if the model carries state along them.
+    eval_rows: Count = 32
     # For the sample that a finished run logs.
     prompt: Text = ""
     sample_length: Count = 500
@@ -36,7 +41,7 @@ class LanguageModel(Task):
 
     def check_output(self, shape: Shape, info: DataInfo) -> None:
         needed = (*info.input_shape, self.auto_size(info))
-        if shape != needed:
+        if first_of(shape) != needed:
             raise BadInput(
                 f"model.layers: the output is {describe(shape)}, but {describe(needed)} is needed: "
                 "a score for every token at every step. Begin the network with an embedding and "
@@ -53,7 +58,7 @@ class LanguageModel(Task):
         training = model.training
         try:
             with torch.no_grad():
-                first, second = (model.eval()(ids)[:, :middle] for ids in (text, changed))
+                first, second = (scorer(model.eval())(ids)[:, :middle] for ids in (text, changed))
         except IndexError:
             raise BadInput(
                 f"model.layers: the embedding has room for fewer than the vocabulary's {tokens} "
@@ -68,7 +73,10 @@ class LanguageModel(Task):
             )
 
     def start(self, model: nn.Module, training: bool) -> Meter:
-        return LanguageModelMeter(scorer(model), self.reset_every if training else None)
+        meter = LanguageModelMeter(scorer(model), self.reset_every if training else None)
+        if any(isinstance(layer, StepCell | FusedCell) for layer in model.modules()):
+            meter.rows = self.eval_rows
+        return meter
 
     def artifacts(
         self, model: nn.Module, dataset: Dataset, device: torch.device
@@ -85,6 +93,8 @@ def _vocabulary(info: DataInfo) -> Vocabulary:
 
 
 class LanguageModelMeter(Meter):
+    RECURRENT = True
+
     def __init__(self, model: nn.Module, reset_every: int | None) -> None:
         self._model, self._reset_every = model, reset_every
         self._windows = 0
@@ -100,13 +110,17 @@ class LanguageModelMeter(Meter):
         if self._restored:
             self._fit_precision(batch.inputs.device.type)
         with carrying(self._memory):
-            scores = self._model(batch.inputs).float().flatten(0, 1)
+            scores = scores_of(self._model(batch.inputs)).float().flatten(0, 1)
         targets = batch.targets.flatten()
         nats = F.cross_entropy(scores, targets, ignore_index=NO_TARGET, reduction="sum")
         count, unknown = (targets != NO_TARGET).sum(), (targets == UNKNOWN_ID).sum()
         counted = torch.stack([nats.detach().double(), count, unknown])
         self._totals = self._totals.to(counted.device) + counted
         return torch.div(nats, count)
+
+    def end_pass(self) -> None:
+        self._windows = 0
+        self._memory.clear()
 
     def _fit_precision(self, device: str) -> None:
         """The state may come from another kind of device, and so in another precision."""

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
 from orchestrator.data.preprocessing import Standardise
 from orchestrator.errors import BadInput
-from orchestrator.nets.shapes import Shape, describe
+from orchestrator.nets.outputs import scores_of
+from orchestrator.nets.shapes import Shape, describe, first_of
 from orchestrator.tasks.own import MeasuredTask
 from orchestrator.tasks.pictures import reconstruction_picture
 from orchestrator.tasks.task import TASKS, MeanLoss, Meter
@@ -24,14 +25,14 @@ class Reconstruction(MeasuredTask):
         return math.prod(info.shape)
 
     def check_output(self, shape: Shape, info: DataInfo) -> None:
-        if shape not in (info.shape, (self.auto_size(info),)):
+        if first_of(shape) not in (info.shape, (self.auto_size(info),)):
             raise BadInput(
                 f"model.layers: the output is {describe(shape)}, but reconstruction needs "
                 f"{describe(info.shape)}, or its {self.auto_size(info)} values flat."
             )
 
     def start(self, model: nn.Module, training: bool) -> Meter:
-        return self.measured(model, ReconstructionMeter)
+        return self.measured(model, training, ReconstructionMeter)
 
     def expected(self, batch: Batch) -> Tensor:
         return cast(Tensor, batch.inputs)
@@ -44,7 +45,8 @@ class Reconstruction(MeasuredTask):
         if inputs.dim() != 4 or not isinstance(scale, Standardise):
             return {}
         inputs = inputs[:: max(len(inputs) // 12, 1)][:12]
-        pairs = torch.stack([inputs, model(inputs).reshape(inputs.shape)]).cpu().movedim(2, -1)
+        outputs = scores_of(model(inputs)).reshape(inputs.shape)
+        pairs = torch.stack([inputs, outputs]).cpu().movedim(2, -1)
         raw = pairs * torch.tensor(scale.std) + torch.tensor(scale.mean)
         return {"reconstructions.png": reconstruction_picture(raw.numpy())}
 
@@ -54,7 +56,7 @@ class ReconstructionMeter(Meter):
         self._model, self._loss = model, MeanLoss()
 
     def step(self, batch: Batch) -> Tensor:
-        output = self._model(batch.inputs).float().reshape(batch.inputs.shape)
+        output = scores_of(self._model(batch.inputs)).float().reshape(batch.inputs.shape)
         return self._loss.add(F.mse_loss(output, batch.inputs), len(output))
 
     def result(self) -> dict[str, float]:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
 from orchestrator.errors import BadInput
-from orchestrator.nets.shapes import Shape, describe
+from orchestrator.nets.outputs import scores_of
+from orchestrator.nets.shapes import Shape, describe, first_of
 from orchestrator.tasks.own import MeasuredTask
 from orchestrator.tasks.pictures import scatter_picture
 from orchestrator.tasks.task import TASKS, MeanLoss, Meter, released_tally
@@ -32,14 +33,14 @@ class Regression(MeasuredTask):
         return len(label.mean) if label else 1
 
     def check_output(self, shape: Shape, info: DataInfo) -> None:
-        if info.preprocessing.label and shape != (self.auto_size(info),):
+        if info.preprocessing.label and first_of(shape) != (self.auto_size(info),):
             raise BadInput(
                 f"model.layers: the output is {describe(shape)}, but {self.auto_size(info)} "
                 "value(s) are needed. End the network with {type: fc, nop: auto} on a flat input."
             )
 
     def start(self, model: nn.Module, training: bool) -> Meter:
-        return self.measured(model, RegressionMeter)
+        return self.measured(model, training, RegressionMeter)
 
     def artifacts(
         self, model: nn.Module, dataset: Dataset, device: torch.device
@@ -59,7 +60,7 @@ class Regression(MeasuredTask):
 
 def _compared(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     """Outputs, targets, and the size of their unit in the labels' own, each N,K."""
-    outputs = model(batch.inputs).float()
+    outputs = scores_of(model(batch.inputs)).float()
     outputs = outputs.reshape(len(outputs), -1)
     if isinstance(batch.targets, list):
         return outputs, batch.targets[0], batch.targets[1]
@@ -86,7 +87,7 @@ class RegressionMeter(Meter):
 
     def result(self) -> dict[str, float]:
         self._fold()
-        absolute, squared, mean, mean_square = self._sums / self._loss.count
+        absolute, squared, mean, mean_square = self._sums / self._loss.tally()[1]
         variance = mean_square - mean**2
         explained = torch.where(variance > 1e-12 * mean_square, 1 - squared / variance, torch.nan)
         return {

@@ -1,7 +1,8 @@
 """A task turns a model and a batch into a loss, and its meter turns a split into metrics."""
 
+import math
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import PlainValidator, SerializeAsAny
@@ -16,9 +17,26 @@ from orchestrator.schema import Config, Kinds
 class Meter(ABC):
     """Runs the model on a split's batches, and counts its metrics as it goes."""
 
+    # What it `carried` belongs to the pass over the data, and so outlasts a report.
+    RECURRENT: ClassVar[bool] = False
+    # The size of an evaluation batch, if the metrics depend on it.
+    rows: int | None = None
+
     @abstractmethod
     def step(self, batch: Batch) -> Tensor:
         """The batch's mean loss. It must not wait for the GPU."""
+
+    def divisor(self, batch: Batch) -> Tensor | int:
+        """What that mean divides by, so that several batches can be weighed into one."""
+        return batch.size
+
+    @property
+    def divides_by_examples(self) -> bool:
+        """Then workers know their shares of a step without asking each other."""
+        return type(self).divisor is Meter.divisor
+
+    def end_pass(self) -> None:  # noqa: B027
+        """Training has come to the end of the data."""
 
     @abstractmethod
     def result(self) -> dict[str, float]:
@@ -55,6 +73,10 @@ class Task(Config):
     def metric_names(self) -> tuple[str, ...]:
         return self.METRICS
 
+    def declared_directions(self) -> dict[str, Literal["min", "max"]]:
+        """Which way is better, for the metrics that say so themselves."""
+        return {}
+
     def for_data(self, dataset: Dataset) -> "Task":
         """The task that trains, once all that depends on the data is settled."""
         return self
@@ -88,31 +110,35 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 class MeanLoss:
-    """The mean of batch losses, weighted by their sizes. It seldom waits for the GPU."""
+    """The mean of batch means, each weighed by its divisor. It seldom waits for the GPU."""
 
     def __init__(self) -> None:
-        self._pending: list[tuple[Tensor, int]] = []
-        self._total, self.count = 0.0, 0
+        self._pending: list[tuple[Tensor, Any]] = []
+        self._total: float = 0.0
+        self._divisor: float = 0
 
-    def add(self, loss: Tensor, size: int) -> Tensor:
-        self._pending.append((loss.detach(), size))
-        self.count += size
+    def add(self, loss: Tensor, divisor: Tensor | int) -> Tensor:
+        self._pending.append((loss.detach(), divisor))
         if len(self._pending) >= 1024:
             self.tally()
         return loss
 
     def value(self) -> float:
-        total, count = self.tally()
-        return total / count
+        total, divisor = self.tally()
+        return total / divisor if divisor else math.nan
 
-    def tally(self) -> tuple[float, int]:
+    def tally(self) -> tuple[float, float]:
         if self._pending:
-            losses, sizes = zip(*self._pending, strict=True)
+            losses, divisors = zip(*self._pending, strict=True)
+            if all(isinstance(divisor, Tensor) for divisor in divisors):
+                divisors = tuple(torch.stack(divisors).tolist())
             # One by one, so that the sum does not depend on when this is called.
-            for loss, size in zip(torch.stack(losses).tolist(), sizes, strict=True):
-                self._total += loss * size
+            for loss, divisor in zip(torch.stack(losses).tolist(), divisors, strict=True):
+                self._total += loss * float(divisor)
+                self._divisor += float(divisor)
             self._pending = []
-        return self._total, self.count
+        return self._total, self._divisor
 
-    def add_tally(self, tally: tuple[float, int]) -> None:
-        self._total, self.count = self.tally()[0] + tally[0], self.count + tally[1]
+    def add_tally(self, tally: tuple[float, float]) -> None:
+        total, divisor = self.tally()
+        self._total, self._divisor = total + tally[0], divisor + tally[1]

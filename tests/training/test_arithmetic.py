@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import f1_score
 from torch import nn
 
 from orchestrator.data.dataset import Batch
@@ -25,6 +26,7 @@ def test_metrics_count_every_example_once_however_it_is_batched(classes, sizes, 
         "loss": np.mean(np.log(np.exp(scores).sum(1)) - own),
         "err1": 100 * np.mean(ahead >= 1),
         "err5": 100 * np.mean(ahead >= 5),
+        "macro_f1": f1_score(targets, scores.argmax(1), average="macro"),
     }
     assert meter.result() == pytest.approx(expected, abs=1e-5)
 

@@ -62,7 +62,7 @@ def test_the_loss_is_that_of_one_unbroken_pass_and_unknown_tokens_are_counted(cl
     Path("other.txt").write_text(text := "the lazy dog jumps\n" * 3)
     trained = cli.ok(*tiny())
     Path("corpus.txt").write_text(LINE[::-1] * 20)
-    found = cli.ok("eval", "last", "data.test_path=other.txt", "train.eval_batch_size=1")["metrics"]
+    found = cli.ok("eval", "last", "data.test_path=other.txt", "task.eval_rows=1")["metrics"]
     sampler = load_text_sampler(Checkpoint.open(Path(trained["checkpoints"]["best"])))
     ids = torch.tensor(sampler.vocabulary.ids(text))
     expected = F.cross_entropy(sampler.model(ids[None, :-1])[0], ids[1:]).item()

@@ -20,7 +20,8 @@ def test_digits_learns_and_reports_as_the_interface_says(cli):
     assert [line["epoch"] for line in lines] == list(range(1, 11))
     assert all(line["neg_loss"] == -line["val_loss"] for line in lines)
     assert run["best_epoch"] == max(lines, key=lambda line: line["neg_loss"])["epoch"]
-    by_split = {f"{s}_{m}" for s in ("train", "val", "test") for m in ("loss", "err1", "err5")}
+    names = ("loss", "err1", "err5", "macro_f1")
+    by_split = {f"{s}_{m}" for s in ("train", "val", "test") for m in names}
     assert set(run["metrics"]) == by_split | {
         "neg_loss",
         "lr",

@@ -14,7 +14,7 @@ from orchestrator.engines.fused.optimisers import STACKED_OPTIMISERS, per_member
 from orchestrator.optim.optimisers import OptimConfig
 from orchestrator.optim.schedules import Schedule
 from orchestrator.seeds import derive_seed
-from orchestrator.tasks.classification import Classification, top_misses
+from orchestrator.tasks.classification import Classification, class_counts, macro_f1, top_misses
 
 
 @dataclass
@@ -56,6 +56,7 @@ def train_stacked_epoch(
     }
     smoothing = cast(Classification, setup.task).label_smoothing
     totals = torch.zeros(len(members), 3, dtype=torch.float64)
+    counts = torch.zeros((), dtype=torch.long)
     for done in range(steps):
         batches = {seed: next(stream) for seed, stream in streams.items()}
         scores = model([batches[member.seed].inputs for member in members], generators)
@@ -71,12 +72,15 @@ def train_stacked_epoch(
         optimiser.step(gradients, torch.tensor(rates, dtype=torch.float64))
         totals[:, 0] += losses.detach().double().sum(1)
         totals[:, 1:] += 100 * top_misses(scores.detach(), targets)
+        counts = counts + class_counts(scores.argmax(-1), targets, scores.shape[-1])
         yield Step(done + 1, steps)
     for index, member in enumerate(members):
         member.weights, member.training_state = model.member(index), optimiser.member_state(index)
+    names = [f"train_{name}" for name in Classification.METRICS]
+    values = torch.column_stack([totals / len(split), macro_f1(counts)]).tolist()
     return [
-        {"train_loss": loss, "train_err1": err1, "train_err5": err5, "lr": rate}
-        for (loss, err1, err5), rate in zip((totals / len(split)).tolist(), rates, strict=True)
+        dict(zip(names, own, strict=True)) | {"lr": rate}
+        for own, rate in zip(values, rates, strict=True)
     ]
 
 
