@@ -17,11 +17,14 @@ vars: {}
 
 train:
   epochs: 10
+  steps: null
+  eval_every: null
   batch_size: 64
   eval_batch_size: 256
   clip_norm: null
   patience: null
   precision: auto
+  trainable: []
   freeze: []
   reinit: []
   accumulate: 1

@@ -12,7 +12,7 @@ from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Status
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath
-from orchestrator.store.runs import EpochLine, RunFolder, metrics_of
+from orchestrator.store.runs import EpochLine, RunFolder, metrics_of, steps_done
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.sweeps.ranking import Estimate, Stage, Standing, lineage, rank, winner
@@ -77,6 +77,11 @@ class RunResult:
     def read(cls, folder: RunFolder) -> Self:
         return cls.of(Trial.read(folder))
 
+    @property
+    def steps(self) -> int | None:
+        """The updates that are done, if the run's length is `train.steps`."""
+        return steps_done(self.history)
+
     def to_dataframe(self) -> "DataFrame":
         """A row of metrics for each epoch, indexed by the epoch."""
         from pandas import DataFrame
@@ -94,6 +99,7 @@ class RunResult:
             "status": self.status,
             "reason": self.reason,
             "epochs": self.epochs,
+            "steps": self.steps,
             "best_epoch": self.best_epoch,
             "metrics": self.metrics,
             "checkpoints": {kind: path and str(path) for kind, path in checkpoints.items()},

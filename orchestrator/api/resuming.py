@@ -32,7 +32,7 @@ _MOVES = (
     "engine.servers",
     "engine.workers",
 )
-_EXTENSIONS = ("train.epochs", "train.patience")
+_EXTENSIONS = ("train.epochs", "train.steps", "train.patience")
 _SWEEP_EXTENSIONS = tuple(
     f"sweep.{key}"
     for key in ("trials", "max_minutes", "target", "confirm", "max_concurrent", "max_disk_gb")

@@ -14,9 +14,9 @@ from orchestrator.launch.resources import Grant, choose_grant
 from orchestrator.redact import redact
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import FolderRecord
-from orchestrator.store.runs import RunFolder
+from orchestrator.store.runs import RunFolder, steps_done
 from orchestrator.store.sweeps import SweepFolder
-from orchestrator.trees import Tree, merged
+from orchestrator.trees import ABSENT, Tree, lookup, merged
 from orchestrator.trial.events import Notice
 from orchestrator.trial.kinds import kind_of
 from orchestrator.trial.summary import Trial
@@ -24,6 +24,13 @@ from orchestrator.trial.summary import Trial
 
 def changed_config(record: FolderRecord, changes: Tree) -> TrialConfig:
     config = validated(escaped(merged(record.config, changes)))
+    by_steps = lookup(record.config, "train.steps") not in (None, ABSENT)
+    length, other = ("steps", "epochs") if by_steps else ("epochs", "steps")
+    if other in changes.get("train", ()) or lookup(changes, "train.steps") is None:
+        raise BadInput(
+            f"train.{other}: this run's length is train.{length}, so change that. To count "
+            f"{other}, start a new run from its weights with reload={record.id}."
+        )
     check_here(config)
     return config
 
@@ -40,7 +47,8 @@ def resume_run(folder: RunFolder, changes: Tree, listener: Listener) -> RunResul
     elif outcome and outcome.status == "diverged":
         listener(Notice(f"It would diverge again. Try reload={folder.id} with a lower optim.lr."))
     else:
-        listener(Notice(f"Run {folder.id} has finished. To extend it, raise train.epochs."))
+        key = "train.steps" if config.steps else "train.epochs"
+        listener(Notice(f"Run {folder.id} has finished. To extend it, raise {key}."))
     with Launcher(config) as launcher:
         grant = Grant(run.record.threads, 0, 1)
         if goes_on:
@@ -64,13 +72,16 @@ def _rank_again(sweep: SweepFolder, config: TrialConfig, listener: Listener) -> 
 
 def has_work_left(run: Trial, config: TrialConfig) -> bool:
     """Whether there is work left, apart from that of a run which was stopped on purpose."""
-    if (epochs := config.epochs or len(run.history)) < len(run.history):
+    unit, done, length = "epochs", len(run.history), config.epochs
+    if config.steps:
+        unit, done, length = "steps", steps_done(run.history) or 0, config.steps
+    if length is not None and length < done:
         raise BadInput(
-            f"train.epochs: run {run.folder.id} has done {len(run.history)} epochs, so it cannot "
-            f"end at {epochs}. The value is the total, not the number to add."
+            f"train.{unit}: run {run.folder.id} has done {done} {unit}, so it cannot end at "
+            f"{length}. The value is the total, not the number to add."
         )
     status = run.outcome.status if run.outcome else None
-    longer = epochs > len(run.history) and not config.eval_only
+    longer = length is not None and length > done and not config.eval_only
     return status in (None, "failed") or (status == "finished" and longer)
 
 

@@ -12,13 +12,14 @@ from rich.text import Text
 from orchestrator.api.training import Started
 from orchestrator.cli.call import Call
 from orchestrator.cli.tables import cell, leaderboard, tally, trial_status
-from orchestrator.store.runs import EpochLine, RunFolder, metrics_of
+from orchestrator.store.runs import STEP, EpochLine, RunFolder, metrics_of
 from orchestrator.sweeps.study import Study
 from orchestrator.trial.events import EpochSaved, Event, Notice, Progress, RunEnded
 
 _LIVE_ROWS = 12
 _WIDE_ENOUGH_FOR_ALL = 110
 _NOT_ON_THE_LINE = (
+    "train_macro_f1",
     *("neg_loss", "train_err5", "val_err5", "epoch_seconds", "samples_per_second"),
     *("train_perplexity", "train_unknown", "val_unknown"),
 )
@@ -67,6 +68,7 @@ class _RunView:
     def __init__(self, call: Call, started: Started, stack: ExitStack) -> None:
         assert isinstance(started.folder, RunFolder)
         self._call, self._epochs = call, started.config.epochs
+        self._steps = started.config.steps
         self._earlier = started.folder.history()[-1:]
         self._bar = ProgressBar(
             "{task.description}",
@@ -83,7 +85,8 @@ class _RunView:
 
     def show(self, event: Event) -> None:
         if isinstance(event, Progress):
-            label = f"epoch {event.epoch}/{self._epochs}"
+            unit = "report" if self._steps else "epoch"
+            label = f"{unit} {event.epoch}/{self._epochs}"
             self._bar.update(self._task, description=label, completed=event.done, total=event.total)
         elif isinstance(event, EpochSaved) and event.line not in self._earlier:
             self._earlier = [event.line]  # A restarted worker reports its last epoch again.
@@ -101,6 +104,8 @@ class _RunView:
         if rate is not None:
             values.append(f"lr {rate:.3g}")
         count = f"epoch {line['epoch']:>{len(str(self._epochs))}}/{self._epochs}"
+        if self._steps:
+            count = f"step {line[STEP]:>{len(str(self._steps))}}/{self._steps}"
         mark = " *" if line["best_epoch"] == line["epoch"] else ""
         return "  ".join([count, *values, f"{line['epoch_seconds']:.1f}s{mark}"])
 

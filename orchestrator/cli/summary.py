@@ -11,6 +11,7 @@ from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.launch.interrupts import last_signal
 from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.paths import AnyPath
+from orchestrator.store.runs import steps_done
 from orchestrator.store.s3 import impatient
 from orchestrator.tracking.target import without_credentials
 
@@ -53,12 +54,16 @@ def _so_far(call: Call, folder: Stored) -> RunResult | SweepResult:
 def _summarise_run(call: Call, result: RunResult) -> None:
     evaluated = result.config["eval_only"]
     reason = f": {result.reason}" if result.reason else "."
-    length = "" if evaluated else f" after {result.epochs} epoch(s)"
+    done = f"{result.steps} step(s)" if result.steps else f"{result.epochs} epoch(s)"
+    length = "" if evaluated else f" after {done}"
     if result.traceback:
         call.warn(result.traceback)
     call.say(f"\nRun {result.run} {result.status}{length}{reason}", "bold")
     if result.metrics:
-        call.say(f"{'Checkpoint of' if evaluated else 'Best'} epoch {result.best_epoch}:")
+        best = f"epoch {result.best_epoch}"
+        if result.steps and result.best_epoch:
+            best = f"step {steps_done(result.history[: result.best_epoch])}"
+        call.say(f"{'Checkpoint of' if evaluated else 'Best'} {best}:")
         _say_metrics(call, result.metrics, every=bool(result.config.get("trainer")))
     steps = {"View": ["ui"]}
     if result.status == "diverged" and result.best_checkpoint:
@@ -66,8 +71,8 @@ def _summarise_run(call: Call, result: RunResult) -> None:
     elif result.status in ("interrupted", "failed"):
         steps["Resume"] = ["resume", result.run]
     elif not evaluated and result.status != "diverged":
-        longer = 2 * result.config["train"]["epochs"]
-        steps["Resume"] = ["resume", result.run, f"train.epochs={longer}"]
+        key = "steps" if result.steps else "epochs"
+        steps["Resume"] = ["resume", result.run, f"train.{key}={2 * result.config['train'][key]}"]
     if result.status == "failed" and result.traceback and stored_at(result.dir).code():
         steps["Mended"] = ["resume", result.run, "--update-code"]
     if result.best_checkpoint and not evaluated and not result.config.get("trainer"):

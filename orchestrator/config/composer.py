@@ -77,6 +77,7 @@ class Composer:
             if not override.is_group:
                 apply_value(tree, override)
         _forget_mode_of(metric, tree, overrides)
+        _forget_steps(tree, overrides)
         known = {f"runtime.choices.{group}": choice for group, choice in choices.items()}
         known |= {"runtime.cwd": os.getcwd(), "job.name": "orchestrator"}
         return cast(Tree, with_hydra_values(tree, known))
@@ -152,6 +153,17 @@ def _forget_mode_of(earlier: Any, tree: Tree, overrides: Sequence[Override]) -> 
         return
     if not any("objective.mode" in flatten(o.value, o.key) for o in overrides):
         assign(tree, "objective.mode", "auto")
+
+
+def _forget_steps(tree: Tree, overrides: Sequence[Override]) -> None:
+    """A length in epochs that is typed wins over one in steps that is only inherited."""
+    typed = {key for o in overrides for key in flatten(o.value, o.key)}
+    if not isinstance(train := tree.get("train"), dict):
+        return
+    if "train.epochs" in typed and "train.steps" not in typed and train.get("steps"):
+        train["steps"] = None
+    if typed & {"train.epochs", "train.steps"} and "train.eval_every" not in typed:
+        train["eval_every"] = train.get("eval_every") if train.get("steps") else None
 
 
 def apply_value(tree: Tree, override: Override) -> None:

@@ -85,7 +85,11 @@ class RunConfig(TrialConfig):
 
     @property
     def epochs(self) -> int:
-        return self.train.epochs
+        return self.train.epochs if self.trainer else self.train.reports
+
+    @property
+    def steps(self) -> int | None:
+        return None if self.trainer else self.train.steps
 
     @property
     def patience(self) -> int | None:

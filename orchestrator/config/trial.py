@@ -94,6 +94,11 @@ class TrialConfig(Config):
         return None
 
     @property
+    def steps(self) -> int | None:
+        """Its length, if that is given in updates of the weights. `epochs` then counts reports."""
+        return None
+
+    @property
     def patience(self) -> int | None:
         return None
 

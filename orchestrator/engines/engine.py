@@ -3,16 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import torch
-from pydantic import Field, PlainValidator, SerializeAsAny
+from pydantic import Field, PlainValidator, SerializeAsAny, model_validator
 from torch import Tensor, nn
 
 from orchestrator.data.dataset import Dataset, Split
 from orchestrator.nets.network import Network
 from orchestrator.optim.optimisers import OptimConfig
-from orchestrator.optim.schedules import Schedule
+from orchestrator.optim.schedules import NO_CURVE, Curve, Schedule
 from orchestrator.optim.selection import Patterns
 from orchestrator.schema import Config, Count, Kinds, Positive
 from orchestrator.tasks.task import Task
@@ -20,11 +20,15 @@ from orchestrator.tasks.task import Task
 Metrics: TypeAlias = dict[str, float]
 Tensors: TypeAlias = dict[str, Tensor]
 
-_EXTENSIONS = {"freeze", "accumulate", "ema", "log_every"}
+_EXTENSIONS = {"steps", "trainable", "freeze", "accumulate", "ema", "log_every"}
 
 
 class TrainConfig(Config):
     epochs: Count
+    # A length in updates of the weights, which takes the place of `epochs`.
+    steps: Count | None = None
+    # The updates between two reports, each of which then counts as an epoch does.
+    eval_every: Count | None = None
     batch_size: Count
     eval_batch_size: Count = 256
     clip_norm: Positive | None = None
@@ -34,6 +38,8 @@ class TrainConfig(Config):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     # Train through torch.compile.
     compile: bool = False
+    # The only weights that train.
+    trainable: Patterns = []
     # Weights that stay as they are.
     freeze: Patterns = []
     # Weights that reload= leaves at their fresh values, although they fit.
@@ -44,6 +50,29 @@ class TrainConfig(Config):
     ema: float | None = Field(default=None, gt=0, lt=1)
     # Updates between two records of step_loss and step_grad_norm.
     log_every: Count | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ten_reports_by_default(cls, given: Any) -> Any:
+        """Settled here and so saved, because a run that is extended keeps its pace."""
+        if isinstance(given, dict) and given.get("eval_every") is None:
+            steps = given.get("steps")
+            if type(steps) is int and steps > 0:
+                return given | {"eval_every": -(-steps // 10)}
+        return given
+
+    @model_validator(mode="after")
+    def _reports_by_steps_need_steps(self) -> Self:
+        if self.eval_every and not self.steps:
+            raise ValueError(
+                "eval_every needs a length in steps. Add train.steps=N, or set "
+                "train.eval_every=null to report after each epoch."
+            )
+        return self
+
+    @property
+    def reports(self) -> int:
+        return -(-self.steps // self.eval_every) if self.steps and self.eval_every else self.epochs
 
     @property
     def extensions(self) -> list[str]:
@@ -64,6 +93,14 @@ class Setup:
     train: TrainConfig
     seed: int
     device: torch.device
+
+
+class Past(NamedTuple):
+    """What a run's reports so far mean for the next one."""
+
+    # The updates that are done. Without it, every report had its full length.
+    steps: int | None = None
+    curve: Curve = NO_CURVE
 
 
 class Step(NamedTuple):
@@ -90,7 +127,8 @@ class Engine(ABC):
     def train_epoch(self, epoch: int) -> Generator[Step, None, Metrics]:
         """Trains epoch 1, 2, ... and returns the `train_*` metrics and `lr`.
 
-        It may end early once the loss is not finite.
+        Under `train.steps`, an epoch is the steps up to the next report. It may end early once
+        the loss is not finite.
         """
 
     @abstractmethod
@@ -112,6 +150,9 @@ class Engine(ABC):
     def artifacts(self) -> dict[str, bytes]:
         """The task's files that show what the model does."""
 
+    def recall(self, past: Past) -> None:  # noqa: B027
+        """Comes before each `train_epoch`."""
+
     def snapshot(self) -> tuple[Tensors, Tensors, Midway]:
         """The weights, the training state and the rest, while `train_epoch` waits after a step."""
         raise NotImplementedError
@@ -130,7 +171,7 @@ class Engine(ABC):
 
 class EngineConfig(Config):
     # It honours `TrainConfig.extensions`, `optim.groups`, `_target_` in every section,
-    # `checkpoint.every_minutes` and `resources.workers`.
+    # `schedule=plateau`, `checkpoint.every_minutes` and `resources.workers`.
     EXTENDED: ClassVar[bool] = False
 
     name: str

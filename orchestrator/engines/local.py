@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,22 +19,31 @@ from orchestrator.engines.engine import (
     EngineConfig,
     Metrics,
     Midway,
+    Past,
     Setup,
     Step,
     Tensors,
 )
 from orchestrator.engines.generators import generator_states, restore_generators
+from orchestrator.engines.replay import Bookmark, undone
+from orchestrator.engines.timeline import Timeline
 from orchestrator.engines.updater import Updater
+from orchestrator.errors import BadInput
 from orchestrator.optim.averaging import Average
-from orchestrator.optim.selection import matches
+from orchestrator.optim.selection import choose_trained
 from orchestrator.seeds import derive_seed
 from orchestrator.tasks.devices import moved
+from orchestrator.tasks.own import OwnMeter
 from orchestrator.tasks.task import Meter
 from orchestrator.usercode.importing import active_code
+from orchestrator.usercode.packing import pack, unpack
 from orchestrator.usercode.randomness import seed_everything
 
 # Reading the loss makes the host wait for a GPU, and a worker for the others.
 _STEPS_PER_COSTLY_LOSS_CHECK = 200
+NO_CLOSURE_IN_FP16 = "train.precision: an optimiser with a closure needs fp32 or bf16."
+# In the training state, after a report that falls inside a pass over the data.
+_TENSORS, _LAYOUT = "pass/", "pass_layout"
 
 
 @ENGINES.register("local")
@@ -49,108 +59,200 @@ class LocalEngine(Engine):
 
     def __init__(self, setup: Setup, portion: Portion = WHOLE) -> None:
         self._setup, self._portion = setup, portion
-        self.model = channels_last(setup.model.to(setup.device))
+        self._needs_closure = setup.optim.needs_closure()
+        self.model = setup.model.to(setup.device)
+        if not self._needs_closure:  # LBFGS views every gradient as flat.
+            channels_last(self.model)
         if setup.train.compile:
             self.model.compile()
-        self._frozen_statistics = _freeze(self.model, setup.train.freeze)
-        trained: Tensors = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        self._dtype = self._agreed(_compute_dtype(setup.train.precision, setup.device))
+        train = setup.train
+        self._frozen_statistics = choose_trained(self.model, train.trainable, train.freeze)
+        named = self.model.named_parameters(remove_duplicate=False)
+        trained: Tensors = {name: weight for name, weight in named if weight.requires_grad}
+        self._dtype = self._agreed(_compute_dtype(train.precision, setup.device))
+        if self._needs_closure and self._dtype == torch.float16:
+            raise BadInput(NO_CLOSURE_IN_FP16)
         self._updater = Updater(setup, trained, scaled=self._dtype == torch.float16)
-        self._average = Average(self.model, setup.train.ema) if setup.train.ema else None
+        self._average = Average(self.model, train.ema) if train.ema else None
         self._logged: list[tuple[int, float, Tensor | float, Tensor | float]] = []
+        self._past = Past()
         self._resumed: Midway | None = None
         # The meter of the epoch that is under way, and its steps so far.
         self._under_way: tuple[Meter, int] | None = None
+        # The step that these batches go on with.
+        self._reading: tuple[int, Iterator[Batch]] | None = None
+        # After a report inside a pass over the data: what each worker goes on with.
+        self._inside_pass: list[dict[str, Any]] = []
+
+    @cached_property
+    def _timeline(self) -> Timeline:
+        return Timeline(self._setup.train, self._setup.dataset.train)
+
+    def recall(self, past: Past) -> None:
+        self._past = past
 
     def train_epoch(self, epoch: int) -> Generator[Step, None, Metrics]:
-        setup, train, split = self._setup, self._setup.train, self._setup.dataset.train
-        sizes, resumed = split.sizes(train.batch_size), self._resumed
-        steps, begun = math.ceil(len(sizes) / train.accumulate), resumed.steps if resumed else 0
-        cheap = setup.device.type == "cpu" and self._portion.workers == 1
+        """How often a run reports changes nothing in what it learns."""
+        timeline, resumed, self._resumed = self._timeline, self._resumed, None
+        steps, begun = (
+            timeline.before_report(epoch, self._past.steps),
+            resumed.steps if resumed else 0,
+        )
+        cheap = self._setup.device.type == "cpu" and self._portion.workers == 1
         check_every = 1 if cheap else _STEPS_PER_COSTLY_LOSS_CHECK
-        set_rates, step = self._updater.schedule(steps), (epoch - 1) * steps + begun
-        self._resumed = None
-        yield Step(begun, steps)
-        meter = self._begin(epoch, resumed)
-        portion = replace(self._portion, skipped=begun * train.accumulate)
-        order_seed = derive_seed(setup.seed, "batches", epoch)
-        batches = split.train_batches(train.batch_size, order_seed, setup.device, portion)
-        for done in range(begun + 1, steps + 1):
+        set_rates = self._updater.schedule(timeline, self._past.curve)
+        yield Step(begun, len(steps))
+        meter = self._begin(steps.start + begun, resumed)
+        for done, step in enumerate(steps[begun:], begun + 1):
+            if done > 1 and step % timeline.steps_per_pass == 0:
+                meter.end_pass()
+                self._seed(step)
             set_rates(step)
-            step += 1
-            now = sizes[(done - 1) * train.accumulate : done * train.accumulate]
-            loss = self._accumulate(meter, batches, now)
+            batches, sizes = self._read(step), timeline.sizes(step)
+            again = self._repeater(meter, batches, sizes) if self._needs_closure else None
+            loss = self._gradient(meter, batches, sizes)
             if done % check_every == 0 and not math.isfinite(self._of_all(loss).item()):
                 break
-            self._update(step, loss)
+            self._update(step + 1, loss, again)
             self._under_way = meter, done
-            yield Step(done, steps)
-        self._under_way = None
-        self._swap_average()
+            yield Step(done, len(steps))
+        self._end(meter, steps.stop)
         metrics = {f"train_{name}": value for name, value in self._result(meter).items()}
-        return metrics | {"lr": set_rates(step - 1)}
+        return metrics | {"lr": set_rates(steps.stop - 1)}
 
-    def _begin(self, epoch: int, resumed: Midway | None) -> Meter:
-        setup, portion = self._setup, self._portion
-        # A resume that has no generator's state to restore must not repeat the epoch's draws.
-        stream = (portion.rank, resumed.steps if resumed else 0)
-        seed = seed_everything if active_code() else torch.manual_seed
-        seed(derive_seed(setup.seed, "dropout", epoch, *(stream if any(stream) else ())))
+    def _begin(self, step: int, resumed: Midway | None) -> Meter:
+        # Population-based training may pass on the state of a trial with another batch size.
+        alike = [
+            w for w in self._inside_pass if w["steps_per_pass"] == self._timeline.steps_per_pass
+        ]
+        portion, workers = self._portion, resumed.workers if resumed else alike
+        self._seed(step)
         self._swap_average()
         self.model.train()
         for module in self._frozen_statistics:
             module.eval()
         meter = self._start(training=True)
-        if resumed:
-            for worker in resumed.workers[portion.rank :: portion.workers]:
-                if worker["tally"] is not None:
-                    meter.add(worker["tally"])
-            meter.carry_on([worker["carried"] for worker in resumed.workers], portion)
-            if portion.rank < len(resumed.workers):
-                restore_generators(resumed.workers[portion.rank]["generators"], setup.device)
+        for worker in workers[portion.rank :: portion.workers]:
+            if worker["tally"] is not None:
+                meter.add(worker["tally"])
+        if resumed or (workers and meter.RECURRENT):
+            meter.carry_on([worker["carried"] for worker in workers], portion)
+        if portion.rank < len(workers):
+            restore_generators(workers[portion.rank]["generators"], self._setup.device)
         return meter
+
+    def _end(self, meter: Meter, step: int) -> None:
+        self._under_way, self._inside_pass = None, []
+        if step % self._timeline.steps_per_pass:
+            own = {
+                "tally": None,
+                "carried": meter.carried() if meter.RECURRENT else None,
+                "generators": generator_states(self._setup.device),
+                "steps_per_pass": self._timeline.steps_per_pass,
+            }
+            self._inside_pass = self._gathered(own)
+        else:
+            meter.end_pass()
+            self._reading = None
+        self._swap_average()
+
+    def _seed(self, step: int) -> None:
+        passes, inside = divmod(step, self._timeline.steps_per_pass)
+        # A resume that has no generator's state to restore must not repeat the pass's draws.
+        stream = (self._portion.rank, inside)
+        seed = seed_everything if active_code() else torch.manual_seed
+        seed(derive_seed(self._setup.seed, "dropout", passes + 1, *(stream if any(stream) else ())))
 
     def _start(self, training: bool) -> Meter:
         return self._setup.task.start(self.model, training)
 
-    def _accumulate(self, meter: Meter, batches: Iterator[Batch], sizes: list[int]) -> Tensor:
-        """Leaves the gradient of the mean loss over all the examples, as one large batch would."""
-        train = self._setup.train
-        if train.accumulate == 1:
-            return self._backward(meter, batches, sizes[0], 1.0, last=True)
-        shares = [size / (train.batch_size * train.accumulate) for size in sizes]
-        losses = [
-            self._backward(meter, batches, size, share, last=number == len(sizes))
-            for number, (size, share) in enumerate(zip(sizes, shares, strict=True), 1)
+    def _read(self, step: int) -> list[Batch | None]:
+        """A step's batches, with None where this worker has no rows."""
+        setup, train = self._setup, self._setup.train
+        passes, inside = divmod(step, self._timeline.steps_per_pass)
+        if inside and self._reading and self._reading[0] == step:
+            batches = self._reading[1]
+        else:
+            portion = replace(self._portion, skipped=inside * train.accumulate)
+            seed = derive_seed(setup.seed, "batches", passes + 1)
+            batches = setup.dataset.train.train_batches(
+                train.batch_size, seed, setup.device, portion
+            )
+        self._reading = step + 1, batches
+        return [
+            next(batches) if self._portion.count(n) else None for n in self._timeline.sizes(step)
         ]
-        torch._foreach_div_(self._updater.gradients(), sum(shares))
-        return torch.stack(losses).sum() / sum(shares)
+
+    def _gradient(self, meter: Meter, batches: list[Batch | None], sizes: list[int]) -> Tensor:
+        """Leaves the gradient that one batch of all the step's examples would give."""
+        if len(batches) == 1 and self._portion.workers == 1:
+            return self._backward(meter, batches[0], None, last=True)
+        if isinstance(meter, OwnMeter) and meter.needs_whole_step:
+            with undone(self.model, self._setup.device), self._autocast():
+                meter.preview(batches, self._gathered, self._portion.rank)
+        losses = [
+            self._backward(meter, batch, share, last=number == len(batches))
+            for number, (batch, share) in enumerate(
+                zip(batches, self._shares(meter, batches, sizes), strict=True), 1
+            )
+        ]
+        return torch.stack(losses).sum()
+
+    def _shares(self, meter: Meter, batches: list[Batch | None], sizes: list[int]) -> Any:
+        """What each batch's mean loss counts for. The workers' gradients are averaged."""
+        if meter.divides_by_examples:
+            rows = [self._portion.count(size) for size in sizes]
+            return [count * self._portion.workers / sum(sizes) for count in rows]
+        divisors = [meter.divisor(batch) if batch else 0 for batch in batches]
+        own = torch.stack([torch.as_tensor(d, device=self._setup.device).float() for d in divisors])
+        mean = self._of_all(own.sum())
+        return own / mean.where(mean > 0, 1)
 
     def _backward(
-        self, meter: Meter, batches: Iterator[Batch], size: int, share: float, last: bool
+        self, meter: Meter, batch: Batch | None, share: Tensor | float | None, last: bool
     ) -> Tensor:
-        """Adds `share` of the gradient of the next batch, which has `size` examples in all."""
-        batch = next(batches)
+        assert batch is not None
         with self._autocast():
             loss = meter.step(batch)
-        loss = loss if share == 1 else loss * share
+        loss = loss if share is None else loss * share
         self._updater.backward(loss)
         return loss.detach()
+
+    def _repeater(
+        self, meter: Meter, batches: list[Batch | None], sizes: list[int]
+    ) -> Callable[[], Tensor]:
+        """Computes the step anew at other weights, with the same draws, and counts nothing."""
+        bookmark = Bookmark(self.model, self._setup.device)
+        carried = meter.carried() if meter.RECURRENT else None
+
+        def again() -> Tensor:
+            with undone(self.model, self._setup.device):
+                spare = self._start(training=True)
+                if carried:
+                    spare.carry_on([carried], WHOLE)
+                bookmark.go_back()
+                return self._of_all(self._gradient(spare, batches, sizes))
+
+        return again
+
+    def _gathered(self, own: Any) -> list[Any]:
+        """What each worker gives."""
+        return [own]
 
     def _agreed(self, dtype: torch.dtype) -> torch.dtype:
         """The precision of all workers, given this one's choice."""
         return dtype
 
     def _of_all(self, loss: Tensor) -> Tensor:
-        """The loss over the examples of all workers."""
+        """The mean over the workers."""
         return loss
 
     def _result(self, meter: Meter) -> Metrics:
         return meter.result()
 
-    def _update(self, step: int, loss: Tensor) -> None:
+    def _update(self, step: int, loss: Tensor, again: Callable[[], Tensor] | None) -> None:
         every = self._setup.train.log_every
-        norm = self._updater.update(measure=every is not None and step % every == 0)
+        norm = self._updater.update(every is not None and step % every == 0, again)
         if norm is not None:
             self._logged.append((step, time.time(), self._of_all(loss), norm))
         if self._average:
@@ -169,7 +271,7 @@ class LocalEngine(Engine):
             torch.no_grad(),
             torch.compiler.set_stance("force_eager") if setup.train.compile else nullcontext(),
         ):
-            size = setup.train.eval_batch_size
+            size = meter.rows or setup.train.eval_batch_size
             self._score(meter, split.eval_batches(size, setup.device, self._portion))
         return self._result(meter)
 
@@ -186,12 +288,20 @@ class LocalEngine(Engine):
         return self.model.state_dict()
 
     def training_state(self) -> Tensors:
-        return self._updater.state() | (self._average.state() if self._average else {})
+        state = self._updater.state() | (self._average.state() if self._average else {})
+        if self._inside_pass and not self._under_way:
+            tensors, layout = pack(self._inside_pass)
+            state |= {_TENSORS + name: t for name, t in tensors.items()} | {_LAYOUT: layout}
+        return state
 
     def restore(self, weights: Tensors, training_state: Tensors | None = None) -> None:
         self.model.load_state_dict(weights)
+        self._reading, self._inside_pass = None, []
         if training_state is not None:
             self._updater.restore(training_state)
+        if training_state and _LAYOUT in training_state:
+            tensors = {name.removeprefix(_TENSORS): t for name, t in training_state.items()}
+            self._inside_pass = unpack(tensors, training_state[_LAYOUT])
         if self._average:
             self._average.restore(training_state or {})
 
@@ -202,6 +312,11 @@ class LocalEngine(Engine):
         weights, state = moved(held, torch.device("cpu"), copy=self._average is not None)
         self._swap_average()
         return weights, state, self.midway()
+
+    @property
+    def has_stepped(self) -> bool:
+        """In the epoch that is under way."""
+        return self._under_way is not None
 
     def midway(self) -> Midway:
         assert self._under_way is not None
@@ -224,6 +339,9 @@ class LocalEngine(Engine):
         lines, self._logged = self._step_metrics(), []
         return lines
 
+    def close(self) -> None:
+        self._reading = None  # Ends the loader's processes.
+
     def _step_metrics(self) -> list[Metrics]:
         return [
             {"step": step, "time": when, "step_loss": float(loss), "step_grad_norm": float(norm)}
@@ -233,19 +351,6 @@ class LocalEngine(Engine):
     def _autocast(self) -> AbstractContextManager[Any]:
         full = self._dtype == torch.float32
         return nullcontext() if full else torch.autocast(self._setup.device.type, self._dtype)
-
-
-def _freeze(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
-    """Returns the modules whose running statistics are frozen too."""
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if matches(name, patterns):
-            parameter.requires_grad_(False)
-    return [
-        module
-        for name, module in model.named_modules()
-        if getattr(module, "track_running_stats", False)
-        and matches(f"{name}.running_mean", patterns)
-    ]
 
 
 def channels_last(model: nn.Module) -> nn.Module:

@@ -24,7 +24,9 @@ from orchestrator.store.records import Part, Record
 
 # A line of metrics.jsonl: the metrics, and the keys in BOOKKEEPING.
 EpochLine: TypeAlias = dict[str, Any]
-BOOKKEEPING = ("epoch", "time", "best_epoch")
+# Under `train.steps`: the updates of the weights so far.
+STEP = "optimiser_step"
+BOOKKEEPING = ("epoch", "time", "best_epoch", STEP)
 
 
 class Adoption(Part):
@@ -69,6 +71,11 @@ class StopRequest(Record):
     FILE = "stop.json"
 
     reason: str
+
+
+def steps_done(history: list[EpochLine]) -> int | None:
+    """None unless the run counts steps, and has reported."""
+    return history[-1].get(STEP) if history else None
 
 
 def metrics_of(line: EpochLine) -> dict[str, float | None]:

@@ -105,13 +105,13 @@ def _require_exchangeable(candidates: list[Checked]) -> None:
         config, state = candidate.config, candidate.network.module.state_dict()
         shapes = [(name, tensor.shape) for name, tensor in state.items()]
         data = config.data.model_dump(exclude={"augment"})
-        return shapes, data, config.optim.name, config.train.epochs, config.reload
+        return shapes, data, config.optim.name, (config.epochs, config.steps), config.reload
 
     if any(frame(candidate) != frame(candidates[0]) for candidate in candidates):
         raise BadInput(
             f"sweep.scheduler={candidates[0].config.sweep.scheduler}: members pass on their "
             "weights, so they must share the network's shape, the data, the kind of optimiser and "
-            "train.epochs. Take those out of the space."
+            "the length. Take those out of the space."
         )
 
 
@@ -182,7 +182,9 @@ def _variants(
         raise BadInput(f"The swept config groups make more than {_MOST_VARIANTS} combinations.")
     variants: list[Variant] = []
     # A section gets its `_target_` before the arguments that are given with it.
-    code = [(d, d.extremes()[0]) for d in dimensions if d.key.endswith(TARGET) and not d.when]
+    # And swept epochs, like typed ones, displace an inherited train.steps.
+    early = [d for d in dimensions if d.key.endswith(TARGET) or d.key == "train.epochs"]
+    code = [(d, d.extremes()[0]) for d in early if not d.when]
     for values in combinations:
         chosen = [
             (d, value) for d, value in zip(selectors, values, strict=True) if value is not None

@@ -43,7 +43,7 @@ _KNOWN_KEYS = {
     "train": {"epochs", "batch_size", "eval_batch_size", "clip_norm", "patience"},
     "checkpoint": {"keep_last"},
 }
-_SCHEDULES = ("constant", "step", "cosine", "one_cycle")
+_SCHEDULES = ("constant", "step", "cosine", "linear", "one_cycle")
 
 
 def frame(config: Tree) -> str:

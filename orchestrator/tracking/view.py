@@ -8,7 +8,7 @@ from orchestrator.config.objective import Objective
 from orchestrator.config.space import Dimension
 from orchestrator.store.folders import FolderOutcome, FolderRecord
 from orchestrator.store.lookup import Stored
-from orchestrator.store.runs import RunFolder, metrics_of
+from orchestrator.store.runs import RunFolder, metrics_of, steps_done
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.trees import as_text, flatten
 from orchestrator.trial.summary import Trial
@@ -22,7 +22,8 @@ class Point(NamedTuple):
     value: float
     step: int
     time: float
-    # The epoch that it came with, which for a per-epoch metric is its step.
+    # The epoch that it came with, which for a per-epoch metric is its step. Under
+    # `train.steps`, every point's step.
     epoch: int
 
 
@@ -64,7 +65,7 @@ def _run_view(folder: RunFolder) -> View:
     epochs = [
         point
         for line in run.history
-        for point in _points(metrics_of(line), line["epoch"], line["time"])
+        for point in _points(metrics_of(line), steps_done([line]) or line["epoch"], line["time"])
     ]
     if record.config["train"].get("log_every"):
         epochs = sorted(_step_points(run) + epochs, key=lambda point: point.epoch)
@@ -76,15 +77,16 @@ def _run_view(folder: RunFolder) -> View:
             # MLflow's table shows a metric's last value, but a run is judged by its best.
             objective = Objective.parse(record.config["objective"]).metric
             final |= {"best_epoch": run.best_epoch, f"best_{objective}": run.metrics.get(objective)}
-        summary = _points(final, len(run.history), outcome.time)
+        summary = _points(final, steps_done(run.history) or len(run.history), outcome.time)
     return View(record, outcome, _texts(params), _texts(tags, nulls=False), epochs, summary)
 
 
 def _step_points(run: Trial) -> list[Point]:
     """An epoch that was not saved will be trained again, unless the run diverged in it."""
     last_epoch = len(run.history) + (run.outcome is not None and run.outcome.status == "diverged")
+    by_steps = run.record.config["train"].get("steps")
     return [
-        point._replace(epoch=line["epoch"])
+        point._replace(epoch=line["step"] if by_steps else line["epoch"])
         for line in run.folder.steps()
         if line["epoch"] <= last_epoch
         for point in _points(metrics_of(line), line["step"], line["time"])

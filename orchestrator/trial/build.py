@@ -7,19 +7,23 @@ import torch
 from torch import nn
 
 from orchestrator.config.run import ONLY_THE_TRAINER_KNOWS, RunConfig
-from orchestrator.data.dataset import DataInfo, Dataset
+from orchestrator.data.dataset import DataConfig, DataInfo, Dataset
+from orchestrator.data.own import AsGiven, OwnData
 from orchestrator.engines.engine import Setup
-from orchestrator.engines.local import channels_last
+from orchestrator.engines.local import NO_CLOSURE_IN_FP16, channels_last
+from orchestrator.engines.timeline import Timeline
 from orchestrator.errors import BadInput
 from orchestrator.nets.network import ModelConfig, Network
 from orchestrator.nets.norms import fewest_rows
+from orchestrator.nets.own import OwnModel
 from orchestrator.nets.slots import require_tables_fit
-from orchestrator.optim.selection import matches, require_matches
+from orchestrator.optim.selection import require_matches, trained_weights
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.tasks.auto import Auto
 from orchestrator.trees import TARGET
 from orchestrator.trial.code import activate_for_model
+from orchestrator.trial.first_batch import try_first_batch
 from orchestrator.trial.loop import Checked
 from orchestrator.trial.reloading import (
     describe_reload,
@@ -33,6 +37,9 @@ from orchestrator.usercode.randomness import seed_everything
 from orchestrator.usercode.tracebacks import user_errors
 
 _REMEMBERED = 128
+_MOST_STEPS_TRIED = 200_000
+_SPLITS = ("train", "val", "test")
+_DENSE_ONLY = ("train.ema", "train.accumulate", "train.freeze", "train.trainable")
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ def load_dataset(
     config: RunConfig, start: Checkpoint | None, fingerprint: str | None = None
 ) -> Dataset:
     """A run that has begun gives the `fingerprint` that its data had then."""
+    config = config.model_copy(update={"data": _data_for_task(config)})
     with in_code_directory():
         if start is None:
             dataset = config.data.load()
@@ -64,10 +72,25 @@ def load_dataset(
     return dataset
 
 
+def _data_for_task(config: RunConfig) -> DataConfig:
+    """Whether labels such as 0.0 and 1.0 of the user's Dataset are classes depends on the task."""
+    if isinstance(config.data, OwnData) and not config.trainer:
+        return config.data.model_copy(update={"task": config.task.name})
+    return config.data
+
+
+def _fed(model: ModelConfig, info: DataInfo) -> ModelConfig:
+    """The user's model takes its inputs as the user's Dataset names them."""
+    own, inputs = model.layers[0], info.preprocessing
+    if isinstance(own, OwnModel) and isinstance(inputs, AsGiven):
+        return model.model_copy(update={"layers": [own.model_copy(update={"feed": inputs.feed})]})
+    return model
+
+
 def dataset_identity(config: RunConfig, start: Checkpoint | None) -> object:
     """All that `load_dataset` depends on, apart from the files and the user's code."""
     if start is None:
-        return config.data.to_tree()
+        return repr(_data_for_task(config))
     saved = start.manifest
     origin = saved.model_dump(include={"data", "auto_size", "data_fingerprint", "code"})
     sections = [saved.config.get(section) for section in ("data", "task", "model")]
@@ -77,7 +100,7 @@ def dataset_identity(config: RunConfig, start: Checkpoint | None) -> object:
 def build_network(config: RunConfig, info: DataInfo) -> Network:
     seed = seed_everything if active_code() else torch.manual_seed
     seed(derive_seed(config.seed, "init"))
-    network = config.model.build(info.shape, config.task.auto_size(info))
+    network = _fed(config.model, info).build(info.shape, config.task.auto_size(info))
     try:
         config.task.check_output(network.output_shape, info)
     except BadInput as error:
@@ -94,7 +117,7 @@ def check_config(
 ) -> Built:
     """With a `memo`, loads each dataset and builds each network once, however many share it."""
     known, train, trainer = {} if memo is None else memo, config.train, config.trainer
-    data_key = repr((config.data, config.reload, config.eval_only))
+    data_key = repr((_data_for_task(config), config.reload, config.eval_only))
     shaping = (config.model, config.task, config.engine, train.batch_size, train.reinit)
     network_key = repr((data_key, shaping, trainer and trainer.target))
     if len(known) > _REMEMBERED:
@@ -109,7 +132,18 @@ def check_config(
             network.module.to("meta")  # Only its structure is needed from here on.
     network, partial_reload = known[network_key]
     check_settings(config, network, dataset)
-    return Built(config, start, dataset.fingerprint, partial_reload, dataset, network)
+    return Built(
+        _with_directions(config), start, dataset.fingerprint, partial_reload, dataset, network
+    )
+
+
+def _with_directions(config: RunConfig) -> RunConfig:
+    """Notes in the objective which way is better for each metric that says so itself."""
+    with in_code_directory():
+        said = {} if config.trainer else config.task.declared_directions()
+    declared = {f"{split}_{name}": said[name] for name in said for split in _SPLITS}
+    objective = config.objective.model_copy(update={"declared": declared})
+    return config.model_copy(update={"objective": objective})
 
 
 def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> Network:
@@ -124,7 +158,7 @@ def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> 
         network = build_network(config, dataset.info)
         config.task.check_model(network.module, dataset.info)
         if active_code():
-            _try_one_batch(config, network, dataset)
+            try_first_batch(config, network.module, dataset)
     if start:
         require_tables_fit(network.module, reloaded(network.module, start, config).weights)
     if not config.eval_only:
@@ -136,14 +170,6 @@ def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> 
             _refuse_batch_norm_of_one(network)
         check_settings(config, network, dataset)
     return network
-
-
-def _try_one_batch(config: RunConfig, network: Network, dataset: Dataset) -> None:
-    with user_errors("task: a first batch"), torch.no_grad():
-        meter = config.task.for_data(dataset).start(network.module.eval(), training=False)
-        meter.step(next(dataset.val.eval_batches(2, torch.device("cpu"))))
-        if config.checkpoint.every_minutes and not config.eval_only:
-            meter.carried()  # Refuses a loss or a metric that cannot be saved.
 
 
 def check_settings(config: RunConfig, network: Network, dataset: Dataset) -> None:
@@ -160,22 +186,34 @@ def check_settings(config: RunConfig, network: Network, dataset: Dataset) -> Non
             f"they share a batch of {train.batch_size}. Use at least {2 * workers}."
         )
     keys = [*train.extensions, *["optim.groups"] * bool(optim.groups)]
+    keys += ["schedule"] * (config.schedule.name == "plateau")
     if config.trainer or config.eval_only or not (keys or active_code()):
         return
     if not config.engine.EXTENDED:
         key = keys[0] if keys else TARGET
         raise BadInput(f"{key}: engine={config.engine.name} does not support it. Use engine=local.")
-    if growing(network.module) and (train.ema or train.accumulate > 1 or train.freeze):
-        raise BadInput(f"{keys[0]}: a sparse table updates itself, so it would not apply there.")
+    optim.check()
+    closure = optim.needs_closure()
+    dense = [key for key in keys if key in _DENSE_ONLY] + ["optim"] * closure
+    if growing(network.module) and dense:
+        raise BadInput(f"{dense[0]}: a sparse table updates itself, so it would not apply there.")
+    if closure and train.precision == "fp16":
+        raise BadInput(NO_CLOSURE_IN_FP16)
     weights = dict(network.module.named_parameters(remove_duplicate=False))
+    require_matches(weights, train.trainable, "train.trainable")
     require_matches(weights, train.freeze, "train.freeze")
     for number, group in enumerate(optim.groups):
         require_matches(weights, group.match, f"optim.groups.{number}.match")
-    if train.freeze and all(matches(name, train.freeze) for name in weights):
-        raise BadInput("train.freeze: it matches every weight, so there is nothing to train.")
-    optim.check()
-    with user_errors("schedule: its first step"):
-        config.schedule.rates(optim.lr, dataset.train.steps(train.batch_size), train.epochs)(0)
+    if not (
+        trained_weights(network.module, train.trainable, train.freeze) or growing(network.module)
+    ):
+        key = "train.freeze" if train.freeze else "model"
+        raise BadInput(f"{key}: every weight is frozen, so there is nothing to train.")
+    timeline = Timeline(train, dataset.train)
+    with user_errors("schedule"):
+        rates = config.schedule.rates(optim.lr, timeline.steps_per_pass, timeline.passes)
+        # The last step shows a schedule that is too short.
+        rates(0), rates(min(timeline.steps, _MOST_STEPS_TRIED) - 1)
 
 
 def _refuse_batch_norm_of_one(network: Network) -> None:
@@ -208,7 +246,8 @@ def load_network(checkpoint: Checkpoint) -> Network:
     activate_for_model(checkpoint)
     spec = ModelConfig.parse(manifest.config.get("model"), f"{checkpoint.path}: model")
     with in_code_directory():
-        network = spec.build(data_info(checkpoint).shape, manifest.auto_size)
+        info = data_info(checkpoint)
+        network = _fed(spec, info).build(info.shape, manifest.auto_size)
     network.module.load_state_dict(require_fit(network.module, checkpoint))
     channels_last(network.module).eval()
     return network

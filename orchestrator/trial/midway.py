@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Generator, Iterator
 
-from orchestrator.engines.engine import Engine, Metrics, Midway, Step
+from orchestrator.engines.engine import Engine, Metrics, Midway, Step, TrainConfig
 from orchestrator.trial.events import Event, Notice
 from orchestrator.trial.recorder import Recorder
 from orchestrator.usercode.packing import pack, unpack
@@ -15,10 +15,10 @@ _TENSORS, _LAYOUT = "midway/", "midway_layout"
 
 
 class MidwaySaver:
-    """For one epoch, of a run that is to have `epochs`."""
+    """For one epoch."""
 
-    def __init__(self, recorder: Recorder, engine: Engine, epochs: int) -> None:
-        self._recorder, self._engine, self._epochs = recorder, engine, epochs
+    def __init__(self, recorder: Recorder, engine: Engine, train: TrainConfig) -> None:
+        self._recorder, self._engine, self._train = recorder, engine, train
         # To add to the epoch's time: its training before a resume, less its saves.
         self.correction = 0.0
 
@@ -41,9 +41,10 @@ class MidwaySaver:
         self._engine.go_on_from(midway)
         place = f"step {midway.steps} of epoch {recorder.epoch + 1}"
         said = [] if went_back else [f"Run {recorder.folder.id} goes on after {place}."]
-        epochs = checkpoint.manifest.config["train"]["epochs"]
-        if epochs != self._epochs:
-            said.append(f"Those steps had the rates of train.epochs={epochs}.")
+        key = "steps" if self._train.steps else "epochs"
+        length = checkpoint.manifest.config["train"][key]
+        if length != getattr(self._train, key):
+            said.append(f"Those steps had the rates of train.{key}={length}.")
         if said:
             yield Notice(" ".join(said))
 

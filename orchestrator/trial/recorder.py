@@ -19,7 +19,7 @@ from orchestrator.errors import (
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import is_whole, remove_leftovers
 from orchestrator.store.folders import Ending
-from orchestrator.store.runs import EpochLine, Outcome, RunFolder, StopRequest
+from orchestrator.store.runs import EpochLine, Outcome, RunFolder, StopRequest, steps_done
 from orchestrator.trees import lookup
 from orchestrator.usercode.bundle import targets_in
 from orchestrator.usercode.importing import active_code
@@ -145,10 +145,15 @@ class Recorder:
 
     def reason_to_end(self) -> End | None:
         epochs, patience = self.config.epochs, self.config.patience
-        if self.config.eval_only or (epochs is not None and self.epoch >= epochs):
+        if steps := self.config.steps:
+            complete = (steps_done(self.history) or 0) >= steps
+        else:
+            complete = epochs is not None and self.epoch >= epochs
+        if self.config.eval_only or complete:
             return End("finished")
         if patience and self.epoch - self.best_epoch >= patience:
-            return End("stopped", f"no new best for {patience} epoch(s) (train.patience)")
+            unit = "report" if steps else "epoch"
+            return End("stopped", f"no new best for {patience} {unit}(s) (train.patience)")
         if request := StopRequest.read_if_present(self.folder.path):
             return End("stopped", request.reason)
         return None

@@ -8,9 +8,10 @@ from orchestrator.config.run import RunConfig
 from orchestrator.data.dataset import DataInfo, Dataset, Origin
 from orchestrator.data.remarks import tell
 from orchestrator.errors import BadInput
+from orchestrator.nets.extra_state import PACKED
 from orchestrator.nets.network import ModelConfig
 from orchestrator.nets.shapes import describe
-from orchestrator.optim.selection import listed, matches, require_matches
+from orchestrator.optim.selection import any_matches, listed, names_by_tensor, require_matches
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.trees import lookup
 
@@ -55,9 +56,11 @@ def reloaded(model: nn.Module, checkpoint: Checkpoint, config: RunConfig) -> Rel
     differences = _differences(model, saved)
     # Half of a layer, such as the bias of a weight whose inputs changed, would mean nothing.
     misfits = {_layer(name) for name in differences if name in saved and name in own} - {""}
+    tied = names_by_tensor(model.named_parameters(remove_duplicate=False)).values()
+    aliases = {name: names for names in tied for name in names}
     fresh = {}
     for name in own:
-        if matches(name, reinit):
+        if any_matches(aliases.get(name, [name]), reinit):
             fresh[name] = "train.reinit"
         elif name in differences or _layer(name) in misfits:
             fresh[name] = differences.get(name, "its layer changed")
@@ -65,6 +68,8 @@ def reloaded(model: nn.Module, checkpoint: Checkpoint, config: RunConfig) -> Rel
     if differences and (config.eval_only or not loaded):
         raise _misfit(checkpoint, differences)
     weights = {name: own[name] if name in fresh else saved[name] for name in own}
+    # A tied weight that is loaded under one name must not be reset under another.
+    weights |= {a: saved[n] for n in loaded for a in aliases.get(n, ()) if a in fresh}
     return Reloaded(weights, loaded, fresh, [name for name in saved if name not in own])
 
 
@@ -87,8 +92,12 @@ def _differences(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, str]
         name: f"{saved.get(name, 'absent')} saved, {needed.get(name, 'absent')} here"
         for name in saved | needed
         if saved.get(name) != needed.get(name)
-        and not (name in saved and name in needed and name.startswith(growing(model)))
+        and not (name in saved and name in needed and _may_grow(model, name))
     }
+
+
+def _may_grow(model: nn.Module, name: str) -> bool:
+    return name.endswith(PACKED) or name.startswith(growing(model))
 
 
 def _misfit(checkpoint: Checkpoint, differences: dict[str, str]) -> BadInput:

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from orchestrator.data.dataset import Split
 from orchestrator.engines.data_parallel.worker_group import WorkerGroup
-from orchestrator.engines.engine import Engine, Metrics, Midway, Setup, Step, Tensors
+from orchestrator.engines.engine import Engine, Metrics, Midway, Past, Setup, Step, Tensors
 
 # The workers train for about this long between two words with this process.
 _STRETCH_SECONDS = 0.5
@@ -50,6 +50,9 @@ class ParallelEngine(Engine):
                 fitting = self._stretch * self._stretch_seconds / (time.perf_counter() - began)
                 self._stretch = max(min(int(fitting), 8 * self._stretch), 1)
         return reached
+
+    def recall(self, past: Past) -> None:
+        self._workers.all("ask", "recall", past)
 
     def evaluate(self, split: Split) -> Metrics:
         """Each worker has loaded the dataset for itself."""

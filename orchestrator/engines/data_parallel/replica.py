@@ -29,7 +29,7 @@ class _Loss(nn.Module):
         # Stays zero. Its gradient brings a worker that has no rows into the exchange.
         self.anchor = nn.Parameter(torch.zeros((), device=device))
 
-    def forward(self, meter: Meter, batch: Batch | None, weight: float) -> Tensor:
+    def forward(self, meter: Meter, batch: Batch | None, weight: Tensor | float) -> Tensor:
         self.anchor.grad = None
         return self.anchor + (0 if batch is None else meter.step(batch) * weight)
 
@@ -73,14 +73,11 @@ class Replica(LocalEngine):
         return meter
 
     def _backward(
-        self, meter: Meter, batches: Iterator[Batch], size: int, share: float, last: bool
+        self, meter: Meter, batch: Batch | None, share: Tensor | float | None, last: bool
     ) -> Tensor:
-        rows, workers = self._portion.count(size), self._portion.workers
-        batch = next(batches) if rows else None
         with nullcontext() if last else self._shared.no_sync():
             with self._autocast():
-                # The workers' gradients are averaged, but their rows differ in number.
-                loss: Tensor = self._shared(meter, batch, share * rows * workers / size)
+                loss: Tensor = self._shared(meter, batch, share)
             self._updater.backward(loss)
         self._pool(meter)
         return loss.detach()
@@ -94,15 +91,15 @@ class Replica(LocalEngine):
             pass
 
     def _pool(self, meter: Meter) -> bool:
-        """A metric with `update` has no tally, so it sees all outputs. Says if there were any."""
+        """The user's measures have no tally, so they see all outputs. Says if there were any."""
         if not isinstance(meter, OwnMeter) or meter.postponed is None:
             return False
         # Copies, since a view is sent with all that it is a view of, such as the epoch's labels.
         everyone = self._gathered(moved(meter.postponed, torch.device("cpu"), copy=True))
         meter.postponed.clear()
         for pairs in moved(everyone, self._setup.device):
-            for output, expected in pairs:
-                meter.update_metrics(output, expected)
+            for seen in pairs:
+                meter.observe(seen)
         return any(everyone)
 
     def _agreed(self, dtype: torch.dtype) -> torch.dtype:

@@ -8,10 +8,13 @@ from functools import partial
 from typing import TypeVar
 
 from orchestrator.config.run import RunConfig
-from orchestrator.engines.engine import Engine, Metrics, Setup, Step
+from orchestrator.engines.engine import Engine, Metrics, Past, Setup, Step
 from orchestrator.engines.hardware import claim
+from orchestrator.engines.timeline import Timeline
+from orchestrator.optim.schedules import NO_CURVE, Curve
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
+from orchestrator.store.runs import STEP, steps_done
 from orchestrator.trees import Tree
 from orchestrator.trial.build import build_setup, load_dataset
 from orchestrator.trial.events import Event, Notice, Progress, Share
@@ -43,10 +46,16 @@ class BuiltIn(PyTorchKind):
 
     def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
         run, engine = self.run, self.engine
-        saver = MidwaySaver(run, engine, self.config.train.epochs)
+        saver = MidwaySaver(run, engine, self.config.train)
         yield from saver.recover()
+        engine.recall(Past(steps_done(run.history), self._curve()))
         trained, seconds = yield from timed(saver.train_epoch(), run)
         metrics = self.validated(trained, seconds + saver.correction)
+        if self.config.steps:
+            timeline = Timeline(self.config.train, self.dataset.train)
+            steps = timeline.before_report(run.epoch + 1, steps_done(run.history))
+            metrics["samples_per_second"] *= timeline.examples(steps) / len(self.dataset.train)
+            metrics[STEP] = steps.stop
         if self.config.train.log_every:
             run.save_steps(engine.take_step_metrics())
         return {run: Epoch(metrics, engine.weights(), engine.training_state())}
@@ -83,6 +92,16 @@ class BuiltIn(PyTorchKind):
 
     def close(self) -> None:
         self.engine.close()
+
+    def _curve(self) -> Curve:
+        objective = self.config.objective
+        watched = self.config.schedule.watched(
+            objective.metric, "max" if objective.sign > 0 else "min"
+        )
+        if watched is None:
+            return NO_CURVE
+        values = (line.get(watched[0]) for line in self.run.history)
+        return Curve(tuple(math.nan if value is None else value for value in values), watched[1])
 
     def _validation(self) -> Metrics:
         metrics = {f"val_{name}": v for name, v in self.engine.evaluate(self.dataset.val).items()}

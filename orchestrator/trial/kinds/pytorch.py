@@ -1,15 +1,18 @@
 """What the kinds that train in this process share: a device, and the dataset."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from orchestrator.config.run import RunConfig
-from orchestrator.data.dataset import Dataset
+from orchestrator.data.dataset import Dataset, Split
+from orchestrator.engines.engine import TrainConfig
 from orchestrator.engines.hardware import claimed
+from orchestrator.engines.timeline import Timeline
+from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.runs import steps_done
 from orchestrator.trial.build import check_config, dataset_identity, load_dataset
 from orchestrator.trial.events import Share
 from orchestrator.trial.loop import Kind
@@ -41,7 +44,7 @@ class PyTorchKind(Kind):
     def check_resume(run: Trial, config: RunConfig) -> Iterable[str]:
         start = Checkpoint.open(run.folder.start_path) if config.reload else None
         dataset = load_dataset(config, start, run.record.data_fingerprint)
-        return _what_extension_does(run, config, dataset.train.steps(config.train.batch_size))
+        return _what_extension_does(run, config, dataset.train)
 
     @staticmethod
     @contextmanager
@@ -65,26 +68,33 @@ def dataset_of(run: Recorder) -> Dataset:
     return _loaded[key]
 
 
-def _what_extension_does(run: Trial, config: RunConfig, steps: int) -> Iterator[str]:
-    before, after = run.record.config["train"]["epochs"], config.train.epochs
-    done, (saved, inside) = len(run.history), run.folder.progress()
-    inside *= saved == done
-    if before == after or done >= after or not (done or inside) or config.trainer:
+def _what_extension_does(run: Trial, config: RunConfig, split: Split) -> Iterator[str]:
+    if config.trainer:
         return
-    steps = math.ceil(steps / config.train.accumulate)
+    before = Timeline(TrainConfig.parse(run.record.config["train"], "train"), split)
+    after, (saved, inside) = Timeline(config.train, split), run.folder.progress()
+    reports = len(run.history)
+    inside *= saved == reports
+    done = steps_done(run.history) or reports * after.steps_per_pass
+    step = done + inside
+    if config.steps and step > after.steps:
+        raise BadInput(f"train.steps: run {run.folder.id} has done {step} steps already.")
+    if before.steps == after.steps or done >= after.steps or not step:
+        return
 
-    def rate(step: int, epochs: int) -> float:
-        return config.schedule.rates(config.optim.lr, steps, epochs)(step)
+    def rate(step: int, over: Timeline) -> float:
+        return config.schedule.rates(config.optim.lr, over.steps_per_pass, over.passes)(step)
 
-    last = min(before, after) * steps - 1
-    with user_errors(f"schedule: laying it over {after} epochs"):
-        rate(after * steps - 1, after)
+    old, new = (t.steps if config.steps else t.passes for t in (before, after))
+    unit, last = "steps" if config.steps else "epochs", min(before.steps, after.steps) - 1
+    with user_errors(f"schedule: laying it over {new} {unit}"):
+        rate(after.steps - 1, after)
     if rate(last, before) == rate(last, after):
-        yield f"From {before} to {after} epochs. The rate's schedule does not depend on the length."
+        yield f"From {old} to {new} {unit}. The rate's schedule does not depend on the length."
     else:
-        step, epoch = done * steps + inside, f"epoch {done + 1}"
+        place = f"as epoch {reports + 1} {'goes on' if inside else 'begins'}"
         yield (
-            f"From {before} to {after} epochs. The {config.schedule.name} schedule is laid over "
-            f"all {after}, so the learning rate goes from {rate(step - 1, before):.3g} to "
-            f"{rate(step, after):.3g} as {epoch} {'goes on' if inside else 'begins'}."
+            f"From {old} to {new} {unit}. The {config.schedule.name} schedule is laid over "
+            f"all {new}, so the learning rate goes from {rate(step - 1, before):.3g} to "
+            f"{rate(step, after):.3g} {f'after step {step}' if config.steps else place}."
         )

@@ -1,0 +1,54 @@
+"""Runs the user's model, loss and metrics on a few examples, before anything starts."""
+
+import torch
+from torch import nn
+
+from orchestrator.config.run import RunConfig
+from orchestrator.data.dataset import Dataset
+from orchestrator.data.remarks import tell
+from orchestrator.errors import UserCodeError
+from orchestrator.tasks.kept import past_the_limit
+from orchestrator.tasks.own import MeasuredTask, OwnMeter
+from orchestrator.tasks.task import Task
+from orchestrator.usercode.tracebacks import user_errors
+
+_CPU = torch.device("cpu")
+
+
+def try_first_batch(config: RunConfig, model: nn.Module, dataset: Dataset) -> None:
+    remarks = []
+    if unused := vars(model).get("unused_inputs"):
+        remarks.append(
+            f"model: its forward() has no parameter for {unused}, so it never gets them."
+        )
+    with user_errors("task: a first batch"), torch.no_grad():
+        task = config.task.for_data(dataset)
+        meter = task.start(model.eval(), training=False)
+        meter.step(batch := next(dataset.val.eval_batches(2, _CPU)))
+    if isinstance(meter, OwnMeter) and isinstance(task, MeasuredTask):
+        if config.checkpoint.every_minutes and not config.eval_only:
+            meter.carried()  # Refuses a loss or a metric that cannot be saved.
+        # In training, only metrics keep outputs.
+        in_training = meter.functions.keys() - {"loss"} and not config.eval_only
+        splits = [dataset.val, dataset.test, dataset.train if in_training else None]
+        most = max(len(split) for split in splits if split is not None)
+        if meter.kept_megabytes / batch.size * most > task.max_kept_mb:
+            remarks.append(past_the_limit(list(meter.functions), task.max_kept_mb))
+        _try_functions(meter, task, model, dataset, config.train.eval_batch_size)
+    tell(dataset.fingerprint, "\n".join(remarks))
+
+
+@torch.no_grad()
+def _try_functions(
+    meter: OwnMeter, task: Task, model: nn.Module, dataset: Dataset, batch_size: int
+) -> None:
+    try:
+        with user_errors("task: a first batch"):
+            meter.of_functions()
+    except UserCodeError:
+        # A function may rightly refuse two examples, such as an area under a curve with one class.
+        with user_errors("task: the validation split"):
+            whole = task.start(model, training=False)
+            for batch in dataset.val.eval_batches(batch_size, _CPU):
+                whole.step(batch)
+            whole.result()
