@@ -1,6 +1,7 @@
-"""Validate the config and the data, and print the network's layers."""
+"""Validate the config and the data, try a training step, and print the network's layers."""
 
 import argparse
+import math
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.cli.call import Call
@@ -8,7 +9,11 @@ from orchestrator.cli.overview import print_config
 from orchestrator.cli.verbs import train
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from orchestrator.trial.build import Built
+
+_MOST_MODULES = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +56,7 @@ def run(call: Call) -> int:
 def _describe(call: Call, built: "Built") -> dict[str, Any]:
     from orchestrator.cli.tables import table
     from orchestrator.nets.shapes import describe, shape_to_json
+    from orchestrator.trial.rehearsal import rehearse
 
     network, dataset, data = built.network, built.dataset, built.config.data
     source = getattr(data, "target", data.name)
@@ -72,9 +78,22 @@ def _describe(call: Call, built: "Built") -> dict[str, Any]:
             ]
         )
     )
-    call.say(f"\n{network.parameters:,} parameters, output {describe(network.output_shape)}")
+    model = rehearse(built)
+    total, trainable = _counts(model)
+    modules = _modules(model)
+    # The layers above say nothing of what is inside a module, or of what is frozen.
+    if trainable < total or len(network.rows) == 1 < len(modules):
+        shown = [
+            {key: f"{v:,}" if isinstance(v, int) else v for key, v in m.items()} for m in modules
+        ]
+        call.say("")
+        call.console.print(table(shown))
+    part = f" ({trainable:,} trainable)" if trainable < total else ""
+    call.say(f"\n{total:,} parameters{part}, output {describe(network.output_shape)}")
     return {
-        "parameters": network.parameters,
+        "parameters": total,
+        "trainable_parameters": trainable,
+        "modules": modules,
         "input_shape": shape_to_json(network.input_shape),
         "output_shape": shape_to_json(network.output_shape),
         "examples": sizes,
@@ -88,3 +107,22 @@ def _describe(call: Call, built: "Built") -> dict[str, Any]:
             for row in network.rows
         ],
     }
+
+
+def _counts(module: "nn.Module") -> tuple[int, int]:
+    """All of its parameters, and those that train."""
+    weights = list(module.parameters())
+    return sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad)
+
+
+def _modules(model: "nn.Module") -> list[dict[str, Any]]:
+    """Those with weights, by the names that patterns match, as deep as a short list can go."""
+    named = [(name, part) for name, part in model.named_modules() if name and _counts(part)[0]]
+    depths = sorted(name.count(".") for name, _ in named)
+    deepest = max(depths[_MOST_MODULES] - 1, 0) if len(depths) > _MOST_MODULES else math.inf
+    return [
+        {"module": name, "type": type(part).__name__}
+        | dict(zip(("parameters", "trainable"), _counts(part), strict=True))
+        for name, part in named
+        if name.count(".") <= deepest
+    ]
