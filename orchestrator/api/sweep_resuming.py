@@ -1,6 +1,7 @@
 """A sweep goes on, or is extended."""
 
 from contextlib import nullcontext
+from functools import partial
 
 from orchestrator.api.results import SweepResult
 from orchestrator.api.run_resuming import (
@@ -12,18 +13,21 @@ from orchestrator.api.run_resuming import (
 )
 from orchestrator.api.sweeping import sweep_to_end
 from orchestrator.api.training import Listener, Started
+from orchestrator.config.space import Space
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
 from orchestrator.launch.launcher import Launcher
-from orchestrator.launch.resources import choose_grant
 from orchestrator.store.runs import RunFolder, StopRequest
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.design import changed_space
+from orchestrator.sweeps.packing import sweep_grant
 from orchestrator.sweeps.plan import LIMITS
+from orchestrator.sweeps.points import PointChecker
 from orchestrator.trees import ABSENT, Tree, lookup, merged
 from orchestrator.trial.events import Notice
 from orchestrator.trial.kinds import kind_of, parse_config
+from orchestrator.trial.loop import Checked
 from orchestrator.trial.summary import Trial
 
 
@@ -36,7 +40,8 @@ def resume_sweep(folder: SweepFolder, changes: Tree, listener: Listener) -> Swee
     going_on = _trials_that_go_on(folder, config, changes, listener)
     with Launcher(config) as launcher:
         jobs = space.count(config.sweep.trials) * config.sweep.seeds
-        grant = choose_grant(config, launcher.machines(), jobs, record.threads)
+        candidates = partial(_candidates, folder, space)
+        grant = sweep_grant(config, candidates, jobs, launcher, listener, record.threads)
         warn_of_other_threads(record, grant, listener)
         folder.reopen()
         update = {"config": config.to_tree(), "template": space.template.to_tree()}
@@ -49,6 +54,11 @@ def resume_sweep(folder: SweepFolder, changes: Tree, listener: Listener) -> Swee
             save_config(trial, trial_config.to_tree(), grant)
         record.model_copy(update={"pending_changes": {}}).write(folder.path)
         return sweep_to_end(Started(folder, config, grant), space, launcher, listener, new=False)
+
+
+def _candidates(folder: SweepFolder, space: Space) -> list[Checked]:
+    points = [trial.info.params for trial in Trial.read_all(folder)]
+    return PointChecker(space, folder.start_path).check_all(points)[0] if points else []
 
 
 def _trials_that_go_on(

@@ -11,13 +11,13 @@ from orchestrator.config.composer import to_yaml
 from orchestrator.config.space import Space
 from orchestrator.errors import Locked
 from orchestrator.launch.launcher import Launcher
-from orchestrator.launch.resources import choose_grant
 from orchestrator.store.lookup import Store
 from orchestrator.store.paths import parse_path
 from orchestrator.store.s3 import impatient
 from orchestrator.store.sweeps import SweepFolder, SweepOutcome, SweepRecord
 from orchestrator.sweeps.design import Design, design_sweep
 from orchestrator.sweeps.fusion import decide_fusion
+from orchestrator.sweeps.packing import sweep_grant
 from orchestrator.sweeps.plan import SweepPlan
 from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.study import Study
@@ -40,7 +40,8 @@ def sweep(request: Request, listener: Listener) -> SweepResult:
         listener(Notice(text))
     with Launcher(config) as launcher:
         points = space.count(config.sweep.trials)
-        grant = choose_grant(config, launcher.machines(), points * config.sweep.seeds)
+        jobs = points * config.sweep.seeds
+        grant = sweep_grant(config, design.candidates.copy, jobs, launcher, listener)
         fields, files = new_record(request, config, grant, "sweep-")
         record = SweepRecord(
             **fields,

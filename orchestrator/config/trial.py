@@ -24,13 +24,13 @@ class CheckpointConfig(Config):
 
 class ResourcesConfig(Config):
     cpus: Positive | None = None
-    gpus: NonNegative | None = None
+    gpus: NonNegative | Literal["auto"] | None = None
     workers: Processes = 1
 
     @field_validator("gpus")
     @classmethod
-    def _whole_or_fraction(cls, gpus: float | None) -> float | None:
-        if gpus is not None and gpus > 1:
+    def _whole_or_fraction(cls, gpus: Any) -> Any:
+        if isinstance(gpus, int | float) and gpus > 1:
             raise ValueError(f"a worker trains on at most one GPU, found {gpus:g}.")
         return gpus
 

@@ -1,14 +1,19 @@
 """Flip, crop and cutout for a whole batch of N,H,W,C images at once."""
 
+from typing import Literal
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from orchestrator.errors import BadInput
+from orchestrator.nets.id_index import mix
 from orchestrator.schema import Config, Natural
 
 
 class Augment(Config):
-    flip: bool = False
+    # With `alternate`, an image that is mirrored in one epoch is not in the next.
+    flip: bool | Literal["alternate"] = False
     # The furthest that an image is shifted, in pixels; the edge is mirrored into the gap.
     crop: Natural = 0
     # The side of a square that is filled with the mean colour.
@@ -29,10 +34,14 @@ class Augment(Config):
                     "Use less than their side."
                 )
 
-    @staticmethod
-    def draw(count: int, generator: torch.Generator) -> Tensor:
-        """The random numbers that decide what happens to `count` images."""
-        return torch.rand(count, 5, generator=generator)
+    def draw(self, indices: Tensor, generator: torch.Generator, epoch: int | None) -> Tensor:
+        """The random numbers that decide what happens to each of these images."""
+        draws = torch.rand(len(indices), 5, generator=generator)
+        if self.flip == "alternate" and epoch is not None:
+            # The same in every epoch, so that a resume needs no state.
+            first = torch.from_numpy((mix(indices.numpy().astype(np.uint64)) % 2).astype(np.int64))
+            draws[:, 0] = (first + epoch) % 2
+        return draws
 
     def gather(self, images: Tensor, indices: Tensor, draws: Tensor, fill: Tensor) -> Tensor:
         """`images[indices]`, augmented. One lookup selects, shifts and flips."""

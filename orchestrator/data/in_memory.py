@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from orchestrator.errors import BadInput
 
 # Small batches are prepared several at a time, up to this many values.
 _BLOCK_VALUES = 1 << 19
+# Splits of one array share its copy on a GPU, for as long as one of them lives.
+_copies: WeakValueDictionary[tuple[int, torch.device], Tensor] = WeakValueDictionary()
 # For each split, the arrays that it draws on and its rows in them.
 Parts = dict[str, tuple[str, Indices]]
 
@@ -48,7 +51,7 @@ class ArraySplit(Split):
     ) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(seed)
         order = torch.from_numpy(self.indices)[torch.randperm(len(self), generator=generator)]
-        draws = self.augment.draw(len(self), generator) if self.augment.active else None
+        draws = self.augment.draw(order, generator, portion.epoch) if self.augment.active else None
         return self._batches(order, self.sizes(batch_size), draws, device, portion)
 
     def eval_batches(
@@ -96,9 +99,10 @@ class ArraySplit(Split):
     def _inputs_near(self, device: torch.device) -> Tensor:
         """On the GPU if they fit there easily."""
         if device not in self._resident:
-            inputs = torch.from_numpy(self.inputs)
-            fits = device.type == "cuda" and inputs.nbytes < _usable_bytes(device) / 8
-            self._resident[device] = inputs.to(device) if fits else inputs
+            inputs, key = torch.from_numpy(self.inputs), (id(self.inputs), device)
+            if (copy := _copies.get(key)) is None and inputs.nbytes < _usable_bytes(device) / 8:
+                copy = _copies[key] = inputs.to(device)
+            self._resident[device] = inputs if copy is None else copy
         return self._resident[device]
 
 
@@ -215,5 +219,7 @@ def match_classes(found: list[str] | None, known: list[str] | None) -> Indices |
 
 
 def _usable_bytes(gpu: torch.device) -> float:
+    if gpu.type != "cuda":
+        return 0
     free, total = torch.cuda.mem_get_info(gpu)
     return min(free, total * torch.cuda.get_per_process_memory_fraction(gpu))

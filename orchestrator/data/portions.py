@@ -21,6 +21,8 @@ class Portion:
     fewest_rows: int = 1
     # The batches that were trained on before a resume.
     skipped: int = 0
+    # Which pass over the data this is, if the reader counts them.
+    epoch: int | None = None
 
     def rows(self, size: int, start: int = 0) -> slice:
         """Of a batch of `size` examples that begins at `start`. The first worker has the most."""

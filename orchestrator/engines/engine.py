@@ -165,6 +165,10 @@ class Engine(ABC):
         """What `train.log_every` has recorded since the last call, each with `step` and `time`."""
         return []
 
+    def take_notices(self) -> list[str]:
+        """What the user should hear before an epoch."""
+        return []
+
     def close(self) -> None:  # noqa: B027
         """Releases what the engine holds outside this process."""
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
+from orchestrator.engines.gpus import gpu_type
 from orchestrator.errors import OrchestratorError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -17,8 +18,8 @@ def claim(threads: int, gpu: float) -> torch.device:
     """With a fraction of a GPU, a trial that is too big fails itself and not its neighbours."""
     torch.set_num_threads(threads)
     _keep_freed_memory()
-    if not (gpu and torch.cuda.is_available()):
-        return torch.device("cpu")
+    if (kind := (gpu and gpu_type()) or "cpu") != "cuda":
+        return torch.device(kind)
     torch.backends.cudnn.benchmark = True
     if gpu < 1:
         torch.cuda.set_per_process_memory_fraction(float(gpu))
@@ -28,13 +29,24 @@ def claim(threads: int, gpu: float) -> torch.device:
 @contextmanager
 def claimed(threads: int, gpu: float) -> Iterator[torch.device]:
     """For a process that goes on to other work: afterwards the GPU's memory is free again."""
-    uses_gpu = gpu and torch.cuda.is_available()
+    uses_gpu = gpu and gpu_type() == "cuda"
     earlier_fraction = torch.cuda.get_per_process_memory_fraction() if uses_gpu else 1.0
     try:
         yield claim(threads, gpu)
     finally:
         if uses_gpu:
             _release_gpu(earlier_fraction)
+
+
+@contextmanager
+def full_precision(wanted: bool = True) -> Iterator[None]:
+    """Unless told otherwise, cuDNN rounds fp32 to ten bits in convolutions and recurrent layers."""
+    before = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = before and not wanted
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
 
 
 def _release_gpu(fraction: float) -> None:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -27,8 +27,10 @@ from orchestrator.engines.engine import (
 from orchestrator.engines.generators import generator_states, restore_generators
 from orchestrator.engines.replay import Bookmark, undone
 from orchestrator.engines.timeline import Timeline
+from orchestrator.engines.hardware import full_precision
 from orchestrator.engines.updater import Updater
 from orchestrator.errors import BadInput
+from orchestrator.nets.compiling import compile_in_place
 from orchestrator.optim.averaging import Average
 from orchestrator.optim.selection import choose_trained
 from orchestrator.seeds import derive_seed
@@ -64,7 +66,9 @@ class LocalEngine(Engine):
         if not self._needs_closure:  # LBFGS views every gradient as flat.
             channels_last(self.model)
         if setup.train.compile:
-            self.model.compile()
+            # Or else the graphs of a worker's earlier trials would count towards PyTorch's limit.
+            torch.compiler.reset()
+            compile_in_place(self.model)
         train = setup.train
         self._frozen_statistics = choose_trained(self.model, train.trainable, train.freeze)
         named = self.model.named_parameters(remove_duplicate=False)
@@ -110,7 +114,8 @@ class LocalEngine(Engine):
             set_rates(step)
             batches, sizes = self._read(step), timeline.sizes(step)
             again = self._repeater(meter, batches, sizes) if self._needs_closure else None
-            loss = self._gradient(meter, batches, sizes)
+            with full_precision(self._dtype == torch.float32):
+                loss = self._gradient(meter, batches, sizes)
             if done % check_every == 0 and not math.isfinite(self._of_all(loss).item()):
                 break
             self._update(step + 1, loss, again)
@@ -173,7 +178,7 @@ class LocalEngine(Engine):
         if inside and self._reading and self._reading[0] == step:
             batches = self._reading[1]
         else:
-            portion = replace(self._portion, skipped=inside * train.accumulate)
+            portion = replace(self._portion, skipped=inside * train.accumulate, epoch=passes + 1)
             seed = derive_seed(setup.seed, "batches", passes + 1)
             batches = setup.dataset.train.train_batches(
                 train.batch_size, seed, setup.device, portion
@@ -226,7 +231,8 @@ class LocalEngine(Engine):
         carried = meter.carried() if meter.RECURRENT else None
 
         def again() -> Tensor:
-            with undone(self.model, self._setup.device):
+            exact = self._dtype == torch.float32
+            with undone(self.model, self._setup.device), full_precision(exact):
                 spare = self._start(training=True)
                 if carried:
                     spare.carry_on([carried], WHOLE)
@@ -263,14 +269,9 @@ class LocalEngine(Engine):
             self._average.swap()
 
     def evaluate(self, split: Split) -> Metrics:
-        """In fp32 and uncompiled, so that the metrics describe the checkpoint on any device."""
         setup = self._setup
-        self.model.eval()
-        meter = self._start(training=False)
-        with (
-            torch.no_grad(),
-            torch.compiler.set_stance("force_eager") if setup.train.compile else nullcontext(),
-        ):
+        with self._evaluating():
+            meter = self._start(training=False)
             size = meter.rows or setup.train.eval_batch_size
             self._score(meter, split.eval_batches(size, setup.device, self._portion))
         return self._result(meter)
@@ -279,10 +280,19 @@ class LocalEngine(Engine):
         for batch in batches:
             meter.step(batch)
 
-    @torch.no_grad()
     def artifacts(self) -> dict[str, bytes]:
         setup = self._setup
-        return setup.task.artifacts(self.model.eval(), setup.dataset, setup.device)
+        with self._evaluating():
+            return setup.task.artifacts(self.model, setup.dataset, setup.device)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """In fp32 and uncompiled, so that the metrics describe the checkpoint on any device."""
+        self.model.eval()
+        compiled = self._setup.train.compile
+        eager = torch.compiler.set_stance("force_eager") if compiled else nullcontext()
+        with torch.no_grad(), full_precision(), eager:
+            yield
 
     def weights(self) -> Tensors:
         return self.model.state_dict()

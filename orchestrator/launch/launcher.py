@@ -3,7 +3,9 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any, TypeVar
 
 from orchestrator.config.trial import ClusterConfig, TrialConfig
 from orchestrator.errors import BadInput
@@ -12,6 +14,7 @@ from orchestrator.launch.resources import Grant, Machine, this_machine
 from orchestrator.trial.worker import work
 
 _HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}", re.ASCII)
+ResultT = TypeVar("ResultT")
 
 
 class Launcher(ExitStack):
@@ -60,6 +63,15 @@ class Launcher(ExitStack):
             from orchestrator.launch.tune import run_on_tune
 
             run_on_tune(dispatcher, grant, config, self._borrowed)
+
+    def call_on_a_gpu(self, function: Callable[..., ResultT], *arguments: Any) -> ResultT:
+        """In a process that has a card to itself, and ends afterwards."""
+        self._connect()
+        import ray
+
+        task = ray.remote(num_cpus=1, num_gpus=1, max_calls=1, max_retries=0)(function)
+        result: ResultT = ray.get(task.remote(*arguments))
+        return result
 
     def _connect(self) -> None:
         if not self._connected:

@@ -6,6 +6,7 @@ Names are looked up when they are needed, so that one which another Ray lacks gi
 import importlib
 import os
 import pkgutil
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -103,7 +104,10 @@ def init_local(temp_dir: str, popen: Callable[..., Any], **options: Any) -> None
         # The raylet takes two seconds to come up, which Ray would spend asleep.
         importlib.import_module("ray.tune")
 
+    # Ray would write one into the home folder, which may be read-only.
+    has_token = os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
     with (
+        _environment({} if has_token else {"RAY_AUTH_TOKEN": secrets.token_hex(32)}),
         starting(on_loopback=True),
         _replaced(_find("ray._private.services"), ConsolePopen=popen),
         _replaced(

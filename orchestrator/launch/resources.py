@@ -1,19 +1,23 @@
 """What each trial gets, given what the machines have."""
 
+import logging
+import math
 import os
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
-import torch
-
 from orchestrator.config.trial import TrialConfig
+from orchestrator.engines.gpus import gpu_trouble, usable_gpus
 from orchestrator.errors import BadInput
 from orchestrator.trial.events import Share
 
 # Beyond this, more threads no longer speed up one model.
 _MOST_AUTO_CPUS = 16
 _CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+# Processes take turns on a card, so more would only wait for it.
+_MOST_PER_GPU = 16
 
 
 @dataclass(frozen=True)
@@ -73,20 +77,31 @@ def this_machine() -> Machine:
         quota, period = _CONTAINER_QUOTA.read_text().split()
         if quota != "max":
             cpus = min(cpus, max(int(quota) // int(period), 1))
-    return Machine(cpus, torch.cuda.device_count())
+    return Machine(cpus, usable_gpus())
 
 
 def choose_grant(
-    config: TrialConfig, machines: list[Machine], jobs: int = 1, earlier_threads: int | None = None
+    config: TrialConfig,
+    machines: list[Machine],
+    jobs: int = 1,
+    earlier_threads: int | None = None,
+    per_gpu: int = 1,
 ) -> Grant:
-    """`jobs` is how many could run at once. A resume prefers its earlier thread count."""
+    """`jobs` is how many could run at once. A resume prefers its earlier thread count.
+
+    `per_gpu` is for how many trials a card has the memory, which `resources.gpus=auto` asks.
+    """
     asked, workers = config.resources, config.resources.workers
     jobs = 1 if config.launcher == "local" else min(jobs, config.sweep.max_concurrent or jobs)
     if actors := tuple(config.actors):
         grant = Grant(0, 0, 1, actors, most_slots=jobs)
     else:
         has_gpu = any(machine.gpus >= 1 and machine.cpus for machine in machines)
-        gpus = float(has_gpu) if asked.gpus is None else asked.gpus
+        gpus = float(has_gpu) if asked.gpus in (None, "auto") else float(asked.gpus or 0)
+        if asked.gpus == "auto" and has_gpu and workers == 1:
+            gpus = _packed(machines, asked.cpus or 1, jobs, per_gpu)
+        if asked.gpus != 0 and not machines[0].in_cluster:
+            _tell_of_unused_cards()
         cpus = asked.cpus or _cpus_for(machines, gpus, workers, jobs, earlier_threads)
         grant = Grant(cpus, gpus, 1, workers=workers, most_slots=jobs)
     if room := grant.room_on(machines):
@@ -94,6 +109,22 @@ def choose_grant(
     if not (config.cluster.autoscales and machines[0].in_cluster):
         raise _too_much(grant, machines)
     return grant if actors else replace(grant, cpus=asked.cpus or earlier_threads or 1)
+
+
+def _packed(machines: list[Machine], cpus: float, jobs: int, per_gpu: int) -> float:
+    """The largest share of a card at which as many trials run as memory and cores allow."""
+    cards = [machine for machine in machines if machine.gpus >= 1 and machine.cpus]
+    by_cpus = max(machine.cpus // cpus / machine.gpus for machine in cards)
+    by_jobs = jobs / sum(machine.gpus for machine in cards)
+    count = max(min(per_gpu, math.ceil(by_cpus), math.ceil(by_jobs), _MOST_PER_GPU), 1)
+    # Ray counts in ten-thousandths.
+    return 10_000 // count / 10_000
+
+
+@cache
+def _tell_of_unused_cards() -> None:
+    if trouble := gpu_trouble():
+        logging.getLogger("orchestrator").warning("%s", trouble)
 
 
 def _cpus_for(

@@ -13,6 +13,7 @@ from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.search import Searcher
 
+from orchestrator.cards import hide_cards
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import OrchestratorError
 from orchestrator.launch.dispatch import Dispatcher
@@ -41,6 +42,8 @@ class JobTrainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         self._job, share = pickle.loads(config["order"])
+        if not ray.get_gpu_ids():
+            hide_cards()
         self._events = work(self._job, share)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:

@@ -1,6 +1,6 @@
 """Convolution, pooling and upsampling of N,C,H,W images."""
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from torch import nn
 
@@ -90,14 +90,21 @@ class Convolution(Windowed):
 
 @LAYERS.register("conv")
 class Conv(Convolution):
+    # With `identity`, the first filters start by passing the input channels on unchanged.
+    init: Literal["random", "identity"] = "random"
+
     def build(self, shape: Shape, site: Site) -> Built:
         dims = self.image(shape, site)
         nip, nop = self.channels(dims, site)
+        if self.init == "identity" and self.groups > 1 and nop != nip:
+            site.fail(f"with groups, identity needs nop to be the input's {nip} channels.", "init")
         pad = self.padding((self.span[0] // 2, self.span[1] // 2))
         sides = _slide(dims, self.span, self.stride, pad, site)
         module = nn.Conv2d(
             nip, nop, self.kernel, self.stride, pad, self.dilation, self.groups, self.bias
         )
+        if self.init == "identity":
+            nn.init.dirac_(module.weight.data[:nip], self.groups)
         return module, (nop, *sides)
 
 

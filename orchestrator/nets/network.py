@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, model_serializer, model_validator
 from torch import nn
@@ -11,6 +11,7 @@ from orchestrator.nets.limits import require_shallow, within_memory
 from orchestrator.nets.own import OwnModel
 from orchestrator.nets.shapes import Shape
 from orchestrator.nets.spec import Row, Site, Spec, count_parameters
+from orchestrator.nets.views import with_views
 from orchestrator.schema import Config
 from orchestrator.trees import TARGET
 
@@ -29,6 +30,7 @@ class Network:
 
 class ModelConfig(Config):
     layers: list[Spec] = Field(min_length=1)
+    views: Literal[1, 2, 6] = Field(default=1, exclude_if=lambda views: views == 1)
 
     @model_validator(mode="before")
     @classmethod
@@ -53,5 +55,6 @@ class ModelConfig(Config):
             row = Row("model", own.type, 0, shape, count_parameters(whole))
             return Network(whole, input_shape, shape, [row])
         site = Site("model.layers", auto_size)
-        module, output_shape = site.chain(self.layers, input_shape)
+        layers, output_shape = site.chain(self.layers, input_shape)
+        module = with_views(layers, self.views, input_shape, output_shape)
         return Network(module, input_shape, output_shape, site.rows)

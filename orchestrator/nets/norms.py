@@ -22,6 +22,8 @@ class Norm(Layer):
 @LAYERS.register("bn", "spatialbn")
 class BatchNorm(Norm):
     momentum: float = Field(default=0.1, ge=0, le=1)
+    # Without it, only the shift is learnt.
+    learn_scale: bool = True
     wi: Count | None = None
     hi: Count | None = None
 
@@ -36,7 +38,10 @@ class BatchNorm(Norm):
         channels, height, width, *_ = *site.tensor(shape, "C,H,W" if spatial else "F"), 1, 1
         site.agree(shape, nip=(self.nip, channels), hi=(self.hi, height), wi=(self.wi, width))
         kind = nn.BatchNorm2d if spatial else nn.BatchNorm1d
-        return kind(channels, self.eps, self.momentum, self.affine), shape
+        module = kind(channels, self.eps, self.momentum, self.affine)
+        if self.affine:
+            module.weight.requires_grad_(self.learn_scale)
+        return module, shape
 
 
 @LAYERS.register("layernorm")

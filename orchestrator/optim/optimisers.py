@@ -112,7 +112,17 @@ class Sgd(OptimConfig):
         for group in optimiser.param_groups if fused and self.momentum else ():
             for parameter in group["params"]:
                 optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        if fused or self.momentum or self.weight_decay:
+            optimiser.register_step_pre_hook(_make_gradients_dense)
         return optimiser
+
+
+def _make_gradients_dense(optimiser: Optimizer, *unused: Any) -> None:
+    """A fused step cannot take `nn.Embedding(sparse=True)`'s, nor a checkpoint their momentum."""
+    for group in optimiser.param_groups:
+        for weight in group["params"]:
+            if weight.grad is not None and weight.grad.is_sparse:
+                weight.grad = weight.grad.to_dense()
 
 
 @OPTIMISERS.register("adamw")

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import CorruptCheckpoint
 from orchestrator.store.files import share_file, staged_folder, write_synced
-from orchestrator.store.paths import AnyPath
+from orchestrator.store.paths import AnyPath, local_copy
 from orchestrator.store.records import Record
 
 if TYPE_CHECKING:
@@ -58,9 +60,7 @@ class Checkpoint:
         with staged_folder(path) as aside:
             for name, tensors in ((WEIGHTS, weights), (TRAINING_STATE, training_state)):
                 if tensors is not None:
-                    content = _serialise(tensors)
-                    checksums[name] = hashlib.sha256(content).hexdigest()
-                    write_synced(aside / name, content)
+                    checksums[name] = _write_tensors(aside / name, tensors)
             manifest = manifest.model_copy(update={"checksums": checksums})
             own = {Manifest.FILE: _own_checksum(manifest.encode())}
             manifest = manifest.model_copy(update={"checksums": checksums | own})
@@ -80,7 +80,8 @@ class Checkpoint:
             raise CorruptCheckpoint(f"{path} is corrupt or edited: it does not match its checksum.")
         for name in (WEIGHTS, TRAINING_STATE):
             if name == WEIGHTS or name in self.manifest.checksums:
-                self._verified_bytes(name)
+                with self._verified(name):
+                    pass
 
     def copy_to(self, path: AnyPath) -> None:
         with staged_folder(path) as aside:
@@ -90,23 +91,26 @@ class Checkpoint:
 
     def _tensors(self, name: str) -> dict[str, "Tensor"]:
         from safetensors import SafetensorError
-        from safetensors.torch import load
+        from safetensors.torch import load_file
 
         try:
-            return load(self._verified_bytes(name))
+            with self._verified(name) as file:
+                # Mapped tensors would fail once another machine had removed the file.
+                return load_file(file, backend="pread")
         except SafetensorError as error:
             raise CorruptCheckpoint(f"{self.path / name} cannot be read: {error}.") from None
 
-    def _verified_bytes(self, name: str) -> bytes:
+    @contextmanager
+    def _verified(self, name: str) -> Iterator[Path]:
         path = self.path / name
         if not path.is_file():
             raise CorruptCheckpoint(f"{path} is missing.")
-        content = path.read_bytes()
-        if hashlib.sha256(content).hexdigest() != self.manifest.checksums.get(name):
-            raise CorruptCheckpoint(
-                f"{path} is cut or corrupt: its checksum is not the manifest's."
-            )
-        return content
+        with local_copy(path) as local, local.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != self.manifest.checksums.get(name):
+                raise CorruptCheckpoint(
+                    f"{path} is cut or corrupt: its checksum is not the manifest's."
+                )
+            yield local
 
 
 def _own_checksum(manifest: bytes) -> str:
@@ -116,14 +120,18 @@ def _own_checksum(manifest: bytes) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _serialise(tensors: Mapping[str, "Tensor"]) -> bytes:
-    import torch
-    from safetensors.torch import save
+def _write_tensors(path: AnyPath, tensors: Mapping[str, "Tensor"]) -> str:
+    """Returns the file's checksum."""
+    from orchestrator.store.tensor_files import pieces_of
 
-    # The copy also parts tied weights, which safetensors refuses.
-    return save(
-        {
-            name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for name, tensor in tensors.items()
-        }
-    )
+    checksums = []
+
+    def hashed() -> Iterator[bytes | memoryview]:
+        checksum = hashlib.sha256()
+        for piece in pieces_of(tensors):
+            checksum.update(piece)
+            yield piece
+        checksums.append(checksum.hexdigest())
+
+    write_synced(path, hashed)
+    return checksums[-1]

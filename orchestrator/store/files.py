@@ -15,7 +15,7 @@ from pathlib import Path
 from orchestrator.errors import OrchestratorError
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.s3 import impatient
-from orchestrator.store.s3_path import S3Path
+from orchestrator.store.s3_path import Content, S3Path
 
 _STAGING_PREFIX = ".partial-"
 _BEING_REMOVED = ".being-removed"
@@ -39,13 +39,14 @@ def before_changing(path: AnyPath) -> None:
             require()
 
 
-def write_synced(path: AnyPath, content: bytes, mode: str = "wb") -> None:
+def write_synced(path: AnyPath, content: Content, mode: str = "wb") -> None:
     if isinstance(path, S3Path):
-        earlier = read_if_present(path) if mode == "ab" else None
-        return path.write_bytes((earlier or b"") + content, lambda: before_changing(path))
+        if mode == "ab" and not callable(content):
+            content = (read_if_present(path) or b"") + content
+        return path.write_bytes(content, lambda: before_changing(path))
     before_changing(path)
     with path.open(mode) as file:
-        file.write(content)
+        file.writelines(content() if callable(content) else [content])
         file.flush()
         return os.fsync(file.fileno())
 

@@ -1,5 +1,6 @@
 """Calls S3 through pyarrow, and waits out short outages."""
 
+import configparser
 import os
 import re
 import threading
@@ -23,7 +24,9 @@ _PASSING = re.compile(
     r"NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT"
     r"|HTTP status (5\d\d|429)"
 )
+_UNTRUSTED = "curlCode: (60|77)"
 _ADVICE = {
+    _UNTRUSTED: "Set AWS_CA_BUNDLE to the file of certificates that the server's is signed by.",
     "ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE|HTTP status 40[01]": (
         "Check the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE)."
     ),
@@ -53,7 +56,8 @@ def call(key: str, action: Callable[[Any], ResultT]) -> ResultT:
         except FileNotFoundError:
             raise
         except OSError as error:
-            if not _PASSING.search(str(error)) or time.monotonic() + pause > deadline:
+            passing = _PASSING.search(str(error)) and not re.search(_UNTRUSTED, str(error))
+            if not passing or time.monotonic() + pause > deadline:
                 advice = (text for kind, text in _ADVICE.items() if re.search(kind, str(error)))
                 reason = re.sub(r"^.*?(?=AWS Error)", "", str(error)).strip().rstrip(".")
                 raise StorageError(f"s3://{key}: {reason}. {next(advice, '')}".strip()) from None
@@ -93,11 +97,24 @@ def _metadata_address_off() -> Iterator[None]:
                 del os.environ[_NO_METADATA]
 
 
+def _from_profile(given: dict[str, str]) -> dict[str, str]:
+    """The keys of AWS's config file that pyarrow does not read, named as their variables are."""
+    file, name = configparser.RawConfigParser(strict=False), given.get("AWS_PROFILE") or "default"
+    try:
+        file.read(os.path.expanduser(given.get("AWS_CONFIG_FILE") or "~/.aws/config"), "utf-8-sig")
+    except (configparser.Error, UnicodeError) as error:
+        raise StorageError(f"AWS's config file cannot be read: {error}") from None
+    profile = next((file[s] for s in (f"profile {name}", name) if s in file), dict[str, str]())
+    keys = ("endpoint_url", "ca_bundle", "region")
+    names = ("AWS_ENDPOINT_URL", "AWS_CA_BUNDLE", "AWS_DEFAULT_REGION")
+    return {name: profile[key] for name, key in zip(names, keys, strict=True) if profile.get(key)}
+
+
 @lru_cache(maxsize=16)
 def _file_system(bucket: str, settings: tuple[tuple[str, str], ...]) -> Any:
     from pyarrow import fs
 
-    given = dict(settings)
+    given = _from_profile(dict(settings)) | {name: value for name, value in settings if value}
     endpoint = given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL") or None
     region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION")
     with _metadata_address_off() if given.get("AWS_ACCESS_KEY_ID") else nullcontext():
@@ -105,6 +122,7 @@ def _file_system(bucket: str, settings: tuple[tuple[str, str], ...]) -> Any:
             endpoint_override=endpoint,
             # pyarrow does not follow AWS's redirect to a bucket in another region.
             region=(region or "us-east-1") if endpoint else fs.resolve_s3_region(bucket),
+            tls_ca_file_path=given.get("AWS_CA_BUNDLE"),
             connect_timeout=5,
             request_timeout=20,
             retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),

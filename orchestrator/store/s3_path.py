@@ -5,7 +5,7 @@ It is no `os.PathLike`, so that code which expects a local file fails instead of
 
 import errno
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
@@ -21,6 +21,8 @@ _READER_THREADS = 16
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
 Guard: TypeAlias = Callable[[], None] | None
+# A large file is a function that gives its pieces, from the start each time it is called.
+Content: TypeAlias = bytes | Callable[[], Iterable[bytes | memoryview]]
 
 
 class ObjectStat(NamedTuple):
@@ -107,12 +109,13 @@ class S3Path:
         except FileNotFoundError:
             raise self._missing() from None
 
-    def write_bytes(self, content: bytes, before_each_try: Guard = None) -> None:
+    def write_bytes(self, content: Content, before_each_try: Guard = None) -> None:
         """A reader sees the old content or the new."""
 
         def write(files: Any) -> None:
             with files.open_output_stream(self.key, compression=None) as file:
-                file.write(content)
+                for piece in content() if callable(content) else [content]:
+                    file.write(piece)
 
         self._change(write, before_each_try)
 

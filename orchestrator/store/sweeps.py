@@ -17,6 +17,10 @@ class Fusion(Part):
     # The most trials in one stacked model; 1 is no fusion.
     width: int = 1
     reason: str = ""
+    # How many configurations a searcher that learns may be asked for at once.
+    batch: int = 1
+    # Larger networks gain from it there.
+    on_gpu: bool = False
 
 
 class SweepRecord(FolderRecord):

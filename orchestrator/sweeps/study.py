@@ -119,7 +119,8 @@ class Study(Pool):
             candidate = self.checker.check(params)
             fingerprint, start = candidate.fingerprint, candidate.start
             config = candidate.config.to_tree()
-            fused = self._record.fusion.width > 1 and not confirms and not obstacle(candidate)
+            fusion = self._record.fusion
+            fused = fusion.width > 1 and not confirms and not obstacle(candidate, fusion.on_gpu)
         except (BadInput, UserCodeError) as error:
             config = self.config.to_tree()
             trace = error.traceback if isinstance(error, UserCodeError) else None

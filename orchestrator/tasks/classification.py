@@ -14,6 +14,7 @@ from orchestrator.data.dataset import Batch, DataInfo, Dataset
 from orchestrator.data.own_examples import IGNORED
 from orchestrator.data.own_splits import OwnSplit
 from orchestrator.errors import BadInput, suggest
+from orchestrator.nets.compiling import compile_in_place, is_compiled
 from orchestrator.nets.outputs import scores_of
 from orchestrator.nets.shapes import Shape, describe, first_of
 from orchestrator.schema import Fraction, NonNegative, Text
@@ -152,8 +153,8 @@ def scorer(model: nn.Module) -> nn.Module:
 
 def _like(model: nn.Module, layers: list[nn.Module]) -> nn.Module:
     shortened = nn.Sequential(*layers)
-    if model._compiled_call_impl is not None:
-        shortened.compile()
+    if is_compiled(model):
+        compile_in_place(shortened)
     return shortened
 
 

@@ -2,6 +2,8 @@
 
 import os
 import sqlite3
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,6 +20,7 @@ from orchestrator.tracking.target import QUIET_MLFLOW, Target, with_escaped_pass
 # MLflow reads these when it is imported.
 os.environ.update(QUIET_MLFLOW)
 
+from mlflow.exceptions import MlflowException
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.tracking import MlflowClient
 from mlflow.version import VERSION
@@ -38,14 +41,55 @@ def connect(target: Target) -> MlflowClient:
     database, root = target.sqlite_file, target.artifact_root
     if database and isinstance(root, Path):
         database.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(database.with_name(f".{database.name}.lock")):
+        with _lock(database):
             if not database.exists():
                 _create(database, root)
             if target.chosen is None:
                 _follow_move(database, root)
     uri = with_escaped_password(target.uri)
     with nullcontext() if database or target.is_server else _turn_to_open(uri):
-        return MlflowClient(uri)
+        try:
+            return MlflowClient(uri)
+        except MlflowException as error:
+            if "out-of-date database schema" not in error.message:
+                raise
+    if not database or target.chosen:
+        raise OrchestratorError(
+            f"it was made by another version of MLflow than {VERSION}. If that was an older one, "
+            f"back it up and run `{sys.executable} -m mlflow db upgrade` with its address."
+        )
+    with _lock(database):
+        _upgrade(database)
+    return MlflowClient(uri)
+
+
+def _lock(database: Path) -> FileLock:
+    return FileLock(database.with_name(f".{database.name}.lock"))
+
+
+def _upgrade(database: Path) -> None:
+    """On a copy, since MLflow's migrations are not atomic. SQLite's copying is."""
+    with (
+        tempfile.TemporaryDirectory() as aside,
+        closing(sqlite3.connect(database)) as store,
+        closing(sqlite3.connect(Path(aside, "mlflow.db"))) as copy,
+    ):
+        store.backup(copy)
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "mlflow",
+            "db",
+            "upgrade",
+            Target(Path(aside)).uri,
+        ]
+        if subprocess.run(command, capture_output=True).returncode:
+            raise OrchestratorError(
+                f"MLflow {VERSION} cannot upgrade it, so a later version may have made it. "
+                "Install that, or move the file away and run `orchestrator sync` to rebuild it."
+            )
+        copy.backup(store)
 
 
 @contextmanager

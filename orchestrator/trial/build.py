@@ -17,6 +17,7 @@ from orchestrator.nets.network import ModelConfig, Network
 from orchestrator.nets.norms import fewest_rows
 from orchestrator.nets.own import OwnModel
 from orchestrator.nets.slots import require_tables_fit
+from orchestrator.nets.whitening import Whitening
 from orchestrator.optim.selection import require_matches, trained_weights
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
@@ -225,9 +226,18 @@ def _refuse_batch_norm_of_one(network: Network) -> None:
             )
 
 
+def initial_model(config: RunConfig, dataset: Dataset) -> nn.Module:
+    """The network as training finds it, with a first layer that is fitted to the data."""
+    model = build_network(config, dataset.info).module
+    if isinstance(first := next(model.children(), None), Whitening) and not config.eval_only:
+        batches = dataset.train.train_batches(250, 0, torch.device("cpu"))
+        first.fit(batch.inputs for batch in batches)
+    return model
+
+
 def build_setup(config: RunConfig, dataset: Dataset, device: torch.device) -> Setup:
     return Setup(
-        model=build_network(config, dataset.info).module,
+        model=initial_model(config, dataset),
         dataset=dataset,
         task=config.task.for_data(dataset),
         optim=config.optim,

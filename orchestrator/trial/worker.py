@@ -95,7 +95,6 @@ class _Worker:
 @cache
 def _no_cuda() -> Iterator[Notice]:
     """Cached, so that it is used up after a worker's first trial."""
-    yield Notice(
-        f"A worker on {socket.gethostname()} was given a GPU, but its PyTorch finds no CUDA "
-        "device, so it trains on the CPU."
-    )
+    from orchestrator.engines.gpus import no_gpu_notice
+
+    yield Notice(no_gpu_notice())

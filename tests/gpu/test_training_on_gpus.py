@@ -38,13 +38,15 @@ def test_a_resume_inside_an_epoch_is_bit_for_bit(cli, tmp_path, precision):
     assert_same_run(cli.ok("resume", "last", f"output_dir={states[5]}"), whole)
 
 
-def test_two_workers_on_halves_of_a_card_match_one(cli, shared_ray):
+def test_two_workers_on_halves_of_a_card_match_one(cli, ray_installed, shared_ray):
     shared = cli.ok(*FP32, "resources.gpus=0.5", "resources.workers=2")
     assert_close_run(shared, cli.ok(*FP32, GPU))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL takes two CUDA devices")
-def test_two_workers_over_nccl_match_one_and_resume_exactly(cli, shared_ray, tmp_path):
+def test_two_workers_over_nccl_match_one_and_resume_exactly(
+    cli, ray_installed, shared_ray, tmp_path
+):
     two = (GPU, "resources.workers=2")
     assert_close_run(cli.ok(*FP32, *two), cli.ok(*FP32, GPU))
     with cuts(tmp_path / "cuts") as states:

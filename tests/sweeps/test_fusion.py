@@ -1,49 +1,50 @@
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from tests.support import QUICK, assert_same_run, history, weights
-
-SWEEP = ("-m", *QUICK, "data.limit=70", "train.batch_size=16", "train.epochs=2")
-DENSE = (
-    "model.layers=[{type:flatten},{type:fc,nop:16,bias:false},{type:bn},{type:tanh},{type:dropout},"
-    "{type:residual,layers:[{type:fc,nop:8},{type:gelu}]},{type:fc,nop:auto},{type:logsoftmax}]"
+from tests.fusion import (
+    ADAMW,
+    CONVOLUTIONAL,
+    DENSE,
+    EXTRAS,
+    SGD,
+    SWEEP,
+    WORK,
+    assert_all_twins,
+    assert_twins,
+    fused_sweep,
+    own_model,
 )
-CONVOLUTIONAL = (
-    "model.layers=[{type:conv,nop:4,kw:3,bias:false},{type:spatialbn},{type:relu},{type:dropout},"
-    "{type:maxp,kw:2},{type:conv,nop:6,kw:3},{type:elu},{type:avgp,kw:2},{type:flatten},"
-    "{type:dropout,ratio:0.1},{type:fc,nop:auto}]"
-)
-SGD = ("optim.momentum=0,0.9", "optim.nesterov=false,true", "optim.weight_decay=0.01")
-ADAMW = ("optim=adamw", "optim.momentum=0.5,0.9", "optim.lr=0.01,0.001")
-EXTRAS = ("schedule=cosine", "train.clip_norm=1", "task.label_smoothing=0.1", "data.augment.crop=1")
+from tests.support import assert_same_run, weights
 
 pytestmark = pytest.mark.usefixtures("without_charts")
-
-
-def fused_sweep(cli, *words):
-    done = cli(*SWEEP, *words, "--json")
-    assert done.json["fusion"]["width"] > 1
-    assert "one by one" not in done.err
-    return done.json
-
-
-def assert_twins(member, twin):
-    assert (member["params"], member["status"]) == (twin["params"], twin["status"])
-    for ours, theirs in zip(history(member), history(twin), strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-4)
-    torch.testing.assert_close(weights(member), weights(twin), atol=1e-4, rtol=0)
-    states = [load_file(t["checkpoints"]["last"] + "/state.safetensors") for t in (member, twin)]
-    torch.testing.assert_close(*states, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("network", [DENSE, CONVOLUTIONAL], ids=["dense", "convolutional"])
 @pytest.mark.parametrize("optim", [SGD, ADAMW], ids=["sgd", "adamw"])
 def test_each_member_matches_its_unfused_twin(cli, network, optim):
-    words = (network, *optim, *EXTRAS, "sweep.seeds=2")
-    fused, alone = fused_sweep(cli, *words), cli.ok(*SWEEP, *words, "sweep.fuse=off")
-    for member, twin in zip(fused["trials"], alone["trials"], strict=True):
-        assert_twins(member, twin)
+    assert_all_twins(cli, network, *optim, *EXTRAS, "sweep.seeds=2")
+
+
+@pytest.mark.parametrize("work", WORK)
+def test_tables_regression_and_own_modules_match_their_twins(cli, work):
+    assert_all_twins(cli, *WORK[work](), "optim.lr=0.003,0.01", "sweep.seeds=2")
+
+
+@pytest.mark.parametrize(
+    ("quirk", "reason"),
+    [
+        ("counts", "not in its state dict"),
+        ("draws", "not in its state dict"),
+        ("noisy", "cannot batch"),
+        ("branches", "cannot batch"),
+        ("projects", "something else"),
+        ("wide", "too large"),
+    ],
+)
+def test_a_module_that_would_train_otherwise_in_a_stack_trains_alone(cli, quirk, reason):
+    sweep = cli.ok(*SWEEP, *own_model(quirk), "seed=1,2,3,4", "train.epochs=1")
+    assert sweep["fusion"]["width"] == 1
+    assert reason in sweep["fusion"]["reason"]
 
 
 @pytest.mark.parametrize("network", [DENSE, CONVOLUTIONAL], ids=["dense", "convolutional"])
@@ -62,7 +63,7 @@ def test_members_that_diverge_or_are_pruned_disturb_no_other(cli, network):
 
 
 def test_an_error_in_a_stack_fails_its_trials_with_a_traceback(cli, monkeypatch):
-    monkeypatch.setattr("orchestrator.engines.fused.engine.top_misses", lambda *_: 1 / 0)
+    monkeypatch.setattr("orchestrator.engines.fused.engine._joined", lambda *_: 1 / 0)
     done = cli(*SWEEP, *ADAMW, "--json")
     assert done.status == 1
     assert [trial["status"] for trial in done.json["trials"]] == ["failed"] * 4
@@ -71,7 +72,7 @@ def test_an_error_in_a_stack_fails_its_trials_with_a_traceback(cli, monkeypatch)
 
 def test_a_stack_that_runs_out_of_memory_goes_on_one_by_one(cli, monkeypatch):
     monkeypatch.setattr(
-        "orchestrator.engines.fused.engine.top_misses", lambda *_: torch.empty(1 << 58)
+        "orchestrator.engines.fused.engine._joined", lambda *_: torch.empty(1 << 58)
     )
     done = cli(*SWEEP, *ADAMW, "--json")
     assert [trial["status"] for trial in done.json["trials"]] == ["finished"] * 4
@@ -103,7 +104,6 @@ def test_trials_of_different_shapes_get_stacks_of_their_own(cli):
         (["seed=1,2,3,4", "optim=adamw", "model.layers.2.type=bn"], "bias: false"),
         (["optim.lr=0.1,0.2"], "fewer than 4"),
         (["seed=1,2,3,4", "model.layers.1.nop=4000"], "too large"),
-        (["seed=1,2,3,4", "model.layers.2.type=layernorm"], "model.layers.2"),
         (["seed=1,2,3,4", "train.precision=bf16"], "train.precision"),
     ],
 )

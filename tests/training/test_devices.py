@@ -48,3 +48,14 @@ def test_fused_sgd_outlives_an_overflow_in_its_first_step_and_a_weight_that_join
         torch.testing.assert_close(trained("cuda"), trained("cpu"))
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_the_sgd_of_a_gpu_takes_sparse_gradients():
+    def trained(sparse):
+        table = torch.nn.Embedding.from_pretrained(torch.ones(4, 2), freeze=False, sparse=sparse)
+        optimiser = Sgd(name="sgd", lr=0.1).build(table.parameters(), torch.device("cuda"))
+        table(torch.tensor([1, 1, 3])).sum().backward()
+        optimiser.step()
+        return table.weight
+
+    torch.testing.assert_close(trained(sparse=True), trained(sparse=False))

@@ -160,4 +160,5 @@ def test_a_compiled_model_trains_alike_and_saves_plain_weights(cli, tail):
     with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
         compiled = cli.ok(*words, "train.compile=true")
     assert graphs
+    assert all("linear" in graph.code for graph in graphs)
     torch.testing.assert_close(weights(compiled), weights(cli.ok(*words)))

@@ -21,7 +21,8 @@ from orchestrator.errors import BadInput
 from orchestrator.locations import cache_dir
 from orchestrator.redact import redact_text
 
-_CONNECT_SECONDS = 4
+# Long enough for a name lookup that loses two packets, which costs 5 s each.
+_CONNECT_SECONDS = 15
 _STALL_SECONDS = 30
 
 

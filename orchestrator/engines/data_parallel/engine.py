@@ -39,6 +39,10 @@ class ParallelEngine(Engine):
             self._send()
         return self._group
 
+    def take_notices(self) -> list[str]:
+        notices, self._group.notices = self._workers.notices, []
+        return notices
+
     def train_epoch(self, epoch: int) -> Generator[Step, None, Metrics]:
         midway, self._midway = self._midway, None
         reached: Step | Metrics = self._workers.all("begin", epoch, midway)[0]

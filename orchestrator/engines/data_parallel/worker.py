@@ -16,6 +16,7 @@ from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from orchestrator.engines.data_parallel.replica import Replica
 from orchestrator.engines.engine import Metrics, Midway, Setup, Step
+from orchestrator.engines.gpus import gpu_type, no_gpu_notice
 from orchestrator.errors import WorkerLost, is_out_of_memory
 from orchestrator.tasks.devices import moved
 from orchestrator.usercode.importing import active_code, in_code_directory
@@ -29,7 +30,8 @@ _NO_MEMORY = re.compile(r"out of memory|Failed to CUDA (host )?[cm]?alloc")
 class WorkerInfo(NamedTuple):
     node: str
     address: str
-    has_gpu: bool
+    # Why it trains on the CPU, if it does.
+    no_gpu: str | None
 
 
 class Worker:
@@ -55,13 +57,23 @@ class Worker:
             with user_errors(f"Worker {self._rank + 1}") if active_code() else nullcontext():
                 raise
 
-    def ready(self) -> None:
-        """Returns once the worker has started."""
+    def ready(self) -> tuple[str, list[str]]:
+        """Its node, and the card that Ray gave it if any."""
+        return ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids()))
+
+    def see(self, granted: list[tuple[str, list[str]]]) -> None:
+        """NCCL's direct links need each worker to see the cards of the others on its node."""
+        node, own = granted[self._rank]
+        cards = sorted({card for where, some in granted if where == node for card in some})
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
+        if own and gpu_type() == "cuda":
+            torch.cuda.set_device(cards.index(own[0]))
 
     def prepare(self, make_setup: Callable[[], Setup]) -> WorkerInfo:
         self._setup = make_setup()
         node = ray.get_runtime_context().get_node_id()
-        return WorkerInfo(node, ray.util.get_node_ip_address(), self._setup.device.type == "cuda")
+        no_gpu = no_gpu_notice() if self._setup.device.type == "cpu" else None
+        return WorkerInfo(node, ray.util.get_node_ip_address(), no_gpu)
 
     def serve(self, address: str) -> Callable[[], Store]:
         """Opens the store where workers on several nodes meet, and says how to reach it."""

@@ -27,6 +27,7 @@ class WorkerGroup(ExitStack):
         super().__init__()
         self._count, self._cpus, self._gpus = workers, cpus, gpus
         self._actors: list[Any] = []
+        self.notices: list[str] = []
 
     def start(self, make_setup: Callable[[], Setup]) -> None:
         self.callback(self._kill)
@@ -40,10 +41,12 @@ class WorkerGroup(ExitStack):
             self._actors.append(
                 kind.options(scheduling_strategy=strategy).remote(rank, self._count)
             )
-        self._wait(self._calls("ready"), None if reserved else _SECONDS_TO_FIND_ROOM)
+        patience = None if reserved else _SECONDS_TO_FIND_ROOM
+        self.all("see", self._wait(self._calls("ready"), patience))
         places: list[WorkerInfo] = self.all("prepare", make_setup)
+        self.notices = sorted({place.no_gpu for place in places if place.no_gpu and self._gpus})
         # NCCL refuses two workers on one card.
-        backend = "nccl" if self._gpus >= 1 and all(p.has_gpu for p in places) else "gloo"
+        backend = "nccl" if self._gpus >= 1 and not self.notices else "gloo"
         here = ray.get_runtime_context()
         if {place.node for place in places} == {here.get_node_id()}:
             # In Ray's own folder, which is cleared even if this process is killed.

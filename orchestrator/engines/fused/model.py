@@ -1,73 +1,106 @@
 """Several copies of one network, with their weights stacked, evaluated by one `vmap` call."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from orchestrator.engines.engine import Tensors
-from orchestrator.engines.local import channels_last
-from orchestrator.tasks.classification import scorer
+
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 
 
-class _GivenMask(nn.Module):
-    """Takes a dropout layer's place, so that each member can bring the mask it would draw alone."""
+class _Dropouts(TorchFunctionMode):
+    """Has `instead` make every dropout call, whether a layer or the user's own code makes it."""
 
-    mask: Tensor
+    def __init__(self, instead: Callable[[Callable[..., Tensor], Tensor, bool], Tensor]) -> None:
+        self._instead = instead
 
-    def __init__(self, ratio: float) -> None:
-        super().__init__()
-        self.ratio = ratio
-        self.register_buffer("mask", torch.ones(()), persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * self.mask
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DROPOUTS and kwargs["training"] and kwargs["p"]:
+            return self._instead(partial(func, **kwargs), args[0], kwargs["inplace"])
+        return func(*args, **(kwargs or {}))
 
 
 class StackedModel:
-    def __init__(self, model: nn.Module, members: Sequence[Tensors]) -> None:
-        self._model = channels_last(copy.deepcopy(scorer(model))).train()
-        for parent in list(self._model.modules()):
-            for name, child in parent.named_children():
-                if isinstance(child, nn.Dropout) and child.p > 0:
-                    setattr(parent, name, _GivenMask(child.p))
-        self.state = {name: torch.stack([m[name] for m in members]) for name in members[0]}
+    """`model` gives only the structure. Each member draws the masks that its seed would alone."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        members: Sequence[Tensors],
+        seeds: Sequence[int],
+        device: torch.device,
+    ) -> None:
+        self._model = model.train()
+        own = model.state_dict(keep_vars=True)
+        # Tied weights have several names, and one stack.
+        first = {id(tensor): name for name, tensor in reversed(own.items())}
+        self._stack_of = {name: first[id(tensor)] for name, tensor in own.items()}
+        self._state = {
+            name: torch.stack([member[name] for member in members]).to(device)
+            for name in dict.fromkeys(self._stack_of.values())
+        }
         self.parameters = {
-            name: self.state[name].requires_grad_() for name, _ in self._model.named_parameters()
+            name: stack.requires_grad_()
+            for name, stack in self._state.items()
+            if own[name].requires_grad
         }
-        self._dropouts = {n: m for n, m in self._model.named_modules() if isinstance(m, _GivenMask)}
-        self._mask_layouts: dict[int, list[tuple[str, Tensor]]] = {}
-        self._forward = torch.vmap(
-            lambda state, x: torch.func.functional_call(self._model, state, x)
+        on_gpu = device.type == "cuda"
+        self._generator = (
+            torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         )
+        self._draws = [self._generator.manual_seed(seed).get_state() for seed in seeds]
+        # By batch size, a function for each dropout call that draws its mask.
+        self._dropouts: dict[int, list[Callable[[], Tensor]]] = {}
+        self._forward = torch.vmap(self._one)
 
-    def __call__(self, inputs: Sequence[Tensor], generators: Sequence[torch.Generator]) -> Tensor:
-        """Takes a batch per member, and returns scores shaped members x batch x classes."""
-        masks = {
-            f"{name}.mask": torch.stack([self._draw(name, like, source) for source in generators])
-            for name, like in self._layouts(inputs[0])
-        }
-        scores: Tensor = self._forward(self.state | masks, torch.stack(list(inputs)))
-        return scores
+    def __call__(self, inputs: Sequence[Tensor]) -> Tensor:
+        """Takes a batch per member, and returns outputs shaped members x batch x anything."""
+        outputs: Tensor = self._forward(self._state, self._masks(inputs[0]), torch.stack([*inputs]))
+        return outputs
 
-    def member(self, index: int) -> Tensors:
-        return {name: stack[index].detach() for name, stack in self.state.items()}
+    def members(self) -> list[Tensors]:
+        """Each one's state dict, on the host."""
+        rows = {name: stack.detach().cpu().unbind() for name, stack in self._state.items()}
+        return [
+            {name: rows[stack][member] for name, stack in self._stack_of.items()}
+            for member in range(len(self._draws))
+        ]
 
-    def _draw(self, name: str, like: Tensor, generator: torch.Generator) -> Tensor:
-        kept = 1 - self._dropouts[name].ratio
-        return torch.empty_like(like).bernoulli_(kept, generator=generator).div_(kept)
+    def _one(self, state: Tensors, masks: list[Tensor], inputs: Tensor) -> Any:
+        remaining = iter(masks)
 
-    def _layouts(self, batch: Tensor) -> list[tuple[str, Tensor]]:
-        """What each dropout layer gets, in order. The memory layout decides where numbers fall."""
-        if self._dropouts and len(batch) not in self._mask_layouts:
-            seen = self._mask_layouts[len(batch)] = []
-            hooks = [
-                layer.register_forward_pre_hook(lambda _, x, name=name: seen.append((name, x[0])))
-                for name, layer in self._dropouts.items()
-            ]
-            with torch.no_grad():
-                self._model(batch)
-            for hook in hooks:
-                hook.remove()
-        return self._mask_layouts.get(len(batch), [])
+        def masked(_: Any, x: Tensor, in_place: bool) -> Tensor:
+            return x.mul_(next(remaining)) if in_place else x * next(remaining)
+
+        with _Dropouts(masked) if masks else nullcontext():
+            return torch.func.functional_call(self._model, state, inputs)
+
+    def _masks(self, batch: Tensor) -> list[Tensor]:
+        if len(batch) not in self._dropouts:
+            self._dropouts[len(batch)] = self._find_dropouts(batch)
+        dropouts, masks = self._dropouts[len(batch)], []
+        for member, draws in enumerate(self._draws if dropouts else ()):
+            self._generator.set_state(draws)
+            masks.append([draw() for draw in dropouts])
+            self._draws[member] = self._generator.get_state()
+        return [torch.stack(of_one_call) for of_one_call in zip(*masks, strict=True)]
+
+    def _find_dropouts(self, batch: Tensor) -> list[Callable[[], Tensor]]:
+        found = []
+
+        def note(dropout: Callable[..., Tensor], x: Tensor, in_place: bool) -> Tensor:
+            # The memory layout decides where the random numbers fall.
+            ones = torch.ones_like(x)
+            found.append(lambda: dropout(ones.clone() if in_place else ones))
+            return x
+
+        with torch.no_grad(), _Dropouts(note):
+            self._model(batch.clone())
+        return found

@@ -23,13 +23,14 @@ class StackedOptimiser(ABC):
 
     def __init__(self, configs: Sequence[Any], weights: Tensors, states: Sequence[Tensors]) -> None:
         self._configs, self._weights = configs, weights
+        self._device = next(iter(weights.values())).device
         self._slots = {
             (name, slot): torch.stack(
                 [
                     state.get(f"optim/{name}/{slot}", torch.zeros(stack.shape[1:]))
                     for state in states
                 ]
-            )
+            ).to(self._device)
             for name, stack in weights.items()
             for slot in self.SLOTS
         }
@@ -42,10 +43,14 @@ class StackedOptimiser(ABC):
     def step(self, gradients: Sequence[Tensor], rates: Tensor) -> None:
         """`rates` is float64, as PyTorch's own arithmetic on them is. Overwrites `gradients`."""
 
-    def member_state(self, member: int) -> Tensors:
-        return {
-            f"optim/{name}/{slot}": stack[member] for (name, slot), stack in self._slots.items()
-        }
+    def states(self) -> list[Tensors]:
+        """Each member's, on the host."""
+        rows = {f"optim/{name}/{slot}": t.cpu().unbind() for (name, slot), t in self._slots.items()}
+        return [dict(zip(rows, own, strict=True)) for own in zip(*rows.values(), strict=True)]
+
+    def _sent(self, factors: list[Tensor]) -> Tensor:
+        """To the weights' device, in one copy that the host does not wait for."""
+        return torch.stack(factors).float().to(self._device, non_blocking=True)
 
 
 class StackedSgd(StackedOptimiser):
@@ -53,11 +58,12 @@ class StackedSgd(StackedOptimiser):
 
     def __init__(self, configs: Sequence[Any], weights: Tensors, states: Sequence[Tensors]) -> None:
         super().__init__(configs, weights, states)
-        self._nesterov = self._setting("nesterov").bool()
-        self._any_nesterov, self._any_decay = bool(self._nesterov.any()), bool(self._decay.any())
+        nesterov = self._setting("nesterov").bool()
+        self._any_nesterov, self._any_decay = bool(nesterov.any()), bool(self._decay.any())
+        self._nesterov = nesterov.to(self._device)
 
     def step(self, gradients: Sequence[Tensor], rates: Tensor) -> None:
-        rates, momentum, decay = rates.float(), self._momentum.float(), self._decay.float()
+        rates, momentum, decay = self._sent([rates, self._momentum, self._decay])
         for (name, weight), gradient in zip(self._weights.items(), gradients, strict=True):
             if self._any_decay:
                 gradient.addcmul_(weight, per_member(decay, weight))
@@ -68,8 +74,9 @@ class StackedSgd(StackedOptimiser):
                 update = torch.where(per_member(self._nesterov, weight), gradient, update)
             weight.addcmul_(update, per_member(rates, weight), value=-1)
 
-    def member_state(self, member: int) -> Tensors:
-        return super().member_state(member) if self._configs[member].momentum else {}
+    def states(self) -> list[Tensors]:
+        pairs = zip(super().states(), self._configs, strict=True)
+        return [state if config.momentum else {} for state, config in pairs]
 
 
 class StackedAdamW(StackedOptimiser):
@@ -83,7 +90,7 @@ class StackedAdamW(StackedOptimiser):
 
     def step(self, gradients: Sequence[Tensor], rates: Tensor) -> None:
         self._steps += 1
-        factors = torch.stack(
+        factors = self._sent(
             [
                 1 - rates * self._decay,
                 1 - self._momentum,
@@ -93,7 +100,7 @@ class StackedAdamW(StackedOptimiser):
                 self._eps,
                 rates / (1 - self._momentum**self._steps),
             ]
-        ).float()
+        )
         for (name, weight), gradient in zip(self._weights.items(), gradients, strict=True):
             kept, fresh, beta2, fresh2, correction, eps, size = (
                 per_member(factor, weight) for factor in factors
@@ -105,9 +112,9 @@ class StackedAdamW(StackedOptimiser):
             scale = square.sqrt().div_(correction).add_(eps)
             weight.mul_(kept).addcdiv_(mean * size, scale, value=-1)
 
-    def member_state(self, member: int) -> Tensors:
+    def states(self) -> list[Tensors]:
         steps = {f"optim/{name}/step": torch.tensor(float(self._steps)) for name in self._weights}
-        return super().member_state(member) | steps
+        return [state | steps for state in super().states()]
 
 
 STACKED_OPTIMISERS: dict[str, type[StackedOptimiser]] = {"sgd": StackedSgd, "adamw": StackedAdamW}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from orchestrator.cards import hide_cards
 from orchestrator.engines.engine import Tensors
 from orchestrator.engines.hardware import claim
 from orchestrator.engines.paramserver.clock import Clock, EpochPlan
@@ -35,6 +36,7 @@ def as_one_vector(parameters: Tensors) -> tuple[Floats, Floats]:
 
 class DenseServer:
     def __init__(self, parameters: Tensors, optim: OptimConfig, state: Tensors) -> None:
+        hide_cards()
         device = claim(threads=1, gpu=False)
         self._parameters: dict[str, Tensor] = {
             name: nn.Parameter(weight) for name, weight in parameters.items()

@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from orchestrator.cards import hide_cards
 from orchestrator.data.clicks.split import ClickSplit
 from orchestrator.data.dataset import Batch
 from orchestrator.engines.engine import Setup, Tensors
@@ -46,6 +47,7 @@ def learning_rate(setup: Setup, plan: EpochPlan, batch: int) -> float:
 
 class Worker:
     def __init__(self, setup: Setup, config: Settings, rank: int) -> None:
+        hide_cards()
         self._device = claim(max(int(config.worker_cpus), 1), gpu=False)
         self._setup, self._config, self._rank = setup, config, rank
         self._model, self._tables = setup.model.train(), tables_of(setup.model)

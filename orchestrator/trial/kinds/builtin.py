@@ -49,6 +49,7 @@ class BuiltIn(PyTorchKind):
         saver = MidwaySaver(run, engine, self.config.train)
         yield from saver.recover()
         engine.recall(Past(steps_done(run.history), self._curve()))
+        yield from map(Notice, engine.take_notices())
         trained, seconds = yield from timed(saver.train_epoch(), run)
         metrics = self.validated(trained, seconds + saver.correction)
         if self.config.steps:

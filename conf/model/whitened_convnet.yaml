@@ -1,0 +1,29 @@
+# The network of Keller Jordan's CIFAR-10 recipe (arXiv:2404.00498).
+layers:
+  - {type: whiten}
+  - {type: gelu}
+  - - {type: conv, nop: 64, kw: 3, bias: false, init: identity}
+    - {type: maxp, kw: 2}
+    - {type: spatialbn, learn_scale: false, eps: 1.0e-12, momentum: 0.4}
+    - {type: gelu}
+    - {type: conv, nop: 64, kw: 3, bias: false, init: identity}
+    - {type: spatialbn, learn_scale: false, eps: 1.0e-12, momentum: 0.4}
+    - {type: gelu}
+  - - {type: conv, nop: 256, kw: 3, bias: false, init: identity}
+    - {type: maxp, kw: 2}
+    - {type: spatialbn, learn_scale: false, eps: 1.0e-12, momentum: 0.4}
+    - {type: gelu}
+    - {type: conv, nop: 256, kw: 3, bias: false, init: identity}
+    - {type: spatialbn, learn_scale: false, eps: 1.0e-12, momentum: 0.4}
+    - {type: gelu}
+  - - {type: conv, nop: 256, kw: 3, bias: false, init: identity}
+    - {type: maxp, kw: 2}
+    - {type: spatialbn, learn_scale: false, eps: 1.0e-12, momentum: 0.4}
+    - {type: gelu}
+    - {type: conv, nop: 256, kw: 3, bias: false, init: identity}
+    - {type: spatialbn, learn_scale: false, eps: 1.0e-12, momentum: 0.4}
+    - {type: gelu}
+  - {type: maxp, kw: 3}
+  - {type: flatten}
+  - {type: fc, nop: auto, bias: false}
+  - {type: scale, factor: 0.11}

@@ -1,0 +1,58 @@
+import os
+import shutil
+import ssl
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from orchestrator.errors import StorageError
+from orchestrator.store.s3_path import S3Path
+
+
+class Empty(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_error(404)
+
+
+@pytest.fixture
+def private_server(tmp_path, monkeypatch):
+    """The address of an empty server on loopback, and the certificate that it signed itself."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    words = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
+    command = [*words.split(), "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_EC2_METADATA_DISABLED"):
+        monkeypatch.setenv(name, "true")
+    monkeypatch.setenv("AWS_CONFIG_FILE", os.devnull)
+    # Whatever goes wrong, nothing is asked of AWS itself.
+    monkeypatch.setattr("pyarrow.fs.resolve_s3_region", lambda _: pytest.fail("no endpoint"))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Empty) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"https://127.0.0.1:{server.server_port}", str(certificate)
+        server.shutdown()
+
+
+def test_a_private_authority_is_asked_for_and_then_trusted(private_server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", private_server[0])
+    with pytest.raises(StorageError, match="AWS_CA_BUNDLE"):
+        S3Path("bucket/file").is_file()
+    monkeypatch.setenv("AWS_CA_BUNDLE", private_server[1])
+    assert not S3Path("bucket/file").is_file()
+
+
+def test_a_profile_can_name_the_server_and_its_authority(private_server, monkeypatch, tmp_path):
+    address, certificate = private_server
+    text = f"[profile lab]\nendpoint_url = {address}\nca_bundle = {certificate}\n"
+    (tmp_path / "config").write_text(text)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    assert not S3Path("bucket/file").is_file()
