@@ -39,6 +39,10 @@ checkpoint:
   keep_last: 2
   every_minutes: null
 
+trial:
+  max_minutes: null
+  isolate: true
+
 resources:
   cpus: null
   gpus: null

@@ -11,6 +11,12 @@ _NO_MEMORY = re.compile(
     r"|CUDA (driver )?error: out of memory|CU[A-Z]+_(STATUS_)?ALLOC_FAILED"
 )
 
+# Libraries and commands give the system's words without its number, and `torch.save` its own.
+_NO_SPACE = re.compile(
+    r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"
+    r"|inline_container.*unexpected pos"
+)
+
 
 class OrchestratorError(Exception):
     """Something failed, and the message says all there is to know. Exit status 1."""
@@ -67,6 +73,18 @@ def is_out_of_memory(error: BaseException) -> bool:
         or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
         or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))
     )
+
+
+def machine_failure(error: BaseException | None) -> str | None:
+    """What is wrong, if that is no fault of the trial's and would fail the next one too."""
+    if isinstance(error, OSError) and error.errno in (errno.EIO, errno.EROFS, errno.ESTALE):
+        return f"{error}. The last checkpoint is whole: mend the disk, then resume."
+    while error:
+        if found := _NO_SPACE.search(str(error)):
+            what = "Disk quota exceeded" if "quota" in found[0] else "No space left on device"
+            return f"{what}. The last checkpoint is whole: free some space, then resume."
+        error = error.__context__
+    return None
 
 
 def out_of_memory_reason(detail: str) -> str:

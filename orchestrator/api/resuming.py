@@ -24,6 +24,7 @@ _MOVES = (
     "resources",
     "cluster",
     "launcher",
+    "trial",
     "checkpoint.every_minutes",
     "output_dir",
     "tracking.uri",

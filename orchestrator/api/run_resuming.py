@@ -7,7 +7,7 @@ from orchestrator.api.sweeping import conclude_sweep
 from orchestrator.api.training import Listener, Started, check_here, run_to_end, tracked, validated
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.interpolation import escaped
-from orchestrator.config.trial import TrialConfig
+from orchestrator.config.trial import OUT_OF_TIME, TrialConfig
 from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.resources import Grant, choose_grant
@@ -18,7 +18,7 @@ from orchestrator.store.runs import RunFolder, steps_done
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.trees import ABSENT, Tree, lookup, merged
 from orchestrator.trial.events import Notice
-from orchestrator.trial.kinds import kind_of
+from orchestrator.trial.kinds import kind_of, parse_config
 from orchestrator.trial.summary import Trial
 
 
@@ -46,6 +46,8 @@ def resume_run(folder: RunFolder, changes: Tree, listener: Listener) -> RunResul
             listener(Notice(text))
     elif outcome and outcome.status == "diverged":
         listener(Notice(f"It would diverge again. Try reload={folder.id} with a lower optim.lr."))
+    elif outcome and outcome.status == "failed":
+        listener(Notice(f"Run {folder.id} is out of time. To go on, raise trial.max_minutes."))
     else:
         key = "train.steps" if config.steps else "train.epochs"
         listener(Notice(f"Run {folder.id} has finished. To extend it, raise {key}."))
@@ -81,8 +83,21 @@ def has_work_left(run: Trial, config: TrialConfig) -> bool:
             f"{length}. The value is the total, not the number to add."
         )
     status = run.outcome.status if run.outcome else None
+    if status == "failed" and _ran_out_of_time(run, config):
+        return False
     longer = length is not None and length > done and not config.eval_only
+    if status == "finished" and longer:
+        # The user's own code may finish in fewer reports than it was allowed.
+        before = parse_config(run.record.config)
+        longer = (before.steps or before.epochs) != length
     return status in (None, "failed") or (status == "finished" and longer)
+
+
+def _ran_out_of_time(run: Trial, config: TrialConfig) -> bool:
+    """And would again, under the same limit."""
+    reason, limit = run.outcome and run.outcome.reason, config.trial.max_minutes
+    before = lookup(run.record.config, "trial.max_minutes")
+    return (reason or "").startswith(OUT_OF_TIME) and limit is not None and limit <= before
 
 
 def check_resumable(run: Trial, config: TrialConfig) -> Iterable[str]:

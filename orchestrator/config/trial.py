@@ -1,6 +1,7 @@
 """What the config of every kind of trial has. Nothing here needs PyTorch."""
 
 import json
+import math
 import os
 import re
 from typing import Any, Literal, Self
@@ -12,6 +13,7 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, Processes, Text
 from orchestrator.trees import Tree, flatten
 
+OUT_OF_TIME = "It was ended after trial.max_minutes"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -20,6 +22,22 @@ class CheckpointConfig(Config):
     keep_last: Count = 2
     # Also saves inside an epoch, this often.
     every_minutes: Positive | None = None
+
+
+class TrialSettings(Config):
+    # Past it, the trial is ended and fails.
+    max_minutes: Positive | None = None
+    # A sweep's trial that runs the user's Python gets a process of its own.
+    isolate: bool = True
+
+    def seconds_left(self, history: list[dict[str, Any]]) -> float:
+        """The epochs from before a pause or a resume count too."""
+        used: float = sum(line.get("epoch_seconds") or 0 for line in history)
+        return 60 * (self.max_minutes or math.inf) - used
+
+    @property
+    def out_of_time(self) -> str:
+        return f"{OUT_OF_TIME}={self.max_minutes:g}"
 
 
 class ResourcesConfig(Config):
@@ -63,6 +81,7 @@ class TrialConfig(Config):
 
     objective: Objective = Field(default_factory=Objective)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    trial: TrialSettings = Field(default_factory=TrialSettings)
     resources: ResourcesConfig = Field(default_factory=ResourcesConfig)
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
     tracking: TrackingConfig = Field(default_factory=TrackingConfig)

@@ -1,7 +1,10 @@
 """SIGINT and SIGTERM unwind the driver like Ctrl-C does. A kill at any moment is safe anyway."""
 
+import math
 import signal
 import threading
+import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -11,6 +14,8 @@ from orchestrator.errors import OrchestratorError
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Cuts a wait short. Nothing else uses it, and without a handler it does nothing.
 _WAKE_UP = signal.SIGURG
+_LONGEST_ALARM_SECONDS = 1e8
+_IMPORTER, _LONGEST_IMPORT_SECONDS = "<frozen importlib._bootstrap>", 60
 _received: list[int] = []
 _reasons_to_abort: list[str] = []
 
@@ -102,6 +107,30 @@ def abortable() -> Iterator[Callable[[str], None]]:
         _reasons_to_abort.clear()
         if before is not None:
             signal.signal(_WAKE_UP, before)
+
+
+@contextmanager
+def alarm(seconds: float) -> Iterator[None]:
+    """Interrupts the block like Ctrl-C after that long, if this is the main thread."""
+    if math.isinf(seconds) or not _on_main_thread():
+        yield
+        return
+    latest = time.monotonic() + seconds + _LONGEST_IMPORT_SECONDS
+
+    def ring(number: int, frame: FrameType | None) -> None:
+        # A library whose import is cut short stays broken for the trials that follow.
+        files = (caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame))
+        if time.monotonic() > latest or _IMPORTER not in files:
+            raise KeyboardInterrupt
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+
+    before = signal.signal(signal.SIGALRM, ring)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST_ALARM_SECONDS))
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 def _on_main_thread() -> bool:

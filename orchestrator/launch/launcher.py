@@ -4,14 +4,15 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
 from orchestrator.config.trial import ClusterConfig, TrialConfig
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, WorkerLost
 from orchestrator.launch.dispatch import Dispatcher
+from orchestrator.launch.isolation import run_job, templates
 from orchestrator.launch.resources import Grant, Machine, this_machine
-from orchestrator.trial.worker import work
+from orchestrator.trial.events import Job, Share
 
 _HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}", re.ASCII)
 ResultT = TypeVar("ResultT")
@@ -53,10 +54,9 @@ class Launcher(ExitStack):
         if not self._uses_ray:
             if grant.actors or grant.workers > 1:
                 self._connect()
+            self.callback(templates.forget)
             while job := dispatcher.take():
-                for event in work(job, grant.share):
-                    dispatcher.report(event)
-                dispatcher.done()
+                _run_here(job, grant.share, dispatcher)
         elif dispatcher.has_work():
             config = self._config if self.joins_cluster else None
             self._connect()
@@ -79,6 +79,17 @@ class Launcher(ExitStack):
 
             self._borrowed = self.enter_context(ray_session(_address(self._config.cluster)))
             self._connected = True
+
+
+def _run_here(job: Job, share: Share, dispatcher: Dispatcher) -> None:
+    try:
+        with closing(run_job(job, share)) as events:
+            for event in events:
+                dispatcher.report(event)
+    except WorkerLost as error:
+        dispatcher.lost(job, str(error))
+    else:
+        dispatcher.done()
 
 
 def _address(cluster: ClusterConfig) -> str | None:

@@ -15,14 +15,14 @@ from ray.tune.search import Searcher
 
 from orchestrator.cards import hide_cards
 from orchestrator.config.trial import TrialConfig
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import OrchestratorError, WorkerLost
 from orchestrator.launch.dispatch import Dispatcher
 from orchestrator.launch.interrupts import raise_if_interrupted
+from orchestrator.launch.isolation import run_job
 from orchestrator.launch.monitor import Monitor, head_monitored
 from orchestrator.launch.ray_private import tune_patched
 from orchestrator.launch.resources import Grant
-from orchestrator.trial.events import EpochSaved, Progress
-from orchestrator.trial.worker import work
+from orchestrator.trial.events import EpochSaved, Job, Progress
 
 # The run folders are the record, so Tune's own logs and snapshots would only cost time.
 _LEAN_TUNE = {
@@ -44,7 +44,7 @@ class JobTrainable(tune.Trainable):
         self._job, share = pickle.loads(config["order"])
         if not ray.get_gpu_ids():
             hide_cards()
-        self._events = work(self._job, share)
+        self._events = run_job(self._job, share)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.setup(new_config)
@@ -52,16 +52,19 @@ class JobTrainable(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         events: list[Any] = []
-        deadline, done = time.monotonic() + _REPORT_SECONDS, True
-        for event in self._events:
-            events.append(event)
-            epoch_over = isinstance(event, EpochSaved) and not event.more_follow
-            late = isinstance(event, Progress | EpochSaved) and time.monotonic() > deadline
-            if (epoch_over and self._job.lockstep) or late:
-                done = False
-                break
+        deadline, done, lost = time.monotonic() + _REPORT_SECONDS, True, None
+        try:
+            for event in self._events:
+                events.append(event)
+                epoch_over = isinstance(event, EpochSaved) and not event.more_follow
+                late = isinstance(event, Progress | EpochSaved) and time.monotonic() > deadline
+                if (epoch_over and self._job.lockstep) or late:
+                    done = False
+                    break
+        except WorkerLost as error:  # Only the trial's process died, so this actor goes on.
+            lost = str(error)
         # As bytes, which Tune neither flattens nor copies piece by piece.
-        return {"events": pickle.dumps(events), "done": done}
+        return {"events": pickle.dumps(events), "done": done, "lost": lost}
 
 
 class _JobSource(Searcher):
@@ -102,16 +105,18 @@ class _Relay(tune.Callback):
         try:
             for event in pickle.loads(result.pop("events")):
                 self._dispatcher.report(event)
+            if result["lost"]:
+                self._dispatcher.lost(_job_of(trial), result["lost"])
+            elif result["done"]:
+                self._dispatcher.done()
         except Exception as error:  # Tune would log it and go on, so `on_step_end` raises it.
             self._error = error
-        if result["done"]:
-            self._dispatcher.done()
 
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         try:
-            self._monitor.failed(pickle.loads(trial.config["order"])[0])
+            self._monitor.failed(_job_of(trial))
         except Exception as error:  # As above.
             self._error = error
 
@@ -123,6 +128,11 @@ class _Relay(tune.Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
+
+
+def _job_of(trial: Trial) -> Job:
+    job: Job = pickle.loads(trial.config["order"])[0]
+    return job
 
 
 def _bundles(grant: Grant) -> tune.PlacementGroupFactory:

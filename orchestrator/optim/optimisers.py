@@ -10,6 +10,7 @@ from pydantic import PlainValidator, SerializeAsAny, model_validator
 from torch import Tensor
 from torch.optim import Optimizer
 
+from orchestrator.optim import eager
 from orchestrator.optim.selection import Patterns, any_matches, names_by_tensor
 from orchestrator.schema import Config, Fraction, Kinds, NonNegative, Positive
 
@@ -99,7 +100,7 @@ class Sgd(OptimConfig):
 
     def build(self, parameters: Iterable[Any], device: torch.device) -> Optimizer:
         fused = device.type == "cuda"
-        optimiser = torch.optim.SGD(
+        optimiser = eager.SGD(
             parameters,
             self.lr,
             self.momentum,
@@ -133,7 +134,7 @@ class AdamW(OptimConfig):
     eps: Positive = 1e-8
 
     def build(self, parameters: Iterable[Any], device: torch.device) -> Optimizer:
-        return torch.optim.AdamW(
+        return eager.AdamW(
             parameters,
             self.lr,
             (self.momentum, self.beta2),

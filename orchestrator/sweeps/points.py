@@ -9,6 +9,7 @@ from orchestrator.config.interpolation import resolve
 from orchestrator.config.space import Point, Space, label
 from orchestrator.config.trial import TrialConfig, with_absolute_paths
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
+from orchestrator.launch.isolation import contained
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.paths import AnyPath, parse_path
 from orchestrator.trees import Tree
@@ -45,7 +46,8 @@ class PointChecker:
     def check(self, params: Point) -> Checked:
         config = self.config(params)
         start = Checkpoint.open(self._locate_start(config.reload)) if config.reload else None
-        return kind_of(self.space.template.variants[0].tree).check(config, start, self._memo)
+        with contained(config):
+            return kind_of(self.space.template.variants[0].tree).check(config, start, self._memo)
 
     def check_all(self, points: Iterable[Point]) -> tuple[list[Checked], str | None, bool]:
         """The valid points, a text that names the others, and whether any is bad input.

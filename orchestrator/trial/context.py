@@ -24,7 +24,10 @@ class Context:
     epoch: int
     _total_epochs: int
     _load: Callable[[], Any] = field(repr=False)
-    _deliver: Callable[[Mapping[str, SupportsFloat], Any], None] = field(repr=False)
+    _deliver: Callable[[Mapping[str, SupportsFloat], Any, int | None], None] = field(repr=False)
+
+    # The function takes its epochs from `epochs()`.
+    _counts_for_it: bool = field(default=False, repr=False)
 
     def restore(self) -> Any:
         """The last state that was reported, or None in a new run. Its tensors are on the CPU."""
@@ -32,14 +35,18 @@ class Context:
 
     def epochs(self) -> Iterator[int]:
         """The epochs that remain, from 1. Each seeds the global generators, for an exact resume."""
+        self._counts_for_it = True
         for epoch in range(self.epoch + 1, self._total_epochs + 1):
             seed_everything(derive_seed(self.seed, "epoch", epoch))
             yield epoch
 
-    def report(self, metrics: Mapping[str, SupportsFloat], state: Any = None) -> None:
+    def report(
+        self, metrics: Mapping[str, SupportsFloat], state: Any = None, *, epoch: int | None = None
+    ) -> None:
         """Ends an epoch, and saves `state` if there is one.
 
+        A function that resumes from files of its own says which `epoch` this is.
         If the run is to stop or pause, this raises an exception that is not to be caught.
         """
         self.epoch += 1
-        self._deliver(metrics, state)
+        self._deliver(metrics, state, epoch)

@@ -1,6 +1,5 @@
 """One run's bookkeeping: where it resumes, what it saves each epoch, and when it ends."""
 
-import errno
 import math
 import time
 import traceback
@@ -14,6 +13,7 @@ from orchestrator.errors import (
     OrchestratorError,
     UserCodeError,
     is_out_of_memory,
+    machine_failure,
     out_of_memory_reason,
 )
 from orchestrator.store.checkpoints import Checkpoint, Manifest
@@ -108,6 +108,12 @@ class Recorder:
             return checkpoint, None
         return checkpoint, f"{faults[0]}\nRun {folder.id} goes back to epoch {self.epoch + 1}."
 
+    def forget_from(self, kept: int) -> None:
+        """Takes back every epoch but the first `kept`."""
+        del self.history[kept:]
+        self.folder.keep_only(range(kept + 1))
+        self.folder.rewrite_history(self.history)
+
     def recover_midway(self) -> tuple[Checkpoint | None, str | None]:
         """After `recover`, the same for the checkpoints inside the next epoch."""
         fault, found, steps = None, None, list(self._midway_steps)
@@ -201,14 +207,17 @@ class Recorder:
             self.forget_midway()
 
 
-def record_failure(folder: RunFolder, error: Exception) -> None:
+def record_failure(folder: RunFolder, error: BaseException) -> None:
+    """Raises where the machine has failed a sweep's trial, which is then only interrupted."""
     reason, trace = f"{type(error).__name__}: {error}", None
-    if is_out_of_memory(error):
+    if failure := machine_failure(error):
+        reason = failure
+        if folder.owner.path != folder.path:
+            raise OrchestratorError(reason) from None
+    elif is_out_of_memory(error):
         reason = out_of_memory_reason(reason)
     elif isinstance(error, OrchestratorError):
         reason, trace = str(error), error.traceback if isinstance(error, UserCodeError) else None
-    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        reason = f"{error.strerror}. The last checkpoint is whole: free some space, then resume."
     elif active_code():
         trace = user_traceback(error)
     else:

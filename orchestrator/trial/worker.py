@@ -22,7 +22,7 @@ from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import activate, in_code_directory
 
 
-def work(job: Job, share: Share) -> Iterator[Event]:
+def work(job: Job, share: Share) -> Generator[Event, None, None]:
     """Whatever goes wrong in a run becomes its outcome, or else halts the driver."""
     config = job.runs[0].config
     kind = kind_of(config)
@@ -60,7 +60,7 @@ class _Worker:
                         yield from self._train_with_restarts(kind, live)
                 except (Locked, StorageError):
                     raise
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     # A smaller model may fit, and damaged files should fail only their own run.
                     if len(runs) > 1 and (is_out_of_memory(error) or isinstance(error, BadInput)):
                         yield Notice(f"{len(runs)} fused trials go on one by one, after: {error}")

@@ -40,6 +40,13 @@ class Code(Config):
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(self.to_tree(), sort_keys=True).encode()).hexdigest()
 
+    @cached_property
+    def needs(self) -> set[str]:
+        """The top-level modules that its targets lie in, and those that its files import."""
+        texts = (text for sources in self.modules.values() for text in sources.files.values())
+        imported = {name for text in texts for name in _imports(text)}
+        return imported | {target.partition(".")[0] for target in self.targets}
+
     def edited_files(self) -> list[Path]:
         """The originals that are still there, and no longer equal their copies."""
         return [
@@ -77,8 +84,7 @@ def gather(
     """
     kept = {name: sources for code in saved for name, sources in code.modules.items()}
     # A stored run names these, and must not get them from a folder that may be a download.
-    inherited = {target.partition(".")[0] for code in saved for target in code.targets}
-    inherited.update(n for s in kept.values() for text in s.files.values() for n in _imports(text))
+    inherited = {name for code in saved for name in code.needs}
     modules: dict[str, Sources] = {}
     waiting, seen = [target.partition(".")[0] for target in targets], set(_NEVER_COPIED)
     while waiting:

@@ -85,3 +85,58 @@ def test_its_state_can_be_loaded_and_reloaded_but_not_evaluated(cli, project):
     assert "load_state" in cli.refused("eval", "last")
     again = cli.ok("reload=last", "resources.cpus=1")
     assert again["metrics"]["test_total"] == pytest.approx(2 * run["metrics"]["test_total"])
+
+
+OWN_WAYS = """
+import os, sys
+def exits(config, context):
+    context.report({"val_loss": 1.0, "recall@5": 0.5})
+    sys.exit(0)
+def returns(config, context):
+    with open("calls", "a") as calls:
+        print(config["optim"]["lr"], file=calls)
+    return {"val_loss": config["optim"]["lr"]}
+def resumes(config, context):
+    options, done = config["trainer"], context.artifacts / "done"
+    again = os.path.exists("died")
+    begin = int(done.read_text()) + 1 if again and options["keeps"] else 1
+    for epoch in range(begin, 7):
+        if epoch == options["dies"] and not again:
+            open("died", "w").close()
+            raise OSError("the power is off")
+        said = {} if options["first"] is None else {"epoch": epoch - 1 + options["first"]}
+        context.report({"val_loss": 1 / epoch + (again and not options["keeps"])}, **said)
+        done.write_text(str(epoch))
+"""
+
+
+def test_it_may_name_metrics_freely_and_end_with_exit_status_0(cli, project):
+    run = cli.ok(*project(own=OWN_WAYS), "trainer._target_=own.exits")
+    assert (run["status"], run["metrics"]["recall@5"]) == ("finished", 0.5)
+
+
+def test_a_resume_leaves_one_that_finished_early_alone(cli, project, without_charts):
+    words = ("trainer._target_=own.returns", "optim.lr=1,2,3", "sweep.trials=2")
+    cli.ok("-m", *project(own=OWN_WAYS), *words)
+    cli.ok("resume", "last", "sweep.trials=3")
+    cli.ok("resume", "last")
+    assert sorted(map(float, Path("calls").read_text().split())) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("dies", "first"), [(4, "null"), (2, "null"), (6, "null"), (4, 1), (3, 0), (2, 10)]
+)
+def test_one_that_resumes_from_its_own_file_loses_no_epoch(cli, project, dies, first):
+    trainer = f"trainer={{_target_:own.resumes,dies:{dies},first:{first},keeps:true}}"
+    assert cli(*project(own=OWN_WAYS), trainer, "train.epochs=6").status == 1
+    run = cli.ok("resume", "last")
+    assert [line["val_loss"] for line in history(run)] == [1 / epoch for epoch in range(1, 7)]
+    assert (run["status"], run["best_epoch"]) == ("finished", 6)
+
+
+def test_repeats_that_differ_are_not_dropped_in_silence(cli, project):
+    trainer = "trainer={_target_:own.resumes,dies:4,first:null,keeps:false}"
+    assert cli(*project(own=OWN_WAYS), trainer, "train.epochs=6").status == 1
+    done = cli("resume", "last", "--json")
+    assert done.json["epochs"] == 6
+    assert "3 report(s) were taken for repeats" in done.err

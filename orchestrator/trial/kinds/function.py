@@ -1,10 +1,10 @@
 """The user's own training function as a trial: each of its reports is an epoch."""
 
 import ctypes
-import re
+import math
 import threading
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from queue import SimpleQueue
@@ -19,7 +19,7 @@ from orchestrator.store.checkpoints import TRAINING_STATE, Checkpoint
 from orchestrator.store.files import working_copy
 from orchestrator.store.runs import BOOKKEEPING
 from orchestrator.trial.context import Context
-from orchestrator.trial.events import Event, Share
+from orchestrator.trial.events import EpochSaved, Event, Notice, Share
 from orchestrator.trial.kinds.pytorch import PyTorchKind
 from orchestrator.trial.recorder import End, Epoch, Recorder
 from orchestrator.usercode.packing import pack, unpack
@@ -27,7 +27,11 @@ from orchestrator.usercode.randomness import seed_everything
 from orchestrator.usercode.tracebacks import user_errors
 
 _LAYOUT = "layout"
+# A metric of an epoch that the function gave another number than the record does.
+_OWN_EPOCH = "own_epoch"
+_LONGEST_NAME = 200
 _UNWINDING_SECONDS = 10
+_SAY_WHICH = "If it resumes from its own files, call context.report(metrics, epoch=N)."
 # The metrics and the state, as the function gave them.
 _Report: TypeAlias = tuple[Any, Any]
 
@@ -52,6 +56,10 @@ class Function(PyTorchKind):
         self._reports = self._call()
         self._source: Checkpoint | None = None
         self._returned: Metrics = {}
+        # Of a resumed function that does not say which epoch it is in: its reports, the epochs
+        # that were on record before them, and how many of those it has reported differently.
+        self._unnumbered: list[Metrics] = []
+        self._recorded = self._differing = 0
 
     def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
         folder = run.folder
@@ -59,11 +67,12 @@ class Function(PyTorchKind):
         found = next((c for c in (checkpoint, *earlier) if c and _has_state(c)), None)
         self._source = found or run.start
         run.kept_epoch = found.manifest.epoch if found else 0
+        self._recorded = run.epoch
 
     def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
-        yield from ()
         run, began = self.run, time.perf_counter()
         if (report := self._next_report()) is None and run.epoch:
+            yield from self._settle_unnumbered()
             return {}
         if not (report or self._returned):
             raise BadInput(
@@ -83,10 +92,14 @@ class Function(PyTorchKind):
         return run.kept_epoch == run.epoch
 
     def conclude(self, run: Recorder, end: End) -> Generator[Event, None, End]:
-        yield from ()
         # After its last epoch the function goes on, to whatever it does at its end.
         if end.status == "finished" and not self.is_exhausted and self._next_report():
             end = End("stopped", "it reported past train.epochs")
+        if self._differing:
+            yield Notice(
+                f"Run {run.folder.id}: {self._differing} report(s) were taken for repeats and "
+                f"dropped, though they differ from those on record. {_SAY_WHICH}"
+            )
         self.close()  # Only now has the function closed its files.
         return replace(end, metrics=self._returned) if end.status == "finished" else end
 
@@ -118,12 +131,20 @@ class Function(PyTorchKind):
                 first,
                 config.train.epochs,
                 load,
-                lambda metrics, state: hand_over((context.epoch, metrics, state)),
+                lambda *report: hand_over((context, *report)),
             )
             seed_everything(derive_seed(config.seed, "init"))
+            train, returned = trainer.resolve("trainer"), None
             with user_errors(trainer.target):
-                returned = trainer.resolve("trainer")(config.to_tree(), context)
+                try:
+                    returned = train(config.to_tree(), context)
+                except SystemExit as error:  # As in `sys.exit(main())`.
+                    if error.code not in (0, None):
+                        raise
             self._returned = _numbers(returned) if isinstance(returned, Mapping) else {}
+            # Its one result, from a second call, takes the place of the first call's.
+            if run.epoch and not context.epoch and "val_loss" in self._returned:
+                self._returned.setdefault("neg_loss", -self._returned["val_loss"])
 
         with (
             working_copy(run.folder.artifacts) as (artifacts, store_artifacts),
@@ -131,11 +152,46 @@ class Function(PyTorchKind):
             # Being closed is a stop or a pause, after which the files are still to be stored.
             suppress(GeneratorExit),
         ):
-            for epoch, metrics, state in reports:
+            for context, given, state, own_epoch in reports:
                 store_artifacts()
+                metrics = _numbers(given)
+                if own_epoch is None:
+                    is_new = context.epoch > run.epoch
+                    if self._recorded and not (
+                        first or state is not None or context._counts_for_it
+                    ):
+                        self._note_unnumbered(metrics)
+                else:
+                    numbered = _numbers({_OWN_EPOCH: own_epoch})
+                    last = run.history[-1].get(_OWN_EPOCH, run.epoch) if run.epoch else -math.inf
+                    is_new = numbered[_OWN_EPOCH] > last
+                    metrics |= numbered if own_epoch != run.epoch + 1 else {}
                 # An epoch after the last saved state is trained again, but recorded only once.
-                if epoch > run.epoch:
+                if is_new:
                     yield metrics, state
+
+    def _note_unnumbered(self, metrics: Metrics) -> None:
+        if (position := len(self._unnumbered)) < self._recorded:
+            name = self.config.objective.metric
+            now = self._completed(dict(metrics), 0)[name]
+            self._differing += now != self.run.history[position].get(name)
+        self._unnumbered.append(metrics)
+
+    def _settle_unnumbered(self) -> Iterator[Event]:
+        """Once the function has returned, its count of reports shows whether it had started over.
+
+        It had not if they just fill train.epochs, or are too few to have come as far as before.
+        """
+        run, recorded, count = self.run, self._recorded, len(self._unnumbered)
+        missing = self.config.train.epochs - recorded
+        if not (self._differing and (count == missing or count < min(recorded, missing))):
+            return
+        yield Notice(f"Run {run.folder.id} went on by itself after epoch {recorded}. {_SAY_WHICH}")
+        self._differing = 0
+        run.forget_from(recorded)
+        for metrics in self._unnumbered:
+            run.save_epoch(Epoch(self._completed(metrics, 0)))
+            yield EpochSaved(run.folder, run.history[-1], resumable=False)
 
     def _completed(self, metrics: Metrics, seconds: float) -> Metrics:
         if "val_loss" in metrics:
@@ -154,10 +210,12 @@ def _numbers(given: Any) -> Metrics:
         raise BadInput(f"trainer: metrics are a dict of numbers, found a {type(given).__name__}.")
     metrics = {}
     for name, value in given.items():
-        if name in BOOKKEEPING or not re.fullmatch(r"\w[\w./ -]{0,200}", str(name)):
+        if name in BOOKKEEPING or not (
+            str(name).isprintable() and 0 < len(str(name)) <= _LONGEST_NAME
+        ):
             raise BadInput(
-                f"trainer: the metric {name!r} needs another name: letters, digits, _ . / and -, "
-                f"and none of {', '.join(BOOKKEEPING)}."
+                f"trainer: the metric {name!r} needs another name: up to {_LONGEST_NAME} printable "
+                f"characters, and none of {', '.join(BOOKKEEPING)}."
             )
         try:
             metrics[str(name)] = float(value.detach() if torch.is_tensor(value) else value)

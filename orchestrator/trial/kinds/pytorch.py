@@ -13,6 +13,7 @@ from orchestrator.engines.timeline import Timeline
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.runs import steps_done
+from orchestrator.trees import Tree
 from orchestrator.trial.build import check_config, dataset_identity, load_dataset
 from orchestrator.trial.events import Share
 from orchestrator.trial.loop import Kind
@@ -60,11 +61,16 @@ def config_of(run: Recorder) -> RunConfig:
 
 
 def dataset_of(run: Recorder) -> Dataset:
-    config, fingerprint = config_of(run), run.record.data_fingerprint
-    key = repr((dataset_identity(config, run.start), fingerprint, run.code))
+    return cached_dataset(config_of(run), run.start, run.record.data_fingerprint, run.code)
+
+
+def cached_dataset(
+    config: RunConfig, start: Checkpoint | None, fingerprint: str | None, code: Tree | None
+) -> Dataset:
+    key = repr((dataset_identity(config, start), fingerprint, code))
     if key not in _loaded:
         _loaded.clear()
-        _loaded[key] = load_dataset(config, run.start, fingerprint)
+        _loaded[key] = load_dataset(config, start, fingerprint)
     return _loaded[key]
 
 

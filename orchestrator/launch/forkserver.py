@@ -1,0 +1,196 @@
+"""Processes that run functions on request. Each is a fork of another, and starts in milliseconds.
+
+The first is a fresh Python, since a process that has used CUDA, OpenMP or Ray cannot be forked.
+Every one ends, with all that it has started, when its connection closes.
+"""
+
+import atexit
+import ctypes
+import gc
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+from types import FrameType
+from typing import Any, NoReturn, Self, TypeVar
+
+import psutil
+
+ResultT = TypeVar("ResultT")
+
+_STANDARD_STREAMS = (0, 1, 2)
+_PR_SET_CHILD_SUBREAPER = 36
+# In a served process: its end of the connection, and whether a function is running.
+_connection: Connection
+_is_working = False
+
+
+class Died(Exception):
+    """The process ended before it answered."""
+
+
+class Process:
+    def __init__(self, connection: Connection, pid: int, reap: Callable[[float], int]) -> None:
+        self._connection, self._pid, self._reap = connection, pid, reap
+        self._status: int | None = None
+        self.is_idle = True
+
+    @classmethod
+    def spawn(cls) -> Self:
+        ours, theirs = Pipe()
+        with theirs:
+            # -P: a file of the user's named like a library must not be imported in its place.
+            code = f"import {__name__} as server; server._serve({theirs.fileno()})"
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-c", code],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        return cls(ours, child.pid, lambda seconds: child.kill() or child.wait())  # type: ignore[func-returns-value]
+
+    def fork(self) -> "Process":
+        """The copy reads and prints where the caller does."""
+        ours, theirs = Pipe()
+        with theirs:
+            pid = self.call(_fork, descriptors=(theirs.fileno(), *_STANDARD_STREAMS))
+        return Process(ours, pid, lambda seconds: self.call(_reap, pid, seconds))
+
+    def call(
+        self,
+        function: Callable[..., ResultT],
+        *arguments: Any,
+        deadline: float = math.inf,
+        descriptors: tuple[int, ...] = (),
+    ) -> ResultT:
+        """Raises TimeoutError at the `deadline`, after which the process can only be ended."""
+        self.is_idle = False
+        try:
+            self._connection.send((function, arguments))
+            for descriptor in descriptors:
+                send_handle(self._connection, descriptor, self._pid)
+            while not self._connection.poll(min(max(deadline - time.monotonic(), 0), 3600)):
+                if time.monotonic() >= deadline:
+                    raise TimeoutError
+            result: ResultT = self._connection.recv()
+        except (EOFError, ConnectionError):
+            raise Died from None
+        self.is_idle = True
+        return result
+
+    def end(self, seconds: float) -> int:
+        """Gives it that long to unwind. Returns its exit status, or minus the signal's number."""
+        if self._status is None:
+            self._status = -signal.SIGKILL
+            self._connection.close()
+            if not self.is_idle:
+                with suppress(ProcessLookupError):
+                    os.kill(self._pid, signal.SIGTERM)
+            with suppress(Died):  # Its parent is gone, and took it along.
+                self._status = self._reap(seconds)
+        return self._status
+
+
+def _serve(descriptor: int) -> NoReturn:
+    global _connection, _is_working
+    os.set_inheritable(descriptor, False)
+    _connection, _is_working = Connection(descriptor), False
+    gc.set_threshold(100_000)  # Imports make millions of objects that need no rescanning.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _on_signal)
+    try:
+        while _connection.poll(None):
+            try:
+                function, arguments = _connection.recv()
+            except (EOFError, ConnectionError):
+                break
+            _is_working = function not in (_fork, _reap)
+            result = function(*arguments)
+            _is_working = False
+            with suppress(ConnectionError):  # The next turn finds it closed.
+                _connection.send(result)
+    except KeyboardInterrupt:
+        _leave(-signal.SIGTERM)
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        _leave(1)
+    _leave(0)
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    """A terminal and Slurm signal every process at once. An idle one waits for its caller."""
+    global _is_working
+    if _is_working:
+        _is_working = False
+        raise KeyboardInterrupt
+
+
+def _leave(status: int) -> NoReturn:
+    try:
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        _kill_leftovers()
+        if status < 0:
+            signal.signal(-status, signal.SIG_DFL)
+            signal.raise_signal(-status)
+        os._exit(status)
+
+
+def _fork() -> int:
+    own, *streams = (recv_handle(_connection) for _ in range(1 + len(_STANDARD_STREAMS)))
+    if sys.platform == "linux":  # What the copy leaves running then becomes a child of this one.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    sys.stdout.flush()
+    gc.freeze()  # Or else the copy's collector would touch, and so copy, every page.
+    if not (pid := os.fork()):
+        for stream, number in zip(streams, _STANDARD_STREAMS, strict=True):
+            os.dup2(stream, number)
+    for descriptor in streams:
+        os.close(descriptor)
+    if pid:
+        os.close(own)
+        return pid
+    atexit._clear()  # They would remove files that later copies need.
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    _serve(own)
+
+
+def _reap(pid: int, seconds: float) -> int:
+    deadline = time.monotonic() + seconds
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        if time.monotonic() > deadline:
+            _kill_descendants()
+        time.sleep(0.001)
+    _kill_leftovers()
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+def _kill_leftovers() -> None:
+    with suppress(ChildProcessError):  # There are none, which this tells without a search.
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+        _kill_descendants()
+
+
+def _kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            process.kill()
+
+
+def _close_connection() -> None:
+    """A copy that kept it, such as a DataLoader's worker, would hide this process's death."""
+    if "_connection" in globals():
+        _connection.close()
+
+
+os.register_at_fork(after_in_child=_close_connection)

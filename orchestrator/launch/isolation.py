@@ -1,0 +1,199 @@
+"""Keeps a trial from changing or ending another, and within `trial.max_minutes`.
+
+A trial that runs the user's Python gets a process of its own. Any other runs in the worker itself.
+"""
+
+import atexit
+import math
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from typing import TypeAlias
+
+from orchestrator.config.trial import TrialConfig, TrialSettings
+from orchestrator.errors import OrchestratorError, UserCodeError, WorkerLost
+from orchestrator.launch.forkserver import Died
+from orchestrator.launch.interrupts import alarm
+from orchestrator.launch.templates import THREAD_VARIABLES, Imports, Templates, begin_trial
+from orchestrator.store.runs import Outcome
+from orchestrator.trial.events import Assignment, Event, Halted, Job, Notice, RunEnded, Share
+from orchestrator.trial.kinds import kind_of
+from orchestrator.trial.worker import work
+from orchestrator.usercode.bundle import Code, targets_in
+from orchestrator.usercode.importing import activate, active_code
+from orchestrator.usercode.settings import exits_raised, set_environment, settings_kept
+
+_Events: TypeAlias = Generator[Event, None, None]
+# For the user's `finally` blocks: after an interruption, and past the time limit.
+_UNWINDING_SECONDS, _OVERTIME_SECONDS = 10, 1
+# A check is also the first to import and to load what the user's code needs.
+_LEAST_CHECK_SECONDS = 10
+
+templates = Templates()
+atexit.register(templates.close)
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Exited(Exception):
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+@contextmanager
+def contained(config: TrialConfig) -> Iterator[None]:
+    """For the driver's check of a point, which builds the user's modules and calls them once."""
+    if not active_code():
+        yield
+        return
+    seconds = max(config.trial.seconds_left([]), _LEAST_CHECK_SECONDS)
+    deadline = time.monotonic() + seconds
+    try:
+        with alarm(seconds), exits_raised(), settings_kept(config.to_tree()):
+            yield
+    except KeyboardInterrupt:
+        if time.monotonic() < deadline:
+            raise
+        raise UserCodeError(f"{config.trial.out_of_time}, while it was being checked") from None
+    except SystemExit as error:
+        raise UserCodeError(f"Its code raised SystemExit: {error}") from None
+
+
+def run_job(job: Job, share: Share) -> _Events:
+    """Raises WorkerLost if a signal ended the trial's process, so that it may be tried again."""
+    settings = TrialSettings.parse(job.runs[0].config.get("trial", {}))
+    reported = set()
+    try:
+        with closing(_attempt(job, share, settings)) as events:
+            for event in events:
+                if isinstance(event, RunEnded):
+                    reported.add(event.run)
+                yield event
+    except (_OutOfTime, _Exited) as cause:
+        left = [run for run in job.runs if run.folder not in reported]
+        if len(job.runs) > 1:
+            yield Notice(f"{len(left)} fused trials were ended together, and go on one by one.")
+            for run in left:
+                yield from run_job(replace(job, runs=(run,), fused=False), share)
+        elif left:
+            yield _end(left[0], cause, settings)
+
+
+def _end(run: Assignment, cause: _OutOfTime | _Exited, settings: TrialSettings) -> Event:
+    folder, outcome = run.folder, Outcome(status="failed", time=time.time())
+    if folder.outcome():
+        return RunEnded(folder)
+    if isinstance(cause, _OutOfTime):
+        update = {"reason": settings.out_of_time}
+    elif cause.status < 0:
+        name = signal.strsignal(-cause.status)
+        raise WorkerLost(f"its process was ended by signal {-cause.status} ({name}).")
+    elif cause.status == 0 and run.config.get("trainer") and folder.history():
+        update = {"status": "finished"}
+    else:
+        update = {"reason": f"Its code ended the process, with exit status {cause.status}."}
+    outcome.model_copy(update=update).write(folder.path)
+    return RunEnded(folder)
+
+
+def _attempt(job: Job, share: Share, settings: TrialSettings) -> _Events:
+    first, seconds, code = job.runs[0], math.inf, None
+    if first.config.get("command"):  # It has a process of its own, and minds its own time.
+        return (yield from work(job, share))
+    with suppress(OrchestratorError, OSError):  # `work` meets it again, and reports it.
+        if settings.max_minutes:
+            seconds = min(settings.seconds_left(run.folder.history()) for run in job.runs)
+        if _has_users_code(first):
+            code = Code.parse(first.folder.code())  # The driver has trusted it.
+    if code is None:
+        return (yield from _in_this_process(job, share, seconds))
+    variables = os.environ.copy()
+    # So that the processes which the trial starts keep to its CPUs too.
+    set_environment(dict.fromkeys(THREAD_VARIABLES, str(share.threads)) | variables)
+    try:
+        has_neighbours = first.folder.owner != first.folder
+        if settings.isolate and (has_neighbours or settings.max_minutes) and _can_move(code, share):
+            yield from _in_own_process(job, share, code, seconds)
+        else:
+            activate(code)
+            with exits_raised(), settings_kept(first.config):
+                yield from _in_this_process(job, share, seconds)
+    finally:
+        for name in set(THREAD_VARIABLES) - variables.keys():
+            os.environ.pop(name, None)
+
+
+def _has_users_code(run: Assignment) -> bool:
+    return any(not t.startswith(("torch.", "orchestrator.")) for t in targets_in(run.config))
+
+
+def _can_move(code: Code, share: Share) -> bool:
+    """Only the worker has a connection to Ray, and only a notebook has what it defines."""
+    has_actors = share.workers > 1 or not share.cpus
+    return not (has_actors or {"ray", "__main__"} & code.needs)
+
+
+def _in_this_process(job: Job, share: Share, seconds: float) -> _Events:
+    try:
+        kind_of(job.runs[0].config)  # Its imports are not the trial's time.
+    except ImportError as error:
+        yield Halted(f"{socket.gethostname()} cannot train: {error}. Mend that, then `resume`.")
+        return
+    deadline = time.monotonic() + seconds
+    with closing(work(job, share)) as events:
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                with alarm(left):
+                    event = next(events, None)
+            except KeyboardInterrupt:
+                if time.monotonic() < deadline:
+                    raise
+                break
+            if event is None:
+                return
+            yield event
+    raise _OutOfTime
+
+
+def _in_own_process(job: Job, share: Share, code: Code, seconds: float) -> _Events:
+    process = None
+    try:
+        process = templates.fork(job.runs[0], code, share, seconds)
+        deadline = time.monotonic() + seconds
+        process.call(_begin, job, share)
+        while not isinstance(event := process.call(_next, deadline=deadline), Imports):
+            yield event
+        templates.learn(event)
+    except TimeoutError:
+        if process:
+            process.end(_OVERTIME_SECONDS)
+        raise _OutOfTime from None
+    except Died:
+        status = process.end(_UNWINDING_SECONDS) if process else -signal.SIGKILL
+        if process is None:  # A template was killed.
+            templates.close()
+        raise _Exited(status) from None
+    finally:
+        if process:
+            process.end(_UNWINDING_SECONDS)
+
+
+# In a trial's own process: what it has yet to do, and what it has imported.
+_events: Iterator[Event]
+_imports: Callable[[], Imports]
+
+
+def _begin(job: Job, share: Share) -> None:
+    global _events, _imports
+    _events, _imports = (events := work(job, share)), begin_trial()
+    atexit.register(events.close)
+
+
+def _next() -> Event | Imports:
+    return next(_events, None) or _imports()

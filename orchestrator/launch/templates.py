@@ -1,0 +1,239 @@
+"""The process of which each isolated trial is a fork. It has done what all trials would repeat.
+
+It is built in steps, each a fork of the one before: the user's modules, the libraries that earlier
+trials went on to import, and the dataset. A step is done again only when it, or one before it, has
+changed. One that fails, or leaves a process that cannot be forked, is left to each trial.
+"""
+
+import importlib
+import os
+import site
+import sys
+import sysconfig
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from orchestrator.errors import OrchestratorError
+from orchestrator.launch.forkserver import Died, Process
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.runs import RunFolder
+from orchestrator.trees import Tree
+from orchestrator.trial.events import Assignment, Share
+from orchestrator.trial.kinds import kind_of
+from orchestrator.usercode.bundle import Code, targets_in
+from orchestrator.usercode.importing import activate, in_code_directory
+from orchestrator.usercode.settings import import_targets, set_environment
+
+# Libraries read these as they are imported.
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# With it, `torch.cuda.is_available()` does not start CUDA, which no fork could then use.
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_PROBE_SECONDS, _EXIT_SECONDS = 20, 2
+_OURS = ("torch", "orchestrator")
+
+
+@dataclass(frozen=True)
+class _Step:
+    key: object
+    # Returns whether it worked.
+    action: Callable[[], bool] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Imports:
+    """The libraries that a trial imported, and the environment variables that it changed."""
+
+    modules: tuple[str, ...] = ()
+    variables: tuple[tuple[str, str | None], ...] = ()
+
+
+class Templates:
+    def __init__(self) -> None:
+        self._root: Process | None = None
+        self._root_key: object = None
+        # The process is None where the step was left out.
+        self._chain: list[tuple[_Step, Process | None]] = []
+        self._ours: dict[str, None] = {}
+        self._theirs: dict[str, None] = {}
+        self._variables: dict[str, str | None] = {}
+
+    def fork(self, run: Assignment, code: Code, share: Share, seconds: float) -> Process:
+        """Raises TimeoutError if a step takes longer than `seconds`."""
+        process = self._started_root(run.config)
+        for depth, step in enumerate(self._steps(run, code)):
+            if [earlier for earlier, _ in self._chain[depth : depth + 1]] != [step]:
+                self._cut(depth)
+                self._chain.append((step, _after(step, process, share, seconds)))
+            process = self._chain[depth][1] or process
+        return process.fork()
+
+    def learn(self, imports: Imports) -> None:
+        for name in imports.modules:
+            (self._ours if name.partition(".")[0] in _OURS else self._theirs)[name] = None
+        if imports.modules:
+            self._variables |= imports.variables
+
+    def forget(self) -> None:
+        """Keeps the first process, which has nothing of the user's, for a later command."""
+        self._cut(0)
+        self._theirs, self._variables = {}, {}
+
+    def close(self) -> None:
+        self.forget()
+        if self._root:
+            self._root.end(0)
+            self._root = None
+
+    def _started_root(self, config: Tree) -> Process:
+        key = [os.environ.get(name) for name in (*THREAD_VARIABLES, "CUDA_VISIBLE_DEVICES")]
+        if self._root is None or not self._root.is_idle or key != self._root_key:
+            self.close()
+            self._root, self._root_key = Process.spawn(), key
+            self._root.call(_import_kind, config)
+        if not self._chain:
+            self._root.call(_import_libraries, list(self._ours), {})
+        return self._root
+
+    def _steps(self, run: Assignment, code: Code) -> list[_Step]:
+        config, place = run.config, (os.environ.copy(), os.getcwd(), sys.path.copy())
+        steps = [
+            _Step(place, partial(_move, *place)),
+            _Step((code.digest, targets_in(config)), partial(_import_code, code, config)),
+        ]
+        # A library may read a variable as it is imported, such as Keras does its backend.
+        for names, variables in ((self._ours, {}), (self._theirs, self._variables)):
+            if names:
+                steps.append(_Step(len(names), partial(_import_libraries, [*names], variables)))
+        data = [config.get(key) for key in ("data", "reload", "eval_only")]
+        return [*steps, _Step(data, partial(_load_data, config, *_data_source(run), code))]
+
+    def _cut(self, depth: int) -> None:
+        while len(self._chain) > depth:
+            if process := self._chain.pop()[1]:
+                process.end(_EXIT_SECONDS)
+
+
+def _data_source(run: Assignment) -> tuple[Checkpoint | None, str | None]:
+    """Read here, since a process that has connected to S3 cannot be forked."""
+    folder: RunFolder = run.folder
+    with suppress(OrchestratorError, OSError):  # The trial meets it again, and reports it.
+        start = Checkpoint.open(folder.start_path) if run.config.get("reload") else None
+        return start, folder.record().data_fingerprint
+    return None, None
+
+
+def _after(step: _Step, parent: Process, share: Share, seconds: float) -> Process | None:
+    process, is_kept = parent.fork(), False
+    try:
+        with suppress(Died):  # So will the trial, which says how.
+            worked = process.call(step.action, deadline=time.monotonic() + seconds)
+            is_kept = worked and process.call(_is_alone) and _forks_work(process, share)
+    finally:
+        if not is_kept:
+            process.end(_EXIT_SECONDS)
+    return process if is_kept else None
+
+
+def _forks_work(process: Process, share: Share) -> bool:
+    probe = process.fork()
+    try:
+        return probe.call(_can_train, share, deadline=time.monotonic() + _PROBE_SECONDS)
+    except TimeoutError:  # OpenMP waits for threads that the fork does not have.
+        return False
+    finally:
+        probe.end(0)
+
+
+# What follows runs in the templates and their forks.
+
+
+def _import_kind(config: Tree) -> None:
+    import torch
+
+    kind_of(config)
+    torch.set_num_threads(1)  # So OpenMP starts no threads.
+
+
+def _move(variables: dict[str, str], directory: str, path: list[str]) -> bool:
+    set_environment(variables | {_ASK_NVML: "1"})
+    os.chdir(directory)
+    sys.path[:] = path
+    return True
+
+
+def _import_code(code: Code, config: Tree) -> bool:
+    activate(code)
+    import_targets(config)
+    return True
+
+
+def _import_libraries(names: list[str], variables: dict[str, str | None]) -> bool:
+    """Has worked only if the libraries themselves set those `variables`."""
+    for name in names:
+        # Some import only in a certain order. A trial that needs one sees any error itself.
+        with suppress(Exception):
+            importlib.import_module(name)
+    return all(os.environ.get(name) == value for name, value in variables.items())
+
+
+def _load_data(config: Tree, start: Checkpoint | None, fingerprint: str | None, code: Code) -> bool:
+    from orchestrator.config.run import RunConfig
+    from orchestrator.trial.kinds.pytorch import cached_dataset
+
+    try:
+        with in_code_directory():
+            cached_dataset(RunConfig.parse(config), start, fingerprint, code.to_tree())
+    except (Exception, SystemExit):  # The trial meets it again, and records it.
+        return False
+    return True
+
+
+def _is_alone() -> bool:
+    """A fork would lack the other threads, and trials would share the child processes."""
+    # tqdm's thread only redraws bars that have stalled.
+    threads = [thread for thread in threading.enumerate() if type(thread).__name__ != "TMonitor"]
+    return len(threads) == 1 and not psutil.Process().children()
+
+
+def _can_train(share: Share) -> bool:
+    import torch
+
+    os.environ.pop(_ASK_NVML, None)
+    torch.set_num_threads(share.threads)
+    try:
+        device = "cuda" if share.gpus and torch.cuda.device_count() else "cpu"
+        with torch.enable_grad():
+            torch.ones(1 << 17, requires_grad=True).to(device).exp().sum().backward()  # type: ignore[no-untyped-call]
+    except RuntimeError:  # CUDA, or autograd's threads, were started before the fork.
+        return False
+    return True
+
+
+def begin_trial() -> Callable[[], Imports]:
+    """Returns a function that says what the trial has imported by then."""
+    os.environ.pop(_ASK_NVML, None)
+    modules, variables = set(sys.modules), os.environ.copy()
+
+    def imports() -> Imports:
+        libraries = (
+            sysconfig.get_path("stdlib"),
+            *site.getsitepackages(),
+            site.getusersitepackages(),
+            str(Path(__file__).parents[1]),
+        )
+        new = [(n, m) for n, m in sys.modules.copy().items() if n not in modules]
+        origins = {n: getattr(getattr(m, "__spec__", None), "origin", None) for n, m in new}
+        changed = {name for name, _ in variables.items() ^ os.environ.items()}
+        return Imports(
+            tuple(name for name, file in origins.items() if str(file).startswith(libraries)),
+            tuple((name, os.environ.get(name)) for name in changed),
+        )
+
+    return imports
