@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from orchestrator.api.functions import *  # noqa: F403
     from orchestrator.api.results import RunResult, SweepResult
     from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
+    from orchestrator.script.channel import params, report
     from orchestrator.trial.context import Context
 
 __version__ = "0.1.0"
@@ -23,7 +24,9 @@ __all__ = [
     "load_model",
     "load_state",
     "log_model",
+    "params",
     "predict",
+    "report",
     "resume",
     "sweep",
     "train",
@@ -34,7 +37,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         """Imports on first use, so that `--help` does not wait for PyTorch."""
         if name in __all__:
-            for home in ("errors", "trial.context", "api.functions"):
+            for home in ("script.channel", "errors", "trial.context", "api.functions"):
                 if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
                     return getattr(module, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

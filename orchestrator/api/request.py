@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.api.results import model_checkpoint
+from orchestrator.config.command_composer import CommandComposer, composer_for
 from orchestrator.config.composer import OPERATIONAL_KEYS, Composer
 from orchestrator.config.interpolation import resolve
 from orchestrator.config.overrides import Override
@@ -32,7 +33,7 @@ class Request:
 
     @cached_property
     def composer(self) -> Composer:
-        return Composer(self.config_dirs)
+        return composer_for(self.given, self.config_dirs)
 
     @cached_property
     def overrides(self) -> list[Override]:
@@ -42,6 +43,10 @@ class Request:
             for d in composer.parse_space(self.space)
         ]
         return [*composer.parse(self.given), *swept]
+
+    @property
+    def is_command(self) -> bool:
+        return isinstance(self.composer, CommandComposer)
 
     @property
     def fixed(self) -> list[Override]:

@@ -12,7 +12,7 @@ from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Status
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath
-from orchestrator.store.runs import EpochLine, RunFolder, metrics_of, steps_done
+from orchestrator.store.runs import FILES, EpochLine, RunFolder, metrics_of, steps_done
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.sweeps.ranking import Estimate, Stage, Standing, lineage, rank, winner
@@ -234,6 +234,11 @@ def model_checkpoint(found: Stored | Checkpoint) -> Checkpoint:
     run = result.best if isinstance(result, SweepResult) else result
     if run is None:
         raise BadInput(f"Sweep {found.id} has no trial with a result, and so no model.")
+    if "command" in run.config:
+        raise BadInput(
+            f"Run {run.run} is a command, and only that can read the models that it saved. Those "
+            f"that it wrote to {{dir}} are in {run.dir / FILES}."
+        )
     if run.best_checkpoint is None:
         why = "it was removed (see sweep.max_disk_gb)" if run.epochs else "no epoch was finished"
         raise BadInput(f"Run {run.run} has no best checkpoint: {why}.")

@@ -7,18 +7,21 @@ from orchestrator.api.results import RunResult, SweepResult
 from orchestrator.api.run_resuming import resume_run
 from orchestrator.api.sweep_resuming import resume_sweep
 from orchestrator.api.training import Listener
+from orchestrator.config.command import CommandConfig
 from orchestrator.config.interpolation import resolve
 from orchestrator.config.overrides import Override
 from orchestrator.config.trial import with_absolute_paths
 from orchestrator.errors import BadInput, nearest
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.store.lookup import Stored, run_of
+from orchestrator.store.lookup import Stored, run_of, stored_at
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.sweeps import SweepFolder
+from orchestrator.tracking.provenance import git_commit
 from orchestrator.trees import Tree, assign
 from orchestrator.trial.code import activate_for_resume
+from orchestrator.trial.commands.scripts import changes_since
 from orchestrator.trial.events import Notice
-from orchestrator.usercode.trust import vouch_for
+from orchestrator.usercode.trust import trusted_code, vouch_for
 
 _MOVES = (
     "resources",
@@ -58,8 +61,10 @@ def resume(
 
 
 def _take_up_code(folder: Stored, update: bool, listener: Listener) -> None:
+    if "command" in folder.record().config:
+        return _compare_scripts(folder, listener)
     if (code := activate_for_resume(folder, folder.record().config, update)) is None:
-        return
+        return None
     if code.to_tree() != folder.code():
         vouch_for(folder.owner.path, code)
         folder.keep_code(code.to_tree())
@@ -68,6 +73,20 @@ def _take_up_code(folder: Stored, update: bool, listener: Listener) -> None:
             f"{', '.join(map(str, edited[:5]))} changed after {folder.id} began. It goes on with "
             "its own copy; --update-code takes up the changes."
         )
+        listener(Notice(text))
+
+
+def _compare_scripts(folder: Stored, listener: Listener) -> None:
+    """A command runs the user's files themselves, so a resume can only say what has changed."""
+    record = stored_at(folder.owner.path).record()
+    config, origin = CommandConfig.parse(record.config), record.provenance
+    code = trusted_code(folder.owner.path, record.config, folder.code())
+    changed = changes_since(code, config.words({})[0], origin.versions)
+    if origin.git_commit and (commit := git_commit(code.directory)) != origin.git_commit:
+        changed.append(f"the commit ({origin.git_commit[:8]}, now {(commit or 'none')[:8]})")
+    if changed:
+        named = ", ".join(changed[:5]) + f" and {len(changed) - 5} more" * (len(changed) > 5)
+        text = f"{named} changed after {record.id} began. The command runs with the changes."
         listener(Notice(text))
 
 

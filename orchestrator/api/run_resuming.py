@@ -108,7 +108,7 @@ def check_resumable(run: Trial, config: TrialConfig) -> Iterable[str]:
             f"Trial {folder.id} has an invalid config: {run.outcome and run.outcome.reason}"
         )
     checkpoint, faults = folder.resume_point()
-    if checkpoint is None and (run.history or faults):
+    if checkpoint is None and (run.history or faults) and not run.is_command:
         raise CorruptCheckpoint(
             f"Run {folder.id} has no whole checkpoint to go on from. "
             + (faults[0] if faults else "They were removed (see sweep.max_disk_gb).")

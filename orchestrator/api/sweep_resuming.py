@@ -103,7 +103,8 @@ def _read_when_quiet(run: RunFolder) -> Trial:
 
 
 def _was_removed(trial: Trial) -> bool:
-    return bool(trial.outcome and trial.history) and not trial.folder.has_checkpoints()
+    had_some = trial.outcome and trial.history and not trial.is_command
+    return bool(had_some) and not trial.folder.has_checkpoints()
 
 
 def _was_lifted(trial: Trial, changes: Tree) -> bool:

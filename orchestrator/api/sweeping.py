@@ -42,7 +42,7 @@ def sweep(request: Request, listener: Listener) -> SweepResult:
         points = space.count(config.sweep.trials)
         jobs = points * config.sweep.seeds
         grant = sweep_grant(config, design.candidates.copy, jobs, launcher, listener)
-        fields, files = new_record(request, config, grant, "sweep-")
+        fields, files = new_record(request, config, grant, "sweep-", design.code)
         record = SweepRecord(
             **fields,
             space=[dimension.to_tree() for dimension in space.dimensions],

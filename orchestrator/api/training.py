@@ -9,12 +9,13 @@ from typing import TypeAlias
 
 from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult
+from orchestrator.config.command import CommandConfig
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.interpolation import resolve
 from orchestrator.config.trial import TrialConfig, with_absolute_paths
 from orchestrator.launch.dispatch import Dispatcher, Plan, SingleJob
 from orchestrator.launch.launcher import Launcher
-from orchestrator.launch.resources import Grant, choose_grant, this_machine
+from orchestrator.launch.resources import Grant, choose_grant
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import new_id
 from orchestrator.store.lookup import Store, Stored
@@ -26,9 +27,11 @@ from orchestrator.tracking.target import Target, chosen_uri
 from orchestrator.tracking.tracker import Tracker
 from orchestrator.trees import Tree
 from orchestrator.trial.code import activate_for_new
+from orchestrator.trial.commands.scripts import packages_of
 from orchestrator.trial.events import Assignment, EpochSaved, Event, Job, Notice, RunEnded
 from orchestrator.trial.kinds import kind_of, parse_config
 from orchestrator.trial.loop import Checked
+from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import active_code
 from orchestrator.usercode.trust import vouch_for
 
@@ -57,8 +60,8 @@ def validated(tree: Tree) -> TrialConfig:
 def check_here(config: TrialConfig) -> None:
     """What can be known about the store and the resources without starting anything."""
     Store.at(config.output_dir).require_writable()
-    if not Launcher(config).joins_cluster:
-        choose_grant(config, [this_machine()])
+    if not (launcher := Launcher(config)).joins_cluster:
+        choose_grant(config, launcher.machines())
 
 
 def check(request: Request) -> Checked:
@@ -71,15 +74,16 @@ def check(request: Request) -> Checked:
 
 
 def train(request: Request, listener: Listener) -> RunResult:
-    checked, code = check(request), active_code()
+    checked = check(request)
+    code = checked.scripts or active_code()
     config, fingerprint, start = checked.config, checked.fingerprint, checked.start
-    for text in filter(None, [config.objective.warning(), checked.partial_reload]):
+    for text in filter(None, [config.objective.warning(), checked.warning, checked.partial_reload]):
         listener(Notice(text))
     del checked  # The worker builds its own network.
     runs = Store.at(config.output_dir).runs_path
     with Launcher(config) as launcher:
         grant = choose_grant(config, launcher.machines())
-        fields, files = new_record(request, config, grant, "eval-" * config.eval_only)
+        fields, files = new_record(request, config, grant, "eval-" * config.eval_only, code)
         record = RunRecord(**fields, data_fingerprint=fingerprint)
         files["config.yaml"] = to_yaml(record.config)
         if code:
@@ -91,10 +95,13 @@ def train(request: Request, listener: Listener) -> RunResult:
 
 
 def new_record(
-    request: Request, config: TrialConfig, grant: Grant, prefix: str
+    request: Request, config: TrialConfig, grant: Grant, prefix: str, code: Code | None
 ) -> tuple[Tree, dict[str, str]]:
     """The fields that a run's record shares with a sweep's, and the files to keep with it."""
     (provenance, files), id_ = gather_provenance(list(request.command)), new_id()
+    if isinstance(config, CommandConfig) and code:
+        versions = packages_of(config.words({})[0], code)
+        provenance = provenance.model_copy(update={"versions": versions})
     fields: Tree = {"id": id_, "name": f"{prefix}{config.name}-{id_}", "created": time.time()}
     fields |= {"config": config.to_tree(), "provenance": provenance, "threads": grant.threads}
     return fields, files

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from rich.console import Console
 
+from orchestrator.cli.command_flags import command_values
 from orchestrator.errors import BadInput
 from orchestrator.redact import redact, redact_text
 
@@ -36,6 +37,8 @@ class Call:
     argv: list[str]
     # The real standard output. Under --json, everything else has been sent to standard error.
     stdout: TextIO
+    # The words after `--`.
+    program: list[str] | None = None
 
     @cached_property
     def console(self) -> Console:
@@ -60,8 +63,15 @@ class Call:
     def request(self, *extra_overrides: str) -> "Request":
         from orchestrator.api.request import Request
 
-        overrides = [*self.overrides, *extra_overrides]
-        return Request(overrides, self.config_dirs, ["orchestrator", *self.argv])
+        values = command_values(self.program, self.options)
+        overrides = [*values, *self.overrides, *extra_overrides]
+        request = Request(overrides, self.config_dirs, ["orchestrator", *self.argv])
+        if values and not request.is_command:
+            raise BadInput(
+                "--metric and --resume-with are for a command, which goes last, as in: "
+                "-- python train.py --lr {lr}. Otherwise, objective.metric names the objective."
+            )
+        return request
 
     def take_operands(self, *names: str, optional: bool = False) -> list[str]:
         if len(self.operands) > len(names):

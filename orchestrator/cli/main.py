@@ -1,4 +1,4 @@
-"""`orchestrator [VERB] [OPERANDS] [OVERRIDES] [--FLAGS]`."""
+"""`orchestrator [VERB] [OPERANDS] [OVERRIDES] [--FLAGS] [-- COMMAND]`."""
 
 import argparse
 import atexit
@@ -7,6 +7,7 @@ import importlib
 import os
 import pkgutil
 import re
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,7 +23,7 @@ from orchestrator.launch.interrupts import install_handlers, last_signal
 from orchestrator.redact import redact_text
 
 _OVERRIDE = re.compile(r"[+~]{0,2}[\w.@\-/]+=.*|~[\w.]+", re.DOTALL)
-_SHARED_FLAGS_WITH_VALUES = ("--config-dir", "-cd", "--cfg", "-c")
+_SHARED_FLAGS_WITH_VALUES = ("--config-dir", "-cd", "--cfg", "-c", "--metric")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,6 +36,20 @@ def verb_modules() -> dict[str, ModuleType]:
     return {n.rstrip("_"): importlib.import_module(f"{verbs.__name__}.{n}") for n in names}
 
 
+def _split_command(argv: list[str]) -> tuple[list[str], list[str] | None]:
+    """The words after `--` are a command, unless they are all overrides."""
+    own, words = [], iter(argv)
+    for word in words:
+        if word == "--":
+            rest = list(words)
+            if rest and all(map(_OVERRIDE.fullmatch, rest)):
+                return [*own, *rest], None
+            return own, rest
+        # Its value is a flag of the script's, which argparse would take for one of ours.
+        own.append(f"{word}={next(words, '')}" if word == "--resume-with" else word)
+    return own, None
+
+
 def _split_verb(argv: list[str], known: list[str]) -> tuple[str | None, list[str]]:
     """The verb is the first word, not counting flags."""
     for position, word in enumerate(argv):
@@ -43,7 +58,9 @@ def _split_verb(argv: list[str], known: list[str]) -> tuple[str | None, list[str
         if word in known:
             return word, argv[:position] + argv[position + 1 :]
         if not _OVERRIDE.fullmatch(word):
-            raise BadInput(f"'{word}' is no verb, and no KEY=VALUE. {suggest(word, known)}")
+            is_program = shutil.which(word) or os.path.isfile(word)
+            hint = "A command to run goes after `--`." if is_program else suggest(word, known)
+            raise BadInput(f"'{word}' is no verb, and no KEY=VALUE. {hint}")
     return None, argv
 
 
@@ -86,16 +103,19 @@ def _run(argv: list[str]) -> int:
         print(f"orchestrator {__version__}")
         return 0
     modules = verb_modules()
-    given, rest = _split_verb(argv, list(modules))
+    own, program = _split_command(argv)
+    given, rest = _split_verb(own, list(modules))
     wants_overview = given is None and bool({"-h", "--help"} & set(rest))
     verb = given or "train"
     rest = [word for word in rest if not (wants_overview and word in ("-h", "--help"))]
+    if program is not None and verb not in ("train", "sweep", "check"):
+        rest, program = [*rest, "--", *program], None
     options = _parser(verb, modules[verb]).parse_intermixed_args(rest)
     _refuse_addresses(options)
     operands = [word for word in options.words if not _is_override(word)]
     overrides = [word for word in options.words if _is_override(word)]
     with _standard_output(reserved=options.json) as stdout:
-        call = Call(verb, options, operands, overrides, argv, stdout)
+        call = Call(verb, options, operands, overrides, argv, stdout, program)
         if wants_overview:
             from orchestrator.cli.overview import print_overview
 

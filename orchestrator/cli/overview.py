@@ -11,12 +11,14 @@ Usage: orchestrator [VERB] [OPERANDS] [KEY=VALUE ...] [--FLAGS]
   orchestrator +exp=digits                        train
   orchestrator -m +exp=digits optim.lr=0.01,0.1   sweep
   orchestrator resume last train.epochs=20        go on
+  orchestrator -m lr=0.01,0.1 -- python train.py --lr {lr}    sweep your own script
 """
 _FLAGS = """\
   -m, --multirun      sweep
   --json              print exactly one JSON value
   --config-dir DIR    your own configs, such as DIR/exp/NAME.yaml
   --cfg job           print the config and exit; --resolve fills in interpolations
+  --metric NAME=PATTERN   read a metric from the output of the command after --
   VERB --help         a verb's own flags
 """
 

@@ -11,7 +11,9 @@ from rich.text import Text
 
 from orchestrator.api.training import Started
 from orchestrator.cli.call import Call
+from orchestrator.cli.command_view import CommandView
 from orchestrator.cli.tables import cell, leaderboard, tally, trial_status
+from orchestrator.config.command import CommandConfig
 from orchestrator.store.runs import STEP, EpochLine, RunFolder, metrics_of
 from orchestrator.sweeps.study import Study
 from orchestrator.trial.events import EpochSaved, Event, Notice, Progress, RunEnded
@@ -31,7 +33,7 @@ class Display(ExitStack):
     def __init__(self, call: Call) -> None:
         super().__init__()
         self._call = call
-        self._view: _RunView | _SweepView | None = None
+        self._view: _RunView | _SweepView | CommandView | None = None
         self.started: Started | None = None
 
     def __call__(self, event: Event | Started) -> None:
@@ -42,6 +44,8 @@ class Display(ExitStack):
             self._announce(event)
             if event.study:
                 self._view = _SweepView(self._call, event.study, self)
+            elif isinstance(event.config, CommandConfig):
+                self._view = CommandView(self._call)
             else:
                 self._view = _RunView(self._call, event, self)
         elif self._view:
@@ -80,7 +84,8 @@ class _RunView:
             refresh_per_second=4,
         )
         self._task = self._bar.add_task("starting", total=None)
-        if call.console.is_terminal:
+        # A training function has the terminal to itself.
+        if call.console.is_terminal and not getattr(started.config, "trainer", None):
             stack.enter_context(self._bar)
 
     def show(self, event: Event) -> None:

@@ -52,7 +52,8 @@ def _so_far(call: Call, folder: Stored) -> RunResult | SweepResult:
 
 
 def _summarise_run(call: Call, result: RunResult) -> None:
-    evaluated = result.config["eval_only"]
+    evaluated, is_command = result.config["eval_only"], "command" in result.config
+    own_loop = is_command or bool(result.config.get("trainer"))
     reason = f": {result.reason}" if result.reason else "."
     done = f"{result.steps} step(s)" if result.steps else f"{result.epochs} epoch(s)"
     length = "" if evaluated else f" after {done}"
@@ -64,18 +65,18 @@ def _summarise_run(call: Call, result: RunResult) -> None:
         if result.steps and result.best_epoch:
             best = f"step {steps_done(result.history[: result.best_epoch])}"
         call.say(f"{'Checkpoint of' if evaluated else 'Best'} {best}:")
-        _say_metrics(call, result.metrics, every=bool(result.config.get("trainer")))
+        _say_metrics(call, result.metrics, every=own_loop)
     steps = {"View": ["ui"]}
     if result.status == "diverged" and result.best_checkpoint:
         steps["Retry"] = [f"reload={result.run}", f"optim.lr={result.config['optim']['lr'] / 10:g}"]
     elif result.status in ("interrupted", "failed"):
         steps["Resume"] = ["resume", result.run]
-    elif not evaluated and result.status != "diverged":
+    elif not (evaluated or is_command) and result.status != "diverged":
         key = "steps" if result.steps else "epochs"
         steps["Resume"] = ["resume", result.run, f"train.{key}={2 * result.config['train'][key]}"]
     if result.status == "failed" and result.traceback and stored_at(result.dir).code():
         steps["Mended"] = ["resume", result.run, "--update-code"]
-    if result.best_checkpoint and not evaluated and not result.config.get("trainer"):
+    if result.best_checkpoint and not evaluated and not own_loop:
         steps["Evaluate"] = ["eval", result.run]
     _say_next(call, result.dir, steps)
 
@@ -95,7 +96,7 @@ def _summarise_sweep(call: Call, result: SweepResult) -> None:
     cut_off = (t.status in ("interrupted", "failed") and t.epochs for t in result.trials)
     if result.status == "interrupted" or any(cut_off):
         steps["Resume"] = ["resume", result.sweep]
-    if result.best and not result.best.config.get("trainer"):
+    if result.best and result.best.best_checkpoint and not result.best.config.get("trainer"):
         steps["Evaluate"] = ["eval", result.sweep]
     _say_next(call, result.dir, steps)
 

@@ -34,7 +34,7 @@ _SECTION_GROUPS = ("data", "model", "task", "optim", "schedule", "engine")
 _VARIANT_MARK = re.compile(r"\d+|(^|(?<=_))[a-zA-Z]($|(?=_))")
 
 
-class _Composed(NamedTuple):
+class Composed(NamedTuple):
     tree: Tree
     # The file that was chosen from each group.
     choices: dict[str, str]
@@ -45,7 +45,7 @@ class Composer:
         self._loader = config_loader(config_dirs)
         self._users_root = users_file(config_dirs, "config")
         found = self._loader.repository.get_group_options("", ObjectType.GROUP)
-        self._composed: dict[tuple[str, ...], _Composed] = {}
+        self._composed: dict[tuple[str, ...], Composed] = {}
         self._groups = {
             group for group in (*found, "exp") if group != "hydra" and self.options(group)
         }
@@ -82,7 +82,7 @@ class Composer:
         known |= {"runtime.cwd": os.getcwd(), "job.name": "orchestrator"}
         return cast(Tree, with_hydra_values(tree, known))
 
-    def _root(self, overrides: Sequence[Override]) -> _Composed:
+    def _root(self, overrides: Sequence[Override]) -> Composed:
         if self._users_root is None:
             return self._files("config", overrides)
         try:
@@ -96,14 +96,14 @@ class Composer:
             ) from None
         return self._files("config", overrides)
 
-    def _files(self, primary: str, overrides: Sequence[Override]) -> _Composed:
+    def _files(self, primary: str, overrides: Sequence[Override]) -> Composed:
         choices = {o.key: o for o in overrides if o.is_group}
         texts = [self._group_override(override) for override in choices.values()]
         if (key := (primary, *texts)) not in self._composed:
             self._composed[key] = self._load(primary, texts)
         return copy.deepcopy(self._composed[key])
 
-    def _load(self, primary: str, texts: list[str]) -> _Composed:
+    def _load(self, primary: str, texts: list[str]) -> Composed:
         try:
             config = self._loader.load_configuration(primary, texts, RunMode.RUN)
         except MissingConfigException as error:
@@ -118,7 +118,7 @@ class Composer:
         if own := [key for key in _SECTION_GROUPS if lookup(tree, f"{key}.{TARGET}") is not ABSENT]:
             layered = self._layered(primary, texts)
             tree |= {key: layered[key] for key in own}
-        return _Composed(tree, {group: str(choice) for group, choice in choices if choice})
+        return Composed(tree, {group: str(choice) for group, choice in choices if choice})
 
     def _layered(self, primary: str, texts: list[str]) -> Tree:
         """The same files by the rule of `merged`. Hydra would mix a `_target_` with a default."""

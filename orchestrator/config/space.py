@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeAlias
 
+from orchestrator.config.parameters import set_value, value_at
 from orchestrator.errors import BadInput
 from orchestrator.schema import Config
-from orchestrator.trees import ABSENT, Tree, as_text, assign, lookup
+from orchestrator.trees import ABSENT, Tree, as_text
 
 MAX_GRID_POINTS = 100_000
 _MANY_POINTS = 4096
@@ -108,7 +109,7 @@ class Space:
         tree = copy.deepcopy(self._variant(point))
         for dimension in self.dimensions:
             if dimension.key in point and not dimension.selects_files:
-                assign(tree, dimension.key, point[dimension.key])
+                set_value(tree, dimension.key, point[dimension.key])
         return tree
 
     def draw(self, choose: Callable[[Dimension], Any]) -> Point:
@@ -170,7 +171,7 @@ class Space:
 
     def _applies(self, dimension: Dimension, point: Point) -> bool:
         for key, allowed in dimension.when.items():
-            value = point[key] if key in point else lookup(self.tree(point), key)
+            value = point[key] if key in point else value_at(self.tree(point), key)
             if value is ABSENT and all(key != d.key for d in self.dimensions):
                 raise BadInput(f"sweep.space.{dimension.key}: `when` names no known key: {key}.")
             if (value.get("name") if isinstance(value, dict) else value) not in allowed:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -69,6 +69,9 @@ class TrackingConfig(Config):
 
 
 class TrialConfig(Config):
+    # Without them, metrics.jsonl alone says how far a run has come.
+    SAVES_CHECKPOINTS: ClassVar[bool] = True
+
     # What the run is called in MLflow; an experiment sets its own name.
     name: Text = "run"
     seed: int = 1111

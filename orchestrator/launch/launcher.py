@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
+from orchestrator.config.command import CommandConfig
 from orchestrator.config.trial import ClusterConfig, TrialConfig
 from orchestrator.errors import BadInput, WorkerLost
 from orchestrator.launch.dispatch import Dispatcher
@@ -38,7 +39,7 @@ class Launcher(ExitStack):
     def machines(self) -> list[Machine]:
         """Starts no Ray of its own, so that a request can be refused first."""
         if not self.joins_cluster:
-            return [this_machine()]
+            return [self._this_machine()]
         self._connect()
         from orchestrator.launch.node_checks import InstallationCheck, require_access
         from orchestrator.launch.session import cluster_machines
@@ -73,11 +74,15 @@ class Launcher(ExitStack):
         result: ResultT = ray.get(task.remote(*arguments))
         return result
 
+    def _this_machine(self) -> Machine:
+        return this_machine(for_command=isinstance(self._config, CommandConfig))
+
     def _connect(self) -> None:
         if not self._connected:
             from orchestrator.launch.session import ray_session
 
-            self._borrowed = self.enter_context(ray_session(_address(self._config.cluster)))
+            session = ray_session(_address(self._config.cluster), self._this_machine)
+            self._borrowed = self.enter_context(session)
             self._connected = True
 
 

@@ -3,13 +3,16 @@
 import logging
 import math
 import os
+import re
+import subprocess
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from orchestrator.cards import find_cards
+from orchestrator.config.command import CommandConfig
 from orchestrator.config.trial import TrialConfig
-from orchestrator.engines.gpus import gpu_trouble, usable_gpus
 from orchestrator.errors import BadInput
 from orchestrator.trial.events import Share
 
@@ -70,14 +73,25 @@ class Grant:
         return room
 
 
-def this_machine() -> Machine:
+def this_machine(for_command: bool = False) -> Machine:
     affinity = getattr(os, "sched_getaffinity", None)
     cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
     if os.access(_CONTAINER_QUOTA, os.R_OK):
         quota, period = _CONTAINER_QUOTA.read_text().split()
         if quota != "max":
             cpus = min(cpus, max(int(quota) // int(period), 1))
+    if for_command:  # Its own libraries decide what it can do with them.
+        return Machine(cpus, _visible_cards())
+    from orchestrator.engines.gpus import usable_gpus
+
     return Machine(cpus, usable_gpus())
+
+
+def _visible_cards() -> int:
+    present = len(find_cards())
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    return min(present, sum(name not in ("", "-1") for name in visible.split(",")))
 
 
 def choose_grant(
@@ -100,7 +114,7 @@ def choose_grant(
         gpus = float(has_gpu) if asked.gpus in (None, "auto") else float(asked.gpus or 0)
         if asked.gpus == "auto" and has_gpu and workers == 1:
             gpus = _packed(machines, asked.cpus or 1, jobs, per_gpu)
-        if asked.gpus != 0 and not machines[0].in_cluster:
+        if not (asked.gpus == 0 or machines[0].in_cluster or isinstance(config, CommandConfig)):
             _tell_of_unused_cards()
         cpus = asked.cpus or _cpus_for(machines, gpus, workers, jobs, earlier_threads)
         grant = Grant(cpus, gpus, 1, workers=workers, most_slots=jobs)
@@ -123,6 +137,8 @@ def _packed(machines: list[Machine], cpus: float, jobs: int, per_gpu: int) -> fl
 
 @cache
 def _tell_of_unused_cards() -> None:
+    from orchestrator.engines.gpus import gpu_trouble
+
     if trouble := gpu_trouble():
         logging.getLogger("orchestrator").warning("%s", trouble)
 
@@ -150,6 +166,8 @@ def _room(machines: list[Machine], each: Machine) -> int:
         by_cpus = int(machine.cpus / each.cpus + 1e-9)
         if not each.gpus:
             return by_cpus
+        if each.gpus > 1:
+            return min(by_cpus, int(machine.gpus // each.gpus))
         return min(by_cpus, int(machine.gpus) * int(1 / each.gpus + 1e-9))
 
     return sum(map(on, machines))

@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
 
@@ -30,7 +30,9 @@ _ABOUT_TOKENS = (
 
 
 @contextmanager
-def ray_session(address: str | None) -> Iterator[bool]:
+def ray_session(
+    address: str | None, machine: Callable[[], Machine] = this_machine
+) -> Iterator[bool]:
     """Yields whether it is the caller's own: one that is open already is used, and left open."""
     if ray.is_initialized():
         yield True
@@ -41,7 +43,7 @@ def ray_session(address: str | None) -> Iterator[bool]:
                 stack.callback(_shut_down)
                 _join(address)
             else:
-                _start_private(stack)
+                _start_private(stack, machine())
         yield False
 
 
@@ -67,14 +69,13 @@ def cluster_machines() -> list[Machine]:
     return [Machine(node.get("CPU", 0), node.get("GPU", 0), in_cluster=True) for node in resources]
 
 
-def _start_private(stack: ExitStack) -> None:
+def _start_private(stack: ExitStack, machine: Machine) -> None:
     root = tempfile.gettempdir()
     short = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
     temp_dir = tempfile.mkdtemp(prefix="ray-", dir=root if short else "/tmp")
     janitor = Janitor(temp_dir)
     stack.callback(_shut_down, janitor)
     janitor.watch(stack.enter_context(abortable()))
-    machine = this_machine()
     ray_private.init_local(
         temp_dir,
         janitor.start_process,

@@ -22,7 +22,7 @@ from orchestrator.launch.isolation import run_job
 from orchestrator.launch.monitor import Monitor, head_monitored
 from orchestrator.launch.ray_private import tune_patched
 from orchestrator.launch.resources import Grant
-from orchestrator.trial.events import EpochSaved, Job, Progress
+from orchestrator.trial.events import EpochSaved, Job, Output, Progress
 
 # The run folders are the record, so Tune's own logs and snapshots would only cost time.
 _LEAN_TUNE = {
@@ -57,8 +57,8 @@ class JobTrainable(tune.Trainable):
             for event in self._events:
                 events.append(event)
                 epoch_over = isinstance(event, EpochSaved) and not event.more_follow
-                late = isinstance(event, Progress | EpochSaved) and time.monotonic() > deadline
-                if (epoch_over and self._job.lockstep) or late:
+                can_wait = isinstance(event, Progress | Output | EpochSaved)
+                if (epoch_over and self._job.lockstep) or (can_wait and time.monotonic() > deadline):
                     done = False
                     break
         except WorkerLost as error:  # Only the trial's process died, so this actor goes on.

@@ -27,6 +27,8 @@ EpochLine: TypeAlias = dict[str, Any]
 # Under `train.steps`: the updates of the weights so far.
 STEP = "optimiser_step"
 BOOKKEEPING = ("epoch", "time", "best_epoch", STEP)
+# In the folder of a command's run: what `{dir}` stands for.
+FILES = "files"
 
 
 class Adoption(Part):

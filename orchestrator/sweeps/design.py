@@ -20,7 +20,7 @@ from orchestrator.store.sweeps import SweepRecord
 from orchestrator.sweeps.effects import repeats_foreseen
 from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.schedulers import SCHEDULERS
-from orchestrator.sweeps.searchers import SEARCHERS
+from orchestrator.sweeps.searchers import SEARCHERS, Observation, Search
 from orchestrator.tracking.target import chosen_uri
 from orchestrator.trees import ABSENT, TARGET, Tree, lookup, merged
 from orchestrator.trial.code import activate_for_new
@@ -55,13 +55,35 @@ class Design:
     @property
     def notices(self) -> list[str]:
         """What the user should know before it starts."""
-        return list(filter(None, [self.config.objective.warning(), self.repeats]))
+        return list(
+            filter(
+                None, [self.config.objective.warning(), self.candidates[0].warning, self.repeats]
+            )
+        )
 
     @property
     def config(self) -> TrialConfig:
         """Any point has the sweep's shared settings. This one's reservation fits the others."""
         configs = (candidate.config for candidate in self.candidates)
         return max(configs, key=lambda config: sum(config.actors))
+
+    def first_configs(self) -> list[TrialConfig]:
+        """Those of the valid points that the searcher proposes while it has no result."""
+        settings, checker = self.config.sweep, PointChecker(self.space)
+        searcher = SEARCHERS.named(settings.search, "sweep.search")()
+        if searcher.EXHAUSTIVE:
+            return [candidate.config for candidate in self.candidates][: settings.trials]
+        search, configs = Search(self.space, settings.seed), []
+        for _ in range(1 if searcher.LEARNS else settings.trials or _DEFAULT_TRIALS):
+            seen = [observation.params for observation in search.observations]
+            if (
+                point := next((p for p in searcher.propose(search) if p not in seen), None)
+            ) is None:
+                break
+            search.observations.append(Observation(point, []))
+            with suppress(BadInput):
+                configs.append(checker.config(point))
+        return configs
 
 
 def design_sweep(request: Request) -> Design:
@@ -78,6 +100,9 @@ def design_sweep(request: Request) -> Design:
         raise BadInput(f"{faults}\nMend the space, or let them fail alone: sweep.skip_invalid=true")
     if SCHEDULERS.named(settings.scheduler, "sweep.scheduler").EVOLVES:
         _require_exchangeable(candidates)
+    if scripts := [candidate.scripts for candidate in candidates if candidate.scripts]:
+        modules = {name: sources for each in scripts for name, sources in each.modules.items()}
+        code = scripts[0].model_copy(update={"modules": modules})
     repeats = repeats_foreseen(checker, candidates if exhaustive else None)
     return Design(space, candidates, faults, code, repeats)
 

@@ -21,7 +21,7 @@ def gather_provenance(command: list[str]) -> tuple[Provenance, dict[str, str]]:
             versions[library] = metadata.version(library)
     with suppress(KeyError, OSError):  # In a container, the user may have no name.
         user = getpass.getuser()
-    commit = _git("rev-parse", "--verify", "HEAD").strip() or None
+    commit = git_commit(".")
     diff = _git("diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD") if commit else ""
     provenance = Provenance(
         command=shlex.join(command),
@@ -31,6 +31,10 @@ def gather_provenance(command: list[str]) -> tuple[Provenance, dict[str, str]]:
         versions=versions,
     )
     return provenance, {"git.diff": diff[:_MAX_DIFF_CHARACTERS]} if diff else {}
+
+
+def git_commit(directory: str) -> str | None:
+    return _git("-C", directory, "rev-parse", "--verify", "HEAD").strip() or None
 
 
 def _git(*arguments: str) -> str:

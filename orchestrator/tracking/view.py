@@ -1,12 +1,15 @@
 """What MLflow should show for a folder. Nothing here talks to MLflow."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from orchestrator.config.objective import Objective
+from orchestrator.config.parameters import parameter_key
 from orchestrator.config.space import Dimension
 from orchestrator.store.folders import FolderOutcome, FolderRecord
+from orchestrator.store.logged import Logged
 from orchestrator.store.lookup import Stored
 from orchestrator.store.runs import RunFolder, metrics_of, steps_done
 from orchestrator.store.sweeps import SweepFolder
@@ -55,7 +58,7 @@ def _run_view(folder: RunFolder) -> View:
     run = Trial.read(folder)
     record, outcome = run.record, run.outcome
     tags = _common_tags(record) | {"orchestrator.data_fingerprint": record.data_fingerprint}
-    params = flatten({key: value for key, value in record.config.items() if key != "sweep"})
+    params = _params(record.config)
     if info := record.trial:
         # A config group's choice is no leaf of the config.
         params |= {key: value for key, value in info.params.items() if key not in params}
@@ -67,8 +70,14 @@ def _run_view(folder: RunFolder) -> View:
         for line in run.history
         for point in _points(metrics_of(line), steps_done([line]) or line["epoch"], line["time"])
     ]
-    if record.config["train"].get("log_every"):
+    if record.config.get("train", {}).get("log_every"):
         epochs = sorted(_step_points(run) + epochs, key=lambda point: point.epoch)
+    if logged := run.is_command and Logged.read_if_present(folder.path):
+        params |= {
+            _apart(key, params): v for key, v in logged.params.items() if _is_new(key, v, params)
+        }
+        tags = logged.tags | tags
+        epochs += _logged_points(logged, run)
     summary = []
     if outcome:
         tags["orchestrator.reason"] = outcome.reason
@@ -79,6 +88,30 @@ def _run_view(folder: RunFolder) -> View:
             final |= {"best_epoch": run.best_epoch, f"best_{objective}": run.metrics.get(objective)}
         summary = _points(final, steps_done(run.history) or len(run.history), outcome.time)
     return View(record, outcome, _texts(params), _texts(tags, nulls=False), epochs, summary)
+
+
+def _params(config: dict[str, Any]) -> dict[str, Any]:
+    """A command's parameters keep the names that were typed."""
+    settings = {k: v for k, v in config.items() if k not in ("sweep", "params", "as_typed")}
+    typed = {parameter_key(name): value for name, value in config.get("params", {}).items()}
+    return flatten(settings) | typed
+
+
+def _is_new(key: str, value: Any, params: dict[str, Any]) -> bool:
+    return key not in params or as_text(value) not in (as_text(params[key]), str(params[key]))
+
+
+def _apart(name: str, taken: Collection[str]) -> str:
+    """What a script logs never takes the place of what its run has recorded."""
+    return f"script.{name}" if name in taken else name
+
+
+def _logged_points(logged: Logged, run: Trial) -> list[Point]:
+    taken = {name for line in run.history for name in metrics_of(line)} | run.metrics.keys()
+    return [
+        _points({_apart(name, taken): value}, step, time)[0]
+        for name, value, step, time in logged.points
+    ]
 
 
 def _step_points(run: Trial) -> list[Point]:

@@ -54,6 +54,14 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Output:
+    """What a command has written, for a single run. With no text, it says that time has passed."""
+
+    run: RunFolder
+    text: str
+
+
+@dataclass(frozen=True)
 class EpochSaved:
     run: RunFolder
     line: EpochLine
@@ -82,4 +90,4 @@ class Halted:
     reason: str
 
 
-Event: TypeAlias = Progress | EpochSaved | RunEnded | Notice | Halted
+Event: TypeAlias = Progress | Output | EpochSaved | RunEnded | Notice | Halted

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from orchestrator.config.trial import TrialConfig
@@ -13,6 +13,7 @@ from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.trial.events import EpochSaved, Event, Notice, RunEnded, Share
 from orchestrator.trial.recorder import End, Epoch, Recorder
 from orchestrator.trial.summary import Trial
+from orchestrator.usercode.bundle import Code
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Checked:
     fingerprint: str
     # Lists the weights, if it takes only some of those of `start`.
     partial_reload: str | None
+    warning: str | None = field(default=None, kw_only=True)
+    # The files that a command runs, for its record.
+    scripts: Code | None = field(default=None, kw_only=True)
 
 
 class Kind(ABC):

@@ -88,6 +88,10 @@ class Recorder:
         The text says so if that meant going back.
         """
         folder = self.folder
+        if not self.config.SAVES_CHECKPOINTS:
+            self.history = folder.history()
+            self.forget_from(self.epoch)  # A crash may have cut the last line short.
+            return None, None
         remove_leftovers(folder.checkpoints)
         checkpoint, faults = folder.resume_point()
         lines = folder.history()
@@ -111,8 +115,10 @@ class Recorder:
     def forget_from(self, kept: int) -> None:
         """Takes back every epoch but the first `kept`."""
         del self.history[kept:]
-        self.folder.keep_only(range(kept + 1))
-        self.folder.rewrite_history(self.history)
+        if self.config.SAVES_CHECKPOINTS:
+            self.folder.keep_only(range(kept + 1))
+        if (self.folder.path / "metrics.jsonl").is_file():
+            self.folder.rewrite_history(self.history)
 
     def recover_midway(self) -> tuple[Checkpoint | None, str | None]:
         """After `recover`, the same for the checkpoints inside the next epoch."""
@@ -175,6 +181,10 @@ class Recorder:
         line |= self._evolving_values()
         improved = not self.history or score(line) > score(self.history[self.best_epoch - 1])
         line.update(best_epoch=epoch if improved else self.best_epoch, time=time.time())
+        if not self.config.SAVES_CHECKPOINTS:
+            self.folder.append_history(line)
+            self.history.append(line)
+            return
         manifest = self._manifest.model_copy(update={"epoch": epoch, "metrics": line})
         Checkpoint.save(
             self.folder.epoch_path(epoch), manifest, trained.weights, trained.training_state

@@ -54,6 +54,11 @@ class Trial:
         return best | (self.outcome.metrics if self.outcome else {})
 
     @property
+    def is_command(self) -> bool:
+        """Then it has no checkpoints, and whatever it saves is its own."""
+        return "command" in self.record.config
+
+    @property
     def broken(self) -> bool:
         return self.outcome is not None and self.outcome.status in ("diverged", "failed")
 

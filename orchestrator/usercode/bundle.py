@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +19,8 @@ from orchestrator.trees import TARGET, Tree
 
 MAX_SOURCE_BYTES = 8 << 20
 _NEVER_COPIED = {*sys.stdlib_module_names, "__main__", "orchestrator", "torch", "numpy"}
+# A search space is not yet a choice, and a command reads its parameters by itself.
+_NO_CALLS = ("sweep", "params")
 
 
 class Sources(Config):
@@ -58,8 +61,8 @@ class Code(Config):
 
 
 def calls_in(config: Tree) -> Iterator[Tree]:
-    """Every mapping that has a `_target_`. A search space is not yet a choice of one."""
-    waiting: list[Any] = [section for key, section in config.items() if key != "sweep"]
+    """Every mapping that has a `_target_`."""
+    waiting: list[Any] = [section for key, section in config.items() if key not in _NO_CALLS]
     while waiting:
         value = waiting.pop()
         if isinstance(value, dict):
@@ -96,6 +99,20 @@ def gather(
             modules[name] = found
             waiting += (module for text in found.files.values() for module in _imports(text))
     return Code(directory=directory, targets=sorted(targets), modules=modules)
+
+
+def imported_by(source: str, folders: Sequence[Path]) -> dict[str, Sources]:
+    """The modules in `folders` that a script needs, as far as they can be copied."""
+    modules: dict[str, Sources] = {}
+    waiting, seen = list(_imports(source)), set(_NEVER_COPIED)
+    for name in waiting:
+        if name not in seen and name.isidentifier():
+            seen.add(name)
+            with suppress(BadInput):  # The script does not run from the copy.
+                if found := _find(name, folders):
+                    modules[name] = found
+                    waiting += (m for text in found.files.values() for m in _imports(text))
+    return modules
 
 
 def _find(name: str, folders: Sequence[Path]) -> Sources | None:

@@ -6,6 +6,7 @@ the user's cache, where nothing that was downloaded or copied can put one.
 
 import hashlib
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -69,9 +70,11 @@ def trusted_code(path: AnyPath, config: Tree, stored: Tree | None) -> Code:
         _mark(folder, code).exists() for folder in (path, *path.parents[:_LEVELS_TO_OWNER])
     )
     if not (made_here or _session.trusts_all):
-        names = ", ".join(map(ascii, sorted(targets or code.targets)[:10]))
+        what = "a command" if "command" in config else "Python code"
+        shown = [shlex.join(map(str, config["command"]))] if "command" in config else code.targets
+        names = ", ".join(map(ascii, sorted(targets or shown)[:10]))
         raise BadInput(
-            f"{path} names Python code ({names}), and was not made by you in this place. "
+            f"{path} names {what} ({names}), and was not made by you in this place. "
             "Loading it runs that code. If you trust its source, add --trust-code "
             "(in Python, trust_code=True)."
         )

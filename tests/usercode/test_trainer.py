@@ -140,3 +140,21 @@ def test_repeats_that_differ_are_not_dropped_in_silence(cli, project):
     done = cli("resume", "last", "--json")
     assert done.json["epochs"] == 6
     assert "3 report(s) were taken for repeats" in done.err
+
+
+TALKS = """
+import logging, os, sys
+def train(config, context):
+    print("printed")
+    print("warned", file=sys.stderr)
+    context.report({"val_loss": 1})
+    os.system("echo from a child")
+"""
+
+
+def test_its_output_goes_to_its_log_and_a_single_run_also_shows_it(cli, project, without_charts):
+    words, said = (*project(job=TALKS), TRAIN, "--json"), "printed\nwarned\nfrom a child\n"
+    alone, swept = cli(*words), cli(*words, "-m", "optim.lr=0.1")
+    for result in (alone.json, *swept.json["trials"]):
+        assert (Path(result["dir"]) / "output.log").read_text() == said
+    assert all(line in alone.err and line not in swept.err for line in said.splitlines())

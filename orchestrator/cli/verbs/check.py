@@ -1,4 +1,4 @@
-"""Validate the config and the data, try a training step, and print the network's layers."""
+"""Validate the config and the data, try a training step, and print the layers or the commands."""
 
 import argparse
 import math
@@ -11,7 +11,7 @@ from orchestrator.cli.verbs import train
 if TYPE_CHECKING:
     from torch import nn
 
-    from orchestrator.trial.build import Built
+    from orchestrator.trial.loop import Checked
 
 _MOST_MODULES = 40
 
@@ -27,23 +27,21 @@ def run(call: Call) -> int:
 
     from orchestrator.api.sweeping import check_sweep
     from orchestrator.api.training import check
-    from orchestrator.trial.build import Built
+    from orchestrator.cli.command_view import describe_commands
 
-    design = check_sweep(call.request()) if call.options.multirun else None
-    checked = design.candidates[0] if design else check(call.request())
-    report: dict[str, Any] = {"parameters": None, "output_shape": None}
-    assert isinstance(checked, Built)
-    if trainer := checked.config.trainer:
-        call.say(f"Trainer: {trainer.target}, which builds its own models")
+    request = call.request()
+    design = check_sweep(request) if call.options.multirun else None
+    checked = design.candidates[0] if design else check(request)
+    if request.is_command:
+        report = describe_commands(call, design.first_configs() if design else [checked.config])
     else:
         report = _describe(call, checked)
     if checked.partial_reload:
         call.say(f"\n{checked.partial_reload}")
     if design:
         report["space"] = {d.key: d.describe() for d in design.space.dimensions}
-        call.say(
-            f"\nSpace ({design.config.sweep.search} search; the network above is one point's):"
-        )
+        whose = "" if request.is_command else "; the network above is one point's"
+        call.say(f"\nSpace ({design.config.sweep.search} search{whose}):")
         for key, text in report["space"].items():
             call.say(f"  {key}: {text}")
         call.say(design.faults or f"All {len(design.candidates)} checked points are valid.")
@@ -53,11 +51,16 @@ def run(call: Call) -> int:
     return 0
 
 
-def _describe(call: Call, built: "Built") -> dict[str, Any]:
+def _describe(call: Call, built: "Checked") -> dict[str, Any]:
     from orchestrator.cli.tables import table
     from orchestrator.nets.shapes import describe, shape_to_json
+    from orchestrator.trial.build import Built
     from orchestrator.trial.rehearsal import rehearse
 
+    assert isinstance(built, Built)
+    if trainer := built.config.trainer:
+        call.say(f"Trainer: {trainer.target}, which builds its own models")
+        return {"parameters": None, "output_shape": None}
     network, dataset, data = built.network, built.dataset, built.config.data
     source = getattr(data, "target", data.name)
     splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}

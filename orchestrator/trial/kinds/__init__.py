@@ -7,6 +7,10 @@ from orchestrator.trial.loop import Kind
 
 def kind_of(config: Tree) -> type[Kind]:
     """Imports only that one, so that a kind which needs no PyTorch does not wait for it."""
+    if config.get("command") is not None:
+        from orchestrator.trial.kinds.command import Command
+
+        return Command
     if config.get("trainer"):
         from orchestrator.trial.kinds.function import Function
 

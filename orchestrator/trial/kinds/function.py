@@ -18,6 +18,7 @@ from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import TRAINING_STATE, Checkpoint
 from orchestrator.store.files import working_copy
 from orchestrator.store.runs import BOOKKEEPING
+from orchestrator.trial.capture import Capture
 from orchestrator.trial.context import Context
 from orchestrator.trial.events import EpochSaved, Event, Notice, Share
 from orchestrator.trial.kinds.pytorch import PyTorchKind
@@ -54,12 +55,16 @@ class Function(PyTorchKind):
         super().__init__(runs, share, device)
         self.vital_metrics = (*self.vital_metrics, self.config.objective.metric)
         self._reports = self._call()
+        # A debugger needs the terminal, and `trial.isolate=false` is what a sweep sets for one.
+        shown = self.run.record.trial is None or not self.config.trial.isolate
+        self._output = Capture(self.run.folder, shown)
         self._source: Checkpoint | None = None
         self._returned: Metrics = {}
         # Of a resumed function that does not say which epoch it is in: its reports, the epochs
         # that were on record before them, and how many of those it has reported differently.
         self._unnumbered: list[Metrics] = []
         self._recorded = self._differing = 0
+        self._is_closed = False
 
     def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
         folder = run.folder
@@ -104,10 +109,14 @@ class Function(PyTorchKind):
         return replace(end, metrics=self._returned) if end.status == "finished" else end
 
     def close(self) -> None:
-        self._reports.close()
+        if not self._is_closed:
+            self._is_closed = True
+            with self._output, self._output.turn():
+                self._reports.close()
 
     def _next_report(self) -> _Report | None:
-        report = next(self._reports, None)
+        with self._output.turn():
+            report = next(self._reports, None)
         self.is_exhausted = report is None
         return report
 

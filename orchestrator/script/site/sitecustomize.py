@@ -1,0 +1,63 @@
+"""Python imports this at its start, since a command has this folder on its PYTHONPATH.
+
+It waits for the script to import a library that `hooks.py` knows, and then has that prepare it.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+# The folder above, which the script's Python may not have installed, or in another version.
+_PACKAGE = "_orchestrator_script"
+# For each module, the function of hooks.py that is called with it.
+_HOOKS = {
+    "lightning.pytorch": "lightning",
+    "pytorch_lightning": "lightning",
+    "transformers.trainer": "transformers",
+    "hydra._internal.hydra": "hydra",
+    "mlflow": "mlflow",
+}
+
+
+def _prepare(module):
+    if _PACKAGE not in sys.modules:
+        path = os.path.join(os.path.dirname(_HERE), "__init__.py")
+        spec = importlib.util.spec_from_file_location(_PACKAGE, path)
+        sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
+    getattr(importlib.import_module(_PACKAGE + ".hooks"), _HOOKS[module.__name__])(module)
+
+
+class _AfterImport:
+    def find_spec(self, name, path=None, target=None):
+        if name not in _HOOKS:
+            return None
+        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        # Only a loader that serves this one file may be changed.
+        if spec is not None and getattr(spec.loader, "name", None) == name:
+            execute = spec.loader.exec_module
+
+            def exec_module(module):
+                execute(module)
+                _prepare(module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def _import_the_hidden_one():
+    """The environment may have a sitecustomize of its own."""
+    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+    this = sys.modules.pop("sitecustomize")
+    if importlib.util.find_spec("sitecustomize"):
+        importlib.import_module("sitecustomize")
+    else:
+        sys.modules["sitecustomize"] = this
+
+
+if "ORCHESTRATOR_TRIAL" in os.environ and sys.version_info[:2] >= (3, 8):
+    sys.meta_path.insert(0, _AfterImport())
+if __name__ == "sitecustomize":
+    _import_the_hidden_one()

@@ -1,0 +1,123 @@
+"""Finds a command's program and source files, for its checks and for its run's record of them."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from orchestrator.errors import BadInput
+from orchestrator.usercode.bundle import MAX_SOURCE_BYTES, Code, Sources, imported_by
+
+_SOURCE_SUFFIXES = (".py", ".sh", ".bash", ".R", ".jl", ".pl", ".rb", ".js", ".yaml", ".yml")
+_PYTHON = re.compile(r"(python|pypy)[\d.]*")
+_INTERPRETER = re.compile(rf"{_PYTHON.pattern}|(ba|z|da)?sh|Rscript|julia|perl|ruby|node")
+_LIST_PACKAGES = (
+    # Reading the names of their folders takes a tenth of the time that importlib.metadata does.
+    "import glob, os, sys\n"
+    "print('python', sys.version.split()[0])\n"
+    "for folder in sys.path[1:]:\n"
+    "    for path in glob.glob(os.path.join(glob.escape(folder), '*-*.*-info')):\n"
+    "        print(*os.path.splitext(os.path.basename(path))[0].split('-')[:2])"
+)
+
+
+def require_program(words: Sequence[str], directory: str) -> None:
+    if not os.path.isdir(directory):
+        raise BadInput(f"trial.directory: {directory} is not a folder.")
+    program = words[0]
+    if _program(program, directory) is None:
+        if Path(directory, program).is_file():
+            advice = "It is not executable" if os.sep in program else f"Write ./{program}"
+            advice += f", or name what runs it, as in: -- python {program}"
+        elif " " in program:
+            advice = "Leave out the quotes around the command: it runs without a shell."
+        elif "=" in program:
+            advice = f"The command runs without a shell, so write: -- env {program} ..."
+        else:
+            advice = "There is no such file." if os.sep in program else "It is not on the PATH."
+        raise BadInput(f"command: the program '{program}' cannot be run. {advice}")
+    script = words[1] if words[1:] and _INTERPRETER.fullmatch(Path(program).name) else ""
+    if script.endswith(_SOURCE_SUFFIXES) and not Path(directory, script).exists():
+        raise BadInput(f"command: there is no {script} in {directory}.")
+
+
+def _program(name: str, directory: str) -> str | None:
+    return shutil.which(os.path.join(directory, name) if os.sep in name else name)
+
+
+def script_code(command: Sequence[str], files: Sequence[Path], directory: str) -> Code:
+    """A copy of the source files that the command names, and of the modules that they import.
+
+    It is a record only: the command runs the files themselves.
+    """
+    modules: dict[str, Sources] = {}
+    waiting = list(files)
+    for path in waiting:
+        if str(path) not in modules and (text := _source(path)) is not None:
+            modules[str(path)] = Sources(folder=str(path.parent), files={path.name: text})
+            if path.suffix == ".py":
+                modules |= imported_by(text, [path.parent, Path(directory)])
+            elif path.suffix in (".sh", ".bash"):
+                waiting += named_files(re.findall(r"[\w./-]+", text), directory)
+    return Code(directory=directory, targets=[shlex.join(command)], modules=modules)
+
+
+def named_files(words: Sequence[str], directory: str) -> list[Path]:
+    files = []
+    for before, word in zip(["", *words], words, strict=False):
+        names = [word.rpartition("=")[2]]
+        if before == "-m":
+            names = [f"{word.replace('.', '/')}{end}.py" for end in ("", "/__main__")]
+        for name in names:
+            is_program = not before and os.sep in name
+            path = os.path.abspath(os.path.join(directory, name))
+            if (is_program or name.endswith(_SOURCE_SUFFIXES)) and os.path.isfile(path):
+                files.append(Path(path))
+    return files
+
+
+def _source(path: Path) -> str | None:
+    """None for what is no text, such as a compiled program."""
+    try:
+        return path.read_text("utf-8-sig") if path.stat().st_size <= MAX_SOURCE_BYTES else None
+    except (UnicodeError, OSError):
+        return None
+
+
+def packages_of(program: str, code: Code) -> dict[str, str]:
+    """The versions in the environment of a command's Python, which need not be this one."""
+    python = _program(program, code.directory)
+    if python and not _PYTHON.fullmatch(Path(python).name):
+        # torchrun names its Python in its first line. A shell script would use the PATH's.
+        first = (_source(Path(python)) or "").partition("\n")[0].removeprefix("#!")
+        named = [word for word in first.split() if _PYTHON.fullmatch(Path(word).name)]
+        runs_python = any(name.endswith(".py") for s in code.modules.values() for name in s.files)
+        names = named or ["python", "python3"] * runs_python
+        python = next(filter(None, (_program(name, code.directory) for name in names)), None)
+    if python is None:
+        return {}
+    try:
+        listing = subprocess.run(
+            [python, "-c", _LIST_PACKAGES], capture_output=True, text=True, timeout=60, cwd="/"
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):  # The command will meet the same, and say so.
+        return {}
+    # Of two with one name, Python imports the first.
+    pairs = (line.partition(" ")[::2] for line in reversed(listing.splitlines()))
+    return dict(sorted(dict(pairs).items()))
+
+
+def changes_since(code: Code, program: str, versions: dict[str, str]) -> list[str]:
+    """The scripts and packages that are no longer as they were recorded."""
+    edited = [
+        str(path)
+        for sources in code.modules.values()
+        for name, text in sources.files.items()
+        if _source(path := Path(sources.folder, name)) != text
+    ]
+    now = packages_of(program, code)
+    moved = [name for name, old in versions.items() if now and now.get(name) != old]
+    return [*edited, *(f"{n} ({versions[n]}, now {now.get(n, 'gone')})" for n in moved)]

@@ -1,0 +1,5 @@
+defaults:
+  - model: deep
+  - _self_
+
+note: none

@@ -1,0 +1,3 @@
+start: 3.0
+lr: 0.5
+depth: 12
