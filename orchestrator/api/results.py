@@ -1,5 +1,7 @@
 """What a run or a sweep came to, read from its folder."""
 
+import os
+import shlex
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,6 +17,7 @@ from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import FILES, EpochLine, RunFolder, metrics_of, steps_done
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import Fusion, SweepFolder
+from orchestrator.sweeps.growth import edge_advice
 from orchestrator.sweeps.ranking import Estimate, Stage, Standing, lineage, rank, winner
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.verdict import verdict
@@ -46,6 +49,8 @@ class RunResult:
     config: Tree = field(repr=False)
     history: list[EpochLine] = field(repr=False)
     created: float
+    # The fold that it validates on, under sweep.folds.
+    fold: int | None = None
 
     @classmethod
     def of(cls, run: Trial) -> Self:
@@ -71,6 +76,7 @@ class RunResult:
             config=run.record.config,
             history=run.history,
             created=run.record.created,
+            fold=run.info.fold if run.record.trial else None,
         )
 
     @classmethod
@@ -104,6 +110,7 @@ class RunResult:
             "metrics": self.metrics,
             "checkpoints": {kind: path and str(path) for kind, path in checkpoints.items()},
             **({} if self.params is None else {"params": self.params, "seed": self.config["seed"]}),
+            **({} if self.fold is None else {"fold": self.fold}),
         }
 
 
@@ -135,6 +142,9 @@ class SweepResult:
         standings = rank(trials, objective, settings.confirm)
         best = winner(standings, objective)
         evolved = SCHEDULERS.named(settings.scheduler, "sweep.scheduler").EVOLVES
+        space = [Dimension.parse(dimension) for dimension in record.space]
+        resume = _resume_command(folder)
+        advice = [] if evolved else edge_advice(standings, space, settings, resume)
         return cls(
             sweep=folder.id,
             name=record.name,
@@ -142,11 +152,11 @@ class SweepResult:
             dir=folder.path,
             status=folder.status(),
             objective=objective,
-            space=[Dimension.parse(dimension) for dimension in record.space],
+            space=space,
             trials=read_many(RunResult.of, trials, folder.path),
             standings=standings,
             best=RunResult.of(best) if best else None,
-            verdict=verdict(standings, objective, not evolved, f"orchestrator resume {folder.id}"),
+            verdict="\n".join([verdict(standings, objective, not evolved, resume), *advice]),
             lineage=lineage(best, trials) if best and evolved else [],
             fusion=record.fusion,
             created=record.created,
@@ -160,6 +170,12 @@ class SweepResult:
         )
         path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, page.encode(errors="replace"))
+
+    @property
+    def pareto(self) -> list[RunResult]:
+        """Of several objectives: the best trial of each configuration on the front."""
+        by_id = {trial.run: trial for trial in self.trials}
+        return [by_id[s.trials[0].folder.id] for s in self.standings if s.on_front]
 
     @property
     def ranked(self) -> list[RunResult]:
@@ -198,6 +214,7 @@ class SweepResult:
                 "mode": "max" if self.objective.sign > 0 else "min",
             },
             "best": self.best and self.best.run,
+            **({"pareto": [trial.run for trial in self.pareto]} if self.objective.others else {}),
             "verdict": self.verdict,
             "ranking": [
                 {
@@ -212,6 +229,12 @@ class SweepResult:
             "fusion": self.fusion.model_dump(),
             "trials": [trial.to_json() for trial in self.trials],
         }
+
+
+def _resume_command(folder: SweepFolder) -> str:
+    """An id is enough only for a sweep in the default store."""
+    here = str(folder.output_dir) == os.path.abspath("outputs")
+    return f"orchestrator resume {folder.id if here else shlex.quote(str(folder.path))}"
 
 
 def _estimate_json(estimate: Estimate | None) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ from orchestrator.api.training import Listener
 from orchestrator.config.command import CommandConfig
 from orchestrator.config.interpolation import resolve
 from orchestrator.config.overrides import Override
+from orchestrator.config.sweep import SPENDING_KEYS
 from orchestrator.config.trial import with_absolute_paths
 from orchestrator.errors import BadInput, nearest
 from orchestrator.store.checkpoints import Checkpoint
@@ -39,7 +40,7 @@ _MOVES = (
 _EXTENSIONS = ("train.epochs", "train.steps", "train.patience")
 _SWEEP_EXTENSIONS = tuple(
     f"sweep.{key}"
-    for key in ("trials", "max_minutes", "target", "confirm", "max_concurrent", "max_disk_gb")
+    for key in (*SPENDING_KEYS, "search", "target", "confirm", "max_concurrent", "max_disk_gb")
 )
 
 
@@ -51,13 +52,14 @@ def resume(
     folder = run_of(found) if isinstance(found, Checkpoint) else found
     if folder is None:
         raise BadInput(f"{reference} is a checkpoint without its run. Use reload={reference}.")
-    changes = _changes(request.overrides, folder)
+    swept = [o for o in request.overrides if o.dimension and isinstance(folder, SweepFolder)]
+    changes = _changes([o for o in request.overrides if o not in swept], folder)
     changes["output_dir"] = str(folder.output_dir or store.path)
     with folder.owned(lambda text: listener(Notice(text))):
         _take_up_code(folder, update_code, listener)
         if isinstance(folder, RunFolder):
             return resume_run(folder, changes, listener)
-        return resume_sweep(folder, changes, listener)
+        return resume_sweep(folder, changes, swept, listener)
 
 
 def _take_up_code(folder: Stored, update: bool, listener: Listener) -> None:
@@ -96,6 +98,7 @@ def _changes(overrides: list[Override], folder: Stored) -> Tree:
         *(_SWEEP_EXTENSIONS if isinstance(folder, SweepFolder) else ()),
         *_MOVES,
     )
+    ranges = ", and new values to sweep, as in KEY=a,b" * isinstance(folder, SweepFolder)
     changes: Tree = {}
     for override in overrides:
         key = override.key
@@ -104,7 +107,7 @@ def _changes(overrides: list[Override], folder: Stored) -> Tree:
             raise BadInput(
                 f"{key}: a resume goes on with the same settings. "
                 + (f"Did you mean {guess}? " if guess and guess != key else "")
-                + f"It takes only {', '.join(allowed)}.\nTo train from these weights with other "
+                + f"It takes only {', '.join(allowed)}{ranges}.\nTo train from these weights with other "
                 f"settings, start a new run: orchestrator reload={folder.id} {key}=..."
             )
         assign(changes, key, override.value)

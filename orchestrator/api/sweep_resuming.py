@@ -11,12 +11,15 @@ from orchestrator.api.run_resuming import (
     save_config,
     warn_of_other_threads,
 )
-from orchestrator.api.sweeping import sweep_to_end
+from orchestrator.api.sweeping import space_yaml, sweep_to_end
 from orchestrator.api.training import Listener, Started
+from orchestrator.config.overrides import Override
 from orchestrator.config.space import Space
+from orchestrator.config.sweep import SPENDING_KEYS
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
 from orchestrator.launch.launcher import Launcher
+from orchestrator.store.files import replace_file
 from orchestrator.store.runs import RunFolder, StopRequest
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import SweepFolder
@@ -31,29 +34,40 @@ from orchestrator.trial.loop import Checked
 from orchestrator.trial.summary import Trial
 
 
-def resume_sweep(folder: SweepFolder, changes: Tree, listener: Listener) -> SweepResult:
+def resume_sweep(
+    folder: SweepFolder, changes: Tree, swept: list[Override], listener: Listener
+) -> SweepResult:
     record = folder.record()
     changes = merged(record.pending_changes, changes)
     config = changed_config(record, changes)
     changes = merged(changes, {"tracking": {"uri": config.tracking.uri}})
-    space = changed_space(record, config.sweep, changes)
-    going_on = _trials_that_go_on(folder, config, changes, listener)
+    space = changed_space(folder, config, changes, swept)
+    going_on = _trials_that_go_on(folder, config, changes, bool(swept), listener)
     with Launcher(config) as launcher:
-        jobs = space.count(config.sweep.trials) * config.sweep.seeds
+        jobs = space.count(config.sweep.trials) * config.sweep.repeats
         candidates = partial(_candidates, folder, space)
         grant = sweep_grant(config, candidates, jobs, launcher, listener, record.threads)
         warn_of_other_threads(record, grant, listener)
         folder.reopen()
-        update = {"config": config.to_tree(), "template": space.template.to_tree()}
+        update: Tree = {"config": config.to_tree(), "template": space.template.to_tree()}
+        update["space"] = [dimension.to_tree() for dimension in space.dimensions]
         record = record.model_copy(update=update | {"threads": grant.threads})
         record.model_copy(update={"pending_changes": changes}).write(folder.path)
+        if swept:
+            replace_file(folder.artifacts / "space.yaml", space_yaml(space).encode())
         for trial, trial_config in going_on:
             request = StopRequest.read_if_present(trial.folder.path)
             if trial.outcome or (request and request.reason in LIMITS):
                 trial.folder.reopen()
             save_config(trial, trial_config.to_tree(), grant)
         record.model_copy(update={"pending_changes": {}}).write(folder.path)
-        return sweep_to_end(Started(folder, config, grant), space, launcher, listener, new=False)
+        before = len(folder.trials())
+        result = sweep_to_end(Started(folder, config, grant), space, launcher, listener, new=False)
+    limits = [f"sweep.{k}={v:g}" for k in SPENDING_KEYS if (v := getattr(config.sweep, k))]
+    if swept and limits and len(result.trials) == before:
+        text = f"The space has changed, but no new trial fits {', '.join(limits)}. Raise the total."
+        listener(Notice(text))
+    return result
 
 
 def _candidates(folder: SweepFolder, space: Space) -> list[Checked]:
@@ -62,7 +76,7 @@ def _candidates(folder: SweepFolder, space: Space) -> list[Checked]:
 
 
 def _trials_that_go_on(
-    folder: SweepFolder, config: TrialConfig, changes: Tree, listener: Listener
+    folder: SweepFolder, config: TrialConfig, changes: Tree, grows: bool, listener: Listener
 ) -> list[tuple[Trial, TrialConfig]]:
     """Checks all of them before any is changed."""
     trials = read_many(_read_when_quiet, folder.trials(), folder.path)
@@ -72,7 +86,7 @@ def _trials_that_go_on(
             f"sweep.trials: the sweep has {points} configurations already. The value is "
             "the total, not the number to add."
         )
-    may_grow = folder.outcome() is None or "sweep" in changes
+    may_grow = grows or folder.outcome() is None or "sweep" in changes
     going_on: list[tuple[Trial, TrialConfig]] = []
     compared, stranded = set(), 0
     for trial in (trial for trial in trials if trial.record.data_fingerprint):
@@ -111,5 +125,5 @@ def _was_lifted(trial: Trial, changes: Tree) -> bool:
     """Whether the limit that stopped the trial is among those that this resume sets anew."""
     if trial.outcome is None or trial.outcome.status != "stopped":
         return False
-    key = LIMITS.get(trial.outcome.reason or "") if trial.cut_short else "train.patience"
-    return key is not None and lookup(changes, key) is not ABSENT
+    keys = LIMITS.get(trial.outcome.reason or "", []) if trial.cut_short else ["train.patience"]
+    return any(lookup(changes, key) is not ABSENT for key in keys)

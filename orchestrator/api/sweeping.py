@@ -40,7 +40,7 @@ def sweep(request: Request, listener: Listener) -> SweepResult:
         listener(Notice(text))
     with Launcher(config) as launcher:
         points = space.count(config.sweep.trials)
-        jobs = points * config.sweep.seeds
+        jobs = points * config.sweep.repeats
         grant = sweep_grant(config, design.candidates.copy, jobs, launcher, listener)
         fields, files = new_record(request, config, grant, "sweep-", design.code)
         record = SweepRecord(
@@ -49,17 +49,22 @@ def sweep(request: Request, listener: Listener) -> SweepResult:
             template=space.template.to_tree(),
             fusion=decide_fusion(design.candidates, points, grant),
         )
-        files["space.yaml"] = to_yaml({d.key: d.describe() for d in space.dimensions})
+        files["space.yaml"] = space_yaml(space)
         starts = {
             c.config.reload: c.start for c in design.candidates if c.config.reload and c.start
         }
         parent, code = Store.at(config.output_dir).sweeps_path, design.code
         if code:
             vouch_for(parent / record.id, code)
-        folder = SweepFolder.create(parent, record, files, starts, code.to_tree() if code else None)
+        code_tree = code.to_tree() if code else None
+        folder = SweepFolder.create(parent, record, files, starts, code_tree, design.warm_start)
         del design
         with folder.owned():
             return sweep_to_end(Started(folder, config, grant), space, launcher, listener, new=True)
+
+
+def space_yaml(space: Space) -> str:
+    return to_yaml({dimension.key: dimension.describe() for dimension in space.dimensions})
 
 
 def sweep_to_end(
@@ -95,9 +100,10 @@ def sweep_to_end(
 def conclude_sweep(folder: SweepFolder, stopped: bool) -> None:
     result = SweepResult.read(folder)
     best = result.best
+    any_trained = best or any(standing.unmet for standing in result.standings)
     result.write_report(folder.artifacts / REPORT_FILE)
     SweepOutcome(
-        status="stopped" if stopped else "finished" if best else "failed",
+        status="stopped" if stopped else "finished" if any_trained else "failed",
         time=time.time(),
         best=best and best.run,
         best_params=(best and best.params) or {},

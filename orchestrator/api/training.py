@@ -79,12 +79,13 @@ def train(request: Request, listener: Listener) -> RunResult:
     config, fingerprint, start = checked.config, checked.fingerprint, checked.start
     for text in filter(None, [config.objective.warning(), checked.warning, checked.partial_reload]):
         listener(Notice(text))
+    parameters = checked.parameters
     del checked  # The worker builds its own network.
     runs = Store.at(config.output_dir).runs_path
     with Launcher(config) as launcher:
         grant = choose_grant(config, launcher.machines())
         fields, files = new_record(request, config, grant, "eval-" * config.eval_only, code)
-        record = RunRecord(**fields, data_fingerprint=fingerprint)
+        record = RunRecord(**fields, data_fingerprint=fingerprint, parameters=parameters)
         files["config.yaml"] = to_yaml(record.config)
         if code:
             vouch_for(runs / record.id, code)

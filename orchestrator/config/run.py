@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import model_validator
 
+from orchestrator.config.objective import PARAMETERS
 from orchestrator.config.trial import TrialConfig
 from orchestrator.data.dataset import AnyData
 from orchestrator.engines.engine import AnyEngine, TrainConfig
@@ -39,12 +40,12 @@ class RunConfig(TrialConfig):
             raise ValueError(f"eval_only: {ONLY_THE_TRAINER_KNOWS}")
         if self.train.reinit and self.reload is None:
             raise ValueError("train.reinit: without reload=RUN, every weight is fresh anyway.")
-        metric = self.objective.metric
-        if metric not in self.epoch_metrics and not self.trainer:
-            raise ValueError(
-                f"objective.metric: this task records no '{metric}'. "
-                + suggest(metric, self.epoch_metrics)
-            )
+        known = [*self.epoch_metrics, PARAMETERS]
+        for metric, key in self.objective.keys_by_metric.items():
+            if metric not in known and not self.trainer:
+                raise ValueError(
+                    f"{key}: this task records no '{metric}'. {suggest(metric, known)}"
+                )
         return self
 
     @model_validator(mode="after")

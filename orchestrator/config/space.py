@@ -65,11 +65,31 @@ class Dimension(Config):
     def sample(self, rng: random.Random) -> Any:
         if self.choices is not None:
             return self.choices[int(rng.random() * len(self.choices))]
-        margin = 0.499 * self.integer
-        low, high = self.low - margin, self.high + margin
-        if self.log:
-            return self.clipped(math.exp(rng.uniform(math.log(low), math.log(high))))
-        return self.clipped(rng.uniform(low, high))
+        low, high = self._ends
+        return self._unwarped(rng.uniform(low, high))
+
+    def position(self, value: float) -> float:
+        """Of a number in an interval: from 0 at its start to 1 at its end, on its own scale."""
+        low, high = self._ends
+        return ((math.log(max(value, 1e-300)) if self.log else value) - low) / (high - low)
+
+    def at(self, position: float) -> float:
+        low, high = self._ends
+        return self._unwarped(low + position * (high - low))
+
+    @property
+    def _ends(self) -> tuple[float, float]:
+        """The first and the last whole number get as large a share as the others."""
+        low, high = self.low - 0.499 * self.integer, self.high + 0.499 * self.integer
+        return (math.log(low), math.log(high)) if self.log else (low, high)
+
+    def _unwarped(self, value: float) -> float:
+        return self.clipped(math.exp(value) if self.log else value)
+
+    def holds(self, value: Any) -> bool:
+        if self.choices is not None:
+            return value in self.choices
+        return type(value) in (int, float) and value == self.clipped(value)
 
     def clipped(self, value: float) -> float:
         value = min(max(value, self.low), self.high)
@@ -121,6 +141,11 @@ class Space:
 
     def sample(self, rng: random.Random) -> Point:
         return self.draw(lambda dimension: dimension.sample(rng))
+
+    def completed(self, given: Point, seed: int) -> Point:
+        """Without the keys whose condition fails, and with a drawn value for each that it lacks."""
+        rng = random.Random(seed)
+        return self.draw(lambda d: given[d.key] if d.key in given else d.sample(rng))
 
     def grid(self) -> list[Point]:
         """Every point, with the last key changing fastest, as in Hydra."""

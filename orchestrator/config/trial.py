@@ -101,8 +101,9 @@ class TrialConfig(Config):
 
     @model_validator(mode="after")
     def _test_data_never_chooses(self) -> Self:
-        if self.objective.metric.startswith("test_"):
-            raise ValueError("objective.metric: test data never chooses. Use a val_* metric.")
+        for metric, key in self.objective.keys_by_metric.items():
+            if metric.startswith("test_"):
+                raise ValueError(f"{key}: test data never chooses. Use a val_* metric.")
         return self
 
     @property

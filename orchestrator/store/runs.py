@@ -39,12 +39,21 @@ class Adoption(Part):
     params: dict[str, Any]
 
 
+class Reuse(Part):
+    """The trial's first epochs were trained by this run of an earlier sweep."""
+
+    run: str
+    epochs: int
+
+
 class TrialInfo(Part):
     sweep: str
     number: int
-    # Trials of one point differ only in their seed.
+    # Trials of one point differ only in their seed and their fold.
     point: int
     params: dict[str, Any]
+    fold: int | None = None
+    reused: Reuse | None = None
     confirms: bool = False
     # It trains in a stacked model with others.
     fused: bool = False
@@ -57,6 +66,8 @@ class RunRecord(FolderRecord):
     FILE = "run.json"
 
     data_fingerprint: str | None
+    # How many the model has, if the product built it.
+    parameters: int | None = None
     trial: TrialInfo | None = None
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
 from orchestrator.store.paths import AnyPath
-from orchestrator.store.records import Part
+from orchestrator.store.records import Part, Record
 from orchestrator.store.runs import RunFolder, RunRecord
 
 
@@ -36,6 +36,26 @@ class SweepRecord(FolderRecord):
     seconds: float = 0.0
 
 
+class EarlierPoint(Part):
+    # Under this sweep's keys, as far as the earlier one had them.
+    params: dict[str, Any]
+    # Each trial's score after each epoch, with null where it was not finite. Empty if it broke.
+    curves: list[list[float | None]]
+
+
+class EarlierSweep(Part):
+    path: str
+    points: list[EarlierPoint]
+
+
+class WarmStart(Record):
+    """What the sweeps in `sweep.warm_start` had found when this one began. They may go later."""
+
+    FILE = "warm_start.json"
+
+    sweeps: list[EarlierSweep] = []
+
+
 class SweepOutcome(FolderOutcome):
     best: str | None
     best_params: dict[str, Any]
@@ -52,8 +72,11 @@ class SweepFolder(Folder):
         files: dict[str, str],
         starts: dict[str, Checkpoint],
         code: dict[str, Any] | None = None,
+        warm_start: WarmStart | None = None,
     ) -> Self:
         with cls.staged(parent, record, files, code) as staged:
+            if warm_start:
+                warm_start.write(staged.path)
             for reload, checkpoint in starts.items():
                 checkpoint.copy_to(staged.start_path(reload))
         return cls(parent / record.id)

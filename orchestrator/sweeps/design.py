@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from orchestrator.config.composer import OPERATIONAL_KEYS, Composer, require_declared
@@ -15,12 +15,16 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.lookup import Store
 from orchestrator.store.paths import parse_path
-from orchestrator.store.sweeps import SweepRecord
+from orchestrator.store.sweeps import SweepFolder, WarmStart
 from orchestrator.sweeps.effects import repeats_foreseen
+from orchestrator.sweeps.first import by_swept_key, first_points, outside_the_space
+from orchestrator.sweeps.growth import grown
 from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.schedulers import SCHEDULERS
-from orchestrator.sweeps.searchers import SEARCHERS, Observation, Search
+from orchestrator.sweeps.searchers import Observation, Search, searcher_of
+from orchestrator.sweeps.warm_start import read_warm_start
 from orchestrator.tracking.target import chosen_uri
 from orchestrator.trees import ABSENT, TARGET, Tree, lookup, merged
 from orchestrator.trial.code import activate_for_new
@@ -39,6 +43,7 @@ class Request(Protocol):
     @property
     def overrides(self) -> list[Override]: ...
     def tree(self, extra: Sequence[Override] = ()) -> Tree: ...
+    def store(self) -> Store: ...
 
 
 @dataclass(frozen=True)
@@ -51,15 +56,14 @@ class Design:
     code: Code | None
     # Names the keys that change nothing, and counts the points that they make equal.
     repeats: str | None = None
+    warm_start: WarmStart | None = None
 
     @property
     def notices(self) -> list[str]:
         """What the user should know before it starts."""
-        return list(
-            filter(
-                None, [self.config.objective.warning(), self.candidates[0].warning, self.repeats]
-            )
-        )
+        outside = outside_the_space(self.config.sweep.first, self.space)
+        warnings = [self.config.objective.warning(), self.candidates[0].warning]
+        return list(filter(None, [*warnings, self.repeats, outside]))
 
     @property
     def config(self) -> TrialConfig:
@@ -70,7 +74,7 @@ class Design:
     def first_configs(self) -> list[TrialConfig]:
         """Those of the valid points that the searcher proposes while it has no result."""
         settings, checker = self.config.sweep, PointChecker(self.space)
-        searcher = SEARCHERS.named(settings.search, "sweep.search")()
+        searcher = searcher_of(settings)
         if searcher.EXHAUSTIVE:
             return [candidate.config for candidate in self.candidates][: settings.trials]
         search, configs = Search(self.space, settings.seed), []
@@ -90,35 +94,99 @@ def design_sweep(request: Request) -> Design:
     dimensions, settings = _dimensions_and_settings(request)
     variants = _variants(request, dimensions, settings)
     space = Space(dimensions, Template(variants=variants, directory=os.getcwd()))
-    exhaustive = SEARCHERS.named(settings.search, "sweep.search").EXHAUSTIVE
-    points = space.grid() if exhaustive else space.probes()
-    points = list(points) if dimensions else [{}]
-    code = _activate_code(space, points)
+    points = _points_to_check(space, settings)
+    code = _activate_code(space, points, settings)
+    (searcher := searcher_of(settings)).check()
     checker = PointChecker(space)
-    candidates, faults, invalid = checker.check_all(points)
-    if not candidates or (invalid and not settings.skip_invalid):
-        raise BadInput(f"{faults}\nMend the space, or let them fail alone: sweep.skip_invalid=true")
-    if SCHEDULERS.named(settings.scheduler, "sweep.scheduler").EVOLVES:
+    candidates, faults = _checked(checker, points, settings)
+    config, rule = candidates[0].config, SCHEDULERS.named(settings.scheduler, "sweep.scheduler")
+    rule.check(settings, len(config.objective.each))
+    if rule.EVOLVES:
         _require_exchangeable(candidates)
+    _require_enough_budget(settings, candidates)
     if scripts := [candidate.scripts for candidate in candidates if candidate.scripts]:
         modules = {name: sources for each in scripts for name, sources in each.modules.items()}
         code = scripts[0].model_copy(update={"modules": modules})
-    repeats = repeats_foreseen(checker, candidates if exhaustive else None)
-    return Design(space, candidates, faults, code, repeats)
+    repeats = repeats_foreseen(checker, candidates if searcher.EXHAUSTIVE else None)
+    earlier = None
+    if settings.warm_start:
+        earlier = read_warm_start(settings.warm_start, request.store(), space, config.objective)
+    design = Design(space, candidates, faults, code, repeats, earlier)
+    fitted = rule.fitted(settings, design.config.epochs)
+    return design if fitted == settings else _with_settings(design, fitted)
 
 
-def changed_space(record: SweepRecord, settings: SweepConfig, changes: Tree) -> Space:
-    """The stored space, with what a resume changes."""
-    SCHEDULERS.named(settings.scheduler, "sweep.scheduler").check(settings)
+def _with_settings(design: Design, settings: SweepConfig) -> Design:
+    template, section = design.space.template, {"sweep": settings.to_tree()}
+    variants = [v.model_copy(update={"tree": v.tree | section}) for v in template.variants]
+    space = replace(design.space, template=template.model_copy(update={"variants": variants}))
+    candidates = [
+        replace(candidate, config=candidate.config.model_copy(update={"sweep": settings}))
+        for candidate in design.candidates
+    ]
+    return replace(design, space=space, candidates=candidates)
+
+
+def _points_to_check(space: Space, settings: SweepConfig) -> list[Point]:
+    if not space.dimensions:
+        return [{}]
+    points = space.grid() if searcher_of(settings).EXHAUSTIVE else space.probes()
+    return [*points, *first_points(settings, space)]
+
+
+def _checked(
+    checker: PointChecker, points: list[Point], settings: SweepConfig
+) -> tuple[list[Checked], str | None]:
+    candidates, faults, invalid = checker.check_all(points)
+    if not candidates or (invalid and not settings.skip_invalid):
+        raise BadInput(f"{faults}\nMend the space, or let them fail alone: sweep.skip_invalid=true")
+    return candidates, faults
+
+
+def _require_enough_budget(settings: SweepConfig, candidates: list[Checked]) -> None:
+    length = min(candidate.config.epochs or 1 for candidate in candidates)
+    needed = length * (settings.repeats + settings.confirmations)
+    if settings.budget_epochs and settings.budget_epochs < needed:
+        raise BadInput(
+            f"sweep.budget_epochs={settings.budget_epochs} counts the epochs of all trials, and "
+            f"training one configuration to its end{' and confirming' * bool(settings.confirm)} "
+            f"takes {needed}. Give at least that, and better ten times as many."
+        )
+
+
+def changed_space(
+    folder: SweepFolder, config: TrialConfig, changes: Tree, swept: Sequence[Override]
+) -> Space:
+    """The stored space, with what a resume changes and the keys that it sweeps anew."""
+    record, settings = folder.record(), config.sweep
+    rule = SCHEDULERS.named(settings.scheduler, "sweep.scheduler")
+    rule.check(settings, len(config.objective.each))
     dimensions = [Dimension.parse(dimension) for dimension in record.space]
-    _refuse_unsweepable(dimensions, settings)
+    anew = [override.dimension for override in swept if override.dimension]
+    _refuse_unsweepable([*dimensions, *anew], settings)
     for d in dimensions:
         if not d.is_group and lookup(changes, d.key) is not ABSENT:
             raise BadInput(f"{d.key}: the sweep varies it, so a resume cannot set it.")
     variants = [
         v | {"tree": merged(v["tree"], escaped(changes))} for v in record.template["variants"]
     ]
-    return Space(dimensions, Template.parse(record.template | {"variants": variants}))
+    space = Space(dimensions, Template.parse(record.template | {"variants": variants}))
+    if anew and rule.EVOLVES:
+        raise BadInput(
+            f"{anew[0].key}: the members of a population change their values as they train, so "
+            f"its space cannot change. Start a new sweep with sweep.warm_start={folder.id}."
+        )
+    if anew or lookup(changes, "sweep.search") is not ABSENT:
+        for override in swept:
+            require_declared(space.template.variants[0].tree, override)
+        space = grown(space, anew)
+        _checked(
+            PointChecker(space, folder.start_path), _points_to_check(space, settings), settings
+        )
+    limits = (settings.trials, settings.budget_epochs, settings.max_minutes)
+    if not (any(limits) or searcher_of(settings).EXHAUSTIVE or space.finite):
+        raise BadInput("sweep.trials: this search would never end. Give the total to stop at.")
+    return space
 
 
 def _require_exchangeable(candidates: list[Checked]) -> None:
@@ -140,11 +208,11 @@ def _require_exchangeable(candidates: list[Checked]) -> None:
         )
 
 
-def _activate_code(space: Space, points: list[Point]) -> Code | None:
-    """One copy of the user's modules serves all the points."""
+def _activate_code(space: Space, points: list[Point], settings: SweepConfig) -> Code | None:
+    """One copy of the user's modules serves all the points, and the searcher."""
     if TARGET not in repr((space.template, space.dimensions)):
         return None
-    configs = []
+    configs: list[Tree] = [{"search": settings.search}]
     for point in points:
         with suppress(BadInput):  # The checker names it.
             configs.append(resolve(space.tree(point)))
@@ -159,7 +227,9 @@ def _dimensions_and_settings(request: Request) -> tuple[list[Dimension], SweepCo
     settings = SweepConfig.parse(given, "sweep")
     if not swept and not settings.space and settings.suggested:
         explicit = {key: value for key, value in given.items() if value not in (None, {})}
-        settings = SweepConfig.parse(settings.suggested | explicit, "sweep")
+        # The user's budget takes the place of the suggested number of trials.
+        unlimited = {"trials": None} if settings.budget_epochs else {}
+        settings = SweepConfig.parse(settings.suggested | unlimited | explicit, "sweep")
     # A single value on the command line pins a key that the YAML sweeps.
     pinned = {override.key for override in request.overrides if not override.dimension}
     declared = {
@@ -167,13 +237,19 @@ def _dimensions_and_settings(request: Request) -> tuple[list[Dimension], SweepCo
     }
     dimensions = conditions_last(list((declared | swept).values()))
     _refuse_unsweepable(dimensions, settings)
-    return dimensions, _with_defaults(settings, dimensions)
+    settings = _with_defaults(settings, dimensions)
+    return dimensions, settings.model_copy(update={"first": by_swept_key(settings, dimensions)})
 
 
 def _refuse_unsweepable(dimensions: list[Dimension], settings: SweepConfig) -> None:
     for dimension in dimensions:
         if dimension.key.split(".")[0] in (*OPERATIONAL_KEYS, "objective"):
-            raise BadInput(f"{dimension.key}: a sweep's trials share it, so it cannot be swept.")
+            raise BadInput(
+                f"{dimension.key}: a sweep's trials share it, so it cannot be swept. A list is "
+                "written [a,b]."
+            )
+        if dimension.key in ("data.fold", "data.folds") and settings.folds:
+            raise BadInput(f"{dimension.key}: sweep.folds chooses the folds. Give just one.")
         if dimension.key == "seed" and (settings.seeds > 1 or settings.confirm):
             raise BadInput("seed: sweep.seeds and sweep.confirm choose the seeds. Give just one.")
 
@@ -181,14 +257,18 @@ def _refuse_unsweepable(dimensions: list[Dimension], settings: SweepConfig) -> N
 def _with_defaults(settings: SweepConfig, dimensions: list[Dimension]) -> SweepConfig:
     only_lists = all(dimension.choices is not None for dimension in dimensions)
     search = settings.search or ("grid" if only_lists else "random")
-    scheduler = settings.scheduler or "none"
+    searcher = searcher_of(settings.model_copy(update={"search": search}))
+    scheduler = settings.scheduler or searcher.SCHEDULER
     rule, trials = SCHEDULERS.named(scheduler, "sweep.scheduler"), settings.trials
-    if trials is None and not SEARCHERS.named(search, "sweep.search").EXHAUSTIVE:
-        # A time budget alone says when to stop.
-        trials = rule.POPULATION or (None if settings.max_minutes else _DEFAULT_TRIALS)
+    if search == "auto" and rule.EVOLVES:  # A population is drawn all at once.
+        search = "random"
+    if trials is None and not searcher.EXHAUSTIVE:
+        # A budget alone says when to stop.
+        budgeted = settings.max_minutes or settings.budget_epochs
+        trials = rule.POPULATION or (None if budgeted else _DEFAULT_TRIALS)
     decided = {"search": search, "scheduler": scheduler, "trials": trials}
     settings = settings.model_copy(update=decided | {"space": {}, "suggested": None})
-    rule.check(settings)
+    rule.check(settings, objectives=1)
     return settings
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.launch.resources import Grant
 from orchestrator.store.sweeps import Fusion
 from orchestrator.sweeps.points import identity
-from orchestrator.sweeps.searchers import SEARCHERS
+from orchestrator.sweeps.searchers import searcher_of
 from orchestrator.trees import Tree
 from orchestrator.trial.loop import Checked
 
@@ -47,7 +47,7 @@ def decide_fusion(candidates: Sequence[Checked], points: int, grant: Grant) -> F
     if all(obstacle(candidate, on_gpu) for candidate in sample):
         return Fusion(reason=f"off: {obstacle(sample[0], on_gpu)}")
     frames = len({frame(candidate.config.to_tree()) for candidate in sample})
-    searcher = SEARCHERS.named(settings.search, "sweep.search")
+    searcher = searcher_of(settings)
     # A sample in which most points differ has an interval on a key that members must share.
     endless = not searcher.EXHAUSTIVE and frames > len(sample) / 3
     at_once = min(points, settings.trials or 0) // _FEWEST_ROUNDS if searcher.LEARNS else points

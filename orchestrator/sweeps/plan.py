@@ -1,5 +1,6 @@
 """What a sweep trains next, and what it does about each result."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -8,16 +9,25 @@ from orchestrator.launch.dispatch import Plan
 from orchestrator.store.runs import EpochLine, StopRequest
 from orchestrator.sweeps.fusion import frame
 from orchestrator.sweeps.schedulers import Turn
-from orchestrator.sweeps.study import Study
+from orchestrator.sweeps.searchers import Curve
+from orchestrator.sweeps.study import NOT_PROMOTED, Study
 from orchestrator.trial.events import Assignment, EpochSaved, Event, Job, RunEnded
 from orchestrator.trial.summary import Trial
 
 OUT_OF_TIME = "the sweep's time ran out (sweep.max_minutes)"
+OUT_OF_EPOCHS = "the sweep's epochs ran out (sweep.budget_epochs)"
 TARGET_REACHED = "the sweep reached its target (sweep.target)"
-# The key of each limit, by the reason that the trials which it stopped give.
-LIMITS = {OUT_OF_TIME: "sweep.max_minutes", TARGET_REACHED: "sweep.target"}
+# For each reason that a trial stops for, the keys whose change in a resume takes it up again.
+LIMITS = {
+    OUT_OF_TIME: ["sweep.max_minutes"],
+    OUT_OF_EPOCHS: ["sweep.budget_epochs"],
+    TARGET_REACHED: ["sweep.target"],
+    NOT_PROMOTED: [f"sweep.{key}" for key in ("max_minutes", "budget_epochs", "target", "trials")],
+}
 _CLOCK_SAVE_SECONDS = 5
 _MOST_SET_ASIDE = 256
+# Configurations differ in speed, so the time that is left is reckoned with this margin.
+_SLOWER = 1.3
 
 
 class SweepPlan(Plan):
@@ -25,38 +35,43 @@ class SweepPlan(Plan):
         self._study, self._settings = study, study.settings
         self._record = study.folder.record()
         self._began = self._clock_saved = time.monotonic()
-        # Trials whose turn has come, each with the epoch at which it pauses.
-        self._queue = deque[tuple[Trial, int | None]]()
+        self._pace = _Pace()
+        # Trials whose turn has come.
+        self._queue = deque[Curve]()
+        # Trials whose next epoch has been set aside from sweep.budget_epochs.
+        self._granted: set[Curve] = set()
         self.ended_by: str | None = None
-        self._replay()
-        self._enqueue(Turn([study.curves[t.folder] for t in self._live() if t.info.confirms]))
+        self._replay(list(study.trials.values()))
+        self._enqueue(Turn([c for c in self._live() if study.trial_of[c].info.confirms]))
 
     def next_job(self, running: int) -> Job | None:
+        study = self._study
         self._check_clock()
+        if request := StopRequest.read_if_present(study.folder.path):
+            self._end(request.reason)
         if not self._queue and not running:
-            for curve in self._study.live():
+            for curve in study.live():
                 curve.state = "waiting"
-        if not (self._queue or self._ask() or running or self.ended_by == OUT_OF_TIME):
-            self._enqueue(Turn(self._study.add_confirmations()))
+        if not (self._queue or self._ask() or running):
+            self._wind_up()
         if not self._queue:
             return None
-        first, until = self._queue.popleft()
-        members = self._stack_around(first, until) if first.info.fused else [first]
+        first = self._queue.popleft()
+        fused = study.trial_of[first].info.fused
+        members = [study.trial_of[c] for c in (self._stack_around(first) if fused else [first])]
         runs = tuple(Assignment(trial.folder, trial.record.config) for trial in members)
-        return Job(runs, until, lockstep=self._study.scheduler.STOPS, fused=first.info.fused)
+        self._pace.workers = max(self._pace.workers, running + 1)
+        lockstep = study.scheduler.STOPS or self._settings.budget_epochs is not None
+        return Job(runs, first.until, lockstep=lockstep, fused=fused)
 
     def observe(self, event: Event) -> None:
         if isinstance(event, EpochSaved):
-            trial = self._study.trials[event.run]
-            if event.line["epoch"] > len(trial.history) + 1:  # Reports died with their worker.
-                trial.history = event.run.history()
-            trial.history[event.line["epoch"] - 1 :] = [event.line]
-            self._study.update(trial, unchanged=event.line["epoch"] - 1)
-            self._judge(trial, event.line)
+            self._take_epoch(event)
         elif isinstance(event, RunEnded):
             trial = self._study.trials[event.run]
             trial.outcome, trial.history = event.run.outcome(), event.run.history()
             self._study.update(trial)
+            self._granted.discard(self._study.curves[event.run])
             self._study.keep_within_disk_limit()
         self._check_clock()
 
@@ -66,65 +81,132 @@ class SweepPlan(Plan):
 
     def remarks(self) -> Iterator[str]:
         """What the user should know about how the sweep ended."""
+        study, budget = self._study, self._settings.budget_epochs
         if self.ended_by:
             yield f"Stopped: {self.ended_by}."
-        elif self._study.exhausted and self._settings.trials:
-            points = len(self._study.search.observations)
-            yield f"The space has only {points} distinct configuration(s)."
-        if self._study.removed:
+        elif study.exhausted and self._settings.trials:
+            yield f"The space has only {len(study.search.observations)} distinct configuration(s)."
+        if budget:
+            yield f"Trained {self._trained()} of at most {budget} epochs (sweep.budget_epochs)."
+        if reused := sum(bool(curve.reused) for curve in study.trial_of):
+            yield f"{reused} trial(s) took over the training of their twins in sweep.warm_start."
+        if study.removed:
             yield (
-                f"Removed the checkpoints of the {self._study.removed} worst trial(s), to stay "
+                f"Removed the checkpoints of the {study.removed} worst trial(s), to stay "
                 f"within sweep.max_disk_gb={self._settings.max_disk_gb:g}."
             )
 
-    def _live(self) -> list[Trial]:
-        return [trial for trial in self._study.trials.values() if trial.outcome is None]
+    def _take_epoch(self, event: EpochSaved) -> None:
+        study, epoch = self._study, event.line["epoch"]
+        trial, curve = study.trials[event.run], study.curves[event.run]
+        if epoch > curve.epochs:
+            self._pace.count(event.line["time"])
+        if epoch > len(trial.history) + 1:  # Reports died with their worker.
+            trial.history = event.run.history()
+        trial.history[epoch - 1 :] = [event.line]
+        study.update(trial, unchanged=epoch - 1)
+        curve.can_pause = event.resumable
+        self._granted.discard(curve)
+        if self._judge(trial, event.line) or epoch == (curve.length or study.length):
+            return
+        if not (curve.can_pause and curve.until and epoch >= curve.until):
+            self._grant(curve)
+        elif study.scheduler.PAUSES and curve.state == "running":
+            study.pause(trial)
+
+    def _live(self) -> list[Curve]:
+        return [curve for curve, trial in self._study.trial_of.items() if trial.outcome is None]
 
     def _ask(self) -> bool:
-        if turn := self._study.scheduler.next_turn():
+        turn = self._study.scheduler.next_turn()
+        self._replay(self._study.take_reused())
+        if turn:
             self._enqueue(turn)
         return turn is not None
 
     def _enqueue(self, turn: Turn) -> None:
         for curve in turn.curves:
             if curve.state == "waiting":
-                curve.state = "running"
-                self._queue.append((self._study.trial_of[curve], turn.until))
+                curve.state, curve.until = "running", turn.until
+                self._queue.append(curve)
+                if curve.epochs != curve.length:
+                    self._grant(curve)
 
-    def _stack_around(self, first: Trial, until: int | None) -> list[Trial]:
+    def _grant(self, curve: Curve) -> None:
+        """Lets a trial train one more epoch, or stops it. No number of workers can overspend."""
+        if (budget := self._settings.budget_epochs) is None:
+            return
+        confirms = self._study.trial_of[curve].info.confirms
+        if (budget - self._trained() if confirms else self._study.unspent()) > len(self._granted):
+            self._granted.add(curve)
+        else:
+            self._study.stop(curve, OUT_OF_EPOCHS)
+
+    def _trained(self) -> int:
+        return sum(curve.epochs - curve.reused for curve in self._study.trial_of)
+
+    def _wind_up(self) -> None:
+        """The search is over. Of the paused trials, only the leaders are worth a worker's test."""
+        study = self._study
+        if paused := study.waiting():
+            leaders = {
+                t.folder for s in study.standings()[: self._settings.keep_top] for t in s.trials
+            }
+            for curve in paused:
+                study.stop(curve, NOT_PROMOTED, now=study.trial_of[curve].folder not in leaders)
+            self._enqueue(Turn(paused))
+        if not self._queue and self.ended_by in (None, TARGET_REACHED):
+            self._enqueue(Turn(study.add_confirmations()))
+
+    def _stack_around(self, first: Curve) -> list[Curve]:
         """Takes from the queue the trials that can train as one model with `first`."""
-        members, shared = [first], (until, frame(first.record.config))
-        others: list[tuple[Trial, int | None]] = []
-        while len(members) < self._record.fusion.width and len(others) < _MOST_SET_ASIDE:
+        trial_of = self._study.trial_of
+        members, shared = [first], (first.until, frame(trial_of[first].record.config))
+        others: list[Curve] = []
+        while len(members) < self._widest_stack(first) and len(others) < _MOST_SET_ASIDE:
             if self._queue:
-                trial, pause = self._queue.popleft()
-                if trial.info.fused and (pause, frame(trial.record.config)) == shared:
-                    members.append(trial)
-                else:
-                    others.append((trial, pause))
-            elif self._study.searcher.LEARNS or not self._ask():
+                trial = trial_of[curve := self._queue.popleft()]
+                fits = trial.info.fused and (curve.until, frame(trial.record.config)) == shared
+                (members if fits else others).append(curve)
+            elif not self._may_ask_ahead(first, others) or not self._ask():
                 break
         self._queue.extendleft(reversed(others))
         return members
 
-    def _replay(self) -> None:
-        """Judges the epochs from before a resume again, in the order in which they were saved."""
-        saved = [(trial, line) for trial in self._study.trials.values() for line in trial.history]
+    def _may_ask_ahead(self, first: Curve, others: list[Curve]) -> bool:
+        moved_on = any(curve.until != first.until for curve in others)
+        return not (self._study.searcher.LEARNS or moved_on)
+
+    def _widest_stack(self, first: Curve) -> float:
+        """Under a time limit it must finish, so the first trial trains alone and sets the pace."""
+        study, width = self._study, self._record.fusion.width
+        if self._settings.max_minutes is None or study.scheduler.EVOLVES or self.ended_by:
+            return width
+        epochs = (first.until or first.length or 0) - first.epochs
+        return min(width, study.epochs_in_time // max(epochs, 1)) if self._pace.seconds else 1
+
+    def _replay(self, trials: list[Trial]) -> None:
+        """Judges epochs that were trained earlier, in the order in which they were saved."""
+        saved = [(trial, line) for trial in trials for line in trial.history]
         for trial, line in sorted(saved, key=lambda pair: pair[1]["time"]):
             self._judge(trial, line)
-        self._study.keep_within_disk_limit()
+        if trials:
+            self._study.keep_within_disk_limit()
 
-    def _judge(self, trial: Trial, line: EpochLine) -> None:
+    def _judge(self, trial: Trial, line: EpochLine) -> bool:
+        """Whether the scheduler stops the trial."""
         if trial.info.confirms:
-            return
+            return False
         curve, epoch = self._study.curves[trial.folder], line["epoch"]
         reason = self._study.scheduler.stops(curve, epoch)
         if reason and epoch == curve.epochs and trial.outcome is None:
             StopRequest(reason=reason).write(trial.folder.path)
         target, sign = self._settings.target, self._study.config.objective.sign
-        best = curve.scores[line["best_epoch"] - 1]
-        if target is not None and best >= sign * target and not self.ended_by:
-            self._end(TARGET_REACHED)
+        if target is not None and not self.ended_by:
+            best = curve.result(epoch)
+            if best.allowed and best.score >= sign * target:
+                self._end(TARGET_REACHED)
+        return reason is not None
 
     @property
     def _seconds(self) -> float:
@@ -133,13 +215,35 @@ class SweepPlan(Plan):
     def _check_clock(self) -> None:
         if time.monotonic() - self._clock_saved > _CLOCK_SAVE_SECONDS:
             self.save_clock()
-        minutes = self._settings.max_minutes
-        if minutes and self._seconds > 60 * minutes and self.ended_by != OUT_OF_TIME:
-            self._end(OUT_OF_TIME)
+        if minutes := self._settings.max_minutes:
+            left, pace = 60 * minutes - self._seconds, self._pace.seconds
+            self._study.epochs_in_time = left / pace / _SLOWER if pace else math.inf
+            if left < 0:
+                self._end(OUT_OF_TIME)
 
     def _end(self, reason: str) -> None:
+        if self.ended_by not in (None, TARGET_REACHED):
+            return
         self.ended_by, self._study.closed = reason, True
-        for trial in self._live():
-            spared = trial.info.confirms and reason == TARGET_REACHED
-            if not spared and StopRequest.read_if_present(trial.folder.path) is None:
-                StopRequest(reason=reason).write(trial.folder.path)
+        for curve in self._live():
+            if not (self._study.trial_of[curve].info.confirms and reason == TARGET_REACHED):
+                self._study.stop(curve, reason)
+
+
+class _Pace:
+    """How long one worker takes for an epoch, with all that happens between epochs."""
+
+    def __init__(self) -> None:
+        self.workers = 1
+        self._first, self._last, self._epochs = math.inf, -math.inf, 0
+
+    def count(self, saved: float) -> None:
+        """By the workers' clocks, since their reports arrive in batches."""
+        self._first, self._last = min(self._first, saved), max(self._last, saved)
+        self._epochs += 1
+
+    @property
+    def seconds(self) -> float | None:
+        if self._epochs <= self.workers:
+            return None
+        return (self._last - self._first) * self.workers / (self._epochs - self.workers)

@@ -12,7 +12,7 @@ from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.launch.isolation import contained
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.paths import AnyPath, parse_path
-from orchestrator.trees import Tree
+from orchestrator.trees import Tree, assign
 from orchestrator.trial.kinds import kind_of, parse_config
 from orchestrator.trial.loop import Checked
 
@@ -26,6 +26,16 @@ def identity(config: Tree) -> str:
     return json.dumps(decisive, sort_keys=True)
 
 
+def _choose_fold(tree: Tree, folds: int, fold: int) -> None:
+    if "data" not in tree:
+        raise BadInput(
+            "sweep.folds: a command loads its own data, which the sweep cannot cut into folds. "
+            "Let the command cross-validate, and report the mean."
+        )
+    assign(tree, "data.folds", folds)
+    assign(tree, "data.fold", fold)
+
+
 class PointChecker:
     """Loads each dataset and builds each network once, however many points share it."""
 
@@ -34,17 +44,19 @@ class PointChecker:
         self._latest: tuple[str, TrialConfig] | None = None
         self._memo: dict[str, Any] = {}
 
-    def config(self, params: Point) -> TrialConfig:
+    def config(self, params: Point, fold: int | None = None) -> TrialConfig:
         # A new point is asked for several times in a row.
-        if self._latest is None or self._latest[0] != repr(params):
+        if self._latest is None or self._latest[0] != repr((params, fold or 0)):
             tree = with_absolute_paths(
                 resolve(self.space.tree(params)), self.space.template.directory
             )
-            self._latest = repr(params), parse_config(tree)
+            if folds := (tree.get("sweep") or {}).get("folds"):
+                _choose_fold(tree, folds, fold or 0)
+            self._latest = repr((params, fold or 0)), parse_config(tree)
         return self._latest[1]
 
-    def check(self, params: Point) -> Checked:
-        config = self.config(params)
+    def check(self, params: Point, fold: int | None = None) -> Checked:
+        config = self.config(params, fold)
         start = Checkpoint.open(self._locate_start(config.reload)) if config.reload else None
         with contained(config):
             return kind_of(self.space.template.variants[0].tree).check(config, start, self._memo)

@@ -1,9 +1,10 @@
 """Ranks a sweep's configurations by their mean over seeds."""
 
 import math
+import operator
 import statistics
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Point
@@ -15,7 +16,7 @@ class Estimate:
     """The objective over seeds, in its own units."""
 
     values: list[float]
-    # The seed that gave each value.
+    # The seed and the fold that gave each value.
     draws: list[Hashable] = field(default_factory=list)
 
     @property
@@ -46,6 +47,18 @@ class Standing:
     search: Estimate | None
     # From fresh seeds only: those that picked a leader flatter it.
     confirmed: Estimate | None
+    # The entries of objective.require that one of its trials breaks. It then cannot win.
+    unmet: list[str] = field(default_factory=list)
+    # The objectives after the first, over the same trials as `search`.
+    others: dict[str, Estimate | None] = field(default_factory=dict)
+    # Of several objectives: no other is as good in all of them, and better in one.
+    on_front: bool = False
+    # A mean that lacks a fold is not comparable, since the folds differ in how hard they are.
+    lacks_folds: bool = False
+
+    @property
+    def can_win(self) -> bool:
+        return self.search is not None and not (self.unmet or self.lacks_folds)
 
     @property
     def estimate(self) -> Estimate | None:
@@ -61,28 +74,53 @@ def rank(trials: Iterable[Trial], objective: Objective, confirm: int = 0) -> lis
     by_point: dict[int, list[Trial]] = {}
     for trial in sorted(trials, key=lambda trial: trial.info.number):
         by_point.setdefault(trial.info.point, []).append(trial)
-    standings = [
-        Standing(
-            sorted(group, key=lambda trial: -trial.score(objective)),
-            _estimate([trial for trial in group if not trial.info.confirms], objective),
-            _estimate([trial for trial in group if trial.info.confirms], objective),
-        )
-        for group in by_point.values()
-    ]
+    standings = [_standing(group, objective) for group in by_point.values()]
 
     def worth(estimate: Estimate | None) -> float:
         return objective.sign * estimate.mean if estimate else -math.inf
 
-    standings.sort(key=lambda standing: -worth(standing.search))
+    def worths(standing: Standing) -> list[float]:
+        others = zip(objective.each[1:], standing.others.values(), strict=True)
+        return [worth(standing.search), *(p.sign * e.mean if e else -math.inf for p, e in others)]
+
+    standings.sort(key=lambda s: (not s.can_win, [-value for value in worths(s)]))
+    front: list[list[float]] = []
+    # In this order, only an earlier one can beat a later one.
+    for place, standing in enumerate(standings if objective.others else ()):
+        own = worths(standing)
+        beaten = any(other != own and all(map(operator.ge, other, own)) for other in front)
+        if standing.can_win and all(standing.others.values()) and not beaten:
+            standings[place] = replace(standing, on_front=True)
+            front.append(own)
     leaders = standings[:confirm]
     if all(s.settled for s in leaders):
-        leaders.sort(key=lambda s: (any(t.broken for t in s.trials), -worth(s.confirmed)))
+        leaders.sort(
+            key=lambda s: (not s.can_win, any(t.broken for t in s.trials), -worth(s.confirmed))
+        )
     return leaders + standings[confirm:]
 
 
+def _standing(trials: list[Trial], objective: Objective) -> Standing:
+    searching = [trial for trial in trials if not trial.info.confirms]
+    fresh = [trial for trial in trials if trial.info.confirms]
+    judged = [t.metrics for t in trials if t.history and not t.broken] if objective.require else []
+    return Standing(
+        sorted(trials, key=lambda trial: -trial.score(objective)),
+        _estimate(searching, objective),
+        None if _lacks_folds(fresh, objective) else _estimate(fresh, objective),
+        unmet=list(dict.fromkeys(text for metrics in judged for text in objective.unmet(metrics))),
+        others={part.metric: _estimate(searching, part) for part in objective.each[1:]},
+        lacks_folds=_lacks_folds(searching, objective),
+    )
+
+
+def _lacks_folds(trials: list[Trial], objective: Objective) -> bool:
+    return any(t.info.fold is not None and not math.isfinite(t.score(objective)) for t in trials)
+
+
 def winner(standings: list[Standing], objective: Objective) -> Trial | None:
-    """The best trial of the first configuration that has a sound one."""
-    leaders = (standing.trials[0] for standing in standings)
+    """The best trial of the first configuration that has a sound one, and breaks no requirement."""
+    leaders = (standing.trials[0] for standing in standings if not standing.unmet)
     return next((trial for trial in leaders if math.isfinite(trial.score(objective))), None)
 
 
@@ -91,7 +129,7 @@ def _estimate(trials: list[Trial], objective: Objective) -> Estimate | None:
     if not scored or any(trial.broken for trial in trials):
         return None
     values = [objective.sign * trial.score(objective) for trial in scored]
-    return Estimate(values, [trial.record.config["seed"] for trial in scored])
+    return Estimate(values, [(t.record.config["seed"], t.info.fold) for t in scored])
 
 
 def t95(degrees_of_freedom: float) -> float:

@@ -2,21 +2,28 @@
 
 import time
 from collections.abc import Callable
+from itertools import product
 
 from orchestrator.config.composer import to_yaml
+from orchestrator.config.objective import PARAMETERS
 from orchestrator.config.space import Point, label
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, UserCodeError
 from orchestrator.store.files import remove_folder
 from orchestrator.store.folders import new_id
-from orchestrator.store.runs import Outcome, RunFolder, RunRecord, TrialInfo
+from orchestrator.store.runs import Outcome, RunFolder, RunRecord, StopRequest, TrialInfo
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.fusion import obstacle
+from orchestrator.sweeps.growth import with_added_keys
 from orchestrator.sweeps.points import PointChecker, identity
 from orchestrator.sweeps.ranking import Standing, rank
 from orchestrator.sweeps.schedulers import SCHEDULERS, Pool, Scheduler
-from orchestrator.sweeps.searchers import Curve
+from orchestrator.sweeps.searchers import Curve, Result
+from orchestrator.sweeps.warm_start import Twins, observations_in
+from orchestrator.trial.kinds import parse_config
 from orchestrator.trial.summary import Trial
+
+NOT_PROMOTED = "pruned: it was not promoted"
 
 
 class Study(Pool):
@@ -28,31 +35,42 @@ class Study(Pool):
         # Told of each trial whose record was written, and whether it is new.
         on_changed: Callable[[RunFolder, bool], None],
     ) -> None:
-        super().__init__(checker.space, config.sweep)
+        super().__init__(checker.space, config.sweep, config.epochs)
         self.folder, self.config, self.checker = folder, config, checker
         self._record, self.on_changed = folder.record(), on_changed
+        self.search.objectives = len(config.objective.each)
+        self.search.earlier = observations_in(folder)
+        self._twins = Twins(folder)
+        self._reused: list[Trial] = []
+        self._length_was_seen, self._next_number = False, 0
         self.scheduler = SCHEDULERS.named(config.sweep.scheduler, "sweep.scheduler")(self)
         self.trials: dict[RunFolder, Trial] = {}
         self.curves: dict[RunFolder, Curve] = {}
         self.trial_of: dict[Curve, Trial] = {}
         self._by_point: dict[int, list[Trial]] = {}
-        # The size of each ended trial's checkpoints, and how many trials have lost theirs.
+        # The size of each ended or paused trial's checkpoints, and how many trials have lost theirs.
         self._bytes: dict[RunFolder, int] = {}
         self.removed = 0
         for trial in Trial.read_all(folder):
-            if self.scheduler.EVOLVES and not trial.info.evolves:  # Stored by the first release.
-                info = trial.info.model_copy(update={"evolves": True})
+            # The first release did not store `evolves`, and a resume may have added keys.
+            now = {
+                "evolves": self.scheduler.EVOLVES,
+                "params": with_added_keys(trial, checker.space),
+            }
+            if (info := trial.info.model_copy(update=now)) != trial.info:
                 trial.record = trial.record.model_copy(update={"trial": info})
                 trial.record.write(trial.folder.path)
             self._index(trial)
         for point, group in list(self._by_point.items()):
             # This also adds the seeds that a crash came between.
-            self._observe(group[0].info.params, self._create(point, group[0].info.params))
+            self._observe(group[0].info.params, self._search_trials(point, group[0].info.params))
 
     @property
     def method(self) -> str:
+        search = self.settings.search
+        name = search["_target_"] if isinstance(search, dict) else search
         plain = type(self.scheduler) is Scheduler
-        return f"{self.settings.search} search" + f" with {self.settings.scheduler}" * (not plain)
+        return f"{name} search" + f" with {self.settings.scheduler}" * (not plain)
 
     def standings(self) -> list[Standing]:
         return rank(self.trials.values(), self.config.objective, self.config.sweep.confirm)
@@ -61,24 +79,74 @@ class Study(Pool):
         """Brings a trial's curve up to date, from the first epoch after the `unchanged` ones."""
         curve, objective = self.curves[trial.folder], self.config.objective
         unchanged = min(unchanged, curve.epochs)
-        curve.scores[unchanged:] = map(objective.score, trial.history[unchanged:])
+        constants, lines = trial.constants, trial.history[unchanged:]
+        curve.scores[unchanged:] = [objective.score(constants | line) for line in lines]
         curve.best = trial.score(objective)
-        if trial.outcome:
-            curve.state = "broken" if trial.broken else "ended"
-            files = trial.folder.checkpoints.glob("*/*")
-            self._bytes[trial.folder] = sum(path.stat().st_size for path in files)
+        if objective.require or objective.others:
+            for epoch, line in enumerate(lines, unchanged + 1):
+                metrics = constants | trial.history[line["best_epoch"] - 1]
+                if trial.outcome:  # A command may report some only at its end.
+                    metrics = trial.outcome.metrics | metrics
+                score, *others = (part.score(metrics) for part in objective.each)
+                curve.results[epoch] = Result(not objective.unmet(metrics), score, tuple(others))
+        if trial.outcome is None:
+            return
+        curve.state = "broken" if trial.broken else "ended"
+        if curve.epochs and not (trial.broken or trial.cut_short):
+            curve.length = curve.epochs
+        if curve.epochs and trial.outcome.status == "finished":
+            self.length = max(curve.epochs, self.length or 0 if self._length_was_seen else 0)
+            self._length_was_seen = True
+        self._weigh(trial)
+
+    def pause(self, trial: Trial) -> None:
+        self.curves[trial.folder].state = "waiting"
+        self._weigh(trial)
+        self.keep_within_disk_limit()
+
+    def stop(self, curve: Curve, reason: str, now: bool = False) -> None:
+        """A worker ends the trial before its next epoch. With `now`, a paused one ends untested."""
+        trial = self.trial_of[curve]
+        if (request := StopRequest.read_if_present(trial.folder.path)) is None:
+            (request := StopRequest(reason=reason)).write(trial.folder.path)
+        if now:
+            with trial.folder.writing():
+                if trial.folder.outcome() is None:
+                    stopped = Outcome(status="stopped", time=time.time(), reason=request.reason)
+                    stopped.write(trial.folder.path)
+            trial.outcome = trial.folder.outcome()
+            self.update(trial, unchanged=curve.epochs)
+            self.on_changed(trial.folder, False)
+
+    def take_reused(self) -> list[Trial]:
+        """The trials that have come with epochs of an earlier sweep since the last call."""
+        reused, self._reused = self._reused, []
+        return reused
+
+    def _weigh(self, trial: Trial) -> None:
+        files = trial.folder.checkpoints.glob("*/*")
+        self._bytes[trial.folder] = sum(path.stat().st_size for path in files)
 
     def keep_within_disk_limit(self) -> None:
         """Removes the worst configurations' checkpoints first, and never their metrics.
 
-        It spares the leaders, and every configuration with a trial that a resume would take up.
+        It spares the leaders, and every configuration with a trial that failed or is on its way.
         """
         excess = sum(self._bytes.values()) - self.settings.max_disk_gb * 1e9
-        settled = [s for s in self.standings() if s.settled] if excess > 0 else []
+        if excess <= 0:
+            return
+        paused = {c for c in self.waiting() if c.epochs} if self.scheduler.PAUSES else set()
+        settled = [
+            standing
+            for standing in self.standings()
+            if all(t.outcome or self.curves[t.folder] in paused for t in standing.trials)
+        ]
         for standing in reversed(settled[max(self.settings.keep_top, self.settings.confirm) :]):
             if any(trial.outcome and trial.outcome.status == "failed" for trial in standing.trials):
                 continue
-            for trial in standing.trials:
+            for trial in standing.trials if excess > 0 else ():
+                if trial.outcome is None:
+                    self.stop(self.curves[trial.folder], NOT_PROMOTED, now=True)
                 if excess > 0 and self._bytes.get(trial.folder):
                     remove_folder(trial.folder.checkpoints)
                     excess -= self._bytes.pop(trial.folder)
@@ -87,17 +155,25 @@ class Study(Pool):
     def add_confirmations(self) -> list[Curve]:
         settings, added = self.config.sweep, []
         for standing in self.standings()[: settings.confirm]:
-            if standing.search:
+            if standing.can_win:
                 info = standing.trials[0].info
-                added += self._add_seeds(info.point, info.params, settings.confirm_seeds, True)
+                added += self._add_seeds(info.point, info.params, confirms=True)
         return [self.curves[trial.folder] for trial in added]
 
-    def _create(self, point: int, params: Point) -> list[Curve]:
-        self._add_seeds(point, params, self.settings.seeds, confirms=False)
+    def _create(self, params: Point) -> list[Curve]:
+        return self._search_trials(max(self._by_point, default=-1) + 1, params)
+
+    def _search_trials(self, point: int, params: Point) -> list[Curve]:
+        self._add_seeds(point, params, confirms=False)
         return [self.curves[t.folder] for t in self._by_point[point] if not t.info.confirms]
 
     def _index(self, trial: Trial) -> None:
         self.curves[trial.folder] = curve = Curve(trial.info.number)
+        if trial.record.data_fingerprint and trial.outcome is None:
+            swept = any(d.key.startswith("train.") for d in self.search.space.dimensions)
+            curve.length = (parse_config(trial.record.config) if swept else self.config).epochs
+        curve.reused = trial.info.reused.epochs if trial.info.reused else 0
+        self._next_number = max(self._next_number, curve.number + 1)
         self.trials[trial.folder] = self.trial_of[curve] = trial
         self._by_point.setdefault(trial.info.point, []).append(trial)
         self.update(trial)
@@ -108,15 +184,38 @@ class Study(Pool):
         except BadInput:
             return repr(params)
 
-    def _add_seeds(self, point: int, params: Point, count: int, confirms: bool) -> list[Trial]:
-        existing = sum(trial.info.confirms == confirms for trial in self._by_point.get(point, []))
-        first = self.config.sweep.seeds * confirms
-        return [self._add(point, params, first + n, confirms) for n in range(existing, count)]
-
-    def _add(self, point: int, params: Point, seed_offset: int, confirms: bool) -> Trial:
-        fingerprint, start, outcome, fused = None, None, None, False
+    def _is_hopeless(self, params: Point) -> bool:
+        on_size = [r for r in self.config.objective.requirements if r.metric == PARAMETERS]
         try:
-            candidate = self.checker.check(params)
+            size = self.checker.check(params).parameters if on_size else None
+        except (BadInput, UserCodeError):
+            return False
+        return size is not None and not all(r.is_met_by({PARAMETERS: size}) for r in on_size)
+
+    def _add_seeds(self, point: int, params: Point, confirms: bool) -> list[Trial]:
+        """Those that the configuration lacks, each on every fold."""
+        settings = self.settings
+        offsets = range(settings.seeds)
+        if confirms:
+            offsets = range(settings.seeds, settings.seeds + settings.confirm_seeds)
+        wanted = list(product(offsets, range(settings.folds) if settings.folds else [None]))
+        existing = [t for t in self._by_point.get(point, []) if t.info.confirms == confirms]
+        if existing and len(existing) < len(wanted):
+            valid = existing[0].record.data_fingerprint
+            seed = (self.checker.config(params) if valid else self.config).seed
+            present = {(trial.record.config["seed"] - seed, trial.info.fold) for trial in existing}
+            wanted = [pair for pair in wanted if pair not in present]
+        elif existing:
+            return []
+        return [self._add(point, params, offset, fold, confirms) for offset, fold in wanted]
+
+    def _add(
+        self, point: int, params: Point, seed_offset: int, fold: int | None, confirms: bool
+    ) -> Trial:
+        fingerprint, start, outcome, fused, parameters = None, None, None, False, None
+        try:
+            candidate = self.checker.check(params, fold)
+            parameters = candidate.parameters
             fingerprint, start = candidate.fingerprint, candidate.start
             config = candidate.config.to_tree()
             fusion = self._record.fusion
@@ -126,29 +225,35 @@ class Study(Pool):
             trace = error.traceback if isinstance(error, UserCodeError) else None
             outcome = Outcome(status="failed", time=time.time(), reason=str(error), traceback=trace)
         config["seed"] += seed_offset
-        repeated = confirms or self.config.sweep.seeds > 1
+        named = params | ({"seed": config["seed"]} if confirms or self.settings.seeds > 1 else {})
         info = TrialInfo(
             sweep=self.folder.id,
-            number=len(self.trials),
+            number=self._next_number,
             point=point,
             params=params,
+            fold=fold,
             confirms=confirms,
             fused=fused,
             evolves=self.scheduler.EVOLVES,
         )
         record = RunRecord(
             id=new_id(),
-            name=label(params | {"seed": config["seed"]} if repeated else params) or config["name"],
+            name=label(named if fold is None else named | {"fold": fold}) or config["name"],
             created=time.time(),
             config=config,
             # The sweep has the command and the versions, once for all of its trials.
             provenance=self._record.provenance.model_copy(update={"command": "", "versions": {}}),
             threads=self._record.threads,
             data_fingerprint=fingerprint,
+            parameters=parameters,
             trial=info,
         )
         files = {} if outcome else {"config.yaml": to_yaml(config)}
-        folder = RunFolder.create(self.folder.trials_path, record, files, start, outcome)
-        self._index(trial := Trial(folder, record, [], outcome))
-        self.on_changed(folder, True)
+        if trial := self._twins.copied(record, files, start):
+            self._reused.append(trial)
+        else:
+            folder = RunFolder.create(self.folder.trials_path, record, files, start, outcome)
+            trial = Trial(folder, record, [], outcome)
+        self._index(trial)
+        self.on_changed(trial.folder, True)
         return trial

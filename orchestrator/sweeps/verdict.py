@@ -17,15 +17,34 @@ def verdict(
     resume_command: str = "resume",
 ) -> str:
     sound = [s for s in standings if s.estimate and not any(t.broken for t in s.trials)]
+    ruled_out = _ruled_out(sound)
+    sound = [standing for standing in sound if standing.can_win]
     advice = f" To test it on fresh seeds: {resume_command} sweep.confirm=2" * can_confirm
     sentences = [
         objective.warning(),
         _reversed_direction(sound, objective),
         _swept_seeds(sound, objective),
         _idle_keys(sound),
-        _lead(sound, objective, advice),
+        ruled_out,
+        _front(sound, objective),
+        _lead(sound, objective, advice) if sound or not ruled_out else None,
     ]
     return " ".join(filter(None, sentences))
+
+
+def _ruled_out(sound: list[Standing]) -> str | None:
+    if not (failing := [standing for standing in sound if standing.unmet]):
+        return None
+    broken = ", ".join(dict.fromkeys(text for standing in failing for text in standing.unmet))
+    if len(failing) == len(sound):
+        return f"No configuration meets objective.require ({broken}), so there is no winner."
+    return f"{len(failing)} configuration(s) cannot win: they break objective.require ({broken})."
+
+
+def _front(sound: list[Standing], objective: Objective) -> str | None:
+    if not (count := sum(standing.on_front for standing in sound)):
+        return None
+    return f"{count} configuration(s) are on the Pareto front. They rank by {objective.metric}."
 
 
 def _lead(sound: list[Standing], objective: Objective, advice: str) -> str:
@@ -43,7 +62,9 @@ def _lead(sound: list[Standing], objective: Objective, advice: str) -> str:
         return f"{untested}, since not all of their trials ran to the end ({figures}).{advice}"
     if min(len(first.values), len(second.values)) < 2:
         return f"{untested}, since one seed cannot show that noise ({figures}).{advice}"
-    seeds = f"{'fresh ' * fresh}seeds"
+    folds = sound[0].trials[0].info.fold is not None
+    seeds = f"folds{' of fresh seeds' * fresh}" if folds else f"{'fresh ' * fresh}seeds"
+    noise = "the noise between folds" if folds else "seed noise"
     if len((gaps := _gaps_by_seed(first, second)).values) >= 2:
         gap, margin = gaps.mean, gaps.margin or 0.0
         basis = f"{figures}, paired over {len(gaps.values)} {seeds}"
@@ -51,8 +72,8 @@ def _lead(sound: list[Standing], objective: Objective, advice: str) -> str:
         gap, margin = first.mean - second.mean, _welch_margin(first, second)
         basis = f"{figures}, over {len(first.values)} {seeds}"
     if objective.sign * gap > margin:
-        return f"The leader beats the runner-up by more than seed noise, at 95% ({basis})."
-    return f"The leader cannot be told from the runner-up: the gap is within seed noise ({basis})."
+        return f"The leader beats the runner-up by more than {noise}, at 95% ({basis})."
+    return f"The leader cannot be told from the runner-up: the gap is within {noise} ({basis})."
 
 
 def _gaps_by_seed(first: Estimate, second: Estimate) -> Estimate:
@@ -101,6 +122,7 @@ def _idle_keys(sound: list[Standing]) -> str | None:
 
 
 def _reversed_direction(sound: list[Standing], objective: Objective) -> str | None:
+    objective = objective.of_epochs
     if objective.mode != "auto" or in_format_1(objective.metric) == objective.direction:
         return None
     for trial in (trial for standing in sound for trial in standing.trials):

@@ -49,6 +49,10 @@ class Built(Checked):
     dataset: Dataset
     network: Network
 
+    @property
+    def parameters(self) -> int | None:
+        return None if self.config.trainer else self.network.parameters
+
 
 def data_info(checkpoint: Checkpoint) -> DataInfo:
     return DataInfo.parse(checkpoint.manifest.data, f"{checkpoint.path}: data")

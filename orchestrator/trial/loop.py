@@ -30,6 +30,11 @@ class Checked:
     # The files that a command runs, for its record.
     scripts: Code | None = field(default=None, kw_only=True)
 
+    @property
+    def parameters(self) -> int | None:
+        """How many the model has, if the product builds it."""
+        return None
+
 
 class Kind(ABC):
     """Trains and measures. The loop decides when, and the recorder saves what comes of it.

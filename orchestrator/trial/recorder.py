@@ -176,7 +176,7 @@ class Recorder:
 
     def save_epoch(self, trained: Epoch) -> None:
         """The checkpoint comes first, so that an epoch which was reported is never lost."""
-        epoch, score = self.epoch + 1, self.config.objective.score
+        epoch, score = self.epoch + 1, self.config.objective.of_epochs.score
         line: dict[str, Any] = {"epoch": epoch, **finite_or_none(trained.metrics)}
         line |= self._evolving_values()
         improved = not self.history or score(line) > score(self.history[self.best_epoch - 1])

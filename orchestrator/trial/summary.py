@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from orchestrator.config.objective import Objective
+from orchestrator.config.objective import PARAMETERS, Objective
 from orchestrator.config.space import Point
 from orchestrator.store.runs import (
     EpochLine,
@@ -48,10 +48,15 @@ class Trial:
         return self.history[-1]["best_epoch"] if self.history else None
 
     @property
+    def constants(self) -> dict[str, float | None]:
+        """What counts as a metric, and is the same in every epoch."""
+        return {} if self.record.parameters is None else {PARAMETERS: self.record.parameters}
+
+    @property
     def metrics(self) -> dict[str, float | None]:
         """Those of the best epoch, and those that were computed at the end."""
         best = metrics_of(self.history[self.best_epoch - 1]) if self.best_epoch else {}
-        return best | (self.outcome.metrics if self.outcome else {})
+        return (best and self.constants | best) | (self.outcome.metrics if self.outcome else {})
 
     @property
     def is_command(self) -> bool:

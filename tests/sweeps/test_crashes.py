@@ -25,8 +25,9 @@ def assert_same_sweep(first, second):
         ("sweep.scheduler=pbt", "sweep.trials=4", "sweep.pbt.every=1", "sweep.fuse=off"),
         ("sweep.scheduler=pbt", "sweep.trials=4", "sweep.pbt.every=1"),
         ("sweep.trials=2", "sweep.seeds=2", "sweep.confirm=1", "sweep.confirm_seeds=2"),
+        ("sweep.scheduler=promote", "sweep.budget_epochs=12", "train.epochs=5", "sweep.fuse=off"),
     ],
-    ids=["asha", "fused asha", "pbt", "fused pbt", "confirm"],
+    ids=["asha", "fused asha", "pbt", "fused pbt", "confirm", "promote"],
 )
 def test_a_sweep_killed_between_two_writes_ends_as_if_it_was_not(cli, tmp_path, kind):
     small = ("data.limit=40", "model.layers.1.nop=4")

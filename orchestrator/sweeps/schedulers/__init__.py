@@ -1,46 +1,106 @@
 """Schedulers choose how long each trial trains. Each module here registers one."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, filterfalse, islice
 from typing import ClassVar
 
 from orchestrator.config.space import Point, Space
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.schema import Registry
-from orchestrator.sweeps.searchers import SEARCHERS, Curve, Observation, Search
+from orchestrator.sweeps.searchers import Curve, Observation, Search, searcher_of
+from orchestrator.sweeps.searchers.starts import starting_points
+
+_MOST_HOPELESS = 50
 
 
 class Pool(ABC):
     """A sweep's configurations as a scheduler sees them, with nothing of folders or workers."""
 
-    def __init__(self, space: Space, settings: SweepConfig) -> None:
-        self.settings = settings
-        self.searcher = SEARCHERS.named(settings.search, "sweep.search")()
+    def __init__(self, space: Space, settings: SweepConfig, length: int | None) -> None:
+        self.settings, self.searcher = settings, searcher_of(settings)
         self.search = Search(space, settings.seed)
+        # The epochs of one whole training. A command's are known once it has finished a trial.
+        self.length = length
+        # How many more epochs one worker can train before sweep.max_minutes are over.
+        self.epochs_in_time = math.inf
         # The sweep has reached a limit, or the searcher has no new point.
         self.closed = self.exhausted = False
         self._live: list[Curve] = []
+        self._spent_by_ended = 0
 
     def live(self) -> list[Curve]:
         """The trials that have not ended, oldest first."""
-        self._live = [curve for curve in self._live if curve.state in ("waiting", "running")]
-        return self._live
+        live = []
+        for curve in self._live:
+            if curve.state in ("waiting", "running"):
+                live.append(curve)
+            else:  # The epoch that broke counts too, so trials that fail at once use up a budget.
+                cost = max(curve.epochs + (curve.state == "broken"), 1)
+                self._spent_by_ended += cost - curve.reused
+        self._live = live
+        return live
 
     def waiting(self) -> list[Curve]:
         return [curve for curve in self.live() if curve.state == "waiting"]
 
-    def add_point(self) -> Observation | None:
-        """One more configuration, whose trials then wait. None if there is to be no other."""
+    def unspent(self) -> float:
+        """What is left of sweep.budget_epochs, apart from what sweep.confirm will need."""
+        if self.settings.budget_epochs is None:
+            return math.inf
+        kept = self.settings.confirmations * (self.length or 0)
+        return self.settings.budget_epochs - kept - self.spent()
+
+    def spent(self) -> int:
+        """The epochs that the search has trained."""
+        live = self.live()
+        return self._spent_by_ended + sum(len(curve.scores) - curve.reused for curve in live)
+
+    def add_point(self, in_full: bool = True) -> Observation | None:
+        """One more configuration, whose trials then wait. None if there is to be no other now.
+
+        With `in_full`, the budget must last for it and for the other trials to finish.
+        """
         wanted, observations = self.settings.trials, self.search.observations
         if self.closed or self.exhausted or (wanted is not None and len(observations) >= wanted):
             return None
-        for params in self.searcher.propose(self.search):
-            if (key := self._identity(params)) not in self._taken:
-                self._taken.add(key)
-                return self._observe(params, self._create(len(observations), params))
-        self.exhausted = True
-        return None
+        if in_full and observations and not self._can_finish_another():
+            return None
+        if (params := next(filter(self._is_new, self._starts), None)) is None:
+            params = self._proposal()
+        if params is None:
+            self.exhausted = True
+            return None
+        self._taken.add(self._identity(params))
+        return self._observe(params, self._create(params))
+
+    def _proposal(self) -> Point | None:
+        """A grid is trained whole. Other searches pass over the points that cannot win."""
+        new = filter(self._is_new, self.searcher.propose(self.search))
+        if (first := next(new, None)) is None or self.searcher.EXHAUSTIVE:
+            return first
+        tried = chain([first], islice(new, _MOST_HOPELESS))
+        return next(filterfalse(self._is_hopeless, tried), first)
+
+    def _is_new(self, params: Point) -> bool:
+        return self._identity(params) not in self._taken
+
+    def _is_hopeless(self, params: Point) -> bool:
+        """Whether it is known, before any training, to break objective.require."""
+        return False
+
+    def _can_finish_another(self) -> bool:
+        if self.settings.budget_epochs is None:
+            return True
+        owed = sum(max((c.length or self.length or 0) - c.epochs, 1) for c in self.live())
+        return self.unspent() - owed >= (self.length or 1) * self.settings.repeats
+
+    @cached_property
+    def _starts(self) -> Iterator[Point]:
+        return starting_points(self.search, self.settings.first, not self.searcher.EXHAUSTIVE)
 
     def _observe(self, params: Point, curves: list[Curve]) -> Observation:
         self.search.observations.append(observation := Observation(params, curves))
@@ -56,8 +116,8 @@ class Pool(ABC):
         return repr(params)
 
     @abstractmethod
-    def _create(self, point: int, params: Point) -> list[Curve]:
-        """Makes the trials of a configuration."""
+    def _create(self, params: Point) -> list[Curve]:
+        """Makes the trials of a new configuration."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +143,8 @@ class Scheduler:
     STOPS: ClassVar[bool] = False
     # Trials take over each other's weights and change their values as they train.
     EVOLVES: ClassVar[bool] = False
+    # It leaves trials paused, and those that it never takes up again are stopped at the end.
+    PAUSES: ClassVar[bool] = False
     # How many configurations it needs, whatever other limit there is, unless the user says.
     POPULATION: ClassVar[int | None] = None
 
@@ -90,8 +152,13 @@ class Scheduler:
         self.pool = pool
 
     @classmethod
-    def check(cls, settings: SweepConfig) -> None:
+    def check(cls, settings: SweepConfig, objectives: int) -> None:
         """Raises BadInput for settings that it cannot be combined with."""
+
+    @classmethod
+    def fitted(cls, settings: SweepConfig, length: int | None) -> SweepConfig:
+        """With the values that it decides once, when a sweep of trials of this length begins."""
+        return settings
 
     def next_turn(self) -> Turn | None:
         """Asked when a worker is free. The sweep ends when there is none and nothing runs."""

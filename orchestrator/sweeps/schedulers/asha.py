@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.errors import BadInput
 from orchestrator.sweeps.schedulers import SCHEDULERS, Pool, Scheduler
-from orchestrator.sweeps.searchers import Curve
+from orchestrator.sweeps.searchers import Curve, Result
 
 
 @SCHEDULERS.register("asha")
@@ -12,18 +14,35 @@ class Asha(Scheduler):
 
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
-        self._rungs: dict[int, dict[Curve, float]] = {}
+        self._rungs: dict[int, dict[Curve, Result]] = {}
+
+    @classmethod
+    def check(cls, settings: SweepConfig, objectives: int) -> None:
+        if settings.folds:
+            raise BadInput(
+                "sweep: scheduler=asha judges each trial alone, so it would stop the hard folds of "
+                "good configurations. With sweep.folds, use sweep.scheduler=promote."
+            )
 
     def stops(self, curve: Curve, epoch: int) -> str | None:
         settings = self.pool.settings.asha
         rung = settings.grace_epochs
         while rung * settings.reduction <= epoch:
             rung *= settings.reduction
-        scores = self._rungs.setdefault(rung, {})
-        if epoch < rung or curve in scores:
+        results = self._rungs.setdefault(rung, {})
+        if epoch < rung or curve in results:
             return None
-        earlier = list(scores.values())
+        own = curve.result(epoch)
+        rivals = [result for result in results.values() if result.allowed >= own.allowed]
+        results[curve] = own
+        if own.others and not any(_dominates(rival, own) for rival in rivals):
+            return None
         # An infinite score would turn the rung's percentile into NaN.
-        scores[curve] = score = max(-1e300, *curve.scores[:epoch])
-        behind = earlier and score < np.percentile(earlier, (1 - 1 / settings.reduction) * 100)
+        scores, share = np.maximum([r.score for r in rivals], -1e300), 1 - 1 / settings.reduction
+        behind = rivals and max(own.score, -1e300) < np.percentile(scores, share * 100)
         return "pruned by ASHA" if behind else None
+
+
+def _dominates(first: Result, second: Result) -> bool:
+    pairs = zip(first.others, second.others, strict=True)
+    return first.score > second.score and all(ours >= theirs for ours, theirs in pairs)

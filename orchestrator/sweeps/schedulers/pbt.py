@@ -17,7 +17,7 @@ from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import remove_folder
 from orchestrator.store.runs import Adoption
 from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler, Turn
-from orchestrator.sweeps.searchers import SEARCHERS
+from orchestrator.sweeps.searchers import searcher_of
 from orchestrator.trial.summary import Trial
 
 if TYPE_CHECKING:
@@ -36,17 +36,22 @@ class Pbt(Scheduler):
     pool: "Study"
 
     @classmethod
-    def check(cls, settings: SweepConfig) -> None:
-        if SEARCHERS.named(settings.search, "sweep.search").LEARNS:
+    def check(cls, settings: SweepConfig, objectives: int) -> None:
+        if searcher_of(settings).LEARNS:
             raise BadInput(
                 f"sweep: search={settings.search} cannot be combined with scheduler=pbt: a "
                 "population is drawn all at once, so the search would have nothing to learn from. "
                 "Use sweep.search=random."
             )
-        if settings.seeds > 1 or settings.confirm:
+        if settings.repeats > 1 or settings.confirm:
             raise BadInput(
                 "sweep: scheduler=pbt changes its trials as they train, so there is no one setting "
-                "to repeat. Leave out sweep.seeds and sweep.confirm."
+                "to repeat. Leave out sweep.seeds, sweep.folds and sweep.confirm."
+            )
+        if objectives > 1:
+            raise BadInput(
+                "sweep: scheduler=pbt copies its best members over the others, and several "
+                "objectives have no single best. Give one, or use sweep.scheduler=promote."
             )
         if (settings.trials or 0) > MAX_GRID_POINTS:
             raise BadInput(f"sweep.trials: a population has at most {MAX_GRID_POINTS:,} members.")
@@ -96,6 +101,8 @@ def _next_generation_began(study: "Study", members: list[Trial], epoch: int) -> 
 
 def _perturbed(params: Point, config: PbtConfig, rng: random.Random, dimension: Dimension) -> Any:
     if (value := params.get(dimension.key)) is None or rng.random() < config.resample:
+        return dimension.sample(rng)
+    if not dimension.holds(value):  # It came from sweep.first.
         return dimension.sample(rng)
     if choices := dimension.choices:
         position = choices.index(value) + rng.choice((-1, 1))

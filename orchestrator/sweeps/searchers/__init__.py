@@ -3,12 +3,48 @@
 import math
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.config.space import Point, Space
+from orchestrator.config.sweep import SweepConfig
 from orchestrator.schema import Registry
+
+
+class Result(NamedTuple):
+    """How good something is. Every objective has the sign that makes higher better."""
+
+    # It meets objective.require.
+    allowed: bool
+    score: float
+    # The objectives after the first.
+    others: tuple[float, ...] = ()
+
+
+WORST = Result(False, -math.inf)
+
+
+def places(results: Sequence[Result]) -> NDArray[np.intp]:
+    """For each result, how many are better.
+
+    Under several objectives, the better of two is the one that fewer others beat in all of them.
+    """
+    width = max((len(result.others) for result in results), default=0)
+    allowed = np.array([result.allowed for result in results], bool)
+    if width:
+        table = np.array([(r.score, *(r.others or [-math.inf] * width)) for r in results])
+        beaten = (table[:, None] <= table).all(2) & (table[:, None] < table).any(2)
+        costs = (beaten & (allowed >= allowed[:, None])).sum(1)
+    else:
+        costs = np.array([-result.score for result in results])
+    found = np.empty(len(results), np.intp)
+    for group, ahead in ((allowed, 0), (~allowed, allowed.sum())):
+        found[group] = ahead + np.sort(costs[group]).searchsorted(costs[group])
+    return found
 
 
 @dataclass(eq=False)
@@ -22,15 +58,30 @@ class Curve:
     best: float = -math.inf
     # A trial waits before its first turn and while it is paused. A broken one diverged or failed.
     state: Literal["waiting", "running", "ended", "broken"] = "waiting"
+    # The epochs of its whole training, if they are known.
+    length: int | None = None
+    # The epoch at which its turn is over.
+    until: int | None = None
+    can_pause: bool = True
+    # How many of its epochs an earlier sweep trained.
+    reused: int = 0
+    # Its result up to each epoch, if there are requirements or several objectives.
+    results: dict[int, Result] = field(default_factory=dict)
 
     @property
     def epochs(self) -> int:
         return len(self.scores)
 
+    def result(self, epoch: int | None = None) -> Result:
+        """That of its best epoch up to this one."""
+        if not (scores := self.scores[:epoch]):
+            return WORST
+        return self.results.get(len(scores)) or Result(True, max(scores))
+
 
 @dataclass(eq=False)
 class Observation:
-    """One configuration, with a curve for each of its seeds."""
+    """One configuration, with a curve for each of its seeds and folds."""
 
     params: Point
     curves: list[Curve] = field(default_factory=list)
@@ -53,6 +104,20 @@ class Observation:
         scores = [curve.best for curve in self.curves if math.isfinite(curve.best)]
         return statistics.fmean(scores) if scores and not self.broken else -math.inf
 
+    @property
+    def reached(self) -> float:
+        """The epoch that all of its trials have reached. One that is complete has reached any."""
+        return min([math.inf if c.epochs == c.length else c.epochs for c in self.curves])
+
+    def result(self, epoch: int | None = None) -> Result:
+        """The mean of its trials' results up to this epoch."""
+        results = [WORST if c.state == "broken" else c.result(epoch) for c in self.curves]
+        if len(results) == 1 or WORST in results:
+            return min(results)
+        columns = zip(*((result.score, *result.others) for result in results), strict=True)
+        score, *others = (sum(column) / len(results) for column in columns)
+        return Result(all(result.allowed for result in results), score, tuple(others))
+
 
 @dataclass
 class Search:
@@ -62,6 +127,11 @@ class Search:
     seed: int
     # In the order in which they were proposed.
     observations: list[Observation] = field(default_factory=list)
+    # Those of each sweep in sweep.warm_start. They may lack keys, or lie outside the space.
+    earlier: list[list[Observation]] = field(default_factory=list)
+    objectives: int = 1
+    # The epoch at which new trials pause, if they do.
+    first_rung: int | None = None
 
 
 class Searcher(ABC):
@@ -69,6 +139,11 @@ class Searcher(ABC):
     LEARNS: ClassVar[bool] = True
     # It proposes every point of the space, so all are checked first and there is no default limit.
     EXHAUSTIVE: ClassVar[bool] = False
+    # The scheduler that it gets unless the user names one.
+    SCHEDULER: ClassVar[str] = "none"
+
+    def check(self) -> None:  # noqa: B027
+        """Raises BadInput, before anything runs, if it cannot work."""
 
     @abstractmethod
     def propose(self, search: Search) -> Iterator[Point]:
@@ -76,3 +151,11 @@ class Searcher(ABC):
 
 
 SEARCHERS: Registry[Searcher] = Registry("search", __name__)
+
+
+def searcher_of(settings: SweepConfig) -> Searcher:
+    if isinstance(settings.search, dict):
+        from orchestrator.sweeps.searchers.own import Own
+
+        return Own(settings.search, settings.seed)
+    return SEARCHERS.named(settings.search, "sweep.search")()

@@ -1,34 +1,47 @@
 """`sweep.search=tpe`: Optuna's tree-structured Parzen estimator."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.config.space import Dimension, Point, Space
 from orchestrator.seeds import derive_seed
-from orchestrator.sweeps.searchers import SEARCHERS, Observation, Search, Searcher
+from orchestrator.sweeps.searchers import SEARCHERS, Observation, Result, Search, Searcher
 from orchestrator.sweeps.searchers.random import Random
 
 _TRIES = 3
 _RANDOM_START = 8
+# Of a longer history it sees the best and the latest, so that each proposal costs the same.
+_BEST, _LATEST = 40, 120
 
 
 @SEARCHERS.register("tpe")
 class Tpe(Searcher):
     def propose(self, search: Search) -> Iterator[Point]:
         if (number := len(search.observations)) >= _RANDOM_START:
-            import optuna
+            from optuna.samplers import TPESampler
 
-            optuna.logging.set_verbosity(optuna.logging.ERROR)
             seed = derive_seed(search.seed, "tpe", number) % 2**32
-            sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=1, constant_liar=True)
-            study = optuna.create_study(direction="maximize", sampler=sampler)
-            study.add_trials(_as_trial(seen, search.space) for seen in search.observations)
+            study = new_study(TPESampler(seed=seed, n_startup_trials=1, constant_liar=True), search)
+            older, latest = search.observations[:-_LATEST], search.observations[-_LATEST:]
+            best = set(sorted(older, key=Observation.result, reverse=True)[:_BEST])
+            for seen in (*filter(best.__contains__, older), *latest):
+                study.add_trial(
+                    as_trial(seen.params, None if seen.pending else seen.result(), search)
+                )
             for _ in range(_TRIES):
-                yield _ask(study.ask(), search.space)
+                yield ask(study.ask(), search.space)
         yield from Random().propose(search)
 
 
-def _ask(trial: Any, space: Space) -> Point:
+def new_study(sampler: Any, search: Search) -> Any:
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    return optuna.create_study(directions=["maximize"] * search.objectives, sampler=sampler)
+
+
+def ask(trial: Any, space: Space) -> Point:
     def choose(dimension: Dimension) -> Any:
         key, choices = dimension.key, dimension.choices
         if choices is None:
@@ -57,15 +70,18 @@ def _distribution(dimension: Dimension) -> Any:
     return distributions.CategoricalDistribution(list(range(len(dimension.choices))))
 
 
-def _as_trial(seen: Observation, space: Space) -> Any:
-    """A pruned configuration counts with the score that it had reached."""
+def as_values(result: Result, search: Search) -> list[float]:
+    return [result.score, *result.others] if result.allowed else [-math.inf] * search.objectives
+
+
+def as_trial(point: Point, result: Result | None, search: Search) -> Any:
+    """A pruned configuration counts with the result that it had reached, and None is pending."""
     from optuna.trial import TrialState, create_trial
 
-    point = seen.params
-    present = [dimension for dimension in space.dimensions if dimension.key in point]
+    present = [d for d in search.space.dimensions if d.key in point and d.holds(point[d.key])]
     return create_trial(
-        state=TrialState.RUNNING if seen.pending else TrialState.COMPLETE,
-        value=None if seen.pending else seen.score,
+        state=TrialState.COMPLETE if result else TrialState.RUNNING,
+        values=result and as_values(result, search),
         params={
             d.key: d.choices.index(point[d.key]) if d.choices else point[d.key] for d in present
         },

@@ -206,11 +206,12 @@ class Function(PyTorchKind):
         if "val_loss" in metrics:
             metrics.setdefault("neg_loss", -metrics["val_loss"])
         metrics.setdefault("epoch_seconds", seconds)
-        if (objective := self.config.objective.metric) not in metrics:
-            raise BadInput(
-                f"objective.metric: the function reported no '{objective}', which runs are ranked "
-                f"by. Report val_loss, or set objective.metric. {suggest(objective, metrics)}"
-            )
+        for name, key in self.config.objective.keys_by_metric.items():
+            if name not in metrics:
+                raise BadInput(
+                    f"{key}: the function reported no '{name}', which runs are ranked by. "
+                    f"Report val_loss, or set {key}. {suggest(name, metrics)}"
+                )
         return metrics
 
 

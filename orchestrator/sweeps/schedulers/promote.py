@@ -1,0 +1,153 @@
+"""`sweep.scheduler=promote`: halving that pauses trials, and later resumes the best.
+
+A configuration trains from rung to rung, with all of its seeds and folds together. Every decision
+follows from the curves alone, so a resume makes the same ones.
+"""
+
+import math
+from dataclasses import dataclass
+
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.sweeps.schedulers import SCHEDULERS, Pool, Scheduler, Turn
+from orchestrator.sweeps.searchers import Curve, Observation, places
+
+# With this many trainings' worth of epochs left, finishing trials comes before starting more.
+_ENDGAME = 1.3
+# The first rung is raised until it is this share of a training, and no more configurations fit.
+_SHORTEST_SHARE, _MOST_CONFIGURATIONS = 1 / 100, 500
+
+
+@dataclass(frozen=True)
+class _Contender:
+    """The best configuration that is paused at a rung."""
+
+    seen: Observation
+    rung: int
+    # How many did better up to that rung, and how many got there.
+    place: int
+    field: int
+
+
+@SCHEDULERS.register("promote")
+class Promote(Scheduler):
+    STOPS = PAUSES = True
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(pool)
+        self._factor = pool.settings.promote.reduction
+        self._first = pool.search.first_rung = pool.settings.promote.grace_epochs or 1
+
+    @classmethod
+    def fitted(cls, settings: SweepConfig, length: int | None) -> SweepConfig:
+        if settings.promote.grace_epochs:
+            return settings
+        length, factor = length or 0, settings.promote.reduction
+        # About a third of a budget goes to the first rung.
+        epochs = (settings.budget_epochs or 0) / settings.repeats / 3
+        wanted, first = max(length * _SHORTEST_SHARE, epochs / _MOST_CONFIGURATIONS), 1
+        while first < wanted and first * factor**2 <= length:
+            first *= factor
+        promote = settings.promote.model_copy(update={"grace_epochs": first})
+        return settings.model_copy(update={"promote": promote})
+
+    def next_turn(self) -> Turn | None:
+        pool = self.pool
+        while not (turn := self._on_its_way()) and not pool.closed:
+            left, contenders = self._epochs_left(), self._contenders()
+            if left < _ENDGAME * self._length and (contenders or left < self._length):
+                if pool.search.observations:
+                    return self._promoted(self._finisher(contenders, left))
+            elif due := [c for c in contenders if c.place < c.field // self._factor]:
+                return self._promoted(due[-1])
+            if not pool.add_point(in_full=False):
+                # No more will come, so the leaders of small fields go on too.
+                due = [c for c in contenders if c.place < c.field / self._factor]
+                if not due and pool.exhausted and pool.settings.budget_epochs:
+                    return self._promoted(self._finisher(contenders, left))
+                return self._promoted(due[0] if due else None)
+        return turn
+
+    def stops(self, curve: Curve, epoch: int) -> str | None:
+        """A trial that cannot pause is stopped where another would have waited."""
+        if curve.can_pause or epoch != self._next_rung(epoch - 1, curve.length):
+            return None
+        curves = (other for seen in self.pool.search.observations for other in seen.curves)
+        field = [curve, *(c for c in curves if c is not curve and c.epochs >= epoch)]
+        place = places([other.result(epoch) for other in field])[0]
+        return (
+            None if place < len(field) / self._factor else "pruned: it cannot pause and is behind"
+        )
+
+    @property
+    def _length(self) -> float:
+        """Until it is known, a tenth of the budget stands for it."""
+        settings = self.pool.settings
+        return self.pool.length or max((settings.budget_epochs or 0) / settings.repeats / 10, 1)
+
+    def _next_rung(self, epoch: int, length: int | None) -> int | None:
+        """None is the end of the training. Just before it, a pause would save nothing."""
+        rung, length = self._first, length or self.pool.length
+        while rung <= epoch:
+            rung *= self._factor
+        return rung if length is None or rung * 1.5 <= length else None
+
+    def _on_its_way(self) -> Turn | None:
+        """New trials, and those that were interrupted between two rungs."""
+        for seen in self.pool.search.observations:
+            if waiting := [curve for curve in seen.curves if curve.state == "waiting"]:
+                furthest = max([curve.epochs for curve in seen.curves])
+                until = self._next_rung(furthest - 1, waiting[0].length)
+                if behind := [curve for curve in waiting if until is None or curve.epochs < until]:
+                    return Turn(behind, until)
+        return None
+
+    def _contenders(self) -> list[_Contender]:
+        """From the lowest rung up."""
+        field = [(seen, seen.reached) for seen in self.pool.search.observations]
+        paused: dict[int, set[Observation]] = {}
+        for seen, reached in field:
+            states = {curve.state for curve in seen.curves}
+            if "waiting" in states and states <= {"waiting", "ended"} and reached < math.inf:
+                paused.setdefault(int(reached), set()).add(seen)
+        contenders = []
+        for rung in sorted(paused):
+            field = [(seen, reached) for seen, reached in field if reached >= rung]
+            ranked = places([seen.result(rung) for seen, _ in field]).tolist()
+            place, index = min(
+                (ranked[i], i) for i, (s, _) in enumerate(field) if s in paused[rung]
+            )
+            contenders.append(_Contender(field[index][0], rung, place, len(field)))
+        return contenders
+
+    def _epochs_left(self) -> float:
+        """For each trial of a configuration, once the running trials have had their turns."""
+        owed = sum(
+            max((c.can_pause and c.until) or c.length or self._length, c.epochs + 1) - c.epochs
+            for c in self.pool.live()
+            if c.state == "running"
+        )
+        left = min(self.pool.unspent() - owed, self.pool.epochs_in_time)
+        return left / self.pool.settings.repeats
+
+    def _finisher(self, contenders: list[_Contender], left: float) -> _Contender | None:
+        """Sorts out the lower rungs for as long as the leader can still be finished."""
+        if not contenders or left < 1:
+            return None
+        furthest, length = contenders[-1], self._length
+        none_complete = all(seen.reached < math.inf for seen in self.pool.search.observations)
+        kept = length - furthest.rung if furthest.place == 0 or none_complete else 0
+
+        def is_affordable(c: _Contender) -> bool:
+            step = (self._next_rung(c.rung, None) or length) - c.rung
+            return left >= length - c.rung and (c is furthest or left - step >= kept)
+
+        affordable = filter(is_affordable, contenders)
+        return min(
+            affordable, key=lambda c: c.place and (c.place + 0.5) / c.field, default=furthest
+        )
+
+    def _promoted(self, contender: _Contender | None) -> Turn | None:
+        if contender is None:
+            return None
+        waiting = [curve for curve in contender.seen.curves if curve.state == "waiting"]
+        return Turn(waiting, self._next_rung(max(c.epochs for c in waiting), waiting[0].length))

@@ -1,0 +1,74 @@
+"""Tables of learning curves that stand in for training."""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from orchestrator.config.space import Dimension, Space, Template, Variant
+
+EPOCHS = 50
+
+
+class Task:
+    """`FAMILY/TASK.npz` has `names`, `configs` and `curves`; `FAMILY/space.json` has the ranges."""
+
+    def __init__(self, path: Path) -> None:
+        self.name = f"{path.parent.name}/{path.stem}"
+        # The tasks of a family may share their configurations, so they must not share their draws.
+        self.seed = zlib.crc32(self.name.encode()) // 2
+        with np.load(path) as stored:
+            self.keys, configs, self.curves = (stored[k] for k in ("names", "configs", "curves"))
+        ranges = json.loads((path.parent / "space.json").read_text())
+        self.dimensions = [
+            Dimension(key=key, log=bounds.pop("scale") == "log", **bounds)
+            for key, bounds in ((str(key), ranges[key]) for key in self.keys)
+        ]
+        template = Template(variants=[Variant(choices={}, tree={})], directory=".")
+        self.space = Space(self.dimensions, template)
+        self._logs = np.array([d.log for d in self.dimensions])
+        ends = [(d.low - d.integer / 2, d.high + d.integer / 2) for d in self.dimensions]
+        low, high = self._warped(np.transpose(ends))
+        self._widths = high - low
+        self._places = self._warped(configs) / self._widths
+        self._bests = np.sort(np.nan_to_num(self.curves, nan=np.inf).min(axis=1))
+
+    def _warped(self, values):
+        return np.where(self._logs, np.log(np.maximum(values, 1e-300, dtype=float)), values)
+
+    def nearest(self, params, but):
+        place = self._warped([params[key] for key in self.keys]) / self._widths
+        offsets = self._places - place
+        distances = np.einsum("ij,ij->i", offsets, offsets)
+        distances[but] = np.inf
+        return int(distances.argmin())
+
+    def regret(self, loss):
+        """The percentage of stored configurations that ever got below `loss`."""
+        return 100 * float(np.searchsorted(self._bests, np.float32(loss))) / len(self._bests)
+
+
+class Trainer:
+    """Hands out a task's curves, and logs the loss of every epoch that is paid for.
+
+    A model-based search proposes close points, which would all get the same stored curve and waste
+    its budget as real training would not. With `distinct`, no curve is handed out twice.
+    """
+
+    def __init__(self, task: Task, distinct: bool) -> None:
+        self.task, self._distinct, self._used = task, distinct, []
+        self.losses = []
+
+    def start(self, params):
+        """Yields a loss for each epoch, which is NaN once it has diverged."""
+        row = self.task.nearest(params, self._used if self._distinct else [])
+        self._used.append(row)
+        return map(self._paid, self.task.curves[row].tolist())
+
+    def _paid(self, loss):
+        self.losses.append(loss)
+        return loss
+
+    def regret(self, epochs):
+        return self.task.regret(np.nan_to_num(self.losses[:epochs], nan=np.inf).min())
