@@ -8,6 +8,7 @@ defaults:
   - engine: local
 
 name: run
+tags: []
 seed: 1111
 output_dir: outputs
 launcher: ray

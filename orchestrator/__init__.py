@@ -5,6 +5,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from orchestrator.api.finding import find, runs
     from orchestrator.api.functions import *  # noqa: F403
     from orchestrator.api.results import RunResult, SweepResult
     from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
@@ -21,6 +22,7 @@ __all__ = [
     "SweepResult",
     "UserCodeError",
     "evaluate",
+    "find",
     "load_model",
     "load_state",
     "log_model",
@@ -28,6 +30,7 @@ __all__ = [
     "predict",
     "report",
     "resume",
+    "runs",
     "sweep",
     "train",
 ]
@@ -37,7 +40,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         """Imports on first use, so that `--help` does not wait for PyTorch."""
         if name in __all__:
-            for home in ("script.channel", "errors", "trial.context", "api.functions"):
+            light = ("script.channel", "errors", "trial.context", "api.finding")
+            for home in (*light, "api.functions"):
                 if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
                     return getattr(module, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

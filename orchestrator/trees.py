@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -13,6 +14,7 @@ ABSENT: Any = object()
 TARGET = "_target_"
 # Lists the arguments that were written for an earlier target. The new one gets those that it takes.
 INHERITED = "_inherited_"
+_BARE_WORD = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", re.IGNORECASE)
 
 
 def flatten(value: Any, prefix: str = "", *, lists: bool = True) -> Tree:
@@ -87,6 +89,22 @@ def assign(tree: Tree, key: str, value: Any) -> None:
 def as_text(value: Any) -> str:
     """A leaf as it is typed in an override."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def typed(value: Any) -> str:
+    """A value in Hydra's grammar, which reads it back as it is."""
+    if isinstance(value, list):
+        return f"[{','.join(map(typed, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{typed(item)}" for key, item in value.items()) + "}"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    return value if _BARE_WORD.fullmatch(value) else quoted(value)
+
+
+def quoted(text: str) -> str:
+    """In Hydra's quoted text, only the backslashes before a quote are escapes."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + "\\'" * bool(m[2]), text) + "'"
 
 
 def _is_index(part: str, items: list[Any]) -> bool:

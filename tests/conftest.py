@@ -112,7 +112,7 @@ def outside_data():
 @pytest.fixture
 def without_charts(monkeypatch):
     """For sweeps whose report is not what is tested, since drawing takes longer than they do."""
-    monkeypatch.setattr("orchestrator.sweeps.report.page.draw_charts", lambda *_: {})
+    monkeypatch.setattr("orchestrator.sweeps.report.page.draw_charts", lambda *_: [])
     monkeypatch.setattr("orchestrator.sweeps.report.page.parameter_importance", lambda *_: {})
 
 

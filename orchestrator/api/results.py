@@ -2,7 +2,9 @@
 
 import os
 import shlex
+from collections import Counter
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.config.objective import Objective
@@ -18,6 +20,16 @@ from orchestrator.store.runs import FILES, EpochLine, RunFolder, metrics_of, ste
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.sweeps.growth import edge_advice
+from orchestrator.store.tags import tags_of
+from orchestrator.sweeps.leaderboard import (
+    entries,
+    estimate_json,
+    has_seeds,
+    mean_columns,
+    mean_metrics,
+    trials_behind,
+    was_pruned,
+)
 from orchestrator.sweeps.ranking import Estimate, Stage, Standing, lineage, rank, winner
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.verdict import verdict
@@ -51,6 +63,9 @@ class RunResult:
     created: float
     # The fold that it validates on, under sweep.folds.
     fold: int | None = None
+    tags: list[str] = field(default_factory=list)
+    # Its sweep's scheduler stopped it.
+    pruned: bool = False
 
     @classmethod
     def of(cls, run: Trial) -> Self:
@@ -77,6 +92,8 @@ class RunResult:
             history=run.history,
             created=run.record.created,
             fold=run.info.fold if run.record.trial else None,
+            tags=tags_of(folder, run.record.config),
+            pruned=was_pruned(run),
         )
 
     @classmethod
@@ -97,6 +114,9 @@ class RunResult:
 
     def to_json(self) -> dict[str, Any]:
         checkpoints = {"best": self.best_checkpoint, "last": self.last_checkpoint}
+        own: Tree = {"params": self.params, "seed": self.config["seed"], "pruned": self.pruned}
+        if self.params is None:
+            own = {"objective": _objective_json(Objective.parse(self.config["objective"]))}
         return {
             "run": self.run,
             "name": self.name,
@@ -109,7 +129,9 @@ class RunResult:
             "best_epoch": self.best_epoch,
             "metrics": self.metrics,
             "checkpoints": {kind: path and str(path) for kind, path in checkpoints.items()},
-            **({} if self.params is None else {"params": self.params, "seed": self.config["seed"]}),
+            "created": self.created,
+            "tags": self.tags,
+            **own,
             **({} if self.fold is None else {"fold": self.fold}),
         }
 
@@ -132,6 +154,7 @@ class SweepResult:
     lineage: list[Stage]
     fusion: Fusion
     created: float
+    tags: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: SweepFolder) -> Self:
@@ -160,14 +183,48 @@ class SweepResult:
             lineage=lineage(best, trials) if best and evolved else [],
             fusion=record.fusion,
             created=record.created,
+            tags=tags_of(folder, record.config),
         )
+
+    @cached_property
+    def ranking(self) -> list[Tree]:
+        """The configurations, best first, each with its means over seeds."""
+        return entries(self.standings, "running" if self.status == "running" else "interrupted")
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many trials ended in each way."""
+        counts = Counter[str]()
+        for entry in self.ranking:
+            counts.update(entry["counts"])
+        return dict(counts)
+
+    @property
+    def score(self) -> float | None:
+        """The winner's objective, as a mean over seeds. `best` is only its luckiest seed."""
+        return self._estimate.mean if self._estimate else None
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The winner's, as means over the same seeds."""
+        return mean_metrics(self._behind_score)
+
+    @cached_property
+    def _behind_score(self) -> list[Trial]:
+        leaders = (standing.trials[0] for standing in self.standings)
+        best = next((t for t in leaders if self.best and t.folder.id == self.best.run), None)
+        return trials_behind(best, self.standings)
+
+    @cached_property
+    def _estimate(self) -> Estimate | None:
+        values = (trial.metrics.get(self.objective.metric) for trial in self._behind_score)
+        return Estimate(known) if (known := [v for v in values if v is not None]) else None
 
     def write_report(self, path: AnyPath) -> None:
         from orchestrator.sweeps.report.page import report_page
 
-        page = report_page(
-            self.name, self.standings, self.space, self.objective, self.verdict, self.lineage
-        )
+        record = SweepFolder(self.dir).record()
+        page = report_page(self.to_json(), record, self.standings, self.space, self.objective)
         path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, page.encode(errors="replace"))
 
@@ -187,7 +244,8 @@ class SweepResult:
         """A row for each trial, best first and indexed by its id, with its best epoch's metrics."""
         from pandas import DataFrame
 
-        ranked = self.ranked
+        ranked, repeated = self.ranked, self.ranking if has_seeds(self.ranking) else []
+        means = {run: mean_columns(e, self.objective.metric) for e in repeated for run in e["runs"]}
         rows = [
             {
                 **trial.metrics,
@@ -196,6 +254,7 @@ class SweepResult:
                 "status": trial.status,
                 "epochs": trial.epochs,
                 "best_epoch": trial.best_epoch,
+                **means.get(trial.run, {}),
             }
             for trial in ranked
         ]
@@ -209,22 +268,17 @@ class SweepResult:
             "mlflow_run": self.mlflow_run,
             "dir": str(self.dir),
             "status": self.status,
-            "objective": {
-                "metric": self.objective.metric,
-                "mode": "max" if self.objective.sign > 0 else "min",
-            },
+            "created": self.created,
+            "tags": self.tags,
+            "objective": _objective_json(self.objective),
             "best": self.best and self.best.run,
             **({"pareto": [trial.run for trial in self.pareto]} if self.objective.others else {}),
+            "best_params": (self.best and self.best.params) or {},
+            "score": estimate_json(self._estimate),
+            "metrics": self.metrics,
+            "counts": self.counts,
             "verdict": self.verdict,
-            "ranking": [
-                {
-                    "params": standing.trials[0].params,
-                    "runs": [trial.folder.id for trial in standing.trials],
-                    "search": _estimate_json(standing.search),
-                    "confirmed": _estimate_json(standing.confirmed),
-                }
-                for standing in self.standings
-            ],
+            "ranking": self.ranking,
             "lineage": [asdict(stage) for stage in self.lineage],
             "fusion": self.fusion.model_dump(),
             "trials": [trial.to_json() for trial in self.trials],
@@ -237,12 +291,8 @@ def _resume_command(folder: SweepFolder) -> str:
     return f"orchestrator resume {folder.id if here else shlex.quote(str(folder.path))}"
 
 
-def _estimate_json(estimate: Estimate | None) -> dict[str, Any] | None:
-    if estimate is None:
-        return None
-    mean, margin = estimate.mean, estimate.margin
-    interval = None if margin is None else [mean - margin, mean + margin]
-    return {"mean": mean, "interval": interval, "seeds": len(estimate.values)}
+def _objective_json(objective: Objective) -> Tree:
+    return {"metric": objective.metric, "mode": "max" if objective.sign > 0 else "min"}
 
 
 def result_of(folder: Stored) -> RunResult | SweepResult:

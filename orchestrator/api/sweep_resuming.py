@@ -20,7 +20,7 @@ from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
 from orchestrator.launch.launcher import Launcher
 from orchestrator.store.files import replace_file
-from orchestrator.store.runs import RunFolder, StopRequest
+from orchestrator.store.runs import SWEEP_STOPPED, RunFolder, StopRequest
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.design import changed_space
@@ -57,7 +57,7 @@ def resume_sweep(
             replace_file(folder.artifacts / "space.yaml", space_yaml(space).encode())
         for trial, trial_config in going_on:
             request = StopRequest.read_if_present(trial.folder.path)
-            if trial.outcome or (request and request.reason in LIMITS):
+            if trial.outcome or (request and request.reason in (*LIMITS, SWEEP_STOPPED)):
                 trial.folder.reopen()
             save_config(trial, trial_config.to_tree(), grant)
         record.model_copy(update={"pending_changes": {}}).write(folder.path)
@@ -125,5 +125,7 @@ def _was_lifted(trial: Trial, changes: Tree) -> bool:
     """Whether the limit that stopped the trial is among those that this resume sets anew."""
     if trial.outcome is None or trial.outcome.status != "stopped":
         return False
+    if trial.outcome.reason == SWEEP_STOPPED:
+        return True
     keys = LIMITS.get(trial.outcome.reason or "", []) if trial.cut_short else ["train.patience"]
     return any(lookup(changes, key) is not ABSENT for key in keys)

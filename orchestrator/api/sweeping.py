@@ -107,6 +107,6 @@ def conclude_sweep(folder: SweepFolder, stopped: bool) -> None:
         time=time.time(),
         best=best and best.run,
         best_params=(best and best.params) or {},
-        best_metrics=best.metrics if best else {},
+        best_metrics=result.metrics,
         verdict=result.verdict,
     ).write(folder.path)

@@ -12,6 +12,7 @@ from orchestrator.api.results import RunResult
 from orchestrator.config.command import CommandConfig
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.interpolation import resolve
+from orchestrator.config.tracking_uri import chosen_uri
 from orchestrator.config.trial import TrialConfig, with_absolute_paths
 from orchestrator.launch.dispatch import Dispatcher, Plan, SingleJob
 from orchestrator.launch.launcher import Launcher
@@ -23,7 +24,7 @@ from orchestrator.store.paths import parse_path
 from orchestrator.store.runs import RunFolder, RunRecord
 from orchestrator.sweeps.study import Study
 from orchestrator.tracking.provenance import gather_provenance
-from orchestrator.tracking.target import Target, chosen_uri
+from orchestrator.tracking.target import Target
 from orchestrator.tracking.tracker import Tracker
 from orchestrator.trees import Tree
 from orchestrator.trial.code import activate_for_new

@@ -81,8 +81,8 @@ class Call:
             )
         if len(self.operands) < len(names) and not optional:
             raise BadInput(
-                f"Usage: orchestrator {self.verb} {' '.join(names)}. RUN is a run id, a folder "
-                "or 'last'; `orchestrator runs` lists the ids."
+                f"Usage: orchestrator {self.verb} {' '.join(names)}. RUN is an id, a name, a "
+                "folder or 'last'; `orchestrator runs` lists the ids."
             )
         return self.operands
 

@@ -103,6 +103,10 @@ def _run(argv: list[str]) -> int:
         print(f"orchestrator {__version__}")
         return 0
     modules = verb_modules()
+    if "_ARGCOMPLETE" in os.environ:  # The shell asks, since Tab was pressed.
+        from orchestrator.cli.completing import complete
+
+        complete(list(modules), lambda verb: _parser(verb, modules[verb]))
     own, program = _split_command(argv)
     given, rest = _split_verb(own, list(modules))
     wants_overview = given is None and bool({"-h", "--help"} & set(rest))

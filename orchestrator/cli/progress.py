@@ -1,29 +1,24 @@
 """What is shown while a run or a sweep trains: live in a terminal, plain lines elsewhere."""
 
-import time
 from contextlib import ExitStack
 
-from rich.console import Group
-from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 from rich.progress import Progress as ProgressBar
-from rich.text import Text
 
 from orchestrator.api.training import Started
 from orchestrator.cli.call import Call
 from orchestrator.cli.command_view import CommandView
-from orchestrator.cli.tables import cell, leaderboard, tally, trial_status
+from orchestrator.cli.sweep_progress import SweepProgress
+from orchestrator.cli.tables import cell
 from orchestrator.config.command import CommandConfig
 from orchestrator.store.runs import STEP, EpochLine, RunFolder, metrics_of
-from orchestrator.sweeps.study import Study
 from orchestrator.trial.events import EpochSaved, Event, Notice, Progress, RunEnded
 
-_LIVE_ROWS = 12
 _WIDE_ENOUGH_FOR_ALL = 110
 _NOT_ON_THE_LINE = (
     "train_macro_f1",
     *("neg_loss", "train_err5", "val_err5", "epoch_seconds", "samples_per_second"),
-    *("train_perplexity", "train_unknown", "val_unknown"),
+    *("train_perplexity", "train_macro_f1", "train_unknown", "val_unknown"),
 )
 
 
@@ -33,7 +28,7 @@ class Display(ExitStack):
     def __init__(self, call: Call) -> None:
         super().__init__()
         self._call = call
-        self._view: _RunView | _SweepView | CommandView | None = None
+        self._view: _RunView | SweepProgress | CommandView | None = None
         self.started: Started | None = None
 
     def __call__(self, event: Event | Started) -> None:
@@ -43,7 +38,7 @@ class Display(ExitStack):
             self.started = event
             self._announce(event)
             if event.study:
-                self._view = _SweepView(self._call, event.study, self)
+                self._view = SweepProgress(self._call, event.study, self)
             elif isinstance(event.config, CommandConfig):
                 self._view = CommandView(self._call)
             else:
@@ -61,9 +56,12 @@ class Display(ExitStack):
         launcher = "Ray Tune" if config.launcher == "ray" else "this process"
         what = f"Run {started.folder.id}: {config.name} {config.subject}"
         if started.study:
-            what = f"Sweep {started.folder.id}: {config.name}, {started.study.method}"
+            what = f"Sweep {started.folder.id}: {config.name}, {config.objective.describe()}"
+            what += f" by {started.study.method}"
             where = f"{grant.slots} at a time, each on {where}"
         self._call.say(f"{what}; {where}, in {launcher}", "bold")
+        if warning := config.objective.warning():
+            self._call.say(warning, "bold yellow")
         if started.study and (fusion := started.study.folder.record().fusion).width > 1:
             self._call.say(f"Fusion: {fusion.reason}")
 
@@ -119,33 +117,3 @@ def _fixed(name: str, value: float | None) -> str:
     if value is not None and "_err" in name:
         return f"{value:5.2f}"
     return f"{value:.4f}" if value is not None and abs(value) < 1e4 else cell(value)
-
-
-class _SweepView:
-    def __init__(self, call: Call, study: Study, stack: ExitStack) -> None:
-        self._call, self._study, self._drawn = call, study, 0.0
-        self._live = None
-        if call.console.is_terminal:
-            live = Live("starting", console=call.console, transient=True, auto_refresh=False)
-            self._live = stack.enter_context(live)
-            live.refresh()
-
-    def show(self, event: Event) -> None:
-        study, objective = self._study, self._study.config.objective
-        if self._live and time.monotonic() - self._drawn > 0.5:
-            counts = tally(trial_status(trial, "running") for trial in study.trials.values())
-            standings = study.standings()
-            shown = [s for place, s in enumerate(standings) if place < _LIVE_ROWS or not s.settled]
-            top = leaderboard(shown[: max(self._call.console.height - 8, 3)], objective, "running")
-            self._live.update(Group(top, Text(counts)), refresh=True)
-            self._drawn = time.monotonic()
-        if isinstance(event, RunEnded):
-            trial = study.trials[event.run]
-            if trial.outcome and (trial.broken or not self._live):
-                value = cell(trial.metrics.get(objective.metric))
-                score = f"  {objective.metric} {value}" if value else ""
-                reason = f" ({trial.outcome.reason})" if trial.outcome.reason else ""
-                self._call.say(
-                    f"trial {trial.folder.id}  {trial.record.name[:200]}{score}  "
-                    f"{trial.outcome.status} after {len(trial.history)} epoch(s){reason}"
-                )

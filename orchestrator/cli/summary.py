@@ -3,16 +3,19 @@
 from collections.abc import Callable
 
 from orchestrator.api.results import RunResult, SweepResult, result_of
+from orchestrator.api.summaries import summary_of
 from orchestrator.api.training import Listener
 from orchestrator.cli.call import Call
 from orchestrator.cli.progress import Display
-from orchestrator.cli.tables import cell, leaderboard, say_conclusion, tally
+from orchestrator.cli.tables import cell, say_conclusion, say_leaderboard
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.launch.interrupts import last_signal
 from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import steps_done
 from orchestrator.store.s3 import impatient
+from orchestrator.sweeps.leaderboard import tally
+from orchestrator.tracking.pages import page_of
 from orchestrator.tracking.target import without_credentials
 
 _LEADERS = 10
@@ -38,6 +41,8 @@ def train_and_summarise(call: Call, action: Callable[[Listener], RunResult | Swe
     else:
         _summarise_sweep(call, result)
         failed = result.best is None
+        if status is None:
+            summary_of(stored_at(result.dir))  # So that the first `runs` is as quick as later ones.
     call.emit(result.to_json())
     return status or int(failed)
 
@@ -82,17 +87,18 @@ def _summarise_run(call: Call, result: RunResult) -> None:
 
 
 def _summarise_sweep(call: Call, result: SweepResult) -> None:
-    counts = tally(trial.status for trial in result.trials) or "no trials"
-    call.say(f"\nSweep {result.sweep} {result.status}: {counts}", "bold")
-    if result.standings:
-        call.console.print(
-            leaderboard(result.standings[:_LEADERS], result.objective, "interrupted")
-        )
+    summary = result.to_json()
+    call.say(
+        f"\nSweep {result.sweep} {result.status}: {tally(result.counts) or 'no trials'}", "bold"
+    )
+    listing = call.command(stored_at(result.dir).output_dir, "runs", result.sweep)
+    say_leaderboard(call, summary, _LEADERS, f"To see them: {listing}")
     traceback = next((trial.traceback for trial in result.trials if trial.traceback), None)
     if traceback:
         call.warn(f"The first failure:\n{traceback}")
-    say_conclusion(call, result)
-    steps = {"View": ["ui"], "List": ["runs", result.sweep], "Report": ["report", result.sweep]}
+    say_conclusion(call, summary)
+    verbs = {"View": "ui", "List": "runs", "Report": "report"}
+    steps = {name: [verb, result.sweep] for name, verb in verbs.items()}
     cut_off = (t.status in ("interrupted", "failed") and t.epochs for t in result.trials)
     if result.status == "interrupted" or any(cut_off):
         steps["Resume"] = ["resume", result.sweep]
@@ -113,7 +119,7 @@ def _say_next(call: Call, path: AnyPath, steps: dict[str, list[str]]) -> None:
     call.say(f"\n  Folder:   {path}")
     for name, words in steps.items():
         if name == "View" and uri and uri.startswith("http"):
-            call.say(f"  View:     {without_credentials(uri)}")
+            call.say(f"  View:     {without_credentials(uri)}{page_of(folder) or ''}")
             continue
         elsewhere = [f"tracking.uri={uri}"] if name == "View" and uri else []
         call.say(f"  {name + ':':<9} {call.command(folder.output_dir, *words, *elsewhere)}")

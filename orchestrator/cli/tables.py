@@ -1,83 +1,101 @@
 """Results as terminal tables."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from rich import box
+from rich.segment import Segment, Segments
 from rich.table import Table
 
-from orchestrator.api.results import SweepResult
 from orchestrator.cli.call import Call
-from orchestrator.config.objective import Objective
 from orchestrator.config.space import label
 from orchestrator.redact import redact_text
-from orchestrator.sweeps.ranking import Standing
-from orchestrator.trees import as_text
-from orchestrator.trial.summary import Trial
+from orchestrator.sweeps.leaderboard import companions, estimate_text, number_text, table_rows
+from orchestrator.trees import Tree, as_text
+
+Row = Mapping[str, object]
 
 _LONGEST_UNBROKEN = 11
-_NUMERIC = re.compile(r"[-+\d.,e± ]*")
+_NUMERIC = re.compile(r"[-+\d.,e±% ]*")
+# Rich takes a millisecond to lay out a row.
+_MOST_ROWS_FOR_RICH = 100
+
+
+def printable(text: str) -> str:
+    """Control characters in users' text must not reach the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def cell(value: object) -> str:
     if isinstance(value, float):
-        return format(value, ".4g" if abs(value) < 1e4 else ",.0f" if abs(value) < 1e9 else ".3g")
-    text = "" if value is None else redact_text(as_text(value))
-    # Control characters in users' text must not reach the terminal.
-    text = "".join(character if character.isprintable() else " " for character in text)
-    return text if len(text) <= 60 else text[:57] + "..."
+        return number_text(value)
+    text = "" if value is None else printable(redact_text(as_text(value)))
+    # The end of a long path or name is often the part that differs.
+    return text if len(text) <= 60 else f"{text[:27]}...{text[-30:]}"
 
 
-def table(rows: Sequence[Mapping[str, object]]) -> Table:
-    columns = list(dict.fromkeys(column for row in rows for column in row))
+def _columns(rows: Sequence[Row]) -> dict[str, list[str]]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {printable(name): [cell(row.get(name)) for row in rows] for name in names}
+
+
+def table(rows: Sequence[Row]) -> Table:
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column in columns:
-        numeric = all(_NUMERIC.fullmatch(cell(row.get(column))) for row in rows)
+    columns = _columns(rows)
+    for name, cells in columns.items():
         # In a narrow terminal headers and text may fold, but never a number or an id.
-        words = [word for row in rows for word in cell(row.get(column)).split()]
+        longest = max((len(word) for text in cells for word in text.split()), default=1)
         result.add_column(
-            column,
-            justify="right" if numeric else "left",
+            name,
+            justify="right" if all(map(_NUMERIC.fullmatch, cells)) else "left",
             overflow="fold",
-            min_width=min(max(map(len, words), default=1), _LONGEST_UNBROKEN),
+            min_width=min(longest, _LONGEST_UNBROKEN),
         )
-    for row in rows:
-        result.add_row(*(cell(row.get(column)) for column in columns))
+    for line in zip(*columns.values(), strict=True):
+        result.add_row(*line)
     return result
 
 
-def tally(statuses: Iterable[str]) -> str:
-    return ", ".join(f"{count} {status}" for status, count in Counter(statuses).most_common())
+def print_table(call: Call, rows: Sequence[Row]) -> None:
+    if len(rows) <= _MOST_ROWS_FOR_RICH:
+        call.console.print(table(rows))
+        return
+    padded = []
+    for name, cells in _columns(rows).items():
+        width = max(map(len, [name, *cells]))
+        pad = str.rjust if all(map(_NUMERIC.fullmatch, cells)) else str.ljust
+        padded.append([pad(text, width) for text in (name, "─" * width, *cells)])
+    lines = ("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+    call.console.print(Segments([Segment("\n".join(lines) + "\n")]), crop=False)
 
 
-def trial_status(trial: Trial, unended: str) -> str:
-    return trial.outcome.status if trial.outcome else unended
+def say_leaderboard(call: Call, sweep: Tree, most: int | None, for_the_rest: str) -> None:
+    ranking = sweep["ranking"]
+    rows, note = table_rows(ranking[:most], sweep["objective"]["metric"])
+    if rows:
+        print_table(call, rows)
+    if len(rows) < len(ranking):
+        call.say(f"{len(ranking) - len(rows):,} more row(s) are left out. {for_the_rest}")
+    if note:
+        call.say(note, "dim")
 
 
-def leaderboard(standings: Sequence[Standing], objective: Objective, unended: str) -> Table:
-    """A row per configuration. `run` is its best trial."""
-    repeated = any(len(standing.trials) > 1 for standing in standings)
-    confirmed = any(standing.confirmed for standing in standings)
-    rows = []
-    for place, standing in enumerate(standings, 1):
-        best = standing.trials[0]
-        statuses = [trial_status(trial, unended) for trial in standing.trials]
-        row: dict[str, object] = {"#": place, "run": best.folder.id, **best.params}
-        found = standing.search
-        row[objective.metric] = found and (str(found) if repeated else found.mean)
-        if confirmed:
-            row["fresh seeds"] = standing.confirmed and str(standing.confirmed)
-        row["epochs"] = max(len(trial.history) for trial in standing.trials)
-        rows.append(row | {"status": tally(statuses) if len(set(statuses)) > 1 else statuses[0]})
-    swept = dict.fromkeys(key for standing in standings for key in standing.trials[0].params)
-    return table([dict.fromkeys(["#", "run", *swept]) | row for row in rows])
-
-
-def say_conclusion(call: Call, result: SweepResult) -> None:
-    if result.lineage:
+def say_conclusion(call: Call, sweep: Tree) -> None:
+    if sweep["lineage"]:
         call.say("\nHow the winner was trained:")
-        for stage in result.lineage:
-            epochs = f"epochs {stage.first_epoch}-{stage.last_epoch}"
-            call.say(f"  {epochs:<14} {stage.run}  {label(stage.params)}")
-    call.say(f"\n{result.verdict}")
+        for stage in sweep["lineage"]:
+            epochs = f"epochs {stage['first_epoch']}-{stage['last_epoch']}"
+            call.say(f"  {epochs:<14} {stage['run']}  {label(stage['params'])}")
+    call.say()
+    if sweep["score"]:
+        metric, seeds = sweep["objective"]["metric"], sweep["score"]["seeds"]
+        beside = companions(sweep["metrics"], metric, test=True)
+        tested = {k: v for k, v in sweep["metrics"].items() if k.startswith("test_")}
+        if not any(name.startswith("test") for name in beside):
+            beside |= tested
+        scores = [f"{metric} {estimate_text(sweep['score'])}"]
+        scores += [f"{name} {cell(value)}" for name, value in beside.items() if value is not None]
+        call.say(printable(f"Winner: {label(sweep['best_params'])}".strip()), "bold")
+        of = f"Means of {seeds} runs" if seeds > 1 else f"Run {sweep['best']}"
+        call.say(printable(f"  {of}: {', '.join(scores)}"))
+    call.say(sweep["verdict"])

@@ -28,7 +28,9 @@ from orchestrator.errors import BadInput, nearest, suggest
 from orchestrator.trees import ABSENT, TARGET, Tree, assign, flatten, lookup, merged
 
 # These say where and how a run executes, and leave its results alone.
-OPERATIONAL_KEYS = ("output_dir", "launcher", "resources", "cluster", "tracking", "sweep", "trial")
+OPERATIONAL_KEYS = (
+    *("output_dir", "launcher", "resources", "cluster", "tracking", "sweep", "trial", "tags"),
+)
 _SECTION_GROUPS = ("data", "model", "task", "optim", "schedule", "engine")
 # `beta2` beside `beta1`, or `rate_d` beside `rate_g`, is another key and no slip.
 _VARIANT_MARK = re.compile(r"\d+|(^|(?<=_))[a-zA-Z]($|(?=_))")

@@ -10,7 +10,9 @@ from pydantic import Field, field_validator, model_validator
 
 from orchestrator.config.objective import Objective
 from orchestrator.config.sweep import SweepConfig
+from orchestrator.errors import BadInput
 from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, Processes, Text
+from orchestrator.store.tags import checked_tags
 from orchestrator.trees import Tree, flatten
 
 OUT_OF_TIME = "It was ended after trial.max_minutes"
@@ -74,6 +76,7 @@ class TrialConfig(Config):
 
     # What the run is called in MLflow; an experiment sets its own name.
     name: Text = "run"
+    tags: list[Text] = Field(default=[], exclude_if=lambda tags: not tags)
     seed: int = 1111
     output_dir: Text = "outputs"
     launcher: Literal["ray", "local"] = "ray"
@@ -98,6 +101,19 @@ class TrialConfig(Config):
             key, value = next(item for item in flatten(tree).items() if not _is_utf8(item))
             raise ValueError(f"{key}: {value!a} is not UTF-8, so it cannot be stored.")
         return tree
+
+    @field_validator("tags", mode="before")
+    @classmethod
+    def _one_tag_needs_no_list(cls, given: Any) -> Any:
+        return given if isinstance(given, list) else [given]
+
+    @field_validator("tags")
+    @classmethod
+    def _tags_are_words(cls, tags: list[str]) -> list[str]:
+        try:
+            return checked_tags(tags)
+        except BadInput as error:
+            raise ValueError(str(error)) from None
 
     @model_validator(mode="after")
     def _test_data_never_chooses(self) -> Self:

@@ -18,10 +18,12 @@ Status: TypeAlias = Literal[Ending, "interrupted", "running"]
 # No vowels and no leading digit, so that YAML and Hydra never read an id as anything but text.
 _ID_LETTERS = "ghjkmnpqrstvwxz"
 _ID_CHARACTERS = _ID_LETTERS + "bcdf23456789"
+ID_LENGTH = 10
 
 
 def new_id() -> str:
-    return secrets.choice(_ID_LETTERS) + "".join(secrets.choice(_ID_CHARACTERS) for _ in range(9))
+    rest = (secrets.choice(_ID_CHARACTERS) for _ in range(ID_LENGTH - 1))
+    return secrets.choice(_ID_LETTERS) + "".join(rest)
 
 
 class Provenance(Part):
@@ -57,6 +59,7 @@ class TrackingLink(Record):
     FILE = "mlflow.json"
 
     run_id: str
+    experiment_id: str | None = None
     # The `time` of the outcome that MLflow has been told about in full.
     settled: float | None = None
     # Which machine's own MLflow store that was, where the folder is on shared storage.

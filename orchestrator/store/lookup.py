@@ -1,12 +1,13 @@
 """Finds what the user means by RUN."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
-from orchestrator.errors import BadInput, StorageError
+from orchestrator.errors import BadInput, StorageError, nearest
 from orchestrator.store.checkpoints import Checkpoint, Manifest
-from orchestrator.store.folders import new_id
+from orchestrator.store.folders import ID_LENGTH, new_id
 from orchestrator.store.paths import AnyPath, parse_path
 from orchestrator.store.runs import RunFolder, RunRecord
 from orchestrator.store.s3 import impatient
@@ -78,7 +79,13 @@ class Store:
         folders = self.top_level()
         if whole := [folder for folder in folders if folder.id == reference]:
             return whole[0]
-        folders += [t for top in folders if isinstance(top, SweepFolder) for t in top.trials()]
+        sweeps = [folder for folder in folders if isinstance(folder, SweepFolder)]
+        for sweep in sweeps if reference.isalnum() and len(reference) == ID_LENGTH else ():
+            if (sweep.trials_path / reference / RunRecord.FILE).is_file():
+                return RunFolder(sweep.trials_path / reference)
+        if reference in (named := newest_by_name(folders)):
+            return named[reference]
+        folders += [trial for sweep in sweeps for trial in sweep.trials()]
         matches = [folder for folder in folders if folder.id.startswith(reference)] or [
             folder for folder in folders if (folder.mlflow_run or "").startswith(reference)
         ]
@@ -86,11 +93,21 @@ class Store:
             ids = ", ".join(sorted(folder.id for folder in matches)[:10])
             raise BadInput(f"'{reference}' matches {len(matches)} runs ({ids}). Type more of it.")
         if not matches:
+            guess = nearest(reference, named)
             raise BadInput(
                 f"'{reference}' is no run or checkpoint folder, and no run in {self.path} has "
-                "that id. `orchestrator runs` lists them; output_dir=DIR looks elsewhere."
+                f"that id or name. {f'Did you mean {guess}? ' * bool(guess)}"
+                "`orchestrator runs` lists them; output_dir=DIR looks elsewhere."
             )
         return matches[0]
+
+    def find_stored(self, reference: str) -> Stored:
+        """For verbs that are about a whole run, where a checkpoint is refused."""
+        if isinstance(found := self.find(reference), Checkpoint):
+            run = run_of(found)
+            advice = f"Its run is {run.id}." if run else "It belongs to no run."
+            raise BadInput(f"'{reference}' is a checkpoint, and no run or sweep. {advice}")
+        return found
 
     def _last(self) -> Stored:
         records = [(folder.record(), folder) for folder in self.top_level()]
@@ -98,6 +115,21 @@ class Store:
         if not trained:
             raise BadInput(f"'last': {self.path} has no runs. output_dir=DIR looks elsewhere.")
         return max(trained, key=lambda pair: pair[0].created)[1]
+
+
+def newest_by_name(folders: list[Stored]) -> dict[str, Stored]:
+    """By `name`, and by the names that lists show, such as sweep-NAME and sweep-NAME-ID."""
+    records = []
+    for folder in folders:
+        with suppress(BadInput):  # `runs` names what is damaged.
+            records.append((folder.record(), folder))
+    named: dict[str, Stored] = {}
+    # An evaluation has the name of the run that it measures, and must not hide it.
+    records.sort(key=lambda pair: (not pair[0].config.get("eval_only"), pair[0].created))
+    for record, folder in records:
+        names = (record.name, record.name.removesuffix(f"-{record.id}"), str(record.config["name"]))
+        named |= dict.fromkeys(names, folder)
+    return named
 
 
 def run_of(checkpoint: Checkpoint) -> RunFolder | None:

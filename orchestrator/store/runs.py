@@ -76,10 +76,17 @@ class Outcome(FolderOutcome):
     metrics: dict[str, float | None] = {}
     reason: str | None = None
     traceback: str | None = None
+    # The version of each installed package that its process had imported.
+    packages: dict[str, str] = {}
+
+
+# The reasons that `orchestrator stop` gives.
+TRIAL_STOPPED = "stopped by the user (orchestrator stop)"
+SWEEP_STOPPED = "the sweep was stopped (orchestrator stop)"
 
 
 class StopRequest(Record):
-    """The driver's word to the worker, read before each epoch."""
+    """The driver's or the user's word to the worker, read before each epoch."""
 
     FILE = "stop.json"
 

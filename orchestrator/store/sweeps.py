@@ -5,10 +5,11 @@ import os
 from typing import Any, Self
 
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.files import remove_file
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part, Record
-from orchestrator.store.runs import RunFolder, RunRecord
+from orchestrator.store.runs import RunFolder, RunRecord, StopRequest
 
 
 class Fusion(Part):
@@ -94,6 +95,10 @@ class SweepFolder(Folder):
 
     def outcome(self) -> SweepOutcome | None:
         return SweepOutcome.read_if_present(self.path)
+
+    def reopen(self) -> None:
+        remove_file(self.path / StopRequest.FILE)
+        super().reopen()
 
     def trials(self) -> list[RunFolder]:
         """In no particular order."""

@@ -12,6 +12,7 @@ from orchestrator.config.interpolation import escaped, resolve, with_environment
 from orchestrator.config.overrides import Override
 from orchestrator.config.space import Dimension, Point, Space, Template, Variant, conditions_last
 from orchestrator.config.sweep import SweepConfig
+from orchestrator.config.tracking_uri import chosen_uri
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
@@ -25,7 +26,6 @@ from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.searchers import Observation, Search, searcher_of
 from orchestrator.sweeps.warm_start import read_warm_start
-from orchestrator.tracking.target import chosen_uri
 from orchestrator.trees import ABSENT, TARGET, Tree, lookup, merged
 from orchestrator.trial.code import activate_for_new
 from orchestrator.trial.loop import Checked

@@ -1,11 +1,11 @@
-"""Writes a run's first params and metrics straight into a SQLite store.
+"""Writes a run's first params and metrics, and a sweep's ranks, straight into a SQLite store.
 
 MLflow's client takes longer over them than a small trial takes to train. This is used only on the
 schema that tests/tracking/test_bulk.py compares it on; any other store goes through the client.
 """
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import isnan
 from pathlib import Path
 from typing import Self
@@ -13,7 +13,10 @@ from typing import Self
 from mlflow.entities import Metric
 
 _TESTED_SCHEMA = "f4a9b2c7d1e6"
-_METRIC_COLUMNS = "(key, value, timestamp, step, is_nan, run_uuid) VALUES (?, ?, ?, ?, ?, ?)"
+_METRICS = (
+    "(key, value, timestamp, step, is_nan, run_uuid) "
+    "SELECT ?, ?, ?, ?, ?, run_uuid FROM runs WHERE run_uuid = ?"
+)
 
 
 class BulkWriter:
@@ -30,19 +33,20 @@ class BulkWriter:
         connection.close()
         return None
 
-    def fill(self, run_id: str, params: dict[str, str], metrics: Sequence[Metric]) -> None:
-        """For a run that has no params or metrics yet. Values are finite or NaN."""
+    def add(
+        self, metrics: Mapping[str, Sequence[Metric]], params: Mapping[str, dict[str, str]] = {}
+    ) -> None:
+        """By run id. Params are new, no metric has a later point, and none is infinite."""
         stored = [
             (m.key, 0.0 if isnan(m.value) else m.value, m.timestamp, m.step, isnan(m.value), run_id)
-            for m in sorted(metrics, key=lambda m: (m.step, m.timestamp))
+            for run_id, points in metrics.items()
+            for m in sorted(points, key=lambda m: (m.step, m.timestamp))
         ]
-        latest = {row[0]: row for row in stored}
+        latest = {(row[0], row[-1]): row for row in stored}
         with self._connection as transaction:
             transaction.executemany(
                 "INSERT INTO params (key, value, run_uuid) VALUES (?, ?, ?)",
-                [(key, value, run_id) for key, value in params.items()],
+                [(*item, run_id) for run_id, values in params.items() for item in values.items()],
             )
-            transaction.executemany(f"INSERT OR IGNORE INTO metrics {_METRIC_COLUMNS}", stored)
-            transaction.executemany(
-                f"INSERT INTO latest_metrics {_METRIC_COLUMNS}", latest.values()
-            )
+            transaction.executemany(f"INSERT OR IGNORE INTO metrics {_METRICS}", stored)
+            transaction.executemany(f"REPLACE INTO latest_metrics {_METRICS}", latest.values())

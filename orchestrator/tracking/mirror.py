@@ -1,5 +1,6 @@
 """Brings MLflow up to date with a folder, adding only what it lacks."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,8 +19,17 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from orchestrator.tracking.bulk import BulkWriter
 from orchestrator.tracking.failures import UploadFailed, was_refused
 from orchestrator.tracking.finding import Finder
+from orchestrator.tracking.pages import SAVED_VIEW_TAG
 from orchestrator.tracking.target import Target
-from orchestrator.tracking.view import View, view_of
+from orchestrator.tracking.view import (
+    NAME_TAG,
+    NOTE_MARK,
+    NOTE_TAG,
+    USER_TAG_PREFIX,
+    Point,
+    View,
+    view_of,
+)
 
 _MLFLOW_STATUS = {
     "running": "RUNNING",
@@ -30,7 +40,10 @@ _MLFLOW_STATUS = {
     "interrupted": "KILLED",
 }
 _STATUS_TAG = "orchestrator.status"
-_UNTIL_REOPENED = {"orchestrator.reason"}
+# These go when the folder no longer has them.
+_PASSING_TAGS = ("orchestrator.reason", "orchestrator.best_checkpoint", USER_TAG_PREFIX)
+_FINAL_METRICS = ("test_", "best_")
+_NO_POINT = (-1, math.inf)
 
 
 @dataclass
@@ -38,14 +51,16 @@ class _Logged:
     """What MLflow is known to have for one run."""
 
     run_id: str
+    experiment_id: str
     status: str
+    end_time: int | None
     artifact_uri: str
     may_have_duplicates: bool
     params: dict[str, str]
     tags: dict[str, str]
-    last_epoch: int
-    # The name, step and value of each metric's last point, when the run was found.
-    latest: set[tuple[str, int, float]]
+    # The step and value of each metric's last point.
+    latest: dict[str, tuple[int, float]]
+    saved_view: str | None = None
     artifacts: dict[str, int] = field(default_factory=dict)
 
 
@@ -65,7 +80,7 @@ class Mirror:
 
     def sync(self, folder: Stored, live: bool, new: bool = False) -> None:
         """`live` says that a driver is at work; `new` that MLflow cannot know the folder yet."""
-        view = view_of(folder)
+        view = view_of(folder, live)
         status = view.outcome.status if view.outcome else "running" if live else "interrupted"
         try:
             self._update(folder, view, status, new)
@@ -83,7 +98,15 @@ class Mirror:
             tags["mlflow.parentRunId"] = self._parent_id(SweepFolder(folder.owner.path))
         # Put back only on success: after a failure, MLflow is asked what it has.
         logged = self._logged.pop(folder.path, None) or self._open(folder, view, tags, new)
-        self._log(logged, view, tags)
+        if view.record.config.get("command") and _was_rewritten(logged, view):
+            self._client.delete_run(logged.run_id)
+            logged = self._open(folder, view, tags, new=False)
+        self._log(logged, view, tags, _final_points(logged, view) if status != "running" else [])
+        self._log_ranks(view)
+        if view.saved_view and view.saved_view != logged.saved_view:
+            key = SAVED_VIEW_TAG + view.record.id
+            self._client.set_experiment_tag(logged.experiment_id, key, view.saved_view)
+            logged.saved_view = view.saved_view
         try:
             self._upload(logged, folder)
         finally:
@@ -92,7 +115,7 @@ class Mirror:
             experiment = self._finder.experiment_id(view.experiment)
             self._finder.delete_empty_duplicates(folder, experiment, kept=logged.run_id)
         if view.outcome:
-            self._link(folder, logged.run_id, settled=view.outcome.time)
+            self._link(folder, logged.run_id, logged.experiment_id, settled=view.outcome.time)
         else:
             self._logged[folder.path] = logged
 
@@ -104,47 +127,55 @@ class Mirror:
         run = None if new else self._finder.run(folder, experiment)
         if run is None:
             started = _milliseconds(view.record.created)
-            run = self._client.create_run(experiment, started, tags, view.name)
+            run = self._client.create_run(experiment, started, tags, tags[NAME_TAG])
         run_id, data = run.info.run_id, run.data
         is_linked = link is not None and link.run_id == run_id
         if not is_linked and not (new and view.outcome):
-            self._link(folder, run_id)
+            self._link(folder, run_id, run.info.experiment_id)
             if isinstance(folder, SweepFolder) and not new:
                 # Its trials, too, were deleted, lost or kept in another store.
                 for stale in (folder, *folder.trials()):
                     self._on_stale(stale)
-        history = self._client.get_metric_history(run_id, "train_loss") if data.metrics else []
         return _Logged(
             run_id,
+            run.info.experiment_id,
             run.info.status,
+            run.info.end_time,
             run.info.artifact_uri,
             may_have_duplicates=not new and not (is_linked and link and link.settled),
             params=dict(data.params),
             tags=dict(data.tags),
-            last_epoch=max((point.step for point in history), default=0),
-            latest={(point.key, point.step, point.value) for point in data.to_proto().metrics},
+            latest={point.key: (point.step, point.value) for point in data.to_proto().metrics},
         )
 
-    def _link(self, folder: Stored, run_id: str, settled: float | None = None) -> None:
-        TrackingLink(run_id=run_id, settled=settled, view=self._target.view).write(folder.path)
+    def _link(
+        self, folder: Stored, run: str, experiment: str, settled: float | None = None
+    ) -> None:
+        view = self._target.view
+        TrackingLink(run_id=run, experiment_id=experiment, settled=settled, view=view).write(
+            folder.path
+        )
 
     def _parent_id(self, sweep: SweepFolder) -> str:
         if sweep.path not in self._logged:
-            view = view_of(sweep)
+            view = view_of(sweep, live=True)
             self._logged[sweep.path] = self._open(sweep, view, view.tags, new=False)
         return self._logged[sweep.path].run_id
 
     def _set_status(self, logged: _Logged, view: View, wanted: str) -> None:
-        if logged.status == wanted:
+        # A resume can end before MLflow has seen it begin, and only the end time then changes.
+        ended = _milliseconds(view.outcome.time) if view.outcome else None
+        if logged.status == wanted and ended in (None, logged.end_time):
             return
         if wanted == "RUNNING":
             self._client.update_run(logged.run_id, status=wanted)
         else:
-            ended = view.outcome.time if view.outcome else time.time()
-            self._client.set_terminated(logged.run_id, wanted, _milliseconds(ended))
+            self._client.set_terminated(logged.run_id, wanted, ended)
         logged.status = wanted
 
-    def _log(self, logged: _Logged, view: View, own_tags: dict[str, str]) -> None:
+    def _log(
+        self, logged: _Logged, view: View, own_tags: dict[str, str], final: list[Point]
+    ) -> None:
         params = {key: value for key, value in view.params.items() if key not in logged.params}
         # A param can never change, so a later value (train.epochs, say) becomes a tag.
         changed = {
@@ -153,26 +184,43 @@ class Mirror:
             if logged.params.get(key, value) != value or f"changed.{key}" in logged.tags
         }
         wanted = own_tags | changed
+        if (
+            NOTE_MARK not in logged.tags.get(NOTE_TAG, NOTE_MARK)
+            and "orchestrator.dir" in logged.tags
+        ):
+            del wanted[NOTE_TAG]
         tags = {key: value for key, value in wanted.items() if logged.tags.get(key) != value}
-        # `train_loss` marks an epoch as logged, so it goes last. A batch that is sent again after
-        # a crash is harmless, since every point has a stored time and MLflow drops exact repeats.
-        fresh = [point for point in view.epochs if point.epoch > logged.last_epoch]
-        due = sorted(fresh, key=lambda p: (p.epoch, p.name == "train_loss"))
-        # What is resumed with nothing left to do ends again, at another time.
-        due += [p for p in view.summary if (p.name, p.step, p.value) not in logged.latest]
-        rows = [Metric(p.name, p.value, _milliseconds(p.time), p.step) for p in due]
+        # Each metric goes on after its last step, so a batch that a crash cut short is completed.
+        due = [p for p in view.epochs if p.step > logged.latest.get(p.name, _NO_POINT)[0]] + final
+        rows = _metrics(due)
         if self._bulk and not logged.params:
-            self._bulk.fill(logged.run_id, params, rows)
+            self._bulk.add({logged.run_id: rows}, {logged.run_id: params})
             logged.params, params, rows = params, {}, []
         if rows or params or tags:
             entities = [Param(*p) for p in params.items()], [RunTag(*t) for t in tags.items()]
             self._client.log_batch(logged.run_id, rows, *entities, synchronous=True)
-        for key in _UNTIL_REOPENED & logged.tags.keys() - wanted.keys():
+        for key in [k for k in logged.tags if k.startswith(_PASSING_TAGS) and k not in wanted]:
             self._client.delete_tag(logged.run_id, key)
             del logged.tags[key]
         logged.params |= params
         logged.tags |= tags
-        logged.last_epoch = max([logged.last_epoch, *(point.epoch for point in view.epochs[-1:])])
+        logged.latest |= {point.name: (point.step, point.value) for point in due}
+
+    def _log_ranks(self, view: View) -> None:
+        rows = {}
+        for trial, points in view.ranks.items():
+            link = TrackingLink.read_if_present(trial.path)
+            if link and link.view == self._target.view:
+                rows[link.run_id] = _metrics(points)
+        if self._bulk:
+            self._bulk.add(rows)
+            return
+        for run_id, metrics in rows.items():
+            try:
+                self._client.log_batch(run_id, metrics, synchronous=True)
+            except MlflowException as error:
+                if not was_refused(error):  # If it was, someone has deleted this trial there.
+                    raise
 
     def _upload(self, logged: _Logged, folder: Stored) -> None:
         for name, path in files_below(folder.artifacts).items():
@@ -187,6 +235,42 @@ class Mirror:
                 except Exception as error:
                     raise UploadFailed(name) from error
                 logged.artifacts[name] = changed
+
+
+def _was_rewritten(logged: _Logged, view: View) -> bool:
+    """A command that is started again reports again, and MLflow cannot forget a point."""
+    points = {(point.name, point.step, repr(float(point.value))) for point in view.epochs}
+    names = {point.name for point in view.epochs} - {point.name for point in view.summary}
+    return any(
+        (name, step, repr(float(value))) not in points
+        for name, (step, value) in logged.latest.items()
+        if name in names
+    )
+
+
+def _final_points(logged: _Logged, view: View) -> list[Point]:
+    """MLflow shows the point with the highest step, and cannot forget one.
+
+    So a score from before a resume that holds no longer, as after a failure, is ended with NaN.
+    """
+    ended = view.outcome.time if view.outcome else time.time()
+    current = {point.name for point in (*view.summary, *view.epochs)}
+    outdated = [
+        Point(name, math.nan, step, ended)
+        for name, (step, _) in logged.latest.items()
+        if name.startswith(_FINAL_METRICS) and name not in current
+    ]
+    due = []
+    for point in (*view.summary, *outdated):
+        step, value = logged.latest.get(point.name, _NO_POINT)
+        # What is resumed with nothing left to do ends again, at another time.
+        if step < point.step or repr(float(value)) != repr(float(point.value)):
+            due.append(point._replace(step=max(step, point.step)))
+    return due
+
+
+def _metrics(points: list[Point]) -> list[Metric]:
+    return [Metric(p.name, p.value, _milliseconds(p.time), p.step) for p in points]
 
 
 def _milliseconds(seconds: float) -> int:

@@ -23,6 +23,7 @@ from orchestrator.store.folders import Folder, FolderOutcome
 from orchestrator.store.locks import exclusive
 from orchestrator.store.lookup import stored_at
 from orchestrator.store.paths import AnyPath, parse_path
+from orchestrator.store.sweeps import SweepFolder
 from orchestrator.tracking.failures import concerns_one_folder, reason_for
 from orchestrator.tracking.target import Target
 
@@ -131,9 +132,14 @@ class Service:
         for path in due:
             folder = stored_at(parse_path(path))
             ended = (folder.path / FolderOutcome.FILE).is_file()
+            is_sweep = isinstance(folder, SweepFolder)
             if live and not ended and self._can_wait(folder):
                 continue
             with self._mutex:
+                # A sweep at rest logs its trials' ranks, so they must be there first.
+                trials = (p for p in self._changed if p.startswith(f"{path}/trials/"))
+                if is_sweep and (ended or not live) and any(p not in self._faulty for p in trials):
+                    continue
                 new = self._changed.pop(path, False)
             try:
                 self._lock(folder.owner.path)

@@ -1,21 +1,18 @@
 """Serves MLflow's UI on loopback."""
 
-import ctypes
 import os
-import signal
 import socket
-import subprocess
-import sys
-import time
 from collections.abc import Callable
-from contextlib import suppress
 
-from orchestrator.errors import BadInput, OrchestratorError
+# Before MLflow's server, which turns its defences on only if it sees what will run it.
+import uvicorn
+
+from orchestrator.errors import BadInput
 from orchestrator.tracking.connection import connect
-from orchestrator.tracking.target import QUIET_MLFLOW, Target
+from orchestrator.tracking.pages import experiment_page
+from orchestrator.tracking.target import Target
 
 _HOST = "127.0.0.1"
-_PR_SET_PDEATHSIG = 1
 # MLflow's background jobs start several processes, and its model catalogue is a download.
 ONLY_TRACKING = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
@@ -23,50 +20,45 @@ ONLY_TRACKING = {
     "MLFLOW_MODEL_CATALOG_URI": "",
     "PYTHONWARNINGS": "ignore",
 }
+# Until a browser has stored a choice, each link leads back to the view for language-model traces.
+_CHOOSE_MODEL_TRAINING = (
+    b"<script>localStorage['mlflow.workflowType_v1'] ??= '\"machine_learning\"'</script>"
+)
 
 
-def serve_ui(target: Target, port: int, on_ready: Callable[[str], None]) -> None:
-    """Runs until interrupted. `on_ready` gets the address of the latest experiment's runs."""
-    port = _free_port(port)
-    client = connect(target)
-    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    latest = client.search_runs(experiments, max_results=1) if experiments else []
-    page = f"/#/experiments/{latest[0].info.experiment_id}/runs" if latest else "/#/"
-    page += "?workflowType=machine_learning"  # The default view is for language-model traces.
-    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port)]
-    command += ["--workers", "1", "--uvicorn-opts", "--log-level warning", "--no-serve-artifacts"]
-    command += ["--default-artifact-root", (target.artifact_root or target.output_dir).as_uri()]
-    # In the environment, since anyone can read a command line.
-    store = {"MLFLOW_BACKEND_STORE_URI": client.tracking_uri}
-    environment = os.environ | QUIET_MLFLOW | ONLY_TRACKING | store
-    server = subprocess.Popen(
-        command, env=environment, stdout=sys.stderr, process_group=0, preexec_fn=_end_with_parent
-    )
+def serve_ui(target: Target, port: int, page: str | None, on_ready: Callable[[str], None]) -> None:
+    """Runs until interrupted. `on_ready` gets the address of `page`, or of the latest runs."""
+    with _listening(port) as listener:
+        os.environ.update(ONLY_TRACKING)
+        client = connect(target)
+        if page is None:
+            experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+            latest = client.search_runs(experiments, max_results=1) if experiments else []
+            page = experiment_page(latest[0].info.experiment_id) if latest else "/"
+        artifacts = (target.artifact_root or target.output_dir).as_uri()
+        config = _server_config(client.tracking_uri, artifacts)
+        on_ready(f"http://{_HOST}:{listener.getsockname()[1]}{page}")
+        uvicorn.Server(config).run([listener])
+
+
+def _server_config(store: str, artifacts: str) -> uvicorn.Config:
+    from flask import Response, request
+    from mlflow.server import app, fastapi_app, handlers
+
+    @app.after_request
+    def open_on_model_training(response: Response) -> Response:
+        if request.path == "/" and response.status_code == 200:
+            response.direct_passthrough = False
+            page = response.get_data().replace(b"<head>", b"<head>" + _CHOOSE_MODEL_TRAINING, 1)
+            response.set_data(page)
+        return response
+
+    handlers.initialize_backend_stores(store, store, artifacts)
+    return uvicorn.Config(fastapi_app.app, log_level="error", timeout_graceful_shutdown=2)
+
+
+def _listening(port: int) -> socket.socket:
     try:
-        while server.poll() is None and not _answers(port):
-            time.sleep(0.1)
-        if server.poll() is None:
-            on_ready(f"http://{_HOST}:{port}{page}")
-        raise OrchestratorError(f"MLflow's server ended with status {server.wait()}.")
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
-
-
-def _end_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-def _free_port(port: int) -> int:
-    try:
-        with socket.create_server((_HOST, port)) as listener:
-            return int(listener.getsockname()[1])
+        return socket.create_server((_HOST, port))
     except (OSError, OverflowError) as error:
         raise BadInput(f"--port: {port} cannot be used ({error}). Choose another.") from None
-
-
-def _answers(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((_HOST, port)) == 0

@@ -1,22 +1,45 @@
 """What MLflow should show for a folder. Nothing here talks to MLflow."""
 
+import hashlib
+import json
 import re
+import shlex
+from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from orchestrator.config.objective import Objective
 from orchestrator.config.parameters import parameter_key
 from orchestrator.config.space import Dimension
-from orchestrator.store.folders import FolderOutcome, FolderRecord
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
 from orchestrator.store.logged import Logged
 from orchestrator.store.lookup import Stored
+from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import RunFolder, metrics_of, steps_done
-from orchestrator.store.sweeps import SweepFolder
-from orchestrator.trees import as_text, flatten
+from orchestrator.store.sweeps import SweepFolder, SweepRecord
+from orchestrator.store.tags import tags_of
+from orchestrator.sweeps.leaderboard import (
+    entries,
+    has_seeds,
+    mean_columns,
+    mean_metrics,
+    short_label,
+    trials_behind,
+)
+from orchestrator.sweeps.ranking import rank, winner
+from orchestrator.trees import Tree, as_text, flatten, typed
 from orchestrator.trial.summary import Trial
 
-ID_TAG = "orchestrator.id"
+ID_TAG, NAME_TAG, NOTE_TAG = "orchestrator.id", "mlflow.runName", "mlflow.note.content"
+USER_TAG_PREFIX = "tag."
+# A description without this is the user's own, and is left alone.
+NOTE_MARK = "<!-- written by orchestrator -->"
+# What the UI's column shows of a name.
+_VISIBLE_NAME = 28
+_MOST_COLUMNS = 12
 _MAX_KEY, _MAX_VALUE, _MAX_NAME = 240, 6000, 240
 
 
@@ -25,9 +48,6 @@ class Point(NamedTuple):
     value: float
     step: int
     time: float
-    # The epoch that it came with, which for a per-epoch metric is its step. Under
-    # `train.steps`, every point's step.
-    epoch: int
 
 
 @dataclass(frozen=True)
@@ -40,24 +60,24 @@ class View:
     epochs: list[Point]
     # Logged when the run ends.
     summary: list[Point]
-
-    @property
-    def name(self) -> str:
-        return _storable(self.record.name)[:_MAX_NAME]
+    # Of a sweep: each trial's rank and means, and the UI's saved view of the trials.
+    ranks: dict[RunFolder, list[Point]] = field(default_factory=dict)
+    saved_view: str | None = None
 
     @property
     def experiment(self) -> str:
         return str(self.record.config["tracking"]["experiment"])
 
 
-def view_of(folder: Stored) -> View:
-    return _run_view(folder) if isinstance(folder, RunFolder) else _sweep_view(folder)
+def view_of(folder: Stored, live: bool) -> View:
+    return _run_view(folder) if isinstance(folder, RunFolder) else _sweep_view(folder, live)
 
 
 def _run_view(folder: RunFolder) -> View:
     run = Trial.read(folder)
     record, outcome = run.record, run.outcome
-    tags = _common_tags(record) | {"orchestrator.data_fingerprint": record.data_fingerprint}
+    tags = _common_tags(folder, record) | _checkpoint_tags(run)
+    tags["orchestrator.data_fingerprint"] = record.data_fingerprint
     params = _params(record.config)
     if info := record.trial:
         # A config group's choice is no leaf of the config.
@@ -65,13 +85,16 @@ def _run_view(folder: RunFolder) -> View:
         tags["orchestrator.sweep"], tags["orchestrator.trial"] = info.sweep, info.number
         tags["orchestrator.fused"] = info.fused
         tags["orchestrator.adoptions"] = [a.model_dump() for a in info.adoptions] or None
+        tags[NAME_TAG] = _trial_name(run)
+        if info.evolves:  # Its params can only tell how it began.
+            tags |= {f"swept.{key}": value for key, value in run.params.items()}
     epochs = [
         point
         for line in run.history
         for point in _points(metrics_of(line), steps_done([line]) or line["epoch"], line["time"])
     ]
     if record.config.get("train", {}).get("log_every"):
-        epochs = sorted(_step_points(run) + epochs, key=lambda point: point.epoch)
+        epochs += _step_points(run)
     if logged := run.is_command and Logged.read_if_present(folder.path):
         params |= {
             _apart(key, params): v for key, v in logged.params.items() if _is_new(key, v, params)
@@ -114,12 +137,54 @@ def _logged_points(logged: Logged, run: Trial) -> list[Point]:
     ]
 
 
+def _trial_name(trial: Trial) -> str:
+    """The values that trained its best epoch, and the id, since the UI searches only names."""
+    values = trial.params
+    if trial.info.confirms or trial.record.config["sweep"].get("seeds", 1) > 1:
+        values = values | {"seed": trial.record.config["seed"]}
+    shown = short_label(values, _choices(trial.folder.owner.path)) or trial.record.name
+    return f"{shown[: _MAX_NAME - 20]} {trial.folder.id}"
+
+
+@lru_cache(maxsize=4)
+def _choices(sweep: AnyPath) -> dict[str, list[Any] | None]:
+    """Empty for a trial that was copied out of its sweep."""
+    record = SweepRecord.read_if_present(sweep)
+    return (
+        {dimension["key"]: dimension.get("choices") for dimension in record.space} if record else {}
+    )
+
+
+def _checkpoint_tags(run: Trial) -> Tree:
+    """A run that trains has a new checkpoint at each epoch, so only its folder is named."""
+    folder, config = run.folder, run.record.config
+    best, last = folder.best_and_last(run.history) if run.outcome else (None, None)
+    places = {"folder": folder.path, "best checkpoint": best, "last checkpoint": last}
+    commands = {"show": ["show", str(folder.path)], "resume": ["resume", str(folder.path)]}
+    if not (config.get("command") or config.get("trainer")) and (best or not run.outcome):
+        commands["evaluate"] = ["eval", str(folder.path)]
+        commands["reload"] = [f"reload={typed(str(folder.path))}"]
+    lines = {name: str(path) for name, path in places.items() if path}
+    lines |= {name: f"orchestrator {shlex.join(words)}" for name, words in commands.items()}
+    return {
+        "orchestrator.best_checkpoint": best and str(best),
+        NOTE_TAG: _note(
+            "Checkpoints stay in the run's folder, and are not copied to MLflow.", lines
+        ),
+    }
+
+
+def _note(sentence: str, lines: dict[str, str]) -> str:
+    """Markdown. What users wrote goes into an indented block, where it stays text."""
+    block = (f"    {name + ':':<17}{' '.join(text.splitlines())}" for name, text in lines.items())
+    return "\n".join([NOTE_MARK, "", sentence, "", *block])
+
+
 def _step_points(run: Trial) -> list[Point]:
     """An epoch that was not saved will be trained again, unless the run diverged in it."""
     last_epoch = len(run.history) + (run.outcome is not None and run.outcome.status == "diverged")
-    by_steps = run.record.config["train"].get("steps")
     return [
-        point._replace(epoch=line["step"] if by_steps else line["epoch"])
+        point
         for line in run.folder.steps()
         if line["epoch"] <= last_epoch
         for point in _points(metrics_of(line), line["step"], line["time"])
@@ -127,7 +192,7 @@ def _step_points(run: Trial) -> list[Point]:
     ]
 
 
-def _sweep_view(folder: SweepFolder) -> View:
+def _sweep_view(folder: SweepFolder, live: bool) -> View:
     record, outcome = folder.record(), folder.outcome()
     dimensions = [Dimension.parse(dimension) for dimension in record.space]
     settings = {
@@ -135,19 +200,73 @@ def _sweep_view(folder: SweepFolder) -> View:
     }
     params = flatten({"sweep": settings, "objective": record.config["objective"]})
     params |= {f"space.{dimension.key}": dimension.describe() for dimension in dimensions}
-    tags, summary = _common_tags(record) | {"orchestrator.fusion": record.fusion.reason}, []
+    tags = _common_tags(folder, record) | {"orchestrator.fusion": record.fusion.reason}
+    objective = Objective.parse(record.config["objective"])
+    # Ranks change with every trial, so they are logged only when the sweep is at rest.
+    trials = Trial.read_all(folder) if outcome or not live else []
+    standings = rank(trials, objective, SweepConfig.parse(record.config["sweep"]).confirm)
+    ranking = entries(standings, "interrupted")
+    times = (t.outcome.time if t.outcome else t.history[-1]["time"] for t in trials if t.history)
+    when = outcome.time if outcome else max(times, default=record.created)
+    seeded, ranks = has_seeds(ranking), {}
+    for standing, entry in zip(standings, ranking, strict=True):
+        columns = mean_columns(entry, objective.metric) if seeded else {"rank": entry["rank"]}
+        ranks |= {trial.folder: _points(columns, 0, when) for trial in standing.trials}
+    summary, lines = [], {"objective": objective.describe(), "folder": str(folder.path)}
     if outcome:
-        tags |= {"orchestrator.best": outcome.best, "mlflow.note.content": outcome.verdict}
+        tags["orchestrator.best"] = outcome.best
         tags |= {f"best.{key}": value for key, value in outcome.best_params.items()}
-        best = {f"best_{name}": value for name, value in outcome.best_metrics.items()}
-        summary = _points(best, 0, outcome.time)
-    return View(record, outcome, _texts(params), _texts(tags, nulls=False), [], summary)
+        # The first release stored those of the luckiest seed in the outcome.
+        means = mean_metrics(trials_behind(winner(standings, objective), standings))
+        summary = _points({f"best_{name}": value for name, value in means.items()}, 0, when)
+        lines |= {"best run": outcome.best or "none", "verdict": outcome.verdict}
+    lines["trials"] = f"orchestrator ui {shlex.quote(str(folder.path))}"
+    tags[NOTE_TAG] = _note("The metrics are the winner's, as means over its seeds.", lines)
+    saved = _saved_view(record, objective, dimensions, ranking, trials)
+    return View(
+        record, outcome, _texts(params), _texts(tags, nulls=False), [], summary, ranks, saved
+    )
 
 
-def _common_tags(record: FolderRecord) -> dict[str, Any]:
-    provenance = record.provenance
+def _saved_view(
+    record: SweepRecord,
+    objective: Objective,
+    dimensions: list[Dimension],
+    ranking: list[Tree],
+    trials: list[Trial],
+) -> str:
+    """The sweep's trials, best first, with the columns that the terminal's leaderboard has."""
+    best = f"best_{objective.metric}"
+    metrics = {"rank": None} if ranking else {}
+    for entry in ranking if has_seeds(ranking) else ():
+        metrics |= dict.fromkeys(mean_columns(entry, objective.metric))
+    evolved = any(trial.info.evolves for trial in trials)
+    swept = [
+        f"tags.`{_key(f'swept.{d.key}')}`" if evolved else f"params.`{_key(d.key)}`"
+        for d in dimensions[:_MOST_COLUMNS]
+    ]
+    seed = ["params.`seed`"] * (has_seeds(ranking) or record.config["sweep"]["seeds"] > 1)
+    scores = [f"metrics.`{_key(name)}`" for name in (*metrics, best)]
+    own = [f"tags.`{ID_TAG}`", "tags.`orchestrator.status`"]
+    state = {
+        "searchFilter": f"tags.`orchestrator.sweep` = '{record.id}'",
+        "orderByKey": scores[0],
+        "orderByAsc": bool(ranking) or objective.sign < 0,
+        "selectedColumns": list(dict.fromkeys([*scores, *swept, *seed, *own])),
+    }
+    name, created = _storable(record.name)[-60:], int(record.created * 1000)
+    return json.dumps({"name": name, "createdAt": created, "state": json.dumps(state)})
+
+
+def _common_tags(folder: Folder, record: FolderRecord) -> dict[str, Any]:
+    provenance, name = record.provenance, record.name
+    if len(name) > _VISIBLE_NAME:  # The id at its end is what tells it from others.
+        name = f"{record.id} {name.removesuffix(f'-{record.id}')}"
     return {
         ID_TAG: record.id,
+        NAME_TAG: name[:_MAX_NAME],
+        **{f"{USER_TAG_PREFIX}{tag}": tag for tag in tags_of(folder, record.config)},
+        "orchestrator.dir": str(folder.path),
         "mlflow.user": provenance.user,
         "mlflow.source.name": "orchestrator",
         "mlflow.source.git.commit": provenance.git_commit,
@@ -159,10 +278,22 @@ def _common_tags(record: FolderRecord) -> dict[str, Any]:
 
 
 def _points(metrics: dict[str, Any], step: int, time: float) -> list[Point]:
+    keys = _distinct_keys(metrics)
     return [
-        Point(_key(name), float("nan") if value is None else value, step, time, epoch=step)
+        Point(keys[name], float("nan") if value is None else value, step, time)
         for name, value in metrics.items()
     ]
+
+
+def _distinct_keys(names: Collection[str]) -> dict[str, str]:
+    """`val/loss` becomes `val_loss`, unless that is another metric's name."""
+    keys = {name: _key(name) for name in names}
+    uses = Counter(keys.values())
+    for name, key in keys.items():
+        if uses[key] > 1 and key != name:
+            digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+            keys[name] = name if re.fullmatch(r"[\w -]+(/[\w -]+)+", name) else f"{key}_{digest}"
+    return keys
 
 
 def _key(name: str) -> str:
@@ -172,7 +303,8 @@ def _key(name: str) -> str:
 
 def _texts(values: dict[str, Any], nulls: bool = True) -> dict[str, str]:
     given = {key: value for key, value in values.items() if nulls or value is not None}
-    return {_key(key): _storable(as_text(value))[:_MAX_VALUE] for key, value in given.items()}
+    keys = _distinct_keys(given)
+    return {keys[key]: _storable(as_text(value))[:_MAX_VALUE] for key, value in given.items()}
 
 
 def _storable(text: str) -> str:

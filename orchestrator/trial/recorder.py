@@ -21,6 +21,7 @@ from orchestrator.store.files import is_whole, remove_leftovers
 from orchestrator.store.folders import Ending
 from orchestrator.store.runs import EpochLine, Outcome, RunFolder, StopRequest, steps_done
 from orchestrator.trees import lookup
+from orchestrator.trial.packages import with_packages
 from orchestrator.usercode.bundle import targets_in
 from orchestrator.usercode.importing import active_code
 from orchestrator.usercode.tracebacks import user_traceback
@@ -211,7 +212,7 @@ class Recorder:
     def end(self, end: End) -> None:
         metrics = finite_or_none(end.metrics)
         outcome = Outcome(status=end.status, time=time.time(), reason=end.reason, metrics=metrics)
-        outcome.write(self.folder.path)
+        with_packages(outcome).write(self.folder.path)
         self.has_ended = True
         if end.status != "stopped":
             self.forget_midway()
@@ -234,6 +235,6 @@ def record_failure(folder: RunFolder, error: BaseException) -> None:
         trace = "".join(traceback.format_exception(error))
     outcome = Outcome(status="failed", time=time.time(), reason=reason, traceback=trace)
     try:
-        outcome.write(folder.path)
+        with_packages(outcome).write(folder.path)
     except OSError:
         raise OrchestratorError(reason) from None

@@ -1,4 +1,4 @@
-"""Serve MLflow's UI for this store, on loopback."""
+"""Serve MLflow's UI on loopback, and open it at RUN or at the newest sweep's trials."""
 
 import argparse
 import os
@@ -7,8 +7,7 @@ import webbrowser
 from contextlib import suppress
 
 from orchestrator.cli.call import Call
-from orchestrator.errors import OrchestratorError
-from orchestrator.tracking.target import without_credentials
+from orchestrator.errors import BadInput, OrchestratorError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,11 +16,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(call: Call) -> int:
-    from orchestrator.api.syncing import sync
+    from orchestrator.api.syncing import is_tracked_at, sync, tracking_target
+    from orchestrator.store.sweeps import SweepFolder
+    from orchestrator.tracking.pages import page_of
+    from orchestrator.tracking.target import without_credentials
 
-    call.take_operands()
-    request = call.location()
-    target = request.target()
+    request, folder = call.location(), None
+    store, target = request.store(), request.target()
+    if operands := call.take_operands("RUN", optional=True):
+        folder = store.find_stored(operands[0])
+        if not is_tracked_at(folder, target):
+            target = tracking_target(folder, request)
+    else:
+        with suppress(BadInput):  # There is no run yet.
+            last = store.find_stored("last")
+            folder = last if isinstance(last, SweepFolder) and is_tracked_at(last, target) else None
 
     def announce(url: str) -> None:
         call.say(f"MLflow's UI is at {url}")
@@ -32,12 +41,14 @@ def run(call: Call) -> int:
             webbrowser.open(url)
 
     if target.is_server:
-        announce(without_credentials(target.uri))
+        announce(without_credentials(target.uri) + ((folder and page_of(folder)) or ""))
         return 0
     with suppress(OrchestratorError):  # It has warned, and what is there can still be shown.
-        sync(request.store(), target, call.warn, everything=False)
+        # The first release gave a sweep no page.
+        again = folder if folder and not page_of(folder) else None
+        sync(store, target, call.warn, everything=False, again=again)
 
     from orchestrator.tracking.ui import serve_ui
 
-    serve_ui(target, call.options.port, announce)
+    serve_ui(target, call.options.port, folder and page_of(folder), announce)
     return 0

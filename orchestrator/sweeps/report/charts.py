@@ -1,153 +1,233 @@
-"""A sweep's charts, as SVG."""
+"""A sweep's charts, as figures for Plotly's JavaScript library. Hovering names a trial."""
 
-import base64
-import io
+import html
 import math
-import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, rc_context
-from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from orchestrator.config.objective import Objective
-from orchestrator.config.space import Dimension
+from orchestrator.config.space import Dimension, label
+from orchestrator.sweeps.leaderboard import counted_trials, number_text, short_label
 from orchestrator.sweeps.ranking import Standing
-from orchestrator.trees import as_text
+from orchestrator.trees import Tree, as_text
 
-# Labels are users' text, so '$' must not start a formula.
-_STYLE: Any = {
-    "text.parse_math": False,
-    "svg.fonttype": "none",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-}
-_NAMED_CURVES = 5
-_MOST_LINES = 300
-_MOST_TICKS = 12
+# These can be told apart with any kind of colour blindness.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
+_GREY = "rgba(120, 130, 145, 0.45)"
+_MOST_LINES, _MOST_POINTS, _MOST_TICKS, _MOST_KEYS = 400, 200, 12, 12
+# An axis reaches this many times as far as the better half of the configurations do.
+_REACH = 4
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    figures: list[Tree]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class _Line:
+    """A configuration as the charts draw it."""
+
+    rank: int
+    standing: Standing
+    score: float
+    hover: str
+
+    @property
+    def colour(self) -> str:
+        return _COLOURS[self.rank - 1] if self.rank <= len(_COLOURS) else _GREY
+
+    def value(self, key: str) -> Any:
+        return self.standing.trials[0].params.get(key)
 
 
 def draw_charts(
-    standings: Sequence[Standing],
-    dimensions: Sequence[Dimension],
-    objective: Objective,
-    importance: dict[str, float],
-) -> dict[str, str]:
-    """SVG in base 64, by title. A chart with nothing to show is left out."""
-    scored = [standing for standing in standings if standing.search]
-    scored = scored[:_NAMED_CURVES] + scored[_NAMED_CURVES :: len(scored) // _MOST_LINES + 1]
-    charts = {}
-    with rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text.
-        if any(standing.trials[0].history for standing in scored):
-            charts["Learning curves"] = _learning_curves(scored, objective)
-        if scored and dimensions:
-            charts["Parallel coordinates"] = _parallel_coordinates(scored, dimensions, objective)
-        if importance:
-            charts["Parameter importance"] = _importance(importance)
+    standings: Sequence[Standing], dimensions: Sequence[Dimension], objective: Objective
+) -> list[Chart]:
+    """A chart with nothing to show is left out."""
+    lines = [
+        _Line(rank, standing, standing.search.mean, _hover(rank, standing, objective))
+        for rank, standing in enumerate(standings, 1)
+        if standing.search
+    ]
+    every = len(lines) // _MOST_LINES + 1
+    lines = lines[: len(_COLOURS)] + lines[len(_COLOURS) :: every]
+    if not lines:
+        return []
+    notes = [f"After the leaders, one configuration in {every} is drawn."] * (every > 1)
+    charts = [_learning_curves(lines, dimensions, objective, notes)]
+    if dimensions:
+        charts.append(_scores_by_key(lines, dimensions[:_MOST_KEYS], objective, notes))
+    if len(dimensions) > 1:
+        charts.append(_parallel_coordinates(lines, dimensions, objective))
     return charts
 
 
-def _axes(height: float, width: float = 9.5) -> tuple[Figure, Axes]:
-    figure = Figure((width, height))
-    figure.subplots_adjust(left=0.7 / width, right=1 - 0.8 / width, bottom=0.55 / height, top=0.96)
-    return figure, figure.subplots()
+def _text(text: str) -> str:
+    """Plotly reads a part of HTML in its labels."""
+    return html.escape(text, quote=False)
 
 
-def _svg(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    return base64.b64encode(buffer.getvalue()).decode()
+def _hover(rank: int, standing: Standing, objective: Objective) -> str:
+    best, seeds = standing.trials[0], len(standing.search.values) if standing.search else 0
+    who = f"best run {best.folder.id}" if len(standing.trials) > 1 else best.folder.id
+    score = f"mean {objective.metric}" if seeds > 1 else f"best {objective.metric}"
+    values = [label({key: value})[:80] for key, value in best.params.items()]
+    return "<br>".join(map(_text, [f"#{rank} {who}", *values, f"{score} {standing.search}"]))
 
 
-def _learning_curves(standings: Sequence[Standing], objective: Objective) -> str:
-    figure, axes = _axes(3.8)
-    curves = [
-        np.array(
-            [(line["epoch"], line.get(objective.metric)) for line in s.trials[0].history], float
-        )
-        for s in standings
+def _figure(data: list[Tree], height: int, x: Tree, y: Tree, **layout: Any) -> Tree:
+    axis = {"gridcolor": "#eceef1", "zeroline": False, "automargin": True}
+    return {
+        "data": [{"type": "scatter", "hoverinfo": "text"} | trace for trace in data],
+        "layout": {
+            "height": height,
+            "margin": {"t": 10, "r": 20, "b": 45, "l": 60},
+            "font": {"family": "system-ui, sans-serif", "size": 12},
+            "hovermode": "closest",
+            "hoverlabel": {"bgcolor": "white", "align": "left", "font": {"color": "#1d232b"}},
+            "showlegend": False,
+            "xaxis": axis | x,
+            "yaxis": axis | y,
+            **layout,
+        },
+    }
+
+
+def _score_axis(series: Sequence[Sequence[float]], objective: Objective) -> tuple[Tree, list[str]]:
+    """`series` are best first. One that blew up must not flatten all the others."""
+    axis: Tree = {"title": {"text": _text(objective.metric)}}
+    signed = [objective.sign * np.array(values) for values in series if len(values)]
+    if not signed:
+        return axis, []
+    everything = np.concatenate(signed)
+    top = everything.max()
+    span = top - np.quantile(np.concatenate(signed[: (len(signed) + 1) // 2]), 0.05)
+    # Where the leaders tie, the next best score gives the scale.
+    span = span or top - everything[everything < top].max(initial=-np.inf)
+    bottom = everything[everything >= top - _REACH * span].min()
+    if not (cut := sum(values.min() < bottom for values in signed)):
+        return axis, []
+    edge = (top - bottom) / 20 or span
+    axis["range"] = sorted(float(objective.sign * end) for end in (bottom - edge, top + edge))
+    return axis, [f"{cut} of them go beyond the axis. Double-click to see everything."]
+
+
+def _mean_curve(standing: Standing, metric: str) -> dict[int, float]:
+    """Over the epochs that all of its seeds have."""
+    trials = [t for t in standing.trials if not t.info.confirms] or counted_trials(standing)
+    curves = [{line["epoch"]: line.get(metric) for line in t.history} for t in trials if t.history]
+    epochs = [e for e in curves[0] if all(curve.get(e) is not None for curve in curves)]
+    kept = {*epochs[:: len(epochs) // _MOST_POINTS + 1], *epochs[-1:], trials[0].best_epoch}
+    return {e: sum(curve[e] or 0 for curve in curves) / len(curves) for e in epochs if e in kept}
+
+
+def _learning_curves(
+    lines: list[_Line], dimensions: Sequence[Dimension], objective: Objective, notes: list[str]
+) -> Chart:
+    choices = {dimension.key: dimension.choices for dimension in dimensions}
+    curves = [_mean_curve(line.standing, objective.metric) for line in lines]
+    traces = [
+        {
+            "x": list(curve),
+            "y": list(curve.values()),
+            "name": _text(
+                f"#{line.rank} {short_label(line.standing.trials[0].params, choices)[:60]}"
+            ),
+            "hovertext": line.hover,
+            "hovertemplate": "%{hovertext}<br>epoch %{x}: %{y:.4g}<extra></extra>",
+            "mode": "lines+markers",
+            "line": {"color": line.colour, "width": 1 if line.colour == _GREY else 2},
+            "marker": {"size": 3 if line.colour == _GREY or len(curve) > 50 else 6},
+            "showlegend": line.colour != _GREY,
+            "legendrank": line.rank,
+        }
+        for line, curve in zip(lines, curves, strict=True)
     ]
-    others = [curve for curve in curves[_NAMED_CURVES:] if len(curve)]
-    axes.add_collection(LineCollection(others, colors="#c3c8cf", linewidths=0.7))
-    if others:  # A dot shows where each ended, also after a single epoch.
-        axes.plot(*np.array([curve[-1] for curve in others]).T, ".", color="#9aa1ab", markersize=4)
-    for place, (standing, curve) in enumerate(zip(standings[:_NAMED_CURVES], curves, strict=False)):
-        label = f"#{place + 1} {standing.trials[0].folder.id}"
-        axes.plot(*curve.reshape(-1, 2).T, ".-", label=label, zorder=9 - place)
-    # A trial that blew up must not flatten all the others.
-    scores = objective.sign * np.concatenate([curve[:, 1] for curve in curves if len(curve)])
-    low, middle, high = np.nanquantile(scores, [0, 0.35, 1])
-    if high - low > 20 * (high - middle) > 0:
-        span = 20 * (high - middle)
-        axes.set_ylim(*sorted(objective.sign * np.array([high - span, high + span / 20])))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel="epoch", ylabel=objective.metric)
-    axes.legend(frameon=False)
-    return _svg(figure)
+    y, cut = _score_axis([list(curve.values()) for curve in curves], objective)
+    x: Tree = {"title": {"text": "epoch"}}
+    if max(max(curve, default=0) for curve in curves) <= _MOST_TICKS:
+        x["dtick"] = 1
+    legend = {"orientation": "h", "y": 1, "yanchor": "bottom"}
+    means = ["Each is the mean over a configuration's seeds."] * any(
+        len(line.standing.trials) > 1 for line in lines
+    )
+    # What is drawn last lies on top.
+    figure = _figure(traces[::-1], 440, x, y, showlegend=True, legend=legend)
+    note = " ".join(["Point at a curve to see its values.", *means, *notes, *cut])
+    return Chart("Learning curves", [figure], note)
+
+
+def _scores_by_key(
+    lines: list[_Line], dimensions: Sequence[Dimension], objective: Objective, notes: list[str]
+) -> Chart:
+    y, cut = _score_axis([[line.score] for line in lines], objective)
+    figures, lines = [], lines[::-1]
+    for dimension in dimensions:
+        values = [line.value(dimension.key) for line in lines]
+        x: Tree = {"title": {"text": _text(dimension.key)}}
+        if dimension.choices is None:
+            x["type"] = "log" if dimension.log else "linear"
+        else:
+            values, ticks = _positions(values, dimension.log)
+            x |= {"tickvals": list(ticks), "ticktext": list(ticks.values()), "range": [-0.15, 1.15]}
+        trace = {
+            "x": values,
+            "y": [line.score for line in lines],
+            "hovertext": [line.hover for line in lines],
+            "mode": "markers",
+            "marker": {"color": [line.colour for line in lines], "size": 8},
+        }
+        figures.append(_figure([trace], 280, x, y))
+    return Chart("Score by value", figures, " ".join(["A dot is a configuration.", *notes, *cut]))
 
 
 def _parallel_coordinates(
-    standings: Sequence[Standing], dimensions: Sequence[Dimension], objective: Objective
-) -> str:
-    figure, axes = _axes(4.2, max(9.5, 1.5 * len(dimensions)))
-    columns = [
-        _positions([standing.trials[0].params.get(d.key) for standing in standings], d.log)
-        for d in dimensions
+    lines: list[_Line], dimensions: Sequence[Dimension], objective: Objective
+) -> Chart:
+    columns = [_positions([line.value(d.key) for line in lines], d.log) for d in dimensions]
+    columns.append(_positions([line.score for line in lines], log=False, by_rank=True))
+    traces = [
+        {
+            "y": [heights[row] for heights, _ in columns],
+            "hovertext": line.hover,
+            "mode": "lines+markers",
+            "line": {"color": line.colour, "width": 1 if line.colour == _GREY else 2},
+            "marker": {"size": 4},
+        }
+        for row, line in enumerate(lines)
     ]
-    means = [standing.search.mean for standing in standings if standing.search]
-    columns.append(_positions(means, log=False, by_rank=True))
-    heights = np.array([positions for positions, _ in columns]).T
-    lines = [np.column_stack([np.arange(len(columns)), row]) for row in heights]
-    colours = colormaps["viridis"](np.linspace(0, 0.95, len(lines)))
-    widths = [2.5] + [1.0] * (len(lines) - 1)
-    axes.add_collection(
-        LineCollection(lines[::-1], colors=colours[::-1], linewidths=widths[::-1], alpha=0.8)
-    )
-    backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
-    for x, (_, ticks) in enumerate(columns):
-        axes.axvline(x, color="#444", linewidth=0.8)
-        for height, text in ticks:
-            axes.text(x, height, f" {text[:22]}", va="center", fontsize=8, bbox=backing)
-    names = [dimension.key[-28:] for dimension in dimensions] + [f"{objective.metric} (by rank)"]
-    axes.set_xticks(range(len(columns)), names)
-    axes.set(xlim=(-0.02, len(columns) - 0.98), ylim=(-0.05, 1.05), yticks=[])
-    axes.spines[:].set_visible(False)
-    return _svg(figure)
+    labels = [
+        {"x": x, "y": y, "text": text, "showarrow": False, "xanchor": "left", "bgcolor": "#fffc"}
+        for x, (_, ticks) in enumerate(columns)
+        for y, text in ticks.items()
+    ]
+    names = [*(dimension.key[-28:] for dimension in dimensions), f"{objective.metric} (by rank)"]
+    x = {"tickvals": list(range(len(names))), "ticktext": list(map(_text, names))}
+    figure = _figure(traces[::-1], 400, x | {"gridcolor": "#444"}, {"visible": False})
+    figure["layout"]["annotations"] = labels
+    return Chart("Parallel coordinates", [figure], "A line is a configuration.")
 
 
 def _positions(
     values: list[Any], log: bool, by_rank: bool = False
-) -> tuple[list[float], list[tuple[float, str]]]:
-    """Each value's height on its axis, from 0 to 1, and the axis's ticks."""
+) -> tuple[list[float], dict[float, str]]:
+    """Each value's place on its axis, from 0 to 1, and the axis's ticks."""
     numbers = sorted({value for value in values if type(value) in (int, float)})
     if len(numbers) > _MOST_TICKS and not by_rank:
         scale, unscale = (math.log, math.exp) if log else (float, float)
         low, span = scale(numbers[0]), scale(numbers[-1]) - scale(numbers[0])
-        heights = [-0.04 if value is None else (scale(value) - low) / span for value in values]
-        return heights, [(h, f"{unscale(low + h * span):.3g}") for h in (0, 0.25, 0.5, 0.75, 1)]
+        places = [(scale(v) - low) / span if type(v) in (int, float) else -0.04 for v in values]
+        return places, {h: f"{unscale(low + h * span):.3g}" for h in (0, 0.25, 0.5, 0.75, 1)}
     keys = [v if type(v) in (int, float) else "unset" if v is None else as_text(v) for v in values]
-    levels = [*dict.fromkeys(key for key in keys if isinstance(key, str)), *numbers]
-    height = {level: place / max(len(levels) - 1, 1) for place, level in enumerate(levels)}
-    places = np.linspace(0, len(levels) - 1, 5 if by_rank else _MOST_TICKS)
-    shown = {levels[round(place)] for place in places}
-    ticks = [(height[key], key if isinstance(key, str) else f"{key:.4g}") for key in shown]
-    return [height[key] for key in keys], ticks
-
-
-def _importance(importance: dict[str, float]) -> str:
-    figure, axes = _axes(0.9 + 0.32 * len(importance))
-    figure.subplots_adjust(left=0.27)
-    bars = axes.barh(range(len(importance)), list(importance.values()), color="#3b6fb6")
-    axes.set_yticks(range(len(importance)), [key[-36:] for key in importance])
-    axes.bar_label(bars, fmt="{:.0%}", padding=3)
-    axes.set(
-        xlim=(0, 1), xlabel="share of the variation in rank that a random forest explains by it"
-    )
-    axes.invert_yaxis()
-    return _svg(figure)
+    levels = [*sorted({key for key in keys if isinstance(key, str)}), *numbers]
+    place = {level: index / max(len(levels) - 1, 1) for index, level in enumerate(levels)}
+    indices = np.linspace(0, len(levels) - 1, 5 if by_rank else _MOST_TICKS)
+    shown = {levels[round(index)] for index in indices}
+    ticks = {place[k]: _text(k[-22:]) if isinstance(k, str) else number_text(k) for k in shown}
+    return [place[key] for key in keys], dict(sorted(ticks.items()))

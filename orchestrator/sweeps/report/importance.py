@@ -1,40 +1,102 @@
-"""How much each swept key matters."""
+"""Which swept keys move the score by more than chance would, and by how much.
+
+Keys are taken one at a time. The next is the one that explains most of what those before it left
+unexplained, and it is taken only if it does better than it does on shuffled scores.
+"""
 
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from orchestrator.config.space import Dimension
-from orchestrator.sweeps.ranking import Standing
+from orchestrator.config.space import Point
+from orchestrator.trees import as_text
+
+Array: TypeAlias = NDArray[np.float64]
 
 FEWEST_CONFIGURATIONS = 6
+# The chance that any key is named in a sweep of pure noise.
+_FALSE_ALARMS = 0.05
+_SHUFFLES = 1999
+_SMALLEST_SHARE = 0.01
+_MOST_CONFIGURATIONS = 1000
+_MOST_LEVELS = 5
 
 
 def parameter_importance(
-    standings: Sequence[Standing], dimensions: Sequence[Dimension]
+    points: Sequence[Point], scores: Sequence[float], keys: Sequence[str]
 ) -> dict[str, float]:
-    """Shares that sum to 1, largest first; empty with too few results or just one key.
+    """Each key's share of the scores' variance, for the keys that beat chance.
 
-    A random forest predicts each configuration's rank, so one that blew up counts as the worst
-    and no more.
+    Higher scores are better, and that of a configuration which diverged is -inf.
     """
-    settled = [standing for standing in standings if standing.settled]
-    if len(settled) < FEWEST_CONFIGURATIONS or len(dimensions) < 2:
+    if len(points) < FEWEST_CONFIGURATIONS or not np.isfinite(scores).any():
         return {}
-    from sklearn.ensemble import RandomForestRegressor
+    rng = np.random.default_rng(0)
+    taken = rng.permutation(len(points))[:_MOST_CONFIGURATIONS]
+    left = _tamed(np.array(scores)[taken])
+    if np.ptp(left) == 0:
+        return {}
+    left = (left - left.mean()) / np.ptp(left)
+    total = left @ left
+    features = {key: _features([points[i].get(key) for i in taken]) for key in keys}
+    explained = _new_directions(np.ones((len(left), 1)), np.zeros((len(left), 0)))
+    shares: dict[str, float] = {}
+    while features and left @ left > _SMALLEST_SHARE * total:
+        shuffled = rng.permuted(np.tile(left, (_SHUFFLES, 1)), axis=1)
+        shuffled -= shuffled @ explained @ explained.T
+        bases = {key: _new_directions(columns, explained) for key, columns in features.items()}
+        tests = {key: _test(left, shuffled, basis) for key, basis in bases.items()}
+        key = min(tests, key=lambda key: (tests[key][0], -tests[key][1]))
+        chance, gain = tests[key]
+        if chance > _FALSE_ALARMS / len(features) or gain < _SMALLEST_SHARE * total:
+            break
+        shares[key] = float(gain / total)
+        left = left - bases[key] @ (bases[key].T @ left)
+        explained = np.hstack([explained, bases[key]])
+        del features[key]
+    return dict(sorted(shares.items(), key=lambda pair: -pair[1]))
 
-    def feature(dimension: Dimension, standing: Standing) -> float:
-        value = standing.trials[0].params.get(dimension.key)
-        if dimension.choices:
-            return dimension.choices.index(value) if value in dimension.choices else -1
-        return dimension.low - 1 if value is None else float(value)
 
-    features = np.array([[feature(d, standing) for d in dimensions] for standing in settled])
-    # Trees treat values closer than 1e-7 as equal, so they get each value's rank.
-    features = np.column_stack([np.unique(column, return_inverse=True)[1] for column in features.T])
-    ranks = [place if standing.search else len(settled) for place, standing in enumerate(settled)]
-    forest = RandomForestRegressor(50, min_samples_leaf=2, random_state=0).fit(features, ranks)
-    shares = zip((d.key for d in dimensions), map(float, forest.feature_importances_), strict=True)
-    return (
-        dict(sorted(shares, key=lambda pair: -pair[1])) if forest.feature_importances_.any() else {}
-    )
+def _tamed(scores: Array) -> Array:
+    """A trial that blew up counts as very bad and no more, or it alone would be the variance."""
+    finite = scores[np.isfinite(scores)]
+    middle, best = np.median(finite), finite.max()
+    floor = middle - 3 * (best - middle) if best > middle else finite.min()
+    floor = max(floor, finite.min())
+    return np.maximum(scores, floor if floor < best else best - max(abs(best), 1))
+
+
+def _features(values: list[Any]) -> Array:
+    """A column for each value or, for many numbers, a low polynomial of their order."""
+    is_number = np.array([type(value) in (int, float) for value in values])
+    numbers = [value for value in values if type(value) in (int, float)]
+    many = len(set(numbers)) > _MOST_LEVELS
+    labels = ["" if many and n else as_text(v) for v, n in zip(values, is_number, strict=True)]
+    levels = np.unique(labels, return_inverse=True)[1]
+    columns = np.eye(levels.max() + 1)[levels]
+    if not many:
+        return columns
+    order = np.unique(numbers, return_inverse=True)[1]
+    degree = 2 if len(numbers) < 16 else 3 if len(numbers) < 60 else 5
+    powers = np.zeros((len(values), degree))
+    powers[is_number] = np.vander(2 * order / order.max() - 1, degree + 1)[:, :-1]
+    return np.hstack([columns, powers])
+
+
+def _new_directions(columns: Array, explained: Array) -> Array:
+    """An orthonormal basis of what `columns` can explain and `explained` cannot."""
+    rest = columns - explained @ (explained.T @ columns)
+    vectors, sizes, _ = np.linalg.svd(rest, full_matrices=False)
+    return np.asarray(vectors[:, sizes > 1e-8])
+
+
+def _test(left: Array, shuffled: Array, basis: Array) -> tuple[float, float]:
+    """How often shuffled scores are explained as well, and what is explained beyond their mean."""
+    size = left @ left
+    found = np.square(left @ basis).sum() / size
+    by_chance = np.square(shuffled @ basis).sum(1) / (np.square(shuffled).sum(1) + 1e-12 * size)
+    chance = (1 + np.count_nonzero(by_chance >= found - 1e-9)) / (1 + len(shuffled))
+    usual = by_chance.mean()
+    return float(chance), float(size * (found - usual) / max(1 - usual, 1e-9))

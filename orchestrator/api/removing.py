@@ -1,0 +1,245 @@
+"""`rm` and `gc`. Each says first what would go, and looks again under the lock before it goes."""
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.api.request import Request
+from orchestrator.api.results import SweepResult
+from orchestrator.api.summaries import forget_summary
+from orchestrator.api.syncing import tracking_target
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.errors import BadInput, Locked
+from orchestrator.store.checkpoints import TRAINING_STATE
+from orchestrator.store.files import remove_file, remove_folder, write_synced
+from orchestrator.store.locks import exclusive, is_held
+from orchestrator.store.lookup import Store, Stored
+from orchestrator.store.paths import AnyPath
+from orchestrator.store.runs import RunFolder, RunRecord
+from orchestrator.store.sweeps import SweepFolder, SweepRecord
+from orchestrator.store.tags import tags_of
+from orchestrator.sweeps.leaderboard import was_pruned
+from orchestrator.tracking.target import Target
+from orchestrator.trees import flatten
+from orchestrator.trial.summary import Trial
+
+# What is left of a folder whose removal was cut short has this name, or in S3 this file.
+_REMOVED = ".removed"
+
+
+class Needs:
+    """The paths in a store that its runs' configs name, such as a model to start from."""
+
+    def __init__(self, store: Store) -> None:
+        self._named: set[tuple[str, str, bool]] = set()
+        for folder in store.top_level():
+            with suppress(BadInput):  # A damaged record names nothing that can be known.
+                for key, text in _texts(folder):
+                    if (
+                        "/runs/" in text
+                        or "/sweeps/" in text
+                        or text.startswith(("runs/", "sweeps/"))
+                    ):
+                        # What is reloaded is copied, so the run can do without the original.
+                        self._named.add((folder.id, f"{text}/", key == "reload"))
+
+    def who_needs(self, path: AnyPath, owner: str, copies_count: bool) -> list[str]:
+        """By the end of the path, from the owner's id on, since a store can move."""
+        end = str(path)[str(path).rindex(owner) :]
+        return sorted(
+            {
+                run
+                for run, text, copied in self._named
+                if run != owner and (copies_count or not copied) and _overlap(text, end, owner)
+            }
+        )
+
+
+def _overlap(text: str, end: str, owner: str) -> bool:
+    """Whether one lies in the other."""
+    _, found, rest = text.partition(f"/{owner}/")
+    named = f"{owner}/{rest}"
+    return bool(found) and (named.startswith(f"{end}/") or f"{end}/".startswith(named))
+
+
+def _texts(folder: Stored) -> Iterator[tuple[str, str]]:
+    record = folder.record()
+    values = list(flatten(record.config).items())
+    if isinstance(record, SweepRecord):
+        values += [(dimension["key"], dimension.get("choices")) for dimension in record.space]
+    for key, value in values:
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, str) and key != "output_dir" and not key.startswith("sweep."):
+                yield key, item
+
+
+def size_of(paths: Iterable[AnyPath]) -> int:
+    """The bytes that removing them frees. A file that is also linked from elsewhere frees none."""
+    total, links = 0, dict[int, int]()
+    for path in paths:
+        if not isinstance(path, Path):
+            total += sum(file.stat().st_size for file in path.files_below())
+            continue
+        for found in (file.lstat() for file in path.rglob("*") if file.is_file()):
+            links[found.st_ino] = links.get(found.st_ino, 0) + 1
+            total += found.st_size * (links[found.st_ino] == found.st_nlink)
+    return total
+
+
+def _members(folder: Stored) -> list[Stored]:
+    return [*(folder.trials() if isinstance(folder, SweepFolder) else ()), folder]
+
+
+def _is_being_written(folder: Stored) -> bool:
+    """A worker can outlive its killed driver."""
+    return any(is_held(member.path / "worker.lock") for member in _members(folder))
+
+
+def require_removable(folders: Sequence[Stored], store: Store) -> None:
+    needs, going = Needs(store), {folder.id for folder in folders}
+    for folder in folders:
+        if folder.owner.path != folder.path:
+            raise BadInput(
+                f"{folder.id} is a trial of sweep {folder.owner.id}, whose ranking needs it. "
+                "Remove the whole sweep, or free the checkpoints of its worse trials with `gc`."
+            )
+        if folder.is_owned() or _is_being_written(folder):
+            raise Locked(f"{folder.id} is running. First end it: orchestrator stop {folder.id}")
+        if users := set(needs.who_needs(folder.path, folder.id, copies_count=False)) - going:
+            raise BadInput(
+                f"{folder.id} stays, since the config of {', '.join(sorted(users))} names a file "
+                "in it. To remove them together, name them all."
+            )
+
+
+def remove(folder: Stored, request: Request, from_mlflow: bool) -> None:
+    """MLflow comes first: after a kill the folder is whole, and `sync` brings its runs back."""
+    logging = f"{folder.id} is still being logged to MLflow. Try again."
+    with folder.owned(), exclusive(folder.path / "mlflow.lock", logging, 30):
+        if from_mlflow and (target := _target_with(folder, request)):
+            from orchestrator.tracking.removal import delete_runs
+
+            delete_runs(_members(folder), target)
+        if isinstance(folder.path, Path):
+            remains: AnyPath = folder.path.rename(folder.path.with_name(f"{_REMOVED}-{folder.id}"))
+        else:
+            write_synced((remains := folder.path) / _REMOVED, b"")
+            remove_file(
+                remains / (RunRecord if isinstance(folder, RunFolder) else SweepRecord).FILE
+            )
+    forget_summary(folder)
+    _clear(remains)
+
+
+def _target_with(folder: Stored, request: Request) -> Target | None:
+    """A folder that was copied out of its store shares the original's MLflow run."""
+    if folder.output_dir is None or not (folder.path / "mlflow.json").is_file():
+        return None
+    try:
+        target = tracking_target(folder, request)
+    except BadInput as error:
+        raise BadInput(f"{error} --keep-mlflow removes only the folder.") from None
+    return None if target.sqlite_file and not target.sqlite_file.exists() else target
+
+
+def _clear(remains: AnyPath) -> None:
+    if isinstance(remains, Path):
+        shutil.rmtree(remains, ignore_errors=True)  # NFS keeps a file that someone has open.
+    else:
+        remains.remove_tree(lambda: None)
+
+
+@dataclass(frozen=True)
+class Garbage:
+    """Checkpoints of one run or sweep or, without a folder, what a killed `rm` left."""
+
+    folder: Stored | None
+    paths: list[AnyPath]
+
+
+def find_garbage(
+    store: Store, folders: Sequence[Stored], notify: Callable[[str], None]
+) -> list[Garbage]:
+    needs, found = Needs(store), []
+    for folder in folders:
+        try:
+            if not folder.is_owned():
+                found.append(Garbage(folder, _unneeded(folder, needs)))
+        except BadInput as error:
+            notify(f"{folder.id} is left as it is: {error}")
+    remains: list[AnyPath] = []
+    for parent in (store.runs_path, store.sweeps_path):
+        remains += parent.glob(f"{_REMOVED}-*")
+        marked = (mark.parent for mark in parent.glob(f"*/{_REMOVED}"))
+        remains += [path for path in marked if not any(map(_is_a_record, path.glob("*.json")))]
+    return [garbage for garbage in (*found, Garbage(None, remains)) if garbage.paths]
+
+
+def _is_a_record(file: AnyPath) -> bool:
+    return file.name in (RunRecord.FILE, SweepRecord.FILE)
+
+
+def collect(garbage: Garbage, store: Store) -> list[AnyPath]:
+    """Returns what went, which is less if a run was resumed or tagged while the user read."""
+    if garbage.folder is None:
+        for path in garbage.paths:
+            _clear(path)
+        return garbage.paths
+    with suppress(Locked), garbage.folder.owned():
+        still = set(_unneeded(garbage.folder, Needs(store)))
+        gone = [path for path in garbage.paths if path in still]
+        for path in gone:
+            remove_folder(path)
+        return gone
+    return []
+
+
+def _unneeded(folder: Stored, needs: Needs) -> list[AnyPath]:
+    """Only of what has ended. A resume of anything else may have to fall back on any of them."""
+    if folder.outcome() is None:
+        return []
+    if isinstance(folder, RunFolder):
+        paths = _older_checkpoints(Trial.read(folder))
+    else:
+        paths = list(_of_worse_trials(folder))
+    return [path for path in paths if not needs.who_needs(path, folder.id, copies_count=True)]
+
+
+def _older_checkpoints(run: Trial) -> list[AnyPath]:
+    """All but the best and the last, if the run can go on from those two."""
+    folder = run.folder
+    best, last = folder.best_and_last(run.history)
+    older = [p for p in map(folder.epoch_path, folder.saved_epochs()) if p not in (best, last)]
+    if not (older and best and last and run.outcome and run.outcome.status != "failed"):
+        return []
+    checkpoint, faults = folder.resume_point()
+    whole = checkpoint and not faults and TRAINING_STATE in checkpoint.manifest.checksums
+    return older if whole else []
+
+
+def _of_worse_trials(folder: SweepFolder) -> Iterator[AnyPath]:
+    result, record = SweepResult.read(folder), folder.record()
+    settings, shared_tags = SweepConfig.parse(record.config["sweep"]), set(result.tags)
+    chosen = {*result.to_json().get("pareto", ()), result.best and result.best.run}
+    for place, standing in enumerate(result.standings):
+        trials = standing.trials
+        is_spared = place < max(settings.keep_top, settings.confirm) or any(
+            trial.folder.id in chosen
+            or trial.info.evolves
+            or set(tags_of(trial.folder, trial.record.config)) - shared_tags
+            or _would_go_on(trial)
+            for trial in trials
+        )
+        for trial in trials:
+            if is_spared:
+                yield from _older_checkpoints(trial)
+            elif trial.folder.has_checkpoints():
+                yield trial.folder.checkpoints
+
+
+def _would_go_on(trial: Trial) -> bool:
+    """A resume of its sweep may take it up."""
+    failed = trial.outcome is not None and trial.outcome.status == "failed"
+    return failed or (trial.cut_short and not was_pruned(trial))

@@ -1,0 +1,17 @@
+"""Stop RUN, a run, one trial or a whole sweep, after its current epoch."""
+
+from orchestrator.cli.call import Call
+
+
+def run(call: Call) -> int:
+    from orchestrator.api.stopping import stop
+
+    (reference,) = call.take_operands("RUN")
+    folder = call.location().store().find_stored(reference)
+    if stopping := stop(folder):
+        resume = call.command(folder.output_dir, "resume", folder.id)
+        call.say(f"{folder.id} stops after its current epoch. To go on later: {resume}")
+    else:
+        call.say(f"{folder.id} is not running. Its status is {folder.status()}.")
+    call.emit({"run": folder.id, "stopping": stopping})
+    return 0
