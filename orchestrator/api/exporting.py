@@ -3,10 +3,14 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.api.destinations import free_destination, write_output
+from orchestrator.api.hub_export import write_hub_folder
+from orchestrator.data.pretrained.inputs import PretrainedInputs
+from orchestrator.data.pretrained.raw_text import RawTextInputs
 from orchestrator.errors import BadInput
 from orchestrator.importers.class_lists import read_class_list, read_class_mapping
 from orchestrator.nets.network import ModelConfig, Network
@@ -24,7 +28,7 @@ from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import in_code_directory
 from orchestrator.usercode.trust import vouch_for
 
-Format = Literal["checkpoint", "onnx", "pt2"]
+Format = Literal["checkpoint", "onnx", "pt2", "hub"]
 _PROGRAMS = {"onnx": programs.to_onnx, "pt2": programs.to_pt2}
 # A file is traced at one batch size and checked at others.
 _EXAMPLES, _CHECKED_SIZES = 8, (1, 5)
@@ -59,12 +63,30 @@ def export_model(
     tolerance: float = TOLERANCE,
 ) -> Exported:
     """Writes nothing unless every step keeps the outputs within `tolerance`."""
-    output = free_destination(output, folder=format == "checkpoint")
+    output = free_destination(output, folder=format not in _PROGRAMS)
     protected = checkpoint.path.parent if run_of(checkpoint) else checkpoint.path
     if isinstance(protected, Path) and output.is_relative_to(protected.resolve()):
         raise BadInput(f"--output: {output} lies in the source, {protected}. Write it elsewhere.")
     if class_map and not classes:
         raise BadInput("--class-map: name the list of new classes too, with --classes FILE.")
+
+    inputs = data_info(checkpoint).preprocessing
+    if isinstance(inputs, PretrainedInputs):
+        surgery = {"--classes": classes, "--fold-bn": fold_bn, "--freeze-bn": freeze_bn}
+        if flag := next((flag for flag, given in surgery.items() if given), None):
+            raise BadInput(f"{flag}: a model from model.hub keeps its architecture. Leave it out.")
+        if format == "hub":
+            difference = write_hub_folder(checkpoint, output, tolerance)
+            return Exported(output, format, [Step(format, difference)])
+        if format == "checkpoint":
+            # With the base's weights too, it needs nothing else.
+            weights = load_network(checkpoint).module.state_dict()
+            Checkpoint.save(output, checkpoint.manifest, weights)
+            return Exported(output, format, [])
+        if isinstance(inputs, RawTextInputs):
+            raise BadInput(f"--format {format}: it has no room for a tokenizer. Use --format hub.")
+    elif format == "hub":
+        raise BadInput("--format hub: only a model that began as model.hub can be written so.")
 
     job = _Job(checkpoint, tolerance)
     if classes:
@@ -87,8 +109,11 @@ class _Job:
     def __init__(self, checkpoint: Checkpoint, tolerance: float) -> None:
         self._network, self._info = load_network(checkpoint), data_info(checkpoint)
         self._manifest, self._tolerance = checkpoint.manifest, tolerance
-        self.spec = specs.spec_of(self._manifest.config["model"])
         self.steps: list[Step] = []
+
+    @cached_property
+    def spec(self) -> Any:
+        return specs.spec_of(self._manifest.config["model"])
 
     def remap(self, classes: list[str], renames: dict[str, str]) -> None:
         known = self._info.classes

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from orchestrator.api import resuming, sweeping, training
-from orchestrator.api.predicting import Predictor
+from orchestrator.api.predicting import load_predictor
 from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult, SweepResult
 from orchestrator.api.training import Listener, Started
@@ -122,9 +122,9 @@ def load_state(run: Run, *overrides: Overrides) -> Any:
 
 
 def predict(run: Run, inputs: Any, *overrides: Overrides, trust_code: bool = False) -> NDArray[Any]:
-    """The best network's output for raw inputs: an array, a tensor, a data frame or files."""
+    """The best network's output for raw inputs: an array, tensor, data frame, texts or files."""
     with _session("predict", overrides, None, trust_code) as request:
-        return Predictor(request.model(_reference(run), "predict")).outputs(inputs)
+        return load_predictor(request.model(_reference(run), "predict")).outputs(inputs)
 
 
 def log_model(run: Run, *overrides: Overrides, trust_code: bool = False) -> str:

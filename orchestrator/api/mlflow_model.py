@@ -6,9 +6,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from orchestrator.api.predicting import Predictor
+from orchestrator.api.predicting import Answerer, load_predictor
 from orchestrator.api.request import Request
 from orchestrator.data.preprocessing import Standardise
+from orchestrator.data.pretrained.inputs import PretrainedInputs
+from orchestrator.data.pretrained.raw_text import RawTextInputs
 from orchestrator.data.tables.columns.inputs import TableInputs
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
@@ -22,7 +24,7 @@ from orchestrator.usercode.trust import code_session
 def log_checkpoint(checkpoint: Checkpoint, request: Request) -> str:
     from orchestrator.tracking.models import Signature, log_model
 
-    run, predictor = run_of(checkpoint), Predictor(checkpoint)
+    run, predictor = run_of(checkpoint), load_predictor(checkpoint)
     if run is None:
         raise BadInput(
             f"{checkpoint.path} belongs to no run that the model could be logged to. Evaluate it, "
@@ -32,6 +34,9 @@ def log_checkpoint(checkpoint: Checkpoint, request: Request) -> str:
     assert isinstance(output, tuple)
     if isinstance(preprocessing, TableInputs):
         signature = Signature(output, columns=preprocessing.names)
+    elif isinstance(preprocessing, RawTextInputs):
+        texts = isinstance(predictor, Answerer)
+        signature = Signature(None if texts else output, columns=preprocessing.text_columns())
     elif isinstance(preprocessing, Standardise):
         dtype = "int64" if getattr(preprocessing, "integers", False) else "float32"
         signature = Signature(output, shape=predictor.info.shape, dtype=dtype)
@@ -40,10 +45,11 @@ def log_checkpoint(checkpoint: Checkpoint, request: Request) -> str:
     uri = request.target().chosen or run.record().config["tracking"]["uri"]
     target = Target.of(run.output_dir or request.store().path, uri)
     with tempfile.TemporaryDirectory() as aside:
-        # Without the optimiser's state, which is as large again.
+        # Without the optimiser's state, which is as large again, but with a pretrained base.
         copy = Path(aside, "checkpoint")
-        Checkpoint.save(copy, checkpoint.manifest, checkpoint.weights())
-        return log_model(target, run, copy, __name__, signature)
+        Checkpoint.save(copy, checkpoint.manifest, predictor.network.module.state_dict())
+        libraries = ("transformers", "peft") if isinstance(preprocessing, PretrainedInputs) else ()
+        return log_model(target, run, copy, __name__, signature, libraries)
 
 
 class _LoadedModel:
@@ -51,7 +57,7 @@ class _LoadedModel:
 
     def __init__(self, path: str) -> None:
         with code_session((), trust_code=True), generators_kept():
-            self._predictor = Predictor(Checkpoint.open(Path(path)))
+            self._predictor = load_predictor(Checkpoint.open(Path(path)))
             self._code = active_code()
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> NDArray[Any]:

@@ -1,7 +1,6 @@
 """`predict`: a stored model on new inputs."""
 
 import io
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,8 @@ from torch import Tensor, nn
 from orchestrator.api.destinations import write_output
 from orchestrator.data.image_files import images_under
 from orchestrator.data.preprocessing import Inputs
+from orchestrator.data.pretrained.language import LanguageInputs
+from orchestrator.data.pretrained.sampler import PretrainedSampler
 from orchestrator.errors import BadInput
 from orchestrator.nets.outputs import scores_of
 from orchestrator.nets.shapes import describe
@@ -24,6 +25,7 @@ from orchestrator.tasks.click import without_sigmoid
 from orchestrator.trial.build import data_info, load_network
 
 _BATCH_SIZE = 256
+_ANSWER_TOKENS = 256
 
 
 class Predictor:
@@ -72,11 +74,10 @@ class Predictor:
 
     def _read(self, inputs: Any) -> Inputs:
         preprocessing, shape = self.info.preprocessing, self.info.shape
-        several = isinstance(inputs, list | tuple)
-        given = list(inputs) if several else [inputs]
+        given = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
         if not given:
             raise BadInput("There are no inputs to predict from.")
-        if all(isinstance(item, str | os.PathLike) for item in given):
+        if preprocessing.names_files(inputs):
             files = _expanded([Path(item).expanduser() for item in given])
             return preprocessing.read(files, shape, _BATCH_SIZE)
         values = given if isinstance(shape, list) else [inputs]
@@ -93,6 +94,25 @@ class Predictor:
             return torch.cat([scores_of(model(batch)) for batch in examples.batches])
 
 
+class Answerer(Predictor):
+    """A pretrained language model, whose output for a prompt is the likeliest text after it."""
+
+    def outputs(self, inputs: Any) -> NDArray[Any]:
+        return np.array([row["answer"] for row in self.rows(inputs)])
+
+    def rows(self, inputs: Any, top_k: int = 5) -> list[dict[str, object]]:
+        sampler, prompts = PretrainedSampler.of(self.network.module, self.info), self._read(inputs)
+        return [
+            {"input": name, "answer": sampler.added(prompt, _ANSWER_TOKENS, temperature=0, seed=0)}
+            for name, prompt in zip(prompts.names, prompts.batches, strict=True)
+        ]
+
+
+def load_predictor(checkpoint: Checkpoint) -> Predictor:
+    answers = isinstance(data_info(checkpoint).preprocessing, LanguageInputs)
+    return Answerer(checkpoint) if answers else Predictor(checkpoint)
+
+
 def predict_to_file(
     checkpoint: Checkpoint, inputs: Sequence[Path], output: Path, top_k: int
 ) -> int:
@@ -102,10 +122,10 @@ def predict_to_file(
     if output.resolve() in [path.resolve() for path in inputs]:
         raise BadInput(f"--output: {output} is also an input. Choose another name.")
     if output.suffix.lower() == ".csv":
-        rows = Predictor(checkpoint).rows(list(inputs), top_k)
+        rows = load_predictor(checkpoint).rows(list(inputs), top_k)
         count, content = len(rows), to_csv(rows).encode()
     else:
-        outputs, buffer = Predictor(checkpoint).outputs(list(inputs)), io.BytesIO()
+        outputs, buffer = load_predictor(checkpoint).outputs(list(inputs)), io.BytesIO()
         np.save(buffer, outputs)
         count, content = len(outputs), buffer.getvalue()
     write_output(output, content)

@@ -11,6 +11,9 @@ from PIL import Image
 from torch import Tensor
 
 from orchestrator.api.destinations import write_output
+from orchestrator.data.pretrained.inputs import PretrainedInputs
+from orchestrator.data.pretrained.language import LanguageInputs
+from orchestrator.data.pretrained.sampler import PretrainedSampler
 from orchestrator.data.text.vocabulary import Vocabulary
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
@@ -23,8 +26,10 @@ _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg"}
 _MAX_PIXELS, _PIXELS_PER_BATCH = 1 << 27, 1 << 18
 
 
-def load_text_sampler(checkpoint: Checkpoint) -> TextSampler:
+def load_text_sampler(checkpoint: Checkpoint) -> TextSampler | PretrainedSampler:
     info = data_info(checkpoint)
+    if isinstance(info.preprocessing, LanguageInputs):
+        return PretrainedSampler.of(load_network(checkpoint).module, info)
     if not isinstance(info.preprocessing, Vocabulary):
         raise BadInput(
             f"{checkpoint.path} is neither a language model nor a generator of images. "
@@ -36,7 +41,10 @@ def load_text_sampler(checkpoint: Checkpoint) -> TextSampler:
 
 def is_generator(checkpoint: Checkpoint) -> bool:
     """Whether it makes a grey or colour image of a vector, or of a vector and a label."""
-    shape = data_info(checkpoint).shape
+    info = data_info(checkpoint)
+    if isinstance(info.preprocessing, PretrainedInputs):
+        return False
+    shape = info.shape
     parts = shape if isinstance(shape, list) and len(shape) == 2 else [shape]
     if any(part[1:] not in ((), (1, 1)) for part in parts):
         return False

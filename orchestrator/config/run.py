@@ -1,6 +1,6 @@
 """The config of a run that trains with PyTorch. Each section is defined beside its code."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
@@ -9,7 +9,8 @@ from orchestrator.config.trial import TrialConfig
 from orchestrator.data.dataset import AnyData
 from orchestrator.engines.engine import AnyEngine, TrainConfig
 from orchestrator.errors import suggest
-from orchestrator.nets.network import ModelConfig
+from orchestrator.hub.model import AnyModel, HubModel
+from orchestrator.hub.pinning import names_hub_model, pinned
 from orchestrator.optim.optimisers import AnyOptim
 from orchestrator.optim.schedules import AnySchedule
 from orchestrator.tasks.task import AnyTask
@@ -23,7 +24,7 @@ ONLY_THE_TRAINER_KNOWS = (
 
 class RunConfig(TrialConfig):
     data: AnyData
-    model: ModelConfig
+    model: AnyModel
     task: AnyTask
     optim: AnyOptim
     schedule: AnySchedule
@@ -32,8 +33,16 @@ class RunConfig(TrialConfig):
     # A training function of the user's own, which then does the work of the sections above.
     trainer: Call | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _pretrained_model_is_pinned(cls, tree: Any) -> Any:
+        from_hub = isinstance(tree, dict) and names_hub_model(tree.get("model"))
+        return pinned(tree) if from_hub else tree
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if isinstance(self.model, HubModel) and not self.engine.EXTENDED:
+            raise ValueError(f"engine={self.engine.name} cannot train model.hub. Use engine=local.")
         if self.eval_only and self.reload is None:
             raise ValueError("eval_only: there is no model to evaluate. Add reload=RUN.")
         if self.eval_only and self.trainer:

@@ -13,7 +13,7 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, Processes, Text
 from orchestrator.store.tags import checked_tags
-from orchestrator.trees import Tree, flatten
+from orchestrator.trees import TARGET, Tree, flatten
 
 OUT_OF_TIME = "It was ended after trial.max_minutes"
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -173,4 +173,13 @@ def with_absolute_paths(tree: Tree, base: str) -> Tree:
     anchored: Tree = absolute(tree, lambda key: key == "output_dir")
     if "data" in tree:
         anchored["data"] = absolute(tree["data"], is_path_key)
+    if isinstance(model := tree.get("model"), dict) and _is_folder(model.get("hub"), base):
+        anchored["model"] = absolute(model, lambda key: key == "hub" and TARGET not in model)
     return anchored
+
+
+def _is_folder(hub: object, base: str) -> bool:
+    """Whether `model.hub` is a path, not a name on the hub."""
+    if type(hub) not in (str, int) or hub == "":
+        return False
+    return str(hub).startswith((".", "~")) or os.path.exists(os.path.join(base, str(hub)))

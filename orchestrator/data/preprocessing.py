@@ -1,5 +1,6 @@
 """What is done to raw inputs. It is fitted on the training split and saved in checkpoints."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -74,6 +75,11 @@ class Preprocessing(Config):
     name: str
     # Only a regression model has one.
     label: LabelScale | None = None
+
+    def names_files(self, inputs: Any) -> bool:
+        """Whether `inputs` are for `read`, not for `take`."""
+        given = inputs if isinstance(inputs, list | tuple) else [inputs]
+        return all(isinstance(item, str | os.PathLike) for item in given)
 
     @abstractmethod
     def read(self, paths: list[Path], shape: Shape, batch_size: int) -> Inputs:

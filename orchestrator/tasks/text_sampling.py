@@ -21,6 +21,9 @@ class TextSampler:
     window: int
     device: torch.device
 
+    def unknown(self, prompt: str) -> list[str]:
+        return sorted(set(self.vocabulary.split(prompt)) - set(self.vocabulary.tokens))
+
     @torch.no_grad()
     def sample(self, prompt: str, length: int, temperature: float, seed: int) -> str:
         """The prompt and `length` more tokens. A temperature of 0 takes the likeliest each time."""

@@ -32,13 +32,16 @@ from orchestrator.tracking.target import Target
 class Signature:
     """The input is a table with `columns`, or else one array or several of `shape`."""
 
-    output: Dims
+    # None stands for a text.
+    output: Dims | None
     columns: Sequence[str] = ()
     shape: Shape = ()
     dtype: str = "float32"
 
     def to_mlflow(self) -> ModelSignature:
-        output = TensorSpec(np.dtype("float32"), (-1, *self.output))
+        output = TensorSpec(
+            np.dtype("str" if self.output is None else "float32"), (-1, *(self.output or ()))
+        )
         return ModelSignature(Schema(self._inputs()), Schema([output]))
 
     def _inputs(self) -> list[ColSpec | TensorSpec]:
@@ -53,7 +56,14 @@ class Signature:
         ]
 
 
-def log_model(target: Target, run: RunFolder, data: Path, loader: str, signature: Signature) -> str:
+def log_model(
+    target: Target,
+    run: RunFolder,
+    data: Path,
+    loader: str,
+    signature: Signature,
+    libraries: Sequence[str] = (),
+) -> str:
     """`loader` is the module whose `_load_pyfunc` gets `data`. Returns where the model lies."""
     try:
         link = TrackingLink.read_if_present(run.path)
@@ -72,7 +82,7 @@ def log_model(target: Target, run: RunFolder, data: Path, loader: str, signature
                 data_path=str(data),
                 mlflow_model=Model(run_id=run_id, model_id=logged.model_id),
                 signature=signature.to_mlflow(),
-                pip_requirements=_requirements(),
+                pip_requirements=_requirements(libraries),
             )
             client.log_model_artifacts(logged.model_id, f"{aside}/model")
         client.finalize_logged_model(logged.model_id, "READY")
@@ -82,7 +92,7 @@ def log_model(target: Target, run: RunFolder, data: Path, loader: str, signature
     return str(logged.artifact_location)
 
 
-def _requirements() -> list[str]:
+def _requirements(more: Sequence[str]) -> list[str]:
     """Not this project, whose name on a public index may be someone else's."""
-    libraries = ("torch", "numpy", "pydantic", "safetensors")
+    libraries = ("torch", "numpy", "pydantic", "safetensors", *more)
     return [f"{name}=={metadata.version(name).partition('+')[0]}" for name in libraries]

@@ -13,6 +13,7 @@ from orchestrator.engines.engine import Setup
 from orchestrator.engines.local import NO_CLOSURE_IN_FP16, channels_last
 from orchestrator.engines.timeline import Timeline
 from orchestrator.errors import BadInput
+from orchestrator.hub.model import HubModel, parse_model
 from orchestrator.nets.network import ModelConfig, Network
 from orchestrator.nets.norms import fewest_rows
 from orchestrator.nets.own import OwnModel
@@ -26,6 +27,7 @@ from orchestrator.trees import TARGET
 from orchestrator.trial.code import activate_for_model
 from orchestrator.trial.first_batch import try_first_batch
 from orchestrator.trial.loop import Checked
+from orchestrator.trial.pretrained import network_to_run, stored_network, with_new_head
 from orchestrator.trial.reloading import (
     describe_reload,
     growing,
@@ -102,9 +104,11 @@ def dataset_identity(config: RunConfig, start: Checkpoint | None) -> object:
     return config.data.to_tree(), config.eval_only, config.task.name, origin, sections
 
 
-def build_network(config: RunConfig, info: DataInfo) -> Network:
+def build_network(config: RunConfig, info: DataInfo, start: Checkpoint | None = None) -> Network:
     seed = seed_everything if active_code() else torch.manual_seed
     seed(derive_seed(config.seed, "init"))
+    if isinstance(config.model, HubModel):
+        return network_to_run(config, info, start)
     network = _fed(config.model, info).build(info.shape, config.task.auto_size(info))
     try:
         config.task.check_output(network.output_shape, info)
@@ -160,7 +164,7 @@ def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> 
         if config.trainer:
             config.trainer.model_copy(update={"arguments": {}}).bind("trainer", 2)
             return Network(nn.Identity(), dataset.info.shape, (), [])
-        network = build_network(config, dataset.info)
+        network = build_network(config, dataset.info, start)
         config.task.check_model(network.module, dataset.info)
         if active_code():
             try_first_batch(config, network.module, dataset)
@@ -230,18 +234,23 @@ def _refuse_batch_norm_of_one(network: Network) -> None:
             )
 
 
-def initial_model(config: RunConfig, dataset: Dataset) -> nn.Module:
-    """The network as training finds it, with a first layer that is fitted to the data."""
-    model = build_network(config, dataset.info).module
-    if isinstance(first := next(model.children(), None), Whitening) and not config.eval_only:
+def initial_network(config: RunConfig, dataset: Dataset, start: Checkpoint | None = None) -> Network:
+    """As training finds it, with a first layer that is fitted to the data."""
+    network = build_network(config, dataset.info, start)
+    first = next(network.module.children(), None)
+    if isinstance(first, Whitening) and not config.eval_only:
         batches = dataset.train.train_batches(250, 0, torch.device("cpu"))
         first.fit(batch.inputs for batch in batches)
-    return model
+    return network
 
 
-def build_setup(config: RunConfig, dataset: Dataset, device: torch.device) -> Setup:
+def build_setup(
+    config: RunConfig, dataset: Dataset, device: torch.device, start: Checkpoint | None = None
+) -> Setup:
+    network = initial_network(config, dataset, start)
+    config = with_new_head(config, network)
     return Setup(
-        model=initial_model(config, dataset),
+        model=network.module,
         dataset=dataset,
         task=config.task.for_data(dataset),
         optim=config.optim,
@@ -258,10 +267,13 @@ def load_network(checkpoint: Checkpoint) -> Network:
     if manifest.config.get("trainer"):
         raise BadInput(f"{checkpoint.path}: {ONLY_THE_TRAINER_KNOWS}")
     activate_for_model(checkpoint)
-    spec = ModelConfig.parse(manifest.config.get("model"), f"{checkpoint.path}: model")
-    with in_code_directory():
-        info = data_info(checkpoint)
-        network = _fed(spec, info).build(info.shape, manifest.auto_size)
-    network.module.load_state_dict(require_fit(network.module, checkpoint))
+    spec = parse_model(manifest.config.get("model"), f"{checkpoint.path}: model")
+    info = data_info(checkpoint)
+    if isinstance(spec, HubModel):
+        network = stored_network(spec, info, checkpoint)
+    else:
+        with in_code_directory():
+            network = _fed(spec, info).build(info.shape, manifest.auto_size)
+        network.module.load_state_dict(require_fit(network.module, checkpoint))
     channels_last(network.module).eval()
     return network

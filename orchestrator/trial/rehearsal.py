@@ -23,7 +23,7 @@ def rehearse(built: Built) -> nn.Module:
     """Returns the model as it trains, so with its frozen weights marked."""
     config, dataset = built.config, built.dataset
     with in_code_directory(), user_errors("A first training step"):
-        setup = build_setup(config, dataset, torch.device("cpu"))
+        setup = build_setup(config, dataset, torch.device("cpu"), built.start)
         small = {
             "batch_size": min(config.train.batch_size, _MOST_EXAMPLES),
             "accumulate": min(config.train.accumulate, 2),

@@ -81,6 +81,21 @@ def trusted_code(path: AnyPath, config: Tree, stored: Tree | None) -> Code:
     return code
 
 
+def require_trusted_model(name: str, digest: str, new_run: bool) -> None:
+    """For the code of a pretrained model. A new run needs the flag, and leaves a mark by which
+    its workers and later commands run exactly that code."""
+    mark = cache_dir() / "trusted" / f"model-{digest}"
+    if _session.trusts_all:
+        with suppress(OSError):
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+    elif new_run or not mark.exists():
+        raise BadInput(
+            f"model.hub: {name} comes with Python code, which loading it would run. If you trust "
+            "its source, add --trust-code (in Python, trust_code=True)."
+        )
+
+
 def _mark(folder: AnyPath, code: Code) -> Path:
     name = hashlib.sha256(os.fsencode(str(folder)) + b"\0" + code.digest.encode()).hexdigest()
     return cache_dir() / "trusted" / name

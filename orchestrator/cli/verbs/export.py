@@ -17,6 +17,7 @@ _DONE = {
     "checkpoint": "Ran the new spec",
     "onnx": "Ran the file in ONNX Runtime",
     "pt2": "Ran the file",
+    "hub": "Ran the folder in transformers",
 }
 
 
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, required=True, metavar="PATH", help="a new folder, or a file")
     add(
         "--format",
-        choices=["checkpoint", "onnx", "pt2"],
+        choices=["checkpoint", "onnx", "pt2", "hub"],
         help="default: checkpoint, unless PATH ends in .onnx or .pt2",
     )
     add("--fold-bn", action="store_true", help="merge batch norms into the layers before them")

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         required=True,
         metavar="X",
-        help="a .npy batch, a table, image files or a folder of them",
+        help="a .npy batch, a table, a text file, image files or a folder of them",
     )
     parser.add_argument(
         "--output",

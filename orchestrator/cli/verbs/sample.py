@@ -67,8 +67,8 @@ def _write_text(call: Call, checkpoint: "Checkpoint") -> None:
 
     options, sampler = call.options, load_text_sampler(checkpoint)
     _refuse_flags(call, "text", "count")
-    prompt, vocabulary = options.prompt or "", sampler.vocabulary
-    if unknown := sorted(set(vocabulary.split(prompt)) - set(vocabulary.tokens)):
+    prompt = options.prompt or ""
+    if unknown := sampler.unknown(prompt):
         call.warn(f"--prompt: the model does not know {', '.join(map(repr, unknown))}.")
     temperature = _TEMPERATURE if options.temperature is None else options.temperature
     text = sampler.sample(prompt, options.length or _LENGTH, temperature, options.seed)

@@ -33,7 +33,7 @@ _PROGRESS_SECONDS = 0.25
 class BuiltIn(PyTorchKind):
     def __init__(self, runs: list[Recorder], share: Share, device: str) -> None:
         super().__init__(runs, share, device)
-        self.setup = build_setup(self.config, self.dataset, self.device)
+        self.setup = build_setup(self.config, self.dataset, self.device, self.run.start)
         self.engine = self._build_engine()
 
     def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
@@ -142,7 +142,7 @@ def _worker_setup(
     if code:  # The driver has trusted it.
         activate(Code.parse(code))
     with in_code_directory():
-        return build_setup(config, load_dataset(config, start, fingerprint), device)
+        return build_setup(config, load_dataset(config, start, fingerprint), device, start)
 
 
 def timed(

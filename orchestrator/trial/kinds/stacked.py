@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 from orchestrator.engines.fused.engine import Member, train_stacked_epoch
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.trial.build import initial_model
+from orchestrator.trial.build import initial_network
 from orchestrator.trial.events import Event, Share
 from orchestrator.trial.kinds.builtin import BuiltIn, timed
 from orchestrator.trial.kinds.pytorch import config_of
@@ -23,7 +23,7 @@ class Stacked(BuiltIn):
         if source := checkpoint or run.start:
             weights = source.weights()
         else:
-            weights = initial_model(config, self.dataset).state_dict()
+            weights = initial_network(config, self.dataset).module.state_dict()
         state = checkpoint.training_state() if checkpoint else {}
         self._members[run] = Member(config.seed, config.optim, config.schedule, weights, state)
 

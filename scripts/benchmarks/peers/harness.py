@@ -17,6 +17,7 @@ from orchestrator.tracking.target import QUIET_MLFLOW
 
 ORCHESTRATOR = [sys.executable, "-m", "orchestrator"]
 ENVIRONMENT = os.environ | QUIET_MLFLOW | {"PYTHONPATH": str(Path(__file__).parent.parent)}
+_FAMILY_SECONDS = 2
 
 
 def peer(name: str, *arguments: object) -> list[str]:
@@ -29,11 +30,23 @@ class Measured:
     # Of the process itself, without its children.
     peak_megabytes: float
     stdout: str
+    # With its children: the largest alone, and all together with shared pages counted once.
+    largest_megabytes: float = 0
+    total_megabytes: float = 0
+
+
+def _family_memory(process: psutil.Process) -> tuple[int, int]:
+    largest = total = 0
+    for member in [process, *process.children(recursive=True)]:
+        with suppress(psutil.Error):
+            memory = member.memory_full_info()
+            largest, total = max(largest, memory.rss), total + memory.pss
+    return largest, total
 
 
 def measure(command: list[str], prepare: Callable[[Path], None] | None) -> Measured:
     with tempfile.TemporaryDirectory() as name:
-        folder, peak = Path(name), 0
+        folder, peak, family = Path(name), 0, [(0, 0)]
         if prepare:
             prepare(folder)
         with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
@@ -42,12 +55,16 @@ def measure(command: list[str], prepare: Callable[[Path], None] | None) -> Measu
             while process.poll() is None:
                 with suppress(psutil.Error):
                     peak = max(peak, process.memory_info().rss)
+                    # Seldom, since it walks every page table.
+                    if time.perf_counter() - began > _FAMILY_SECONDS * len(family):
+                        family.append(_family_memory(process))
                 time.sleep(0.02)
             seconds = time.perf_counter() - began
         if process.returncode:
             print((folder / "err").read_text()[-3000:], file=sys.stderr)
             raise subprocess.CalledProcessError(process.returncode, command)
-        return Measured(seconds, peak / 1e6, (folder / "out").read_text())
+        largest, total = (max(sizes) / 1e6 for sizes in zip(*family, strict=True))
+        return Measured(seconds, peak / 1e6, (folder / "out").read_text(), largest, total)
 
 
 def alternate(

@@ -1,0 +1,9 @@
+name: hub_text
+path: null
+test_path: null
+text: null
+label: null
+max_length: null
+limit: null
+task: ${oc.select:task.name,null}
+model: null

@@ -1,0 +1,4 @@
+hub: null
+revision: null
+lora: null
+gradient_checkpointing: false

@@ -1,0 +1,77 @@
+"""Gets a model's files from the Hugging Face hub, unless they are in its cache already."""
+
+import os
+from pathlib import Path
+
+from orchestrator.errors import BadInput
+
+WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
+WEIGHT_INDEX = "model.safetensors.index.json"
+# What a tokenizer is made from where there is no tokenizer.json.
+VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "*.model")
+SMALL_FILES = (
+    *("config.json", "generation_config.json", "preprocessor_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    "*.py",
+)
+
+
+def fetch(name: str, revision: str | None, download: bool) -> Path:
+    """The folder of the model's snapshot. The network is used only if that is not whole."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+        if isinstance(config, str) and _is_whole(Path(config).parent):
+            return Path(config).parent
+        wanted = [*WEIGHTS, WEIGHT_INDEX, *SMALL_FILES, *VOCABULARIES]
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=wanted,
+            ignore_patterns="*/*",
+            local_files_only=not download,
+        )
+    except Exception as error:  # The client also passes on the errors of its HTTP library.
+        if not download:
+            raise BadInput(
+                f"model.hub: {name} is not on this machine, and data.download=false forbids "
+                "fetching it. Allow that, or give the folder of a copy."
+            ) from None
+        raise BadInput(_explained(error, name, revision)) from None
+    return Path(folder)
+
+
+def _is_whole(folder: Path) -> bool:
+    """A download may have been cut short, or another program may have wanted only some files."""
+    shards = list(folder.glob(WEIGHTS[1]))
+    sharded = shards and len(shards) == int(shards[0].stem.rpartition("-")[2])
+    weights = (folder / WEIGHTS[0]).exists() or (sharded and (folder / WEIGHT_INDEX).exists())
+    tokenizer = all((folder / f"tokenizer{part}.json").exists() for part in ("", "_config"))
+    return bool(weights) and (tokenizer or (folder / "preprocessor_config.json").exists())
+
+
+def _explained(error: Exception, name: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    cause = error.__cause__ or error
+    if isinstance(cause, errors.GatedRepoError) or isinstance(error, errors.GatedRepoError):
+        return (
+            f"model.hub: {name} is gated. Accept its terms on its page on the hub, then set "
+            "HF_TOKEN or run `hf auth login`."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"model.revision: {name} has no branch, tag or commit '{revision}'."
+    refusal = next((e for e in (error, cause) if isinstance(e, errors.HfHubHTTPError)), None)
+    status = refusal.response.status_code if refusal else None
+    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+        return (
+            f"model.hub: '{name}' is neither a folder nor a model that the hub gives you. Check "
+            "the name, which looks like OWNER/MODEL. For a private model, set HF_TOKEN."
+        )
+    reason = str(cause).strip().partition("\n")[0][:200]
+    return (
+        f"model.hub: {name} is not on this machine, and could not be downloaded ({reason}). "
+        "Check the network and HF_HUB_OFFLINE, or give the folder of a copy."
+    )
