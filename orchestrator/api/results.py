@@ -19,8 +19,8 @@ from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import FILES, EpochLine, RunFolder, metrics_of, steps_done
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import Fusion, SweepFolder
-from orchestrator.sweeps.growth import edge_advice
 from orchestrator.store.tags import tags_of
+from orchestrator.sweeps.growth import edge_advice
 from orchestrator.sweeps.leaderboard import (
     entries,
     estimate_json,

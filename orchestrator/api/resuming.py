@@ -64,9 +64,10 @@ def resume(
 
 def _take_up_code(folder: Stored, update: bool, listener: Listener) -> None:
     if "command" in folder.record().config:
-        return _compare_scripts(folder, listener)
+        _compare_scripts(folder, listener)
+        return
     if (code := activate_for_resume(folder, folder.record().config, update)) is None:
-        return None
+        return
     if code.to_tree() != folder.code():
         vouch_for(folder.owner.path, code)
         folder.keep_code(code.to_tree())
@@ -107,8 +108,8 @@ def _changes(overrides: list[Override], folder: Stored) -> Tree:
             raise BadInput(
                 f"{key}: a resume goes on with the same settings. "
                 + (f"Did you mean {guess}? " if guess and guess != key else "")
-                + f"It takes only {', '.join(allowed)}{ranges}.\nTo train from these weights with other "
-                f"settings, start a new run: orchestrator reload={folder.id} {key}=..."
+                + f"It takes only {', '.join(allowed)}{ranges}.\nTo train from these weights "
+                f"with other settings, start a new run: orchestrator reload={folder.id} {key}=..."
             )
         assign(changes, key, override.value)
     return with_absolute_paths(resolve(changes), str(Path.cwd()))

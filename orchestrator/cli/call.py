@@ -64,7 +64,7 @@ class Call:
         from orchestrator.api.request import Request
 
         values = command_values(self.program, self.options)
-        overrides = [*values, *self.overrides, *extra_overrides]
+        overrides: list[str | dict[str, Any]] = [*values, *self.overrides, *extra_overrides]
         request = Request(overrides, self.config_dirs, ["orchestrator", *self.argv])
         if values and not request.is_command:
             raise BadInput(

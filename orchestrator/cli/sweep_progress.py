@@ -95,7 +95,7 @@ class SweepProgress:
         ]
         lines = [Text(line, no_wrap=True, overflow="ellipsis") for line in running]
         status = Text(self._status(standings), "bold")
-        return Group(*([table(rows), Text()] if rows else []), *lines, status)
+        return Group(table(rows), Text(), *lines, status) if rows else Group(*lines, status)
 
     def _status(self, standings: list[Standing]) -> str:
         trials = self._study.trials.values()

@@ -80,7 +80,7 @@ class CommandComposer(Composer):
                     overrides += parsed
                     continue
                 assert name is not None
-                override, words = Override(parameter_key(name), value), {}
+                override, words = Override(parameter_key(name), value), dict[str, str]()
                 if isinstance(item, str):
                     override, words = self._parameter(name, value)
                 overrides.append(replace(override, prefix=prefix))

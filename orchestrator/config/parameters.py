@@ -114,7 +114,7 @@ def expanded(
         assigned = "" if spelling.prefix == "~" else f"={typed or _for_hydra(value)}"
         overrides[name] = f"{spelling.prefix}{name}{assigned}"
     known = {**texts, **{f"params.{name}": text for name, text in texts.items()}, **built_in}
-    rest, result = unplaced(words, params), []
+    rest, result = unplaced(words, params), list[str]()
     for word in words:
         if word == "{flags}":
             result += (f"--{name}={texts[name]}" for name in rest)

@@ -25,9 +25,9 @@ from orchestrator.engines.engine import (
     Tensors,
 )
 from orchestrator.engines.generators import generator_states, restore_generators
+from orchestrator.engines.hardware import full_precision
 from orchestrator.engines.replay import Bookmark, undone
 from orchestrator.engines.timeline import Timeline
-from orchestrator.engines.hardware import full_precision
 from orchestrator.engines.updater import Updater
 from orchestrator.errors import BadInput
 from orchestrator.nets.compiling import compile_in_place

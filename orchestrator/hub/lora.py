@@ -1,6 +1,7 @@
 """`model.lora`: low-rank adapters (Hu et al., 2021) train in place of the pretrained weights."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -54,7 +55,7 @@ class Lora(Config):
         if not layers:
             raise BadInput("model.lora: this model has no linear layers. Set model.lora=null.")
 
-        def named(ends: list[str]) -> list[str]:
+        def named(ends: Sequence[str]) -> list[str]:
             return [name for name in layers if any(f".{name}".endswith(f".{e}") for e in ends)]
 
         if self.targets == ["all"]:

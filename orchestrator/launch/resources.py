@@ -3,8 +3,6 @@
 import logging
 import math
 import os
-import re
-import subprocess
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache

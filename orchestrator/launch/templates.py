@@ -210,7 +210,7 @@ def _can_train(share: Share) -> bool:
     try:
         device = "cuda" if share.gpus and torch.cuda.device_count() else "cpu"
         with torch.enable_grad():
-            torch.ones(1 << 17, requires_grad=True).to(device).exp().sum().backward()  # type: ignore[no-untyped-call]
+            torch.ones(1 << 17, requires_grad=True).to(device).exp().sum().backward()
     except RuntimeError:  # CUDA, or autograd's threads, were started before the fork.
         return False
     return True

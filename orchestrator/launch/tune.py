@@ -58,7 +58,9 @@ class JobTrainable(tune.Trainable):
                 events.append(event)
                 epoch_over = isinstance(event, EpochSaved) and not event.more_follow
                 can_wait = isinstance(event, Progress | Output | EpochSaved)
-                if (epoch_over and self._job.lockstep) or (can_wait and time.monotonic() > deadline):
+                if (epoch_over and self._job.lockstep) or (
+                    can_wait and time.monotonic() > deadline
+                ):
                     done = False
                     break
         except WorkerLost as error:  # Only the trial's process died, so this actor goes on.

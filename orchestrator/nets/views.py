@@ -11,13 +11,14 @@ class Mirrored(nn.Sequential):
     """Two views: the image and its mirror image."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.training:
-            return super().forward(input)  # type: ignore[no-any-return]
-        return self.averaged(input)
+        return self._once(input) if self.training else self.averaged(input)
 
     def averaged(self, images: Tensor) -> Tensor:
-        mean: Tensor = (super().forward(images) + super().forward(images.flip(3))) / 2
-        return mean
+        return (self._once(images) + self._once(images.flip(3))) / 2
+
+    def _once(self, images: Tensor) -> Tensor:
+        scores: Tensor = nn.Sequential.forward(self, images)
+        return scores
 
 
 class MirroredAndShifted(Mirrored):

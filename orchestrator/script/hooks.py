@@ -190,7 +190,7 @@ def _begin_training() -> str | None:
 
 
 def _remember(path: str, witness: str) -> None:
-    """`witness` is the file that was written last. Another trial may overwrite one outside {dir}."""
+    """`witness` is the file written last. Another trial may overwrite one outside {dir}."""
     if _trainings > 1 or not os.path.exists(witness):
         return
     folder = channel.trial()["dir"]

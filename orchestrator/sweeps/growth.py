@@ -57,7 +57,7 @@ def with_added_keys(trial: Trial, space: Space) -> Point:
 def edge_advice(
     standings: list[Standing], dimensions: list[Dimension], settings: SweepConfig, resume: str
 ) -> Iterator[str]:
-    """If the winner lies at the edge of some ranges, names them and the command that widens them."""
+    """Names the ranges at whose edge the winner lies, and the command that widens them."""
     if len(standings) < 2 or not standings[0].can_win:
         return
     best, edges, words = standings[0].trials[0].params, [], []

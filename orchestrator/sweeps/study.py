@@ -48,7 +48,7 @@ class Study(Pool):
         self.curves: dict[RunFolder, Curve] = {}
         self.trial_of: dict[Curve, Trial] = {}
         self._by_point: dict[int, list[Trial]] = {}
-        # The size of each ended or paused trial's checkpoints, and how many trials have lost theirs.
+        # The size of each ended or paused trial's checkpoints, and how many have lost theirs.
         self._bytes: dict[RunFolder, int] = {}
         self.removed = 0
         for trial in Trial.read_all(folder):

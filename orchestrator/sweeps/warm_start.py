@@ -93,7 +93,7 @@ class Twins:
 
     @cached_property
     def _by_identity(self) -> dict[tuple[str, str | None], Trial]:
-        trials = []
+        trials: list[Trial] = []
         for earlier in (WarmStart.read_if_present(self._folder.path) or WarmStart()).sweeps:
             other = SweepFolder(parse_path(earlier.path))
             if (other.path / SweepRecord.FILE).is_file() and _code(other) == _code(self._folder):

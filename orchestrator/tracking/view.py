@@ -208,7 +208,7 @@ def _sweep_view(folder: SweepFolder, live: bool) -> View:
     ranking = entries(standings, "interrupted")
     times = (t.outcome.time if t.outcome else t.history[-1]["time"] for t in trials if t.history)
     when = outcome.time if outcome else max(times, default=record.created)
-    seeded, ranks = has_seeds(ranking), {}
+    seeded, ranks = has_seeds(ranking), dict[RunFolder, list[Point]]()
     for standing, entry in zip(standings, ranking, strict=True):
         columns = mean_columns(entry, objective.metric) if seeded else {"rank": entry["rank"]}
         ranks |= {trial.folder: _points(columns, 0, when) for trial in standing.trials}

@@ -234,7 +234,9 @@ def _refuse_batch_norm_of_one(network: Network) -> None:
             )
 
 
-def initial_network(config: RunConfig, dataset: Dataset, start: Checkpoint | None = None) -> Network:
+def initial_network(
+    config: RunConfig, dataset: Dataset, start: Checkpoint | None = None
+) -> Network:
     """As training finds it, with a first layer that is fitted to the data."""
     network = build_network(config, dataset.info, start)
     first = next(network.module.children(), None)

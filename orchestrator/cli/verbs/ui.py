@@ -50,5 +50,5 @@ def run(call: Call) -> int:
 
     from orchestrator.tracking.ui import serve_ui
 
-    serve_ui(target, call.options.port, folder and page_of(folder), announce)
+    serve_ui(target, call.options.port, page_of(folder) if folder else None, announce)
     return 0

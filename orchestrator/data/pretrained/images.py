@@ -135,8 +135,8 @@ class ImageData(ImageOptions, PretrainedData):
             shape = inputs.shape()
             for name, (source, rows) in parts.items():
                 arrays[f"{name}_y"] = found.labels[source][rows]
-                arrays[f"{name}_x"] = allocate(f"{name}_x", (len(rows), *shape), np.uint8)
-                _read_into(arrays[f"{name}_x"], used[name], inputs)
+                arrays[f"{name}_x"] = pixels = allocate(f"{name}_x", (len(rows), *shape), np.uint8)
+                _read_into(pixels, used[name], inputs)
             scale = inputs.model_dump(include={"mean", "std", "levels"})
             return Decoded(arrays, {"classes": classes, "inputs": scale})
 

@@ -8,6 +8,10 @@ import importlib.util
 import os
 import sys
 
+TYPE_CHECKING = False  # Importing typing would slow the start of every Python.
+if TYPE_CHECKING:
+    from typing import Any
+
 _HERE = os.path.dirname(os.path.abspath(__file__))
 # The folder above, which the script's Python may not have installed, or in another version.
 _PACKAGE = "_orchestrator_script"
@@ -21,25 +25,25 @@ _HOOKS = {
 }
 
 
-def _prepare(module):
+def _prepare(module: "Any") -> None:
     if _PACKAGE not in sys.modules:
         path = os.path.join(os.path.dirname(_HERE), "__init__.py")
-        spec = importlib.util.spec_from_file_location(_PACKAGE, path)
+        spec: Any = importlib.util.spec_from_file_location(_PACKAGE, path)
         sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
     getattr(importlib.import_module(_PACKAGE + ".hooks"), _HOOKS[module.__name__])(module)
 
 
 class _AfterImport:
-    def find_spec(self, name, path=None, target=None):
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name not in _HOOKS:
             return None
         others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         # Only a loader that serves this one file may be changed.
         if spec is not None and getattr(spec.loader, "name", None) == name:
             execute = spec.loader.exec_module
 
-            def exec_module(module):
+            def exec_module(module: "Any") -> None:
                 execute(module)
                 _prepare(module)
 
@@ -47,7 +51,7 @@ class _AfterImport:
         return spec
 
 
-def _import_the_hidden_one():
+def _import_the_hidden_one() -> None:
     """The environment may have a sitecustomize of its own."""
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     this = sys.modules.pop("sitecustomize")

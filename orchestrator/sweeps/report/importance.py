@@ -65,7 +65,7 @@ def _tamed(scores: Array) -> Array:
     middle, best = np.median(finite), finite.max()
     floor = middle - 3 * (best - middle) if best > middle else finite.min()
     floor = max(floor, finite.min())
-    return np.maximum(scores, floor if floor < best else best - max(abs(best), 1))
+    return scores.clip(min=floor if floor < best else best - max(abs(best), 1))
 
 
 def _features(values: list[Any]) -> Array:

@@ -21,7 +21,7 @@ MLFLOW_STORE = "mlruns"
 
 def keep_logged(folder: RunFolder, files: Path, composed: Any) -> None:
     """`files` is `{dir}`, and `composed` the config of a Hydra application."""
-    store, params, tags = files / MLFLOW_STORE, {}, {}
+    store, params, tags = files / MLFLOW_STORE, dict[str, Any](), dict[str, str]()
     points: list[tuple[str, float | None, int, float]] = []
     if composed is not None:
         _replace(folder.artifacts / "hydra" / "config.yaml", to_yaml(redact(composed)).encode())

@@ -49,7 +49,7 @@ class Reports:
         self._step_without_objective: float | None = None
 
     def read_output(self, data: bytes) -> None:
-        """A progress bar ends its lines with a carriage return. Of an endless one, the end counts."""
+        """A progress bar ends lines with a carriage return. Of an endless line, the end counts."""
         if not self._patterns:
             return
         data = self._line + data
