@@ -4,6 +4,7 @@ import difflib
 import errno
 import re
 from collections.abc import Iterable
+from typing import Any
 
 # The CPU's allocator, the CUDA runtime and its libraries raise plain RuntimeErrors.
 _NO_MEMORY = re.compile(
@@ -28,6 +29,17 @@ class BadInput(OrchestratorError):
 
 class CorruptCheckpoint(BadInput):
     """A checkpoint is incomplete or does not match its checksums."""
+
+
+class DamagedRecord(BadInput):
+    """A stored file that nothing can replace is missing or cannot be read."""
+
+    def __init__(self, path: Any, fault: str) -> None:
+        super().__init__(path, fault)
+        self.path, self.fault = path, fault
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.fault}. Restore it from a copy."
 
 
 class Locked(BadInput):

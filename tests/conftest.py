@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from orchestrator.cli.main import main
+from orchestrator.store.damage import say_again
 from orchestrator.tracking.target import QUIET_MLFLOW
 from tests.s3 import bucket, relay, s3_server  # noqa: F401
 from tests.support import ROOT, Done, ProcessRunner, Runner
@@ -61,6 +62,7 @@ class InProcessRunner(Runner):
 
     def __call__(self, *words):
         self._capfd.readouterr()
+        say_again()
         # pytest's sys.stdout goes past descriptor 1, which is what --json redirects.
         with open(1, "w", buffering=1, closefd=False) as stdout, redirect_stdout(stdout):
             status = main([str(word) for word in words])

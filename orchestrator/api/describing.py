@@ -46,7 +46,10 @@ def describe(folder: Stored) -> Tree:
         if trial := next((t for t in summary["trials"] if t["run"] == shown), None):
             run, details["checkpoints"] = RunFolder(parse_path(trial["dir"])), trial["checkpoints"]
     if run:
-        details |= {"history": run.history(), "log": _last_lines(run.path / "output.log")}
+        details |= {
+            "history": run.history(run.outcome()),
+            "log": _last_lines(run.path / "output.log"),
+        }
         if outcome := run.outcome():
             details["packages"] = origin.versions | outcome.packages
             details["traceback"] = outcome.traceback

@@ -12,6 +12,7 @@ from orchestrator.config.space import Dimension, Point
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.damage import forget_below, noted_below
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Status
 from orchestrator.store.lookup import Stored
@@ -155,9 +156,12 @@ class SweepResult:
     fusion: Fusion
     created: float
     tags: list[str] = field(default_factory=list)
+    # A sentence for each of its files that is missing or cannot be read.
+    damage: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: SweepFolder) -> Self:
+        forget_below(folder.path)
         record = folder.record()
         objective = Objective.parse(record.config["objective"])
         settings = SweepConfig.parse(record.config["sweep"])
@@ -184,6 +188,7 @@ class SweepResult:
             fusion=record.fusion,
             created=record.created,
             tags=tags_of(folder, record.config),
+            damage=noted_below(folder.path),
         )
 
     @cached_property
@@ -278,6 +283,7 @@ class SweepResult:
             "metrics": self.metrics,
             "counts": self.counts,
             "verdict": self.verdict,
+            "damage": self.damage,
             "ranking": self.ranking,
             "lineage": [asdict(stage) for stage in self.lineage],
             "fusion": self.fusion.model_dump(),

@@ -1,9 +1,10 @@
 """`resume`: a run or a sweep goes on from its folder, and reads none of the user's YAML."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 from orchestrator.api.request import Request
-from orchestrator.api.results import RunResult, SweepResult
+from orchestrator.api.results import RunResult, SweepResult, result_of
 from orchestrator.api.run_resuming import resume_run
 from orchestrator.api.sweep_resuming import resume_sweep
 from orchestrator.api.training import Listener
@@ -14,8 +15,9 @@ from orchestrator.config.sweep import SPENDING_KEYS
 from orchestrator.config.trial import with_absolute_paths
 from orchestrator.errors import BadInput, nearest
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.damage import mend_below
 from orchestrator.store.lookup import Stored, run_of, stored_at
-from orchestrator.store.runs import RunFolder
+from orchestrator.store.runs import RunFolder, StopRequest
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.tracking.provenance import git_commit
 from orchestrator.trees import Tree, assign
@@ -56,10 +58,24 @@ def resume(
     changes = _changes([o for o in request.overrides if o not in swept], folder)
     changes["output_dir"] = str(folder.output_dir or store.path)
     with folder.owned(lambda text: listener(Notice(text))):
+        _mend(folder)
         _take_up_code(folder, update_code, listener)
         if isinstance(folder, RunFolder):
             return resume_run(folder, changes, listener)
         return resume_sweep(folder, changes, swept, listener)
+
+
+def _mend(folder: Stored) -> None:
+    """Readers note what is damaged, and how to mend it."""
+    runs = folder.trials() if isinstance(folder, SweepFolder) else [folder]
+    for run in runs:
+        # A worker can outlive its killed driver, and must not lose the line that it is writing.
+        with run.writing() if run.outcome() is None else nullcontext():
+            StopRequest.read_if_present(run.path)
+    result_of(folder)
+    StopRequest.read_if_present(folder.path)
+    folder.code()
+    mend_below(folder.path)
 
 
 def _take_up_code(folder: Stored, update: bool, listener: Listener) -> None:

@@ -36,7 +36,7 @@ def summary_of(folder: Stored) -> Tree:
             if kept_stamp == stamp:
                 return dict(json.loads(kept))
     summary = result_of(folder).to_json()
-    if stamp and summary["status"] != "running":
+    if stamp and summary["status"] != "running" and not summary["damage"]:
         with suppress(OSError):  # A cache that is full or read-only costs only time.
             file.parent.mkdir(parents=True, exist_ok=True)
             replace_file(file, stamp + b"\n" + json.dumps(summary).encode())

@@ -1,6 +1,5 @@
 """A sweep goes on, or is extended."""
 
-from contextlib import nullcontext
 from functools import partial
 
 from orchestrator.api.results import SweepResult
@@ -17,11 +16,10 @@ from orchestrator.config.overrides import Override
 from orchestrator.config.space import Space
 from orchestrator.config.sweep import SPENDING_KEYS
 from orchestrator.config.trial import TrialConfig
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.launch.launcher import Launcher
 from orchestrator.store.files import replace_file
-from orchestrator.store.runs import SWEEP_STOPPED, RunFolder, StopRequest
-from orchestrator.store.s3_path import read_many
+from orchestrator.store.runs import SWEEP_STOPPED, StopRequest
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.design import changed_space
 from orchestrator.sweeps.packing import sweep_grant
@@ -79,7 +77,7 @@ def _trials_that_go_on(
     folder: SweepFolder, config: TrialConfig, changes: Tree, grows: bool, listener: Listener
 ) -> list[tuple[Trial, TrialConfig]]:
     """Checks all of them before any is changed."""
-    trials = read_many(_read_when_quiet, folder.trials(), folder.path)
+    trials = Trial.read_all(folder)
     points = len({trial.info.point for trial in trials})
     if config.sweep.trials is not None and config.sweep.trials < points:
         raise BadInput(
@@ -100,7 +98,11 @@ def _trials_that_go_on(
         elif _was_removed(trial):
             stranded += 1
         else:
-            remarks = check_resumable(trial, own)
+            try:
+                remarks = check_resumable(trial, own)
+            except CorruptCheckpoint as error:
+                listener(Notice(f"{error} It is trained again from its start."))
+                remarks = ()
             for text in () if going_on else remarks:
                 listener(Notice(text))
             going_on.append((trial, own))
@@ -109,11 +111,6 @@ def _trials_that_go_on(
             Notice(f"{stranded} trial(s) cannot go on: sweep.max_disk_gb took their checkpoints.")
         )
     return going_on
-
-
-def _read_when_quiet(run: RunFolder) -> Trial:
-    with run.writing() if run.outcome() is None else nullcontext():
-        return Trial.read(run)
 
 
 def _was_removed(trial: Trial) -> bool:

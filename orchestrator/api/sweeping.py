@@ -109,4 +109,5 @@ def conclude_sweep(folder: SweepFolder, stopped: bool) -> None:
         best_params=(best and best.params) or {},
         best_metrics=result.metrics,
         verdict=result.verdict,
+        trials=len(result.trials),
     ).write(folder.path)

@@ -98,7 +98,7 @@ def _end(run: Assignment, cause: _OutOfTime | _Exited, settings: TrialSettings) 
         update = {"status": "finished"}
     else:
         update = {"reason": f"Its code ended the process, with exit status {cause.status}."}
-    outcome.model_copy(update=update).write(folder.path)
+    outcome.model_copy(update=update).after(folder.history()).write(folder.path)
     return RunEnded(folder)
 
 

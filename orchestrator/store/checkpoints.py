@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from orchestrator.errors import CorruptCheckpoint
+from orchestrator.errors import CorruptCheckpoint, DamagedRecord
 from orchestrator.store.files import share_file, staged_folder, write_synced
 from orchestrator.store.paths import AnyPath, local_copy
 from orchestrator.store.records import Record
@@ -22,7 +22,6 @@ TRAINING_STATE = "state.safetensors"
 
 class Manifest(Record):
     FILE = "manifest.json"
-    DAMAGED = CorruptCheckpoint
 
     config: dict[str, Any]
     # The input shape, class names and preprocessing: see `data.dataset.DataInfo`.
@@ -46,7 +45,10 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: AnyPath) -> Self:
-        return cls(path, Manifest.read(path))
+        try:
+            return cls(path, Manifest.read(path))
+        except DamagedRecord as error:
+            raise CorruptCheckpoint(str(error)) from None
 
     @classmethod
     def save(

@@ -1,13 +1,15 @@
 """What run folders and sweep folders have in common."""
 
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
 from orchestrator.redact import redact_text
-from orchestrator.store.files import remove_file, staged_folder, write_synced
+from orchestrator.store.files import remove_file, staged_folder
 from orchestrator.store.locks import exclusive, is_held, mark_if_mounted
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part, Record
@@ -19,6 +21,7 @@ Status: TypeAlias = Literal[Ending, "interrupted", "running"]
 _ID_LETTERS = "ghjkmnpqrstvwxz"
 _ID_CHARACTERS = _ID_LETTERS + "bcdf23456789"
 ID_LENGTH = 10
+_ID = re.compile(f"[{_ID_LETTERS}][{_ID_CHARACTERS}]{{{ID_LENGTH - 1}}}")
 
 
 def new_id() -> str:
@@ -37,6 +40,8 @@ class Provenance(Part):
 class FolderRecord(Record):
     """Written by the driver alone."""
 
+    HAS_SPARE = True
+
     id: str
     name: str
     created: float
@@ -45,11 +50,21 @@ class FolderRecord(Record):
     # CPU results depend on the thread count, so a resume asks for the same again.
     threads: int
 
+    @classmethod
+    def folders_in(cls, parent: AnyPath) -> list[AnyPath]:
+        """On a disk a folder appears whole, so one that has lost its record counts too."""
+        if not isinstance(parent, Path):
+            return [file.parent for file in parent.glob(f"[!.]*/{cls.FILE}")]
+        return [
+            path for path in parent.glob("[!.]*") if _ID.fullmatch(path.name) or cls.is_in(path)
+        ]
+
 
 class FolderOutcome(Record):
     """Exists once the run or sweep has ended."""
 
     FILE = "outcome.json"
+    IF_LOST = "That counts as an interruption, and `resume` ends the work again."
 
     status: Ending
     time: float
@@ -57,6 +72,7 @@ class FolderOutcome(Record):
 
 class TrackingLink(Record):
     FILE = "mlflow.json"
+    IF_LOST = "`sync` finds its MLflow run again."
 
     run_id: str
     experiment_id: str | None = None
@@ -70,6 +86,7 @@ class CodeRecord(Record):
     """The user's modules: see `usercode.bundle.Code`. A sweep has one for all of its trials."""
 
     FILE = "code.json"
+    HAS_SPARE = True
 
     code: dict[str, Any]
 
@@ -96,7 +113,7 @@ class Folder:
             for name, text in files.items():
                 (folder.artifacts / name).write_bytes(redact_text(text).encode(errors="replace"))
             yield folder
-            write_synced(aside / record.FILE, record.encode())
+            record.write(aside)
 
     @property
     def id(self) -> str:

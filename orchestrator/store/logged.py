@@ -7,6 +7,7 @@ from orchestrator.store.records import Record
 
 class Logged(Record):
     FILE = "logged.json"
+    IF_LOST = "What the script logged by itself is left out."
 
     params: dict[str, Any] = {}
     tags: dict[str, str] = {}

@@ -58,9 +58,9 @@ class Store:
         """Runs and sweeps, without the sweeps' trials."""
         # Commands begin here, and should say at once that the storage is out of reach.
         with impatient():
-            runs = [RunFolder(p.parent) for p in self.runs_path.glob(f"[!.]*/{RunRecord.FILE}")]
-        sweeps = self.sweeps_path.glob(f"[!.]*/{SweepRecord.FILE}")
-        found: list[Stored] = [*runs, *(SweepFolder(p.parent) for p in sweeps)]
+            runs = RunRecord.folders_in(self.runs_path)
+        sweeps = SweepRecord.folders_in(self.sweeps_path)
+        found: list[Stored] = [*map(RunFolder, runs), *map(SweepFolder, sweeps)]
         if not found and isinstance(self.path, S3Path):
             self.path.require_bucket()
         return found
@@ -81,7 +81,7 @@ class Store:
             return whole[0]
         sweeps = [folder for folder in folders if isinstance(folder, SweepFolder)]
         for sweep in sweeps if reference.isalnum() and len(reference) == ID_LENGTH else ():
-            if (sweep.trials_path / reference / RunRecord.FILE).is_file():
+            if RunRecord.is_in(sweep.trials_path / reference):
                 return RunFolder(sweep.trials_path / reference)
         if reference in (named := newest_by_name(folders)):
             return named[reference]
@@ -135,13 +135,13 @@ def newest_by_name(folders: list[Stored]) -> dict[str, Stored]:
 def run_of(checkpoint: Checkpoint) -> RunFolder | None:
     """The run whose folder holds this checkpoint."""
     folder = checkpoint.path.parent.parent
-    return RunFolder(folder) if (folder / RunRecord.FILE).is_file() else None
+    return RunFolder(folder) if RunRecord.is_in(folder) else None
 
 
 def _at_path(path: AnyPath) -> Stored | Checkpoint | None:
-    if (path / RunRecord.FILE).is_file():
+    if RunRecord.is_in(path):
         return RunFolder(path)
-    if (path / SweepRecord.FILE).is_file():
+    if SweepRecord.is_in(path):
         return SweepFolder(path)
     if (path / Manifest.FILE).is_file():
         return Checkpoint.open(path)
@@ -149,4 +149,4 @@ def _at_path(path: AnyPath) -> Stored | Checkpoint | None:
 
 
 def stored_at(path: AnyPath) -> Stored:
-    return SweepFolder(path) if (path / SweepRecord.FILE).is_file() else RunFolder(path)
+    return SweepFolder(path) if SweepRecord.is_in(path) else RunFolder(path)

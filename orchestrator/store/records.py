@@ -1,13 +1,16 @@
 """The base of every stored JSON file: versioned, and free of credentials."""
 
 import json
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, DamagedRecord
 from orchestrator.redact import redact
-from orchestrator.store.files import read_if_present, replace_file
+from orchestrator.store import damage
+from orchestrator.store.files import read_if_present, remove_file, replace_file
 from orchestrator.store.paths import AnyPath
 
 FORMAT_VERSION = 1
@@ -21,27 +24,55 @@ class Part(BaseModel):
 
 class Record(Part):
     FILE: ClassVar[str]
-    DAMAGED: ClassVar[type[BadInput]] = BadInput
+    # Nothing else could replace it, so a disk holds a second copy. S3 never cuts an object short.
+    HAS_SPARE: ClassVar[bool] = False
+    # What follows if a damaged one is taken to be absent. None: it cannot be done without.
+    IF_LOST: ClassVar[str | None] = None
 
     format_version: int = FORMAT_VERSION
 
     @classmethod
     def read(cls, folder: AnyPath) -> Self:
         if (record := cls.read_if_present(folder)) is None:
-            raise cls.DAMAGED(f"{folder / cls.FILE} is missing.")
+            raise DamagedRecord(folder / cls.FILE, "is missing")
         return record
 
     @classmethod
+    def is_in(cls, folder: AnyPath) -> bool:
+        spare = cls._spare(folder)
+        return (folder / cls.FILE).is_file() or bool(spare and spare.is_file())
+
+    @classmethod
     def read_if_present(cls, folder: AnyPath) -> Self | None:
-        path = folder / cls.FILE
-        try:
-            return cls._read(path)
-        except BadInput:
-            # S3 is asked for the size and then the content, and a writer may have come between.
-            return cls._read(path)
+        path, fault = folder / cls.FILE, None
+        # S3 is asked for the size and then the content, and a writer may have come between.
+        for _ in range(2):
+            try:
+                if record := cls._read(path):
+                    return record
+                fault = None
+                break
+            except ValueError as error:
+                fault = f"is damaged ({error})"
+        if (spare := cls._spare(folder)) and spare.is_file():
+            with suppress(ValueError):  # Then the first is reported, below.
+                if copy := cls._read(spare):
+                    text = f"{fault or 'is missing'}. Its spare copy is used."
+                    damage.note(path, text, lambda: copy.write(folder))
+                    return copy
+        if fault and cls.IF_LOST is None:
+            raise DamagedRecord(path, fault)
+        if fault:
+            damage.note(path, f"{fault}. {cls.IF_LOST}", lambda: remove_file(path))
+        return None
+
+    @classmethod
+    def _spare(cls, folder: AnyPath) -> Path | None:
+        return folder / f".{cls.FILE}.spare" if cls.HAS_SPARE and isinstance(folder, Path) else None
 
     @classmethod
     def _read(cls, path: AnyPath) -> Self | None:
+        """Raises ValueError if it is damaged."""
         if (text := read_if_present(path)) is None:
             return None
         try:
@@ -53,9 +84,8 @@ class Record(Part):
                 )
             _mark_first_data_rules(content)
             return cls.model_validate(content)
-        except (ValueError, ValidationError, KeyError, TypeError, RecursionError) as error:
-            reason = str(error).splitlines()[0]
-            raise cls.DAMAGED(f"{path} is damaged ({reason}). Restore it from a copy.") from None
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise ValueError(str(error).splitlines()[0]) from None
 
     def encode(self) -> bytes:
         # The user's source must run again as it was, whatever in it looks like a URI.
@@ -63,8 +93,15 @@ class Record(Part):
         content = {key: value if key == "code" else redact(value) for key, value in fields}
         return json.dumps(content).encode() + b"\n"
 
+    @property
+    def wants_spare(self) -> bool:
+        return True
+
     def write(self, folder: AnyPath) -> None:
-        replace_file(folder / self.FILE, self.encode())
+        replace_file(folder / self.FILE, content := self.encode())
+        if self.wants_spare and (spare := self._spare(folder)):
+            # A spare that a crash cuts short does no harm, so it costs no wait for the disk.
+            spare.write_bytes(content)
 
 
 def _mark_first_data_rules(content: dict[str, Any]) -> None:

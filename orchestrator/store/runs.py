@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from orchestrator.errors import BadInput, CorruptCheckpoint
+from orchestrator.errors import CorruptCheckpoint
+from orchestrator.store import damage
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import (
     is_whole,
@@ -70,6 +71,11 @@ class RunRecord(FolderRecord):
     parameters: int | None = None
     trial: TrialInfo | None = None
 
+    @property
+    def wants_spare(self) -> bool:
+        """A run on its own can be reloaded from any checkpoint, but a ranking needs its trials."""
+        return self.trial is not None
+
 
 class Outcome(FolderOutcome):
     # Computed once, from the best checkpoint.
@@ -78,8 +84,16 @@ class Outcome(FolderOutcome):
     traceback: str | None = None
     # The version of each installed package that its process had imported.
     packages: dict[str, str] = {}
+    # The best and the last line of metrics.jsonl, by which damage to that is noticed and mended.
+    lines: list[EpochLine] = []
+
+    def after(self, history: list[EpochLine]) -> Self:
+        lines = [history[history[-1]["best_epoch"] - 1], history[-1]] if history else []
+        return self.model_copy(update={"lines": lines})
 
 
+# How the reasons begin for which a run stops by itself.
+NO_NEW_BEST, PAST_ITS_EPOCHS = "no new best for", "it reported past train.epochs"
 # The reasons that `orchestrator stop` gives.
 TRIAL_STOPPED = "stopped by the user (orchestrator stop)"
 SWEEP_STOPPED = "the sweep was stopped (orchestrator stop)"
@@ -89,6 +103,7 @@ class StopRequest(Record):
     """The driver's or the user's word to the worker, read before each epoch."""
 
     FILE = "stop.json"
+    IF_LOST = "It is passed over."
 
     reason: str
 
@@ -142,9 +157,31 @@ class RunFolder(Folder):
         refusal = f"A worker is still writing to {self.path}. Try again when it has ended."
         return exclusive(self.path / "worker.lock", refusal, 60, notify)
 
-    def history(self) -> list[EpochLine]:
-        """A line that a crash cut short is left out; its checkpoint still has it."""
-        return _read_lines(self.path / "metrics.jsonl")
+    def history(self, outcome: Outcome | None = None) -> list[EpochLine]:
+        """A line that a crash cut short is left out; its checkpoint still has it.
+
+        Any other that is lost is named, and taken from the outcome or a checkpoint.
+        """
+        spare = {line["epoch"]: line for line in outcome.lines} if outcome else {}
+        # The checkpoints first, since a live run's history can then be at most one behind.
+        saved = [] if spare else self.saved_epochs()
+        may_lag = outcome is None or outcome.status == "failed"
+        lines, is_garbled = _read_lines(path := self.path / "metrics.jsonl")
+        epochs = max([0, *spare, *(n - may_lag for n in saved), *(ln["epoch"] for ln in lines)])
+        if len(lines) == epochs and not is_garbled:
+            return lines
+        for epoch in self.saved_epochs():
+            with suppress(CorruptCheckpoint):  # Whoever needs that checkpoint names it.
+                spare.setdefault(epoch, Checkpoint.open(self.epoch_path(epoch)).manifest.metrics)
+        known = {n: line for n, line in spare.items() if line} | {ln["epoch"]: ln for ln in lines}
+        mended = _without_gaps(known)
+        text = f"has {len(lines)} of its {max(epochs, len(mended))} epochs"
+        if mended and mended[-1]["best_epoch"] in known and len(mended) >= epochs:
+            text += ". The best and the last were recovered, so its score is right."
+        else:
+            text += ", and no checkpoint has the rest. Its score may be too low."
+        damage.note(path, f"is damaged: it {text}", lambda: self.rewrite_history(mended))
+        return mended
 
     def append_history(self, line: EpochLine) -> None:
         write_synced(self.path / "metrics.jsonl", _encode([line]), "ab")
@@ -154,7 +191,11 @@ class RunFolder(Folder):
 
     def steps(self) -> list[dict[str, Any]]:
         """What `train.log_every` recorded: `epoch`, `step`, `time` and the metrics."""
-        return _read_lines(self.path / "steps.jsonl")
+        lines, is_garbled = _read_lines(path := self.path / "steps.jsonl")
+        if is_garbled:
+            text = "is damaged. The lines that cannot be read are left out."
+            damage.note(path, text, lambda: replace_file(path, _encode(lines)))
+        return lines
 
     def append_steps(self, lines: list[dict[str, Any]]) -> None:
         write_synced(self.path / "steps.jsonl", _encode(lines), "ab")
@@ -238,15 +279,28 @@ class RunFolder(Folder):
                 remove_folder(self.epoch_path(epoch))
 
 
-def _read_lines(path: AnyPath) -> list[dict[str, Any]]:
-    lines = (read_if_present(path) or b"").split(b"\n")[:-1]
-    try:
-        read = [json.loads(line) for line in lines if line.strip()]
-        if not all(isinstance(line, dict) and "epoch" in line for line in read):
-            raise ValueError("a line names no epoch")
-        return read
-    except ValueError as error:
-        raise BadInput(f"{path} is damaged ({error}). Restore it from a copy.") from None
+def _read_lines(path: AnyPath) -> tuple[list[dict[str, Any]], bool]:
+    """Those that can be read, and whether there are others."""
+    texts = [text for text in (read_if_present(path) or b"").split(b"\n")[:-1] if text.strip()]
+    lines = []
+    for text in texts:
+        with suppress(ValueError):
+            if isinstance(line := json.loads(text), dict) and type(line.get("epoch")) is int:
+                lines.append(line)
+    return lines, len(lines) < len(texts)
+
+
+def _without_gaps(known: dict[int, EpochLine]) -> list[EpochLine]:
+    """An epoch that is lost gets a line with no metrics."""
+    lines: list[EpochLine] = []
+    for epoch in sorted(known):
+        while len(lines) + 1 < epoch:
+            best = lines[-1]["best_epoch"] if lines else 1
+            lines.append(
+                {"epoch": len(lines) + 1, "best_epoch": best, "time": known[epoch]["time"]}
+            )
+        lines.append(known[epoch])
+    return lines
 
 
 def _encode(lines: list[EpochLine]) -> bytes:

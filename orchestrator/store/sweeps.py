@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.store.checkpoints import Checkpoint
@@ -53,6 +54,7 @@ class WarmStart(Record):
     """What the sweeps in `sweep.warm_start` had found when this one began. They may go later."""
 
     FILE = "warm_start.json"
+    HAS_SPARE = True
 
     sweeps: list[EarlierSweep] = []
 
@@ -62,6 +64,8 @@ class SweepOutcome(FolderOutcome):
     best_params: dict[str, Any]
     best_metrics: dict[str, float | None]
     verdict: str
+    # How many it had, so that a missing one is noticed.
+    trials: int = 0
 
 
 class SweepFolder(Folder):
@@ -102,4 +106,12 @@ class SweepFolder(Folder):
 
     def trials(self) -> list[RunFolder]:
         """In no particular order."""
-        return [RunFolder(p.parent) for p in self.trials_path.glob(f"[!.]*/{RunRecord.FILE}")]
+        return list(map(RunFolder, RunRecord.folders_in(self.trials_path)))
+
+    def set_aside(self, trial: RunFolder) -> None:
+        """Takes a trial that cannot be read out of the sweep, and keeps what is left of it."""
+        if isinstance(trial.path, Path) and isinstance(self.path, Path):
+            (self.path / "damaged").mkdir(exist_ok=True)
+            trial.path.rename(self.path / "damaged" / trial.id)
+        else:
+            remove_file(trial.path / RunRecord.FILE)

@@ -16,6 +16,7 @@ class TagRecord(Record):
     """Apart from the run's own record, which only its driver may write."""
 
     FILE = "tags.json"
+    IF_LOST = "The tags are those that were given at launch."
 
     tags: list[str]
 

@@ -11,7 +11,7 @@ from os.path import commonprefix
 from typing import Any
 
 from orchestrator.config.space import Point, label
-from orchestrator.store.runs import TRIAL_STOPPED, StopRequest
+from orchestrator.store.runs import TRIAL_STOPPED
 from orchestrator.sweeps.ranking import Estimate, Standing
 from orchestrator.trees import Tree, as_text
 from orchestrator.trial.summary import Trial
@@ -24,12 +24,7 @@ _SHORT_LABEL, _SHORT_VALUE = 24, 16
 def was_pruned(trial: Trial) -> bool:
     """Its scheduler stopped it, and neither the user nor a limit of the whole sweep."""
     reason = (trial.outcome and trial.outcome.reason) or ""
-    return (
-        trial.outcome is not None
-        and trial.outcome.status == "stopped"
-        and not reason.startswith(("the sweep", TRIAL_STOPPED))
-        and (trial.folder.path / StopRequest.FILE).is_file()
-    )
+    return bool(reason) and trial.cut_short and not reason.startswith(("the sweep", TRIAL_STOPPED))
 
 
 def fate(trial: Trial, unended: str) -> str:

@@ -69,7 +69,8 @@ class SweepPlan(Plan):
             self._take_epoch(event)
         elif isinstance(event, RunEnded):
             trial = self._study.trials[event.run]
-            trial.outcome, trial.history = event.run.outcome(), event.run.history()
+            trial.outcome = event.run.outcome()
+            trial.history = event.run.history(trial.outcome)
             self._study.update(trial)
             self._granted.discard(self._study.curves[event.run])
             self._study.keep_within_disk_limit()

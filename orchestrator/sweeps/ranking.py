@@ -148,13 +148,14 @@ class Stage:
     params: Point
 
 
-def lineage(trial: Trial, trials: Iterable[Trial]) -> list[Stage]:
+def lineage(best: Trial, trials: Iterable[Trial]) -> list[Stage]:
     """How the weights of a trial's best epoch were trained, through every adoption."""
     by_id = {other.folder.id: other for other in trials}
-    stages, last = list[Stage](), trial.best_epoch or 0
-    while last:
+    stages, last = list[Stage](), best.best_epoch or 0
+    trial: Trial | None = best
+    while last and trial:
         earlier = [adoption for adoption in trial.info.adoptions if adoption.epoch < last]
         first = earlier[-1].epoch + 1 if earlier else 1
         stages.insert(0, Stage(first, last, trial.folder.id, trial.params_at(last)))
-        trial, last = by_id[earlier[-1].donor] if earlier else trial, first - 1
+        trial, last = by_id.get(earlier[-1].donor) if earlier else None, first - 1
     return stages

@@ -113,7 +113,7 @@ class Study(Pool):
             with trial.folder.writing():
                 if trial.folder.outcome() is None:
                     stopped = Outcome(status="stopped", time=time.time(), reason=request.reason)
-                    stopped.write(trial.folder.path)
+                    stopped.after(trial.history).write(trial.folder.path)
             trial.outcome = trial.folder.outcome()
             self.update(trial, unchanged=curve.epochs)
             self.on_changed(trial.folder, False)

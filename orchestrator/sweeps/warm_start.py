@@ -96,7 +96,7 @@ class Twins:
         trials: list[Trial] = []
         for earlier in (WarmStart.read_if_present(self._folder.path) or WarmStart()).sweeps:
             other = SweepFolder(parse_path(earlier.path))
-            if (other.path / SweepRecord.FILE).is_file() and _code(other) == _code(self._folder):
+            if SweepRecord.is_in(other.path) and _code(other) == _code(self._folder):
                 trials += filter(_is_reusable, Trial.read_all(other))
         trials.sort(key=lambda trial: len(trial.history))
         return {(identity(t.record.config), t.record.data_fingerprint): t for t in trials}

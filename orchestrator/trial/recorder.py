@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import (
-    BadInput,
     CorruptCheckpoint,
     OrchestratorError,
     UserCodeError,
@@ -19,7 +18,14 @@ from orchestrator.errors import (
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import is_whole, remove_leftovers
 from orchestrator.store.folders import Ending
-from orchestrator.store.runs import EpochLine, Outcome, RunFolder, StopRequest, steps_done
+from orchestrator.store.runs import (
+    NO_NEW_BEST,
+    EpochLine,
+    Outcome,
+    RunFolder,
+    StopRequest,
+    steps_done,
+)
 from orchestrator.trees import lookup
 from orchestrator.trial.packages import with_packages
 from orchestrator.usercode.bundle import targets_in
@@ -99,10 +105,6 @@ class Recorder:
         if checkpoint:
             manifest = checkpoint.manifest
             self.history = [*lines[: manifest.epoch - 1], manifest.metrics]
-            if self.epoch != manifest.epoch:
-                raise BadInput(
-                    f"{folder.path}: metrics.jsonl lacks epochs. Restore it from a copy."
-                )
         if lines or checkpoint or faults:
             folder.keep_only(range(self.epoch + 1))
             folder.rewrite_history(self.history)
@@ -166,7 +168,7 @@ class Recorder:
             return End("finished")
         if patience and self.epoch - self.best_epoch >= patience:
             unit = "report" if steps else "epoch"
-            return End("stopped", f"no new best for {patience} {unit}(s) (train.patience)")
+            return End("stopped", f"{NO_NEW_BEST} {patience} {unit}(s) (train.patience)")
         if request := StopRequest.read_if_present(self.folder.path):
             return End("stopped", request.reason)
         return None
@@ -212,7 +214,7 @@ class Recorder:
     def end(self, end: End) -> None:
         metrics = finite_or_none(end.metrics)
         outcome = Outcome(status=end.status, time=time.time(), reason=end.reason, metrics=metrics)
-        with_packages(outcome).write(self.folder.path)
+        with_packages(outcome).after(self.history).write(self.folder.path)
         self.has_ended = True
         if end.status != "stopped":
             self.forget_midway()

@@ -6,12 +6,15 @@ from typing import Self
 
 from orchestrator.config.objective import PARAMETERS, Objective
 from orchestrator.config.space import Point
+from orchestrator.errors import DamagedRecord
+from orchestrator.store import damage
 from orchestrator.store.runs import (
+    NO_NEW_BEST,
+    PAST_ITS_EPOCHS,
     EpochLine,
     Outcome,
     RunFolder,
     RunRecord,
-    StopRequest,
     TrialInfo,
     metrics_of,
 )
@@ -30,12 +33,29 @@ class Trial:
     def read(cls, folder: RunFolder) -> Self:
         # The outcome first: a run that has ended has all of its history.
         outcome = folder.outcome()
-        return cls(folder, folder.record(), folder.history(), outcome)
+        return cls(folder, folder.record(), folder.history(outcome), outcome)
 
     @classmethod
     def read_all(cls, sweep: SweepFolder) -> list[Self]:
-        """In the order in which they were created."""
-        trials = read_many(cls.read, sweep.trials(), sweep.path)
+        """Oldest first. One that cannot be read is named and left out."""
+
+        def read(folder: RunFolder) -> Self | None:
+            try:
+                return cls.read(folder)
+            except DamagedRecord as error:
+                text = f"{error.fault}. Its trial is left out, and `resume` trains another."
+                damage.note(error.path, text, lambda: sweep.set_aside(folder))
+                return None
+
+        ended, folders = sweep.outcome(), sweep.trials()
+        trials = list(filter(None, read_many(read, folders, sweep.path)))
+        if ended and (gone := ended.trials - len(folders)) > 0:
+            text = f"has lost {gone} of its {ended.trials} trials. `resume` trains others."
+            damage.note(sweep.trials_path, text)
+        for trial in (trial for trial in trials if ended and trial.outcome is None):
+            # A trial can also be resumed on its own, under its sweep's lock.
+            if not ((path := trial.folder.path / Outcome.FILE).is_file() or sweep.is_owned()):
+                damage.note(path, f"is missing from a sweep that has ended. {Outcome.IF_LOST}")
         return sorted(trials, key=lambda trial: trial.info.number)
 
     @property
@@ -72,7 +92,8 @@ class Trial:
         """It has not ended, or the sweep stopped it: its score is only a lower bound."""
         if self.outcome is None:
             return True
-        return self.outcome.status == "stopped" and (self.folder.path / StopRequest.FILE).is_file()
+        by_itself = (self.outcome.reason or "").startswith((NO_NEW_BEST, PAST_ITS_EPOCHS))
+        return self.outcome.status == "stopped" and not by_itself
 
     def params_at(self, epoch: float) -> Point:
         """The swept values that trained this epoch."""

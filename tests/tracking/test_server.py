@@ -90,12 +90,12 @@ def test_sync_names_the_server_and_takes_credentials_in_any_way(
 def test_damaged_folders_and_failed_uploads_hold_up_nothing_else(cli, gateway, without_pictures):
     runs = sorted((cli.ok(*QUICK, *gateway.words) for _ in range(5)), key=lambda run: run["run"])
     for run in runs[:4]:
-        Path(run["dir"], "metrics.jsonl").write_text("junk\n")
+        Path(run["dir"], "run.json").write_text("junk\n")
     gateway.relay = lambda path, send: (500, b"") if "mlflow-artifacts" in path else send()
 
     done = cli("sync", gateway.words[0])
 
-    assert (done.status, done.err.count("metrics.jsonl is damaged")) == (1, 4)
+    assert (done.status, done.err.count("run.json is damaged")) == (1, 4)
     assert f"{runs[4]['run']}: config.yaml was not uploaded" in done.err
     assert PASSWORD not in done.err
     assert_shown_once(runs[4], gateway=gateway)

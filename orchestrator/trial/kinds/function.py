@@ -17,7 +17,7 @@ from orchestrator.errors import BadInput, suggest
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import TRAINING_STATE, Checkpoint
 from orchestrator.store.files import working_copy
-from orchestrator.store.runs import BOOKKEEPING
+from orchestrator.store.runs import BOOKKEEPING, PAST_ITS_EPOCHS
 from orchestrator.trial.capture import Capture
 from orchestrator.trial.context import Context
 from orchestrator.trial.events import EpochSaved, Event, Notice, Share
@@ -99,7 +99,7 @@ class Function(PyTorchKind):
     def conclude(self, run: Recorder, end: End) -> Generator[Event, None, End]:
         # After its last epoch the function goes on, to whatever it does at its end.
         if end.status == "finished" and not self.is_exhausted and self._next_report():
-            end = End("stopped", "it reported past train.epochs")
+            end = End("stopped", PAST_ITS_EPOCHS)
         if self._differing:
             yield Notice(
                 f"Run {run.folder.id}: {self._differing} report(s) were taken for repeats and "
