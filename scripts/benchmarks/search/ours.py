@@ -1,0 +1,51 @@
+"""Drives the product's own searchers and schedulers, as a sweep with one worker does."""
+
+import math
+import random
+
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.sweeps.schedulers import SCHEDULERS, Pool
+from orchestrator.sweeps.searchers import Curve, Observation, searcher_of
+
+from .tasks import EPOCHS, Trainer
+
+
+class Replay(Pool):
+    def __init__(self, trainer: Trainer, settings: SweepConfig) -> None:
+        super().__init__(trainer.task.space, settings, EPOCHS)
+        self._trainer, self._losses = trainer, {}
+
+    def _create(self, params):
+        curve = Curve(len(self._losses), length=EPOCHS)
+        self._losses[curve] = self._trainer.start(params)
+        return [curve]
+
+    def train(self, curve, until, scheduler):
+        while curve.state == "waiting" and curve.epochs != until and self.unspent() > 0:
+            if math.isnan(loss := next(self._losses[curve])):
+                curve.state = "broken"
+                return
+            curve.scores.append(-loss)
+            curve.best = max(curve.best, -loss)
+            if scheduler.stops(curve, curve.epochs) or curve.epochs == EPOCHS:
+                curve.state = "ended"
+
+
+def run_ours(trainer, search, scheduler, budget, seed, earlier=()):
+    """Returns the observations, from which a later search can start warm."""
+    settings = SweepConfig(search=search, budget_epochs=budget, seed=seed)
+    rule = SCHEDULERS.named(scheduler or searcher_of(settings).SCHEDULER, "sweep.scheduler")
+    pool = Replay(trainer, rule.fitted(settings, EPOCHS))
+    pool.search.earlier = list(earlier)
+    deciding = rule(pool)
+    while pool.unspent() > 0 and (turn := deciding.next_turn()):
+        for curve in turn.curves:
+            pool.train(curve, turn.until, deciding)
+    return [seen for seen in pool.search.observations if seen.broken or seen.reached]
+
+
+def shuffled(observations, seed):
+    """The same points and curves, paired at random."""
+    curves = [seen.curves for seen in observations]
+    random.Random(seed).shuffle(curves)
+    return [Observation(seen.params, own) for seen, own in zip(observations, curves, strict=True)]
