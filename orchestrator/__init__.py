@@ -30,6 +30,7 @@ __all__ = [
     "predict",
     "report",
     "resume",
+    "retrain",
     "runs",
     "sweep",
     "train",

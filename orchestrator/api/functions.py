@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from orchestrator.api import resuming, sweeping, training
+from orchestrator.api import resuming, retraining, sweeping, training
 from orchestrator.api.predicting import load_predictor
 from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult, SweepResult
@@ -94,6 +94,18 @@ def resume(
     """Continues a run or a sweep. `train.epochs` or `sweep.trials` extends it."""
     with _session("resume", overrides, None, trust_code) as request:
         return _unless_failed(resuming.resume(_reference(run), request, listener, update_code))
+
+
+def retrain(
+    run: Run,
+    *overrides: Overrides,
+    all_data: bool = False,
+    trust_code: bool = False,
+    listener: Listener = log_event,
+) -> RunResult:
+    """A new run of that config, or of a sweep's winner. `all_data` adds the validation split."""
+    with _session("retrain", overrides, None, trust_code) as request:
+        return _unless_failed(retraining.retrain(_reference(run), request, listener, all_data))
 
 
 def evaluate(

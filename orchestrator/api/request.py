@@ -17,6 +17,7 @@ from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import Store, run_of
 from orchestrator.tracking.target import Target
 from orchestrator.trees import Tree
+from orchestrator.usercode.bundle import Code
 
 _LOCATION_KEYS = ("output_dir", "reload", "tracking")
 
@@ -30,9 +31,14 @@ class Request:
     command: Sequence[str] = ()
     # More to sweep over, as under `sweep.space`.
     space: Tree = field(default_factory=dict)
+    # A stored run's config, which takes the place of the defaults, and its trusted code.
+    saved: Tree | None = None
+    code: Code | None = None
 
     @cached_property
     def composer(self) -> Composer:
+        if self.saved and "command" in self.saved:
+            return CommandComposer(self.config_dirs)
         return composer_for(self.given, self.config_dirs)
 
     @cached_property
@@ -55,6 +61,8 @@ class Request:
     def tree(self, extra: Sequence[Override] = ()) -> Tree:
         """The unresolved config, without the overrides that sweep."""
         overrides = [*self.fixed, *extra]
+        if self.saved:
+            return self.composer.compose(overrides, self.saved)
         location = self._location(overrides)
         if location["reload"] is None:
             return self.composer.compose(overrides)
@@ -115,7 +123,7 @@ def _reload_base(checkpoint: Checkpoint) -> Tree:
     saved = checkpoint.manifest.config
     base = {k: v for k, v in saved.items() if k not in (*OPERATIONAL_KEYS, "reload", "eval_only")}
     if isinstance(train := base.get("train"), dict):
-        base["train"] = train | {"reinit": []}
+        base["train"] = train | {"reinit": [], "all_data": False}
     run = run_of(checkpoint)
     if run and run.output_dir:
         latest = run.record().config

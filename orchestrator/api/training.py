@@ -70,7 +70,7 @@ def check(request: Request) -> Checked:
     config = validated(request.single_tree())
     check_here(config)
     start = Checkpoint.open(parse_path(config.reload)) if config.reload else None
-    activate_for_new([tree := config.to_tree()], [start] if start else [])
+    activate_for_new([tree := config.to_tree()], [start] if start else [], request.code)
     return kind_of(tree).check(config, start)
 
 

@@ -121,7 +121,7 @@ class CommandComposer(Composer):
 
     def compose(self, overrides: Sequence[Override], saved: Tree | None = None) -> Tree:
         own = [o for o in overrides if _is_setting(o)]
-        tree = super().compose(own)
+        tree = super().compose(own, saved)
         if not isinstance(tree["params"], dict) or not isinstance(tree["trial"], dict):
             raise BadInput("params, trial: each should be a mapping of keys.")
         params = tree["params"] = dict(_declared(tree))

@@ -49,6 +49,10 @@ class RunConfig(TrialConfig):
             raise ValueError(f"eval_only: {ONLY_THE_TRAINER_KNOWS}")
         if self.train.reinit and self.reload is None:
             raise ValueError("train.reinit: without reload=RUN, every weight is fresh anyway.")
+        if not self.validates and (self.trainer or self.schedule.name == "plateau"):
+            user = "a training function" if self.trainer else "schedule=plateau"
+            advice = "" if self.trainer else " Choose another, such as schedule=cosine."
+            raise ValueError(f"train.all_data: {user} needs the validation split.{advice}")
         known = [*self.epoch_metrics, PARAMETERS]
         for metric, key in self.objective.keys_by_metric.items():
             if metric not in known and not self.trainer:
@@ -100,6 +104,10 @@ class RunConfig(TrialConfig):
     @property
     def steps(self) -> int | None:
         return None if self.trainer else self.train.steps
+
+    @property
+    def validates(self) -> bool:
+        return self.eval_only or not self.train.all_data
 
     @property
     def patience(self) -> int | None:

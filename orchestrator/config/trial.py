@@ -138,6 +138,11 @@ class TrialConfig(Config):
         return None
 
     @property
+    def validates(self) -> bool:
+        """Otherwise no epoch has a score, and the last one counts as the best."""
+        return True
+
+    @property
     def patience(self) -> int | None:
         return None
 

@@ -1,6 +1,7 @@
 """What every dataset gives the rest of the project."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
@@ -51,22 +52,47 @@ class Split(ABC):
         """Every example once, in a fixed order."""
 
     def joined(self, other: "Split") -> "Split":
-        """This split's examples and then the other's, to be evaluated."""
+        """This split's examples and the other's."""
         return _Joined(self, other)
 
 
 @dataclass(frozen=True)
 class _Joined(Split):
+    """Each batch comes from one part. In training, those of the second are spread evenly."""
+
     first: Split
     second: Split
 
     def __len__(self) -> int:
         return len(self.first) + len(self.second)
 
+    def _turns(self, batch_size: int) -> list[tuple[int, int]]:
+        """For each batch, its part and its size."""
+        parts = enumerate(part.sizes(batch_size) for part in (self.first, self.second))
+        placed = [
+            ((number + 0.5) / len(sizes), part, size)
+            for part, sizes in parts
+            for number, size in enumerate(sizes)
+        ]
+        return [(part, size) for _, part, size in sorted(placed)]
+
+    def sizes(self, batch_size: int) -> list[int]:
+        return [size for _, size in self._turns(batch_size)]
+
     def train_batches(
         self, batch_size: int, seed: int, device: torch.device, portion: Portion = WHOLE
     ) -> Iterator[Batch]:
-        raise NotImplementedError("Joined splits are only evaluated.")
+        turns = self._turns(batch_size)
+        done = Counter(part for part, _ in turns[: portion.skipped])
+        readers = [
+            split.train_batches(
+                batch_size, seed + part, device, replace(portion, skipped=done[part])
+            )
+            for part, split in enumerate((self.first, self.second))
+        ]
+        for part, size in turns[portion.skipped :]:
+            if portion.count(size):
+                yield next(readers[part])
 
     def eval_batches(
         self, batch_size: int, device: torch.device, portion: Portion = WHOLE

@@ -60,6 +60,11 @@ class ArraySplit(Split):
         order = torch.from_numpy(self.indices)
         return self._batches(order, self.sizes(batch_size), None, device, portion)
 
+    def joined(self, other: Split) -> Split:
+        if isinstance(other, ArraySplit) and other.inputs is self.inputs:
+            return replace(self, indices=np.concatenate([self.indices, other.indices]))
+        return super().joined(other)
+
     def _batches(
         self,
         order: Tensor,

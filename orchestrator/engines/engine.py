@@ -20,7 +20,7 @@ from orchestrator.tasks.task import Task
 Metrics: TypeAlias = dict[str, float]
 Tensors: TypeAlias = dict[str, Tensor]
 
-_EXTENSIONS = {"steps", "trainable", "freeze", "accumulate", "ema", "log_every"}
+_EXTENSIONS = {"steps", "trainable", "freeze", "accumulate", "ema", "log_every", "all_data"}
 
 
 class TrainConfig(Config):
@@ -50,6 +50,8 @@ class TrainConfig(Config):
     ema: float | None = Field(default=None, gt=0, lt=1)
     # Updates between two records of step_loss and step_grad_norm.
     log_every: Count | None = None
+    # Trains on the validation split too. Nothing validates then, and the last epoch is the best.
+    all_data: bool = Field(default=False, exclude_if=lambda is_on: not is_on)
 
     @model_validator(mode="before")
     @classmethod

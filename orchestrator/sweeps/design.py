@@ -78,11 +78,12 @@ class Design:
         if searcher.EXHAUSTIVE:
             return [candidate.config for candidate in self.candidates][: settings.trials]
         search, configs = Search(self.space, settings.seed), []
-        for _ in range(1 if searcher.LEARNS else settings.trials or _DEFAULT_TRIALS):
+        given = list(first_points(settings, self.space))
+        count = len(given) or 1 if searcher.LEARNS else settings.trials or _DEFAULT_TRIALS
+        for _ in range(count):
             seen = [observation.params for observation in search.observations]
-            if (
-                point := next((p for p in searcher.propose(search) if p not in seen), None)
-            ) is None:
+            offered = itertools.chain(given, searcher.propose(search))
+            if (point := next((p for p in offered if p not in seen), None)) is None:
                 break
             search.observations.append(Observation(point, []))
             with suppress(BadInput):
@@ -101,6 +102,11 @@ def design_sweep(request: Request) -> Design:
     candidates, faults = _checked(checker, points, settings)
     config, rule = candidates[0].config, SCHEDULERS.named(settings.scheduler, "sweep.scheduler")
     rule.check(settings, len(config.objective.each))
+    if not all(candidate.config.validates for candidate in candidates):
+        raise BadInput(
+            "train.all_data: a sweep ranks by the validation split, so it cannot train on it. "
+            "Sweep without it, and then run: orchestrator retrain SWEEP --all-data"
+        )
     if rule.EVOLVES:
         _require_exchangeable(candidates)
     _require_enough_budget(settings, candidates)

@@ -51,19 +51,19 @@ def decide_fusion(candidates: Sequence[Checked], points: int, grant: Grant) -> F
     # A sample in which most points differ has an interval on a key that members must share.
     endless = not searcher.EXHAUSTIVE and frames > len(sample) / 3
     at_once = min(points, settings.trials or 0) // _FEWEST_ROUNDS if searcher.LEARNS else points
-    if endless or at_once // frames * settings.seeds < _FEWEST_MEMBERS:
+    if endless or at_once // frames * settings.repeats < _FEWEST_MEMBERS:
         at_once = frames = 1
     limit = settings.max_concurrent or math.inf
-    most = min(settings.seeds * (at_once // frames), limit, _MOST_MEMBERS)
+    most = min(settings.repeats * (at_once // frames), limit, _MOST_MEMBERS)
     if most < _FEWEST_MEMBERS:
         return Fusion(reason=f"off: fewer than {_FEWEST_MEMBERS} trials could share a stack")
     # The machines decide the width, and never whether trials are fused.
     shared = at_once // frames if searcher.LEARNS and at_once > 1 else points
-    per_slot = min(shared * settings.seeds, limit) / grant.slots
+    per_slot = min(shared * settings.repeats, limit) / grant.slots
     width = math.ceil(min(most, max(per_slot, _FEWEST_MEMBERS)))
     return Fusion(
         width=width,
         reason=f"up to {width} trials train as one stacked model",
-        batch=min(math.ceil(width / settings.seeds) * frames, at_once) if searcher.LEARNS else 1,
+        batch=min(math.ceil(width / settings.repeats) * frames, at_once) if searcher.LEARNS else 1,
         on_gpu=on_gpu,
     )

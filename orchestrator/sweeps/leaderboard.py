@@ -84,9 +84,16 @@ def entries(standings: Iterable[Standing], unended: str) -> list[Tree]:
             "metrics": mean_metrics(counted_trials(standing)),
             "epochs": max(len(trial.history) for trial in standing.trials),
             "counts": dict(Counter(fate(trial, unended) for trial in standing.trials)),
+            **({"unmet": standing.unmet} if standing.unmet else {}),
+            **({"pareto": standing.on_front} if standing.others else {}),
+            **({"others": _estimates_json(standing.others)} if standing.others else {}),
         }
         for rank, standing in enumerate(standings, 1)
     ]
+
+
+def _estimates_json(estimates: Mapping[str, Estimate | None]) -> Tree:
+    return {name: estimate_json(estimate) for name, estimate in estimates.items()}
 
 
 def estimate_json(estimate: Estimate | None) -> Tree | None:
@@ -133,13 +140,20 @@ def table_rows(ranking: Sequence[Tree], metric: str) -> tuple[list[Tree], str]:
         row[f"{'mean' if repeated else 'best'} {metric}"] = estimate_text(entry["search"])
         if confirmed:
             row[f"fresh {metric}"] = estimate_text(entry["confirmed"])
-        rows.append(row | companions(entry["metrics"], metric))
+        row |= {name: estimate_text(other) for name, other in entry.get("others", {}).items()}
+        if "pareto" in entry:
+            row["Pareto front"] = "yes" * entry["pareto"]
+        if "unmet" in entry:
+            row["breaks"] = ", ".join(entry["unmet"])
+        rows.append(row | companions(entry["metrics"], metric) | row)
     columns = dict.fromkeys(column for row in rows for column in row)
     rows = [
         columns | row | {"epochs": entry["epochs"], "status": _status_text(entry["counts"])}
         for row, entry in zip(rows, ranking, strict=True)
     ]
-    note = "A row's numbers are means over its seeds (± 95%), and not those of its best run."
+    note = (
+        "A row's numbers are means over its seeds or folds (± 95%), and not those of its best run."
+    )
     fresh = " Fresh seeds decide among the leaders, and give the other metrics." * confirmed
     return rows, (note + fresh) * repeated
 

@@ -169,14 +169,17 @@ class SweepPlan(Plan):
                 trial = trial_of[curve := self._queue.popleft()]
                 fits = trial.info.fused and (curve.until, frame(trial.record.config)) == shared
                 (members if fits else others).append(curve)
-            elif not self._may_ask_ahead(first, others) or not self._ask():
+            elif not self._may_ask_ahead(members, others) or not self._ask():
                 break
         self._queue.extendleft(reversed(others))
         return members
 
-    def _may_ask_ahead(self, first: Curve, others: list[Curve]) -> bool:
-        moved_on = any(curve.until != first.until for curve in others)
-        return not (self._study.searcher.LEARNS or moved_on)
+    def _may_ask_ahead(self, members: list[Curve], others: list[Curve]) -> bool:
+        if any(curve.until != members[0].until for curve in others):
+            return False
+        # A searcher that learns must not run far ahead of the results.
+        batch = self._record.fusion.batch * self._settings.repeats
+        return not self._study.searcher.LEARNS or len(members) + len(others) < batch
 
     def _widest_stack(self, first: Curve) -> float:
         """Under a time limit it must finish, so the first trial trains alone and sets the pace."""

@@ -1,6 +1,6 @@
 """From a config to a dataset, a network and an engine, refusing what does not fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -76,6 +76,8 @@ def load_dataset(
             f"run began (fingerprint {dataset.fingerprint[:12]}, was {fingerprint[:12]}). Put the "
             "original back, or start a new run from these weights with reload=RUN."
         )
+    if not config.validates:
+        return replace(dataset, train=dataset.train.joined(dataset.val))
     return dataset
 
 
@@ -97,11 +99,18 @@ def _fed(model: ModelConfig, info: DataInfo) -> ModelConfig:
 def dataset_identity(config: RunConfig, start: Checkpoint | None) -> object:
     """All that `load_dataset` depends on, apart from the files and the user's code."""
     if start is None:
-        return repr(_data_for_task(config))
+        return repr(_data_for_task(config)), config.validates
     saved = start.manifest
     origin = saved.model_dump(include={"data", "auto_size", "data_fingerprint", "code"})
     sections = [saved.config.get(section) for section in ("data", "task", "model")]
-    return config.data.to_tree(), config.eval_only, config.task.name, origin, sections
+    return (
+        config.data.to_tree(),
+        config.eval_only,
+        config.validates,
+        config.task.name,
+        origin,
+        sections,
+    )
 
 
 def build_network(config: RunConfig, info: DataInfo, start: Checkpoint | None = None) -> Network:

@@ -13,8 +13,13 @@ from orchestrator.usercode.importing import activate
 from orchestrator.usercode.trust import module_folders, trusted_code
 
 
-def activate_for_new(configs: Sequence[Tree], starts: Iterable[Checkpoint] = ()) -> Code | None:
-    """For configs that the user gave, on top of those of the checkpoints that they reload."""
+def activate_for_new(
+    configs: Sequence[Tree], starts: Iterable[Checkpoint] = (), repeated: Code | None = None
+) -> Code | None:
+    """For configs that the user gave, on top of those of the checkpoints that they reload.
+
+    `repeated` is the trusted code of a run that they train again.
+    """
     targets = {target for config in configs for target in targets_in(config)}
     if not targets:
         return None
@@ -23,6 +28,8 @@ def activate_for_new(configs: Sequence[Tree], starts: Iterable[Checkpoint] = ())
     # Arguments that are all inherited keep the folder in which they were typed.
     inherited = _texts(configs) <= _texts([start.manifest.config for start in naming])
     directory = saved[0].directory if saved and inherited else os.getcwd()
+    if repeated:
+        saved, directory = [repeated, *saved], repeated.directory
     code = gather(targets, module_folders(), directory, saved)
     if any(config.get("launcher") == "ray" for config in configs):
         _refuse_main(targets)

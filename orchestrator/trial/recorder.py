@@ -182,7 +182,8 @@ class Recorder:
         epoch, score = self.epoch + 1, self.config.objective.of_epochs.score
         line: dict[str, Any] = {"epoch": epoch, **finite_or_none(trained.metrics)}
         line |= self._evolving_values()
-        improved = not self.history or score(line) > score(self.history[self.best_epoch - 1])
+        has_rival = self.history and self.config.validates
+        improved = not has_rival or score(line) > score(self.history[self.best_epoch - 1])
         line.update(best_epoch=epoch if improved else self.best_epoch, time=time.time())
         if not self.config.SAVES_CHECKPOINTS:
             self.folder.append_history(line)

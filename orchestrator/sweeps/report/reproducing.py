@@ -27,6 +27,8 @@ def winning_command(record: SweepRecord, space: list[Dimension], winner: Trial) 
     length = "steps" if train.get("steps") else "epochs"
     fixed = {f"train.{length}": train[length]} if train.get(length) else {}
     fixed |= winner.info.params | {"seed": config["seed"], "resources.cpus": winner.record.threads}
+    if (fold := winner.info.fold) is not None:
+        fixed |= {"data.folds": config["data"]["folds"], "data.fold": fold}
     replaced = {*fixed, *(dimension.key for dimension in space)}
     kept, prefixes = [], {}
     for word in words[:end]:

@@ -99,7 +99,10 @@ class Gp(Searcher):
 
         cube = Cube(search.space)
         rng = np.random.default_rng(derive_seed(search.seed, "gp", len(search.observations)))
-        positions, scores = self._located(known, cube), normal_scores(known) if known else np.empty(0)
+        positions, scores = (
+            self._located(known, cube),
+            normal_scores(known) if known else np.empty(0),
+        )
         x = cube.features(positions)
         kernel = fitted_kernel(*self._settled(known, x))
         kept = _thinned(scores)

@@ -64,7 +64,8 @@ class BuiltIn(PyTorchKind):
     def validated(self, trained: Metrics, seconds: float) -> Metrics:
         """All of an epoch's metrics, given those of its training."""
         began = time.perf_counter()
-        validation = self._validation() if math.isfinite(trained["train_loss"]) else {}
+        wanted = self.config.validates and math.isfinite(trained["train_loss"])
+        validation = self._validation() if wanted else {}
         return {
             **trained,
             **validation,
@@ -82,7 +83,10 @@ class BuiltIn(PyTorchKind):
         engine.restore(
             reloaded(engine.model, best, config).weights if unchanged else best.weights()
         )
-        if config.eval_only and dataset.val is not dataset.test:
+        # A model that trained on the validation split has no honest score there.
+        has_seen_it = (best.manifest.config.get("train") or {}).get("all_data")
+        has_seen_it = has_seen_it and best.manifest.data_fingerprint == dataset.fingerprint
+        if config.eval_only and dataset.val is not dataset.test and not has_seen_it:
             metrics = self._validation()
         if dataset.test is not None:
             metrics |= {f"test_{name}": v for name, v in engine.evaluate(dataset.test).items()}

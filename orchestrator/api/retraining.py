@@ -1,0 +1,69 @@
+"""`retrain`: a new run of a stored config, with fresh weights."""
+
+import statistics
+from dataclasses import replace
+
+from orchestrator.api.request import Request
+from orchestrator.api.results import RunResult, SweepResult, result_of
+from orchestrator.api.training import Listener, train
+from orchestrator.errors import BadInput
+from orchestrator.redact import MASK
+from orchestrator.store.lookup import Stored, stored_at
+from orchestrator.store.runs import RunFolder, steps_done
+from orchestrator.trees import Tree, merged
+from orchestrator.trial.events import Notice
+from orchestrator.usercode.bundle import targets_in
+from orchestrator.usercode.trust import trusted_code
+
+
+def retrain(reference: str, request: Request, listener: Listener, all_data: bool) -> RunResult:
+    runs = _runs_behind(request.store().find_stored(reference))
+    folder = stored_at(runs[0].dir)
+    assert isinstance(folder, RunFolder)
+    record = folder.record()
+    saved = {key: value for key, value in record.config.items() if key != "sweep"}
+    if saved["eval_only"]:
+        raise BadInput(f"Run {folder.id} only evaluated a model. Name the run that trained it.")
+    if saved["reload"]:  # The original may be gone.
+        saved["reload"] = str(folder.start_path)
+    if folder.output_dir:
+        saved["output_dir"] = str(folder.output_dir)
+    saved["tracking"] = {k: v for k, v in saved["tracking"].items() if MASK not in str(v)}
+    resources = {"gpus": None} if saved["resources"]["gpus"] == "auto" else {}
+    if all_data:
+        saved = _on_all_data(saved, runs)
+    elif not saved["resources"]["cpus"]:  # Results on a CPU depend on the threads.
+        resources["cpus"] = record.threads
+    saved = merged(saved, {"resources": resources})
+    code = None
+    if "command" in saved or targets_in(saved):
+        code = trusted_code(folder.owner.path, saved, folder.code())
+    if record.trial and record.trial.adoptions:
+        listener(Notice(f"The values of {folder.id} changed as it trained. It gets the last ones."))
+    return train(replace(request, saved=saved, code=code), listener)
+
+
+def _runs_behind(folder: Stored) -> list[RunResult]:
+    """The run itself, or a sweep's winner and then its other seeds and folds."""
+    result = result_of(folder)
+    if not isinstance(result, SweepResult):
+        return [result]
+    if (best := result.best) is None:
+        raise BadInput(f"Sweep {folder.id} has no winner. Name one of its trials.")
+    twins = next(entry["runs"] for entry in result.ranking if best.run in entry["runs"])
+    return [best, *(t for t in result.trials if t.run in twins and t.run != best.run)]
+
+
+def _on_all_data(saved: Tree, runs: list[RunResult]) -> Tree:
+    if "command" in saved or saved.get("trainer"):
+        raise BadInput(
+            f"--all-data: run {runs[0].run} has a training loop of its own, which decides what it "
+            "trains on and for how long."
+        )
+    until_best = [run.history[: run.best_epoch] for run in runs if run.best_epoch]
+    if not until_best:
+        raise BadInput(f"--all-data: run {runs[0].run} finished no epoch, so none was best.")
+    unit, count = ("steps", steps_done) if saved["train"].get("steps") else ("epochs", len)
+    length = statistics.median_high(count(lines) or 0 for lines in until_best)
+    data = {key: value for key, value in saved["data"].items() if key not in ("folds", "fold")}
+    return saved | {"data": data, "train": saved["train"] | {"all_data": True, unit: length}}

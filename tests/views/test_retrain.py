@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.data.in_memory import ArraySplit
+from orchestrator.data.portions import Portion
+from tests.support import QUICK, assert_same_run, history
+
+pytestmark = pytest.mark.usefixtures("without_charts", "without_pictures")
+
+
+def test_a_winner_is_trained_again_to_the_same_weights(cli):
+    sweep = cli.ok("-m", *QUICK, "optim.lr=0.001,0.05", "name=rates")
+    winner = next(trial for trial in sweep["trials"] if trial["run"] == sweep["best"])
+    again = cli.ok("retrain", "rates")
+    assert again["run"] != winner["run"]
+    assert_same_run(again, winner)
+    assert cli.ok("retrain", again["run"], "seed=5")["metrics"] != again["metrics"]
+
+
+def test_all_data_trains_until_the_best_epoch_and_claims_no_validation_score(cli):
+    words = ("+exp=digits", "launcher=local", "data.val_fraction=0.5", "train.epochs=5")
+    first = cli.ok(*words, "objective.metric=lr", "objective.mode=min", "schedule=constant")
+    assert first["best_epoch"] == 1
+    assert cli.ok("retrain", first["run"], "--all-data")["epochs"] == 1
+
+    first = cli.ok(*words)
+    whole = cli.ok("retrain", first["run"], "--all-data")
+    assert whole["epochs"] == whole["best_epoch"] == first["best_epoch"] > 1
+    assert whole["metrics"]["test_loss"] < first["metrics"]["test_loss"]
+    for result in (whole, cli.ok("eval", whole["run"])):
+        assert not [name for name in result["metrics"] if name.startswith(("val", "neg"))]
+    longer = cli.ok("resume", whole["run"], "train.epochs=7")
+    assert [line["best_epoch"] for line in history(longer)] == list(range(1, 8))
+    assert "val_loss" in cli.ok(f"reload={whole['run']}", "train.epochs=1")["metrics"]
+
+
+def test_what_needs_a_validation_split_is_refused(cli):
+    assert "retrain" in cli.refused("-m", *QUICK, "train.all_data=true", "optim.lr=0.1,0.2")
+    assert "plateau" in cli.refused(*QUICK, "train.all_data=true", "schedule=plateau")
+    cli.ok(*QUICK, "train.epochs=1")
+    assert "only evaluated" in cli.refused("retrain", cli.ok("eval", "last")["run"])
+
+
+def test_own_code_and_commands_are_retrained_only_where_they_were_made(cli, tmp_path):
+    (tmp_path / "own.py").write_text("def train(c, context):\n    context.report({'val_loss': 3})")
+    run = cli.ok("--config-dir", tmp_path, "trainer._target_=own.train", "launcher=local")
+    (tmp_path / "own.py").unlink()
+    assert cli.ok("retrain", run["run"])["metrics"]["val_loss"] == 3
+    assert "loop of its own" in cli.refused("retrain", run["run"], "--all-data")
+
+    words = ("--json", "-m", "launcher=local", "a.b=2,1.50", "--metric", "loss=(.+)")
+    sweep = cli(*words, "--", "echo", "{a.b}").json
+    assert cli.ok("retrain", sweep["sweep"])["metrics"]["loss"] == 1.5
+    (tmp_path / "outputs").rename(tmp_path / "received")
+    for name in (run["run"], sweep["sweep"]):
+        assert "--trust-code" in cli.refused("retrain", name, "output_dir=received")
+
+
+@given(st.integers(2, 40), st.integers(2, 20), st.integers(2, 9), st.integers(0, 5))
+def test_joined_splits_train_on_every_example_once(first, second, batch_size, skipped):
+    def split(numbers):
+        return ArraySplit(np.zeros((len(numbers), 1), "f"), numbers, np.arange(len(numbers)))
+
+    def labels(portion):
+        batches = joined.train_batches(batch_size, 1, torch.device("cpu"), portion)
+        return [batch.targets.tolist() for batch in batches]
+
+    joined = split(np.arange(first)).joined(split(first + np.arange(second)))
+    whole = labels(Portion())
+    assert sorted(label for batch in whole for label in batch) == list(range(first + second))
+    assert list(map(len, whole)) == joined.sizes(batch_size)
+    assert labels(Portion(skipped=skipped)) == whole[skipped:]
