@@ -29,7 +29,7 @@ def retrain(reference: str, request: Request, listener: Listener, all_data: bool
     if folder.output_dir:
         saved["output_dir"] = str(folder.output_dir)
     saved["tracking"] = {k: v for k, v in saved["tracking"].items() if MASK not in str(v)}
-    resources = {"gpus": None} if saved["resources"]["gpus"] == "auto" else {}
+    resources: Tree = {"gpus": None} if saved["resources"]["gpus"] == "auto" else {}
     if all_data:
         saved = _on_all_data(saved, runs)
     elif not saved["resources"]["cpus"]:  # Results on a CPU depend on the threads.

@@ -67,6 +67,8 @@ def contained(config: TrialConfig) -> Iterator[None]:
 
 def run_job(job: Job, share: Share) -> _Events:
     """Raises WorkerLost if a signal ended the trial's process, so that it may be tried again."""
+    if job.runs[0].config.get("command"):  # It has a process of its own, and minds its own time.
+        return (yield from work(job, share))
     settings = TrialSettings.parse(job.runs[0].config.get("trial", {}))
     reported = set()
     try:
@@ -104,8 +106,6 @@ def _end(run: Assignment, cause: _OutOfTime | _Exited, settings: TrialSettings) 
 
 def _attempt(job: Job, share: Share, settings: TrialSettings) -> _Events:
     first, seconds, code = job.runs[0], math.inf, None
-    if first.config.get("command"):  # It has a process of its own, and minds its own time.
-        return (yield from work(job, share))
     with suppress(OrchestratorError, OSError):  # `work` meets it again, and reports it.
         if settings.max_minutes:
             seconds = min(settings.seconds_left(run.folder.history()) for run in job.runs)

@@ -17,7 +17,7 @@ class Mirrored(nn.Sequential):
         return (self._once(images) + self._once(images.flip(3))) / 2
 
     def _once(self, images: Tensor) -> Tensor:
-        scores: Tensor = nn.Sequential.forward(self, images)
+        scores: Tensor = nn.Sequential.forward(self, images)  # type: ignore[no-untyped-call]
         return scores
 
 

@@ -32,7 +32,7 @@ class Kernel:
 
 def _distances(first: Array, second: Array) -> Array:
     squares = (first**2).sum(1)[:, None] + (second**2).sum(1) - 2 * first @ second.T
-    return np.sqrt(np.maximum(squares, 0))
+    return np.asarray(np.sqrt(np.maximum(squares, 0)))
 
 
 def fitted_kernel(x: Array, y: Array) -> Kernel:
@@ -80,10 +80,10 @@ class Posterior:
         self._weights = cho_solve((self._factor, True), y)
 
     def _cross(self, x: Array, trends: Array) -> Array:
-        return self._kernel(x, self._x) + trends @ self._trends.T
+        return np.asarray(self._kernel(x, self._x) + trends @ self._trends.T)
 
     def mean(self, x: Array, trends: Array) -> Array:
-        return self._cross(x, trends) @ self._weights
+        return np.asarray(self._cross(x, trends) @ self._weights)
 
     def mean_and_deviation(self, x: Array, trends: Array) -> tuple[Array, Array]:
         cross = self._cross(x, trends)

@@ -49,7 +49,7 @@ def normal_scores(observations: Sequence[Observation]) -> Array:
     for epoch in np.unique(reached):
         field = np.flatnonzero(reached >= epoch)
         until = None if epoch in (0, math.inf) else int(epoch)
-        ranked = _middle_places([observations[index] for index in field], until)
+        ranked = _middle_places([observations[index] for index in field.tolist()], until)
         ranks[field] = ranked
     return np.asarray(-ndtri((ranks + 0.5) / len(ranks)))
 
@@ -144,7 +144,7 @@ class Gp(Searcher):
 
     @staticmethod
     def _settled(known: list[Observation], x: Array) -> tuple[Array, Array]:
-        """The kernel's data: the oldest results, at an epoch that all reached. That seldom changes."""
+        """The kernel's data, which seldom changes: the oldest results, at an epoch all reached."""
         from scipy.special import ndtri
 
         count = min(len(known), _BEST + _LATEST)
