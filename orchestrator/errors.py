@@ -64,8 +64,9 @@ class WorkerLost(OrchestratorError):
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
-    return matches[0] if matches else None
+    matches = difflib.get_close_matches(word, list(choices), cutoff=cutoff)
+    # Letters that are typed in the wrong order are the likeliest slip.
+    return min(matches, key=lambda match: sorted(match) != sorted(word), default=None)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -46,7 +46,7 @@ class Listed:
         own = {key: summary[key] for key in ("status", "epochs", "best_epoch") if key in summary}
         if "params" in summary:
             for key, value in summary["params"].items():
-                row[f"params.{key}" if key in row or key in own else key] = value
+                row[f"params.{key}" if key == "run" or key in own else key] = value
             row["seed"] = summary["seed"]
         else:
             row["created"] = time.strftime("%Y-%m-%d %H:%M", time.localtime(summary["created"]))

@@ -108,7 +108,7 @@ class RunList:
 
 def _trial_row(item: Listed, metric: str) -> Tree:
     metrics = item.summary["metrics"]
-    hidden = metrics.keys() - item.summary["params"].keys() | {"name"}
+    hidden = {*metrics, "name"} - item.summary["params"].keys()
     row = {key: value for key, value in item.columns.items() if key not in hidden}
     row["status"] = "pruned" if item.summary["pruned"] else row["status"]
     return row | {f"best {metric}": metrics.get(metric)} | companions(metrics, metric, test=True)

@@ -70,7 +70,8 @@ def with_environment_frozen(tree: Tree) -> Tree:
     frozen = copy.deepcopy(tree)
     for key, value in flatten(tree).items():
         if _READS_OUTSIDE.search(text := repr(value)) and not _READS_A_KEY.search(text):
-            assign(frozen, key, escaped(resolve({key: value})[key]))
+            assign(alone := dict[str, Any](), key, value)
+            assign(frozen, key, escaped(lookup(resolve(alone), key)))
     return frozen
 
 

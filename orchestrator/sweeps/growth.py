@@ -112,5 +112,5 @@ def _beyond(edge: float, inner: float, by_factor: bool) -> float | None:
         return None
     if 0.5 <= edge < 1 <= end:
         return round((1 + edge) / 2, 10)
-    rounded = float(f"{end:.2g}")
-    return end if (rounded - edge) * (end - edge) <= 0 else rounded
+    roundings = (float(f"{end:.{digits}g}") for digits in range(2, 18))
+    return next((near for near in roundings if abs(near - end) < abs(end - edge) / 2), end)

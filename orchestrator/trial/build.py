@@ -23,6 +23,7 @@ from orchestrator.optim.selection import require_matches, trained_weights
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.tasks.auto import Auto
+from orchestrator.tasks.own import Supervised
 from orchestrator.trees import TARGET
 from orchestrator.trial.code import activate_for_model
 from orchestrator.trial.first_batch import try_first_batch
@@ -175,7 +176,7 @@ def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> 
             return Network(nn.Identity(), dataset.info.shape, (), [])
         network = build_network(config, dataset.info, start)
         config.task.check_model(network.module, dataset.info)
-        if active_code():
+        if active_code() or isinstance(config.task, Supervised):
             try_first_batch(config, network.module, dataset)
     if start:
         require_tables_fit(network.module, reloaded(network.module, start, config).weights)

@@ -144,7 +144,8 @@ def test_seeds_rank_by_their_mean_and_leaders_are_confirmed_on_fresh_ones(cli):
     assert (first["confirmed"]["seeds"], third["confirmed"]) == (3, None)
     assert "beats the runner-up" in sweep["verdict"]
     assert len(cli.ok("resume", "last")["trials"]) == 12
-    assert "cannot be told" in cli.ok(*SWEEP, "optim.lr=0.1,0.1001", "sweep.seeds=3")["verdict"]
+    alike = cli.ok(*SWEEP, "model.layers.1.nop=64,65", "sweep.seeds=3")
+    assert "cannot be told" in alike["verdict"]
 
 
 def test_retention_spares_the_leaders_and_all_metrics(cli):
