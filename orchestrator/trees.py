@@ -86,6 +86,19 @@ def assign(tree: Tree, key: str, value: Any) -> None:
             _note_inherited(node, target_before, [slot])
 
 
+def escaped(value: Any) -> Any:
+    """A saved config is resolved already, and must not be able to read the environment."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    if isinstance(value, str) and "${" in value:
+        *heads, tail = value.split("${")
+        doubled = (head + head[len(head.rstrip("\\")) :] for head in heads)
+        return "".join(head + "\\${" for head in doubled) + tail
+    return value
+
+
 def as_text(value: Any) -> str:
     """A leaf as it is typed in an override."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

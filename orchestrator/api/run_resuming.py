@@ -6,7 +6,6 @@ from orchestrator.api.results import RunResult
 from orchestrator.api.sweeping import conclude_sweep
 from orchestrator.api.training import Listener, Started, check_here, run_to_end, tracked, validated
 from orchestrator.config.composer import to_yaml
-from orchestrator.config.interpolation import escaped
 from orchestrator.config.trial import OUT_OF_TIME, TrialConfig
 from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.launch.launcher import Launcher
@@ -16,7 +15,7 @@ from orchestrator.store.files import replace_file
 from orchestrator.store.folders import FolderRecord
 from orchestrator.store.runs import RunFolder, steps_done
 from orchestrator.store.sweeps import SweepFolder
-from orchestrator.trees import ABSENT, Tree, lookup, merged
+from orchestrator.trees import ABSENT, Tree, escaped, lookup, merged
 from orchestrator.trial.events import Notice
 from orchestrator.trial.kinds import kind_of, parse_config
 from orchestrator.trial.summary import Trial

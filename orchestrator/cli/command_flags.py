@@ -21,7 +21,7 @@ def add_command_flags(parser: argparse.ArgumentParser) -> None:
 
 def command_values(program: list[str] | None, options: argparse.Namespace) -> list[dict[str, Any]]:
     """As overrides by dotted key, in which nothing is an interpolation."""
-    from orchestrator.config.interpolation import escaped
+    from orchestrator.trees import escaped
 
     values: dict[str, Any] = {}
     if program is not None:

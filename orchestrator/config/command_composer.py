@@ -9,14 +9,13 @@ from typing import Any
 
 from orchestrator.config.command import STEP
 from orchestrator.config.composer import Composed, Composer
-from orchestrator.config.interpolation import escaped
 from orchestrator.config.overrides import Override
 from orchestrator.config.parameters import parameter_key, parameter_name
 from orchestrator.config.sources import users_file
 from orchestrator.config.space import Dimension
 from orchestrator.config.yaml_files import read_yaml
 from orchestrator.errors import BadInput
-from orchestrator.trees import Tree, as_text, flatten, lookup, merged
+from orchestrator.trees import Tree, as_text, escaped, flatten, lookup, merged
 
 # What cannot be parsed, and has none of these, is meant as text.
 _LOOKS_LIKE_GRAMMAR = re.compile(r".*,.*|\s*\[.*|(range|choice|interval|tag|glob|sort)\(.*", re.S)

@@ -19,13 +19,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.config.directions import by_name
-from orchestrator.config.interpolation import escaped, with_hydra_values
+from orchestrator.config.interpolation import with_hydra_values
 from orchestrator.config.overrides import Override, parse_overrides
 from orchestrator.config.sources import config_loader, users_file
 from orchestrator.config.space import Dimension
 from orchestrator.config.space_syntax import parse_space
 from orchestrator.errors import BadInput, nearest, suggest
-from orchestrator.trees import ABSENT, TARGET, Tree, assign, flatten, lookup, merged
+from orchestrator.trees import ABSENT, TARGET, Tree, assign, escaped, flatten, lookup, merged
 
 # These say where and how a run executes, and leave its results alone.
 OPERATIONAL_KEYS = (

@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.errors import BadInput
-from orchestrator.trees import ABSENT, Tree, assign, flatten, lookup
+from orchestrator.trees import ABSENT, Tree, assign, escaped, flatten, lookup
 
 # What all the interpolations of a config may stand for, with each written out.
 MAX_VALUES = 20_000
@@ -49,19 +49,6 @@ def resolve(tree: Tree, only: Sequence[str] | None = None) -> Tree:
         raise BadInput(f"{_dotted(str(error.full_key))}: {reason}") from None
     except RecursionError:
         raise BadInput("The config's interpolations form a circle, or too long a chain.") from None
-
-
-def escaped(value: Any) -> Any:
-    """A saved config is resolved already, and must not be able to read the environment."""
-    if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escaped(item) for item in value]
-    if isinstance(value, str) and "${" in value:
-        *heads, tail = value.split("${")
-        doubled = (head + head[len(head.rstrip("\\")) :] for head in heads)
-        return "".join(head + "\\${" for head in doubled) + tail
-    return value
 
 
 def with_environment_frozen(tree: Tree) -> Tree:

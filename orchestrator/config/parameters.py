@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from orchestrator.config.interpolation import escaped
 from orchestrator.errors import BadInput, nearest
 from orchestrator.schema import Config
-from orchestrator.trees import ABSENT, Tree, as_text, assign, lookup
+from orchestrator.trees import ABSENT, Tree, as_text, assign, escaped, lookup
 
 # With a command, every key that begins otherwise is a parameter.
 OWN_SECTIONS = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from orchestrator.config.composer import OPERATIONAL_KEYS, Composer, require_declared
-from orchestrator.config.interpolation import escaped, resolve, with_environment_frozen
+from orchestrator.config.interpolation import resolve, with_environment_frozen
 from orchestrator.config.overrides import Override
 from orchestrator.config.space import Dimension, Point, Space, Template, Variant, conditions_last
 from orchestrator.config.sweep import SweepConfig
@@ -26,7 +26,7 @@ from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.searchers import Observation, Search, searcher_of
 from orchestrator.sweeps.warm_start import read_warm_start
-from orchestrator.trees import ABSENT, TARGET, Tree, lookup, merged
+from orchestrator.trees import ABSENT, TARGET, Tree, escaped, lookup, merged
 from orchestrator.trial.code import activate_for_new
 from orchestrator.trial.loop import Checked
 from orchestrator.usercode.bundle import Code

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from orchestrator.config.composer import to_yaml
-from orchestrator.config.interpolation import escaped, resolve
+from orchestrator.config.interpolation import resolve
+from orchestrator.trees import escaped
 from tests.support import QUICK, ROOT, write_experiment
 
 

@@ -52,9 +52,9 @@ def test_a_trial_that_breaks_a_requirement_cannot_win(cli):
         small, large = sweep["trials"]
         assert large["metrics"]["val_loss"] < small["metrics"]["val_loss"]
         assert sweep["best"] == small["run"]
-    nobody = cli.ok(*words, "objective.require=['parameters<5']")
-    assert nobody["best"] is None
-    assert "No configuration meets" in nobody["verdict"]
+    nobody = cli(*words, "objective.require=['parameters<5']", "--json")
+    assert (nobody.status, nobody.json["best"]) == (1, None)
+    assert "No configuration meets" in nobody.json["verdict"]
 
 
 def test_a_search_spends_nothing_on_models_that_are_too_large(cli):

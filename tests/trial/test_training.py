@@ -23,6 +23,7 @@ def test_digits_learns_and_reports_as_the_interface_says(cli):
     names = ("loss", "err1", "err5", "macro_f1")
     by_split = {f"{s}_{m}" for s in ("train", "val", "test") for m in names}
     assert set(run["metrics"]) == by_split | {
+        "parameters",
         "neg_loss",
         "lr",
         "epoch_seconds",
