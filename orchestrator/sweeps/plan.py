@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from orchestrator.launch.dispatch import Plan
 from orchestrator.store.runs import EpochLine, StopRequest
+from orchestrator.sweeps.failures import fail_alike
 from orchestrator.sweeps.fusion import frame
 from orchestrator.sweeps.schedulers import Turn
 from orchestrator.sweeps.searchers import Curve
@@ -41,6 +42,7 @@ class SweepPlan(Plan):
         # Trials whose next epoch has been set aside from sweep.budget_epochs.
         self._granted: set[Curve] = set()
         self.ended_by: str | None = None
+        self._is_resumed = bool(study.trials)
         self._replay(list(study.trials.values()))
         self._enqueue(Turn([c for c in self._live() if study.trial_of[c].info.confirms]))
 
@@ -49,6 +51,8 @@ class SweepPlan(Plan):
         self._check_clock()
         if request := StopRequest.read_if_present(study.folder.path):
             self._end(request.reason)
+        if not self._queue and self._given_up():
+            return None
         if not self._queue and not running:
             for curve in study.live():
                 curve.state = "waiting"
@@ -85,6 +89,8 @@ class SweepPlan(Plan):
         study, budget = self._study, self._settings.budget_epochs
         if self.ended_by:
             yield f"Stopped: {self.ended_by}."
+        elif text := self._given_up():
+            yield text
         elif study.exhausted and self._settings.trials:
             yield f"The space has only {len(study.search.observations)} distinct configuration(s)."
         if budget:
@@ -96,6 +102,9 @@ class SweepPlan(Plan):
                 f"Removed the checkpoints of the {study.removed} worst trial(s), to stay "
                 f"within sweep.max_disk_gb={self._settings.max_disk_gb:g}."
             )
+
+    def _given_up(self) -> str | None:
+        return None if self._is_resumed else fail_alike(self._study.trials.values())
 
     def _take_epoch(self, event: EpochSaved) -> None:
         study, epoch = self._study, event.line["epoch"]

@@ -11,7 +11,7 @@ from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, UserCodeError
 from orchestrator.store.files import remove_folder
 from orchestrator.store.folders import new_id
-from orchestrator.store.runs import Outcome, RunFolder, RunRecord, StopRequest, TrialInfo
+from orchestrator.store.runs import STEP, Outcome, RunFolder, RunRecord, StopRequest, TrialInfo
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.fusion import obstacle
 from orchestrator.sweeps.growth import with_added_keys
@@ -82,6 +82,8 @@ class Study(Pool):
         constants, lines = trial.constants, trial.history[unchanged:]
         curve.scores[unchanged:] = [objective.score(constants | line) for line in lines]
         curve.best = trial.score(objective)
+        if trial.is_command and trial.history:
+            curve.starts_untrained = trial.history[0].get(STEP) == 0 or None
         if objective.require or objective.others:
             for epoch, line in enumerate(lines, unchanged + 1):
                 metrics = constants | trial.history[line["best_epoch"] - 1]

@@ -45,7 +45,7 @@ def test_a_pattern_that_never_matches_shows_the_nearest_and_the_last_lines(cli):
 
 
 def test_a_failure_after_reports_is_a_failure(cli, script):
-    result = fails(cli, *LOSS, *script("print('loss 1'); raise ValueError('no data')"))
+    result = fails(cli, *LOSS, *script("print('loss 1')\nraise ValueError('no data')"))
     assert (result["status"], result["epochs"]) == ("failed", 1)
     assert "status 1" in result["reason"]
     assert "ValueError: no data" in result["reason"]

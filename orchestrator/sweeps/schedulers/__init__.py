@@ -15,6 +15,7 @@ from orchestrator.sweeps.searchers import Curve, Observation, Search, searcher_o
 from orchestrator.sweeps.searchers.starts import starting_points
 
 _MOST_HOPELESS = 50
+_WITNESSES = 8
 
 
 class Pool(ABC):
@@ -46,6 +47,14 @@ class Pool(ABC):
 
     def waiting(self) -> list[Curve]:
         return [curve for curve in self.live() if curve.state == "waiting"]
+
+    def untrained_reports(self, curve: Curve) -> int:
+        """1 if its first report is of the model as it began. A tie among trials shows that."""
+        if curve.starts_untrained is not None:
+            return int(curve.starts_untrained)
+        curves = (other for seen in self.search.observations for other in seen.curves)
+        firsts = [*islice((c.scores[0] for c in curves if c.scores and c is not curve), _WITNESSES)]
+        return int(set(firsts) == set(curve.scores[:1]))
 
     def unspent(self) -> float:
         """What is left of sweep.budget_epochs, apart from what sweep.confirm will need."""

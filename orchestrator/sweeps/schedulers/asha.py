@@ -14,7 +14,7 @@ class Asha(Scheduler):
 
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
-        self._rungs: dict[int, dict[Curve, Result]] = {}
+        self._rungs: dict[tuple[int, int], dict[Curve, Result]] = {}
 
     @classmethod
     def check(cls, settings: SweepConfig, objectives: int) -> None:
@@ -25,12 +25,19 @@ class Asha(Scheduler):
             )
 
     def stops(self, curve: Curve, epoch: int) -> str | None:
-        settings = self.pool.settings.asha
+        # Only a later trial may show that the first report was no epoch, so both counts are kept.
+        verdicts = [self._judge(curve, epoch, untrained) for untrained in (0, 1)]
+        return verdicts[self.pool.untrained_reports(curve)]
+
+    def _judge(self, curve: Curve, epoch: int, untrained: int) -> str | None:
+        if untrained and curve.starts_untrained is False:
+            return None
+        settings, trained = self.pool.settings.asha, epoch - untrained
         rung = settings.grace_epochs
-        while rung * settings.reduction <= epoch:
+        while rung * settings.reduction <= trained:
             rung *= settings.reduction
-        results = self._rungs.setdefault(rung, {})
-        if epoch < rung or curve in results:
+        results = self._rungs.setdefault((rung, untrained), {})
+        if trained < rung or curve in results:
             return None
         own = curve.result(epoch)
         rivals = [result for result in results.values() if result.allowed >= own.allowed]

@@ -69,7 +69,10 @@ class Promote(Scheduler):
 
     def stops(self, curve: Curve, epoch: int) -> str | None:
         """A trial that cannot pause is stopped where another would have waited."""
-        if curve.can_pause or epoch != self._next_rung(epoch - 1, curve.length):
+        if curve.can_pause:
+            return None
+        trained = epoch - self.pool.untrained_reports(curve)
+        if trained != self._next_rung(trained - 1, curve.length):
             return None
         curves = (other for seen in self.pool.search.observations for other in seen.curves)
         field = [curve, *(c for c in curves if c is not curve and c.epochs >= epoch)]

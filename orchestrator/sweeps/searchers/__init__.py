@@ -63,6 +63,8 @@ class Curve:
     # The epoch at which its turn is over.
     until: int | None = None
     can_pause: bool = True
+    # Whether its first report came before any training. Of a command, that may not be known.
+    starts_untrained: bool | None = False
     # How many of its epochs an earlier sweep trained.
     reused: int = 0
     # Its result up to each epoch, if there are requirements or several objectives.
