@@ -1,4 +1,5 @@
 import os
+import secrets
 from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
@@ -98,7 +99,8 @@ def shared_ray():
     """One Ray for a module, which `cli` and `tracked_cli` then use."""
     from orchestrator.launch.session import ray_session
 
-    with ray_session(None):
+    # With a token that is known, other processes can join it.
+    with mock.patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(32)), ray_session(None):
         yield
 
 

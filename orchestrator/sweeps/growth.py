@@ -100,10 +100,13 @@ def _widened(dimension: Dimension, best: Any) -> Dimension | None:
 
 
 def _beyond(edge: float, inner: float, by_factor: bool) -> float | None:
-    """As far outside the edge as `inner` is inside, but never past 0, nor a share past 1."""
+    """As far outside the edge as `inner` is inside, up to tenfold.
+
+    It never goes past 0, nor a share past 1.
+    """
     if edge == inner or edge == 0:
         return None
-    end = edge * edge / inner if by_factor else 2 * edge - inner
+    end = edge * min(max(edge / inner, 0.1), 10) if by_factor else 2 * edge - inner
     if end * edge <= 0:
         end = edge / 2
     if isinstance(edge, int):

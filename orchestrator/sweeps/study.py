@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from itertools import product
 
+from orchestrator.config.command import STEP
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.objective import PARAMETERS
 from orchestrator.config.space import Point, label
@@ -11,7 +12,7 @@ from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, UserCodeError
 from orchestrator.store.files import remove_folder
 from orchestrator.store.folders import new_id
-from orchestrator.store.runs import STEP, Outcome, RunFolder, RunRecord, StopRequest, TrialInfo
+from orchestrator.store.runs import Outcome, RunFolder, RunRecord, StopRequest, TrialInfo
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.fusion import obstacle
 from orchestrator.sweeps.growth import with_added_keys

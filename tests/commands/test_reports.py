@@ -52,7 +52,7 @@ def test_a_failure_after_reports_is_a_failure(cli, script):
 
 
 def test_a_sweep_whose_first_trials_fail_alike_stops_and_a_resume_goes_on(cli, script):
-    program = script("assert int(sys.argv[1]) > 7, sys.argv; print('loss 1')", "{n}")
+    program = script("assert int(sys.argv[1]) > 7, sys.argv\nprint('loss 1')", "{n}")
     done = cli(*LOCAL, "-m", "n=range(10)", *LOSS, *program)
     assert (done.status, done.json["status"]) == (1, "failed")
     assert [trial["status"] for trial in done.json["trials"]] == ["failed"] * 5

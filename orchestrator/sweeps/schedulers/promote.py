@@ -139,15 +139,17 @@ class Promote(Scheduler):
         furthest, length = contenders[-1], self._length
         none_complete = all(seen.reached < math.inf for seen in self.pool.search.observations)
         kept = length - furthest.rung if furthest.place == 0 or none_complete else 0
+        leader: _Contender | None = furthest
+        running = [c.until or length for c in self.pool.live() if c.state == "running"]
+        if max(running, default=0) > furthest.rung:  # The leader is among those.
+            leader, kept = None, length - max(running)
 
         def is_affordable(c: _Contender) -> bool:
             step = (self._next_rung(c.rung, None) or length) - c.rung
-            return left >= length - c.rung and (c is furthest or left - step >= kept)
+            return left >= length - c.rung and (c is leader or left - step >= kept)
 
         affordable = filter(is_affordable, contenders)
-        return min(
-            affordable, key=lambda c: c.place and (c.place + 0.5) / c.field, default=furthest
-        )
+        return min(affordable, key=lambda c: c.place and (c.place + 0.5) / c.field, default=leader)
 
     def _promoted(self, contender: _Contender | None) -> Turn | None:
         if contender is None:
