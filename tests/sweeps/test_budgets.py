@@ -80,7 +80,8 @@ def test_a_larger_budget_takes_up_the_trials_that_were_left_paused(cli):
 def test_a_trial_that_cannot_pause_is_stopped_instead(cli, tmp_path):
     words = write_experiment(tmp_path, "stateless", "trainer: {_target_: stateless.train, x: 0}")
     (tmp_path / "configs" / "stateless.py").write_text(
-        "def train(context, x):\n"
+        "def train(config, context):\n"
+        "    x = config['trainer']['x']\n"
         "    for epoch in range(1, 7):\n"
         "        open('log', 'a').write(f'{x} {epoch}\\n')\n"
         "        context.report({'val_loss': x + 1 / epoch})\n"
