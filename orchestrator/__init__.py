@@ -41,7 +41,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         """Imports on first use, so that `--help` does not wait for PyTorch."""
         if name in __all__:
-            light = ("script.channel", "errors", "trial.context", "api.finding")
+            light = ("script.channel", "errors", "api.finding", "trial.context")
             for home in (*light, "api.functions"):
                 if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
                     return getattr(module, name)

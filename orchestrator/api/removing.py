@@ -13,7 +13,7 @@ from orchestrator.api.syncing import tracking_target
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput, Locked
 from orchestrator.store.checkpoints import TRAINING_STATE
-from orchestrator.store.files import remove_file, remove_folder, write_synced
+from orchestrator.store.files import leftovers_in, remove_file, remove_folder, write_synced
 from orchestrator.store.locks import exclusive, is_held
 from orchestrator.store.lookup import Store, Stored
 from orchestrator.store.paths import AnyPath
@@ -204,6 +204,9 @@ def _unneeded(folder: Stored, needs: Needs) -> list[AnyPath]:
         paths = _older_checkpoints(Trial.read(folder))
     else:
         paths = list(_of_worse_trials(folder))
+    for run in _members(folder):
+        if isinstance(run, RunFolder) and run.outcome():
+            paths += leftovers_in(run.path) + leftovers_in(run.checkpoints)
     return [path for path in paths if not needs.who_needs(path, folder.id, copies_count=True)]
 
 

@@ -172,6 +172,12 @@ def is_whole(folder: AnyPath) -> bool:
     return any(map(_is_record, folder.glob("*")))
 
 
+def leftovers_in(folder: AnyPath) -> list[AnyPath]:
+    """The local folders whose writing or removal was cut short."""
+    found = folder.glob(f"{_STAGING_PREFIX}*") if isinstance(folder, Path) else ()
+    return [path for path in found if path.is_dir()]
+
+
 def remove_leftovers(folder: AnyPath) -> None:
     """Clears what a killed writer left. The caller must be the folder's only writer."""
     before_changing(folder)

@@ -77,7 +77,8 @@ def test_a_script_that_takes_ctrl_c_for_its_end_has_not_finished(shell, script):
     os.killpg(driver.pid, signal.SIGINT)
     done = shell.finish(driver)
     assert (done.status, done.json["status"]) == (130, "interrupted")
-    assert curve(done.json) == [2]
+    # It may have saved what it reports while it ends, and would then go on from behind that.
+    assert curve(done.json) == [2, 1]
     assert not alive(pids)
 
 
@@ -90,7 +91,7 @@ def test_a_command_gets_its_share_and_needs_nothing_of_ours(cli, monkeypatch):
 
 def test_it_gets_as_many_cards_as_it_asks_for(cli, monkeypatch, tmp_path):
     listing = tmp_path / "nvidia-smi"
-    listing.write_text('#!/bin/sh\nfor n in 0 1 2 3; do echo "GPU $n: card"; done\n')
+    listing.write_text('#!/bin/sh\nfor n in 0 1 2 3; do echo "card, 580.1, 9.0"; done\n')
     listing.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1,2")

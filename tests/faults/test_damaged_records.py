@@ -71,7 +71,7 @@ def test_a_trial_that_cannot_be_read_is_set_aside_and_trained_again(cli, without
     for file in best.glob("*run.json*"):
         file.write_text("{")
     listed = cli("runs", "last", "--json")
-    assert len(listed.json) == 2
+    assert len(listed.json["trials"]) == 2
     assert f"{best / 'run.json'} is damaged" in listed.err
 
     resumed = cli.ok("resume", "last")

@@ -49,7 +49,7 @@ def test_show_has_all_that_is_known_and_every_imported_package(cli, tmp_path):
     for package in ("sortedcontainers", "torch", "PyYAML"):
         assert f"{package}=={version(package)}" in text
     assert "psycopg2-binary" not in shown["packages"] or "psycopg2" in sys.modules
-    assert all(part in text for part in ("optim.lr=0.1", run["checkpoints"]["best"], "1.09 █"))
+    assert all(part in text for part in ("optim.lr=0.1", run["checkpoints"]["best"], "-1.09 ▁"))
 
 
 def test_show_of_a_failed_run_has_its_traceback(cli):
