@@ -44,8 +44,9 @@ class Request:
     @cached_property
     def overrides(self) -> list[Override]:
         composer = self.composer
+        added = {key.lstrip("+"): "++" for key in self.space if key.startswith("+")}
         swept = [
-            Override(d.key, d.describe(), is_group=d.is_group, dimension=d)
+            Override(d.key, d.describe(), added.get(d.key, ""), d.is_group, dimension=d)
             for d in composer.parse_space(self.space)
         ]
         return [*composer.parse(self.given), *swept]
