@@ -12,7 +12,7 @@ from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.launch.interrupts import last_signal
 from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.paths import AnyPath
-from orchestrator.store.runs import steps_done
+from orchestrator.store.runs import BASELINE, steps_done
 from orchestrator.store.s3 import impatient
 from orchestrator.sweeps.leaderboard import tally
 from orchestrator.tracking.pages import page_of
@@ -71,6 +71,10 @@ def _summarise_run(call: Call, result: RunResult) -> None:
             best = f"step {steps_done(result.history[: result.best_epoch])}"
         call.say(f"{'Checkpoint of' if evaluated else 'Best'} {best}:")
         _say_metrics(call, result.metrics, every=own_loop)
+        if not own_loop and (rows := result.metrics.get(f"{BASELINE}rows")):
+            call.say(f"Baseline, by gradient boosting on {rows:,.0f} of the same training rows:")
+            own = {k: v for k, v in result.metrics.items() if k.startswith(BASELINE)}
+            _say_metrics(call, {k.removeprefix(BASELINE): v for k, v in own.items()}, every=False)
     steps = {"View": ["ui"]}
     if result.status == "diverged" and result.best_checkpoint:
         steps["Retry"] = [f"reload={result.run}", f"optim.lr={result.config['optim']['lr'] / 10:g}"]

@@ -25,6 +25,8 @@ from orchestrator.store.records import Part, Record
 
 # A line of metrics.jsonl: the metrics, and the keys in BOOKKEEPING.
 EpochLine: TypeAlias = dict[str, Any]
+# It begins the names of the final metrics that belong to gradient boosting.
+BASELINE = "baseline_"
 # Under `train.steps`: the updates of the weights so far.
 STEP = "optimiser_step"
 BOOKKEEPING = ("epoch", "time", "best_epoch", STEP)

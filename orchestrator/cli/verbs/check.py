@@ -11,9 +11,10 @@ from orchestrator.cli.verbs import train
 if TYPE_CHECKING:
     from torch import nn
 
+    from orchestrator.data.dataset import Dataset
     from orchestrator.trial.loop import Checked
 
-_MOST_MODULES = 40
+_MOST_MODULES, _MOST_CLASSES = 40, 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +53,8 @@ def run(call: Call) -> int:
 
 
 def _describe(call: Call, built: "Checked") -> dict[str, Any]:
-    from orchestrator.cli.tables import table
+    from orchestrator.cli.tables import printable, table
+    from orchestrator.data.remarks import listed
     from orchestrator.nets.shapes import describe, shape_to_json
     from orchestrator.trial.build import Built
     from orchestrator.trial.rehearsal import rehearse
@@ -68,6 +70,13 @@ def _describe(call: Call, built: "Checked") -> dict[str, Any]:
     classes = f", {len(dataset.info.classes)} classes" if dataset.info.classes else ""
     counts = ", ".join(f"{size:,} {name}" for name, size in sizes.items())
     call.say(f"Data: {source}, {describe(network.input_shape)}{classes}; {counts}\n")
+    if dataset.columns:
+        call.console.print(table(dataset.columns))
+        call.say()
+    counted = _class_counts(dataset)
+    if dataset.info.classes:
+        named = [n if c is None else f"{n} ({c:,})" for n, c in counted.items()]
+        call.say(printable(f"Classes: {listed(named, _MOST_CLASSES)}") + "\n")
     call.console.print(
         table(
             [
@@ -100,6 +109,8 @@ def _describe(call: Call, built: "Checked") -> dict[str, Any]:
         "input_shape": shape_to_json(network.input_shape),
         "output_shape": shape_to_json(network.output_shape),
         "examples": sizes,
+        "classes": counted or None,
+        **({"columns": list(dataset.columns)} if dataset.columns else {}),
         "layers": [
             {
                 "path": row.path,
@@ -110,6 +121,19 @@ def _describe(call: Call, built: "Checked") -> dict[str, Any]:
             for row in network.rows
         ],
     }
+
+
+def _class_counts(dataset: "Dataset") -> dict[str, int | None]:
+    """How many training examples each class has, where that needs no pass over the data."""
+    import numpy as np
+
+    from orchestrator.data.in_memory import ArraySplit
+
+    names, train = dataset.info.classes or [], dataset.train
+    if not (names and isinstance(train, ArraySplit)):
+        return dict.fromkeys(names)
+    counts = np.bincount(train.targets[train.indices], minlength=len(names))
+    return dict(zip(names, counts.tolist(), strict=True))
 
 
 def _counts(module: "nn.Module") -> tuple[int, int]:

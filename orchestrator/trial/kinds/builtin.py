@@ -16,6 +16,7 @@ from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.store.runs import STEP, steps_done
 from orchestrator.trees import Tree
+from orchestrator.trial.baseline import baseline_metrics
 from orchestrator.trial.build import build_setup, load_dataset
 from orchestrator.trial.events import Event, Notice, Progress, Share
 from orchestrator.trial.kinds.pytorch import PyTorchKind
@@ -90,9 +91,10 @@ class BuiltIn(PyTorchKind):
             metrics = self._validation()
         if dataset.test is not None:
             metrics |= {f"test_{name}": v for name, v in engine.evaluate(dataset.test).items()}
-        # Drawing takes longer than a small trial does; `eval` draws a trial's pictures.
+        # These take longer than a small trial does; `eval` draws a trial's pictures.
         if run.record.trial is None:
             yield from self._save_artifacts()
+            metrics |= baseline_metrics(config, self.setup.task, dataset, self.share.threads)
         return replace(end, metrics=metrics)
 
     def close(self) -> None:

@@ -127,7 +127,7 @@ class _Fitter:
                 return _Column(why)
             if not cells.first_rules and roles.is_code(name, values):
                 return self._categories(name)
-        return _Column(features.fit_numbers(name, values[rows], not cells.first_rules), values)
+        return _Column(features.fit_numbers(name, values[rows]), values)
 
     def _categories(self, name: str) -> _Column:
         values = self._cells.categories(name)

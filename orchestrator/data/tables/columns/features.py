@@ -29,8 +29,7 @@ ResultT = TypeVar("ResultT")
 
 # A column is left out if its commonest categories cover less than this share of its values.
 _LEAST_COVERAGE = 0.05
-_MOST_BINS = 32
-_ROWS_FOR_QUANTILES = 50_000
+_DATES_TO_FIT_ON = 50_000
 _ROWS_AT_ONCE = 1 << 15
 _MOST_THREADS = 4
 _MOST_FAULTS_SHOWN = 20
@@ -54,7 +53,7 @@ def each_column(work: Mapping[str, Callable[[], ResultT]]) -> dict[str, ResultT]
     return {name: result for name, result in results.items() if not isinstance(result, BadInput)}
 
 
-def fit_numbers(name: str, values: Floats, quantiles: bool) -> NumberColumn | str:
+def fit_numbers(name: str, values: Floats) -> NumberColumn | str:
     """What the training rows' `values` say about a column, or why it is of no use."""
     gaps = bool(np.isnan(values.min()))
     known = values[~np.isnan(values)] if gaps else values
@@ -64,26 +63,19 @@ def fit_numbers(name: str, values: Floats, quantiles: bool) -> NumberColumn | st
     if constant and not gaps:
         return "constant"
     mean, std = float(known.mean()), 1.0 if constant else float(known.std()) or 1.0
-    found: list[float] = []
-    if quantiles:
-        sample = known
-        if len(known) > _ROWS_FOR_QUANTILES:
-            sample = known[np.random.RandomState(0).randint(len(known), size=_ROWS_FOR_QUANTILES)]
-        edges = np.quantile(sample, np.linspace(0, 1, _MOST_BINS + 1), method="nearest")
-        found = np.unique(((edges - mean) / std).astype(np.float32)).tolist()
-    return NumberColumn(name=name, mean=mean, std=std, gaps=gaps, quantiles=found)
+    return NumberColumn(name=name, mean=mean, std=std, gaps=gaps)
 
 
 def fit_dates(name: str, values: Dates, rows: Indices) -> DateColumn | str:
     seconds = values.seconds[rows]
-    if isinstance(time := fit_numbers("time", seconds, quantiles=True), str):
+    if isinstance(time := fit_numbers("time", seconds), str):
         return time
     known = seconds[~np.isnan(seconds)]
     days = np.ptp(known) / DAY
-    if len(known) > _ROWS_FOR_QUANTILES:
-        known = np.random.RandomState(0).choice(known, _ROWS_FOR_QUANTILES)
+    if len(known) > _DATES_TO_FIT_ON:
+        known = np.random.RandomState(0).choice(known, _DATES_TO_FIT_ON)
     fits = [
-        fit_numbers(part, compute(known), quantiles=True)
+        fit_numbers(part, compute(known))
         for part, (compute, least) in PARTS.items()
         if part != "time" and days >= least
     ]

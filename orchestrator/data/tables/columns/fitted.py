@@ -43,8 +43,6 @@ class NumberColumn(Config):
     std: float
     # Whether a second input marks the missing values, which are read as the mean.
     gaps: bool
-    # Evenly spaced quantiles of the standardised values, without repeats.
-    quantiles: list[float] = _unless([])
 
 
 class DateColumn(Config):
