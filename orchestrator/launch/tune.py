@@ -2,10 +2,12 @@
 
 import logging
 import pickle
+import signal
 import tempfile
 import time
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import ray
@@ -37,6 +39,28 @@ _NO_RESTARTS = {"RAY_TRAIN_COUNT_PREEMPTION_AS_FAILURE": "1"}
 _REPORT_SECONDS = 0.5
 
 
+class _Terminated(BaseException):
+    pass
+
+
+@contextmanager
+def _unwound_by_sigterm() -> Iterator[None]:
+    """Ray's own handler raises SystemExit, which a trial would record as its code's failure."""
+
+    def unwind(*_: object) -> None:
+        raise _Terminated
+
+    handler = signal.signal(signal.SIGTERM, unwind)
+    try:
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+    except _Terminated:
+        signal.raise_signal(signal.SIGTERM)
+        raise
+
+
 class JobTrainable(tune.Trainable):
     """Uses none of Tune's checkpoints: a job goes on from its runs' own folders."""
 
@@ -50,6 +74,7 @@ class JobTrainable(tune.Trainable):
         self.setup(new_config)
         return True
 
+    @_unwound_by_sigterm()
     def step(self) -> dict[str, Any]:
         events: list[Any] = []
         deadline, done, lost = time.monotonic() + _REPORT_SECONDS, True, None

@@ -28,7 +28,7 @@ def test_a_batch_is_augmented_as_each_image_alone_would_be(data, height, width, 
     generator = torch.Generator().manual_seed(data.draw(st.integers(0, 99)))
     images = torch.randint(256, (6, height, width, channels), generator=generator).byte()
     before, indices = images.clone(), torch.tensor([4, 0, 4, 5, 2])
-    draws, fill = augment.draw(5, generator), torch.arange(channels).byte()
+    draws, fill = augment.draw(indices, generator, None), torch.arange(channels).byte()
     draws[0], draws[1] = 0, 1 - 2**-24
     batch = augment.gather(images, indices, draws, fill)
     for found, index, draw in zip(batch, indices, draws.numpy(), strict=True):

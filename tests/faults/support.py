@@ -44,7 +44,8 @@ def assert_shown_once(*results, gateway=None):
     folders = [folder_of(result) for result in results]
     client = gateway.client if gateway else mlflow_client(folders[0].output_dir)
     shown = gateway.runs() if gateway else mlflow_runs(client)
-    assert list(mlflow_faults(client, shown, folders)) == []
+    faults = list(mlflow_faults(client, shown, folders))
+    assert not faults, faults
 
 
 def assert_all_end(family, seconds=30):

@@ -8,12 +8,14 @@ from pathlib import Path
 _SOURCE = """
 import json, os, time
 from pathlib import Path
-import torch
+import psutil, torch
 
 def train(config, context):
     options, folder = config["trainer"], Path(config["trainer"]["folder"])
     context.restore()
+    ancestors = [psutil.Process(), *psutil.Process().parents()]
     where = {"pid": os.getpid(), "home": os.environ["HOME"], "from": context.epoch}
+    where["worker"] = next((p.pid for p in ancestors if p.name().startswith("ray::")), None)
     where["card"] = os.environ.get("CUDA_VISIBLE_DEVICES")
     where["key"] = os.environ.get("AWS_SECRET_ACCESS_KEY")
     with open(folder / "starts", "a") as log:

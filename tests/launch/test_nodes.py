@@ -127,7 +127,7 @@ def test_trials_share_cards_on_reused_workers_and_spread_to_a_new_node(cli, clus
     starts = puppet.starts()
     assert [node_of(start, cluster) is first for start in starts[:3]] == [True, True, False]
     assert {start["card"] for start in starts} == {"0"}
-    assert len({start["pid"] for start in starts}) == 3
+    assert len({start["worker"] for start in starts}) == 3
 
 
 def assert_cluster_is_freed(puppet):

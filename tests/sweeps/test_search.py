@@ -17,7 +17,9 @@ from orchestrator.trial.summary import Trial
 def trial(number, point, score, params=None, seed=None):
     info = TrialInfo(sweep="s", number=number, point=point, params=params or {})
     line = {"epoch": 1, "best_epoch": 1, "neg_loss": score}
-    record = SimpleNamespace(trial=info, config={"seed": number if seed is None else seed})
+    record = SimpleNamespace(
+        trial=info, parameters=None, config={"seed": number if seed is None else seed}
+    )
     return Trial(None, record, [line], Outcome(status="finished", time=0))
 
 
