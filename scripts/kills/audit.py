@@ -73,7 +73,9 @@ def _run_faults(client: "MlflowClient", run: "Run", folder: Stored) -> Iterator[
     expected = _points(folder)
     for name in expected.keys() | run.data.metrics.keys():
         points = sorted((p.step, p.value) for p in client.get_metric_history(run_id, name))
-        if len(set(points)) != len(points):
+        # A trial's standing is logged anew each time that its sweep ends.
+        is_standing = name not in expected and name.startswith(("rank", "mean_", "fresh_"))
+        if len(set(points)) != len(points) and not is_standing:
             yield f"MLflow has a point of {name} twice"
         elif name in expected and not _agree(name, points, expected[name]):
             yield f"MLflow's points of {name} are not the folder's"

@@ -129,6 +129,7 @@ def test_its_store_opens_and_resumes_as_it_did_there(cli, released, monkeypatch)
 
     client = mlflow_client(folder / "outputs")
     (logged,) = mlflow_runs(client)
-    cli.ok("sync", made["conv"]["dir"])
-    assert len(mlflow_runs(client)) == 1
+    cli.ok("sync")
+    ids = [run.data.tags["orchestrator.id"] for run in mlflow_runs(client)]
+    assert len(ids) == len(set(ids)) > 1
     assert len(client.get_metric_history(logged.info.run_id, "neg_loss")) == 3
