@@ -10,7 +10,6 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator import __version__
 from orchestrator.api.results import result_of
 from orchestrator.locations import cache_dir
 from orchestrator.store.files import read_if_present, replace_file
@@ -58,7 +57,7 @@ def _stamp(sweep: Path) -> bytes | None:
         return None
     names = sorted(os.listdir(sweep))
     names += [f"trials/{trial}{file}" for trial in trials for file in _TRIAL_FILES]
-    states: list[object] = [_FORMAT_VERSION, __version__, trials]
+    states: list[object] = [_FORMAT_VERSION, trials]
     for name in names:
         try:
             found = os.stat(f"{sweep}/{name}")

@@ -1,5 +1,6 @@
 """What must hold of a run or a sweep, whatever happened to it. Each check yields faults."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.files import read_if_present
 from orchestrator.store.lookup import Stored
 from orchestrator.store.runs import EpochLine, RunFolder, metrics_of
 
@@ -101,7 +103,9 @@ def _agree(name: str, logged: list[tuple], expected: list[tuple]) -> bool:
 
 
 def _untimed(run: RunFolder) -> list[EpochLine]:
-    return [{k: v for k, v in line.items() if k not in _TIMINGS} for line in run.history()]
+    """From the file itself, since `history` would mend it."""
+    lines = map(json.loads, (read_if_present(run.path / "metrics.jsonl") or b"").splitlines())
+    return [{k: v for k, v in line.items() if k not in _TIMINGS} for line in lines]
 
 
 def _ending(run: RunFolder) -> object:

@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.runs import RunFolder
 from orchestrator.tracking.mirror import Mirror
 from orchestrator.tracking.target import Target
 from scripts.kills.audit import differences, lost_epochs, mlflow_faults
@@ -39,9 +41,8 @@ def test_it_sees_what_is_missing_or_doubled_in_mlflow(cli, tmp_path):
         return " ".join(mlflow_faults(client, mlflow_runs(client), [run]))
 
     assert "0 times" in faults()
-    run.rewrite_history(lines[:2])
-    mirror.sync(run, live=False)
-    run.rewrite_history(lines)
+    with mock.patch.object(RunFolder, "history", return_value=lines[:2]):
+        mirror.sync(run, live=False)
     assert "points of val_loss are not the folder's" in faults()
     mirror.sync(run, live=False)
     assert faults() == ""
