@@ -66,7 +66,8 @@ def test_a_sweep_on_ray_stays_on_loopback_and_leaves_no_process(shell, tmp_path)
     assert parent.data.params["space.optim.lr"] == "choice(0.01, 0.1)"
     assert "best_neg_loss" in parent.data.metrics
     assert "report.html" in [file.path for file in client.list_artifacts(parent.info.run_id)]
-    assert {run.info.run_name for run in runs.values()} == {"optim.lr=0.01", "optim.lr=0.1"}
+    names = {run.info.run_name for run in runs.values()}
+    assert names == {f"optim.lr={t['params']['optim.lr']} {t['run']}" for t in sweep["trials"]}
     for run_id, run in runs.items():
         assert (run.data.tags["mlflow.parentRunId"], run.info.status) == (
             sweep["mlflow_run"],

@@ -176,7 +176,7 @@ def class_counts(predicted: Tensor, targets: Tensor, classes: int) -> Tensor:
 
 def macro_f1(counts: Tensor) -> Tensor:
     """From `class_counts`: the mean over the classes that are ever predicted or true."""
-    hits, named = counts.double().unbind(-2)
+    hits, named = counts.cpu().double().unbind(-2)
     return (2 * hits / named).nanmean(-1)
 
 

@@ -21,6 +21,8 @@ from orchestrator.tasks.classification import scorer
 from orchestrator.tasks.task import TASKS, Meter, Task, device_of
 from orchestrator.tasks.text_sampling import TextSampler
 
+_PENDING_STEPS = 1000
+
 
 @TASKS.register("language_model")
 class LanguageModel(Task):
@@ -102,6 +104,8 @@ class LanguageModelMeter(Meter):
         self._restored = False
         # Nats, targets, and unknown targets.
         self._totals = torch.zeros((), dtype=torch.float64)
+        # Each step's, on the device, which need not have float64.
+        self._pending: list[tuple[Tensor, Tensor]] = []
 
     def step(self, batch: Batch) -> Tensor:
         if self._reset_every and self._windows % self._reset_every == 0:
@@ -114,8 +118,9 @@ class LanguageModelMeter(Meter):
         targets = batch.targets.flatten()
         nats = F.cross_entropy(scores, targets, ignore_index=NO_TARGET, reduction="sum")
         count, unknown = (targets != NO_TARGET).sum(), (targets == UNKNOWN_ID).sum()
-        counted = torch.stack([nats.detach().double(), count, unknown])
-        self._totals = self._totals.to(counted.device) + counted
+        if len(self._pending) >= _PENDING_STEPS:
+            self.tally()
+        self._pending.append((nats.detach(), torch.stack([count, unknown])))
         return torch.div(nats, count)
 
     def end_pass(self) -> None:
@@ -130,15 +135,21 @@ class LanguageModelMeter(Meter):
         self._restored = False
 
     def result(self) -> dict[str, float]:
-        nats, count, unknown = self._totals
+        nats, count, unknown = self.tally()
         loss = nats / count
         return {"loss": float(loss), "perplexity": float(loss.exp()), "unknown": float(unknown)}
 
     def tally(self) -> Any:
-        return self._totals.cpu()
+        if self._pending:
+            nats, counts = (torch.stack(p).cpu().double() for p in zip(*self._pending, strict=True))
+            steps, self._pending = torch.column_stack([nats, counts]), []
+            # In order, so that the sums do not depend on when this is called.
+            steps[0] += self._totals
+            self._totals = steps.cumsum(0)[-1].clone()
+        return self._totals
 
     def add(self, tally: Any) -> None:
-        self._totals = self._totals.cpu() + tally
+        self._totals = self.tally() + tally
 
     def carried(self) -> Any:
         memory = {

@@ -99,21 +99,21 @@ class RegressionMeter(Meter):
 
     def tally(self) -> Any:
         self._fold()
-        return {"loss": self._loss.tally(), "sums": self._sums.cpu()}
+        return {"loss": self._loss.tally(), "sums": self._sums}
 
     def add(self, tally: Any) -> None:
         tally = released_tally(tally)
         self._loss.add_tally(tally["loss"])
-        self._sums = self._sums.cpu() + tally["sums"]
+        self._sums = self._sums + tally["sums"]
 
     def _fold(self) -> None:
         if not self._pending:
             return
         parts = zip(*self._pending, strict=True)
-        outputs, targets, units = (torch.cat(part).double() for part in parts)
+        outputs, targets, units = (torch.cat(part).cpu().double() for part in parts)
         self._pending = []
         errors, targets = (outputs - targets) * units, targets * units
         terms = torch.stack([errors.abs(), errors**2, targets, targets**2])
         # In order, so that the sums do not depend on when this is called.
-        terms[:, 0] += self._sums.to(terms.device)
+        terms[:, 0] += self._sums
         self._sums = terms.cumsum(1)[:, -1].clone()

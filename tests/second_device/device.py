@@ -7,6 +7,7 @@ like Apple's GPUs. It knows nothing of autocast, cuDNN or CUDA's generator.
 from collections import Counter
 
 import torch
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -97,6 +98,10 @@ def install():
         aten.copy_.default,
     ):
         _kernels.impl(func, lambda *a, func=func, **k: _run(func, *a, **k), "PrivateUse1")
+
+    # PyTorch expects a fused kernel of any device but the CPU.
+    fused, plain = torch._VF.lstm, decomposition_table[aten.lstm.input]
+    torch._VF.lstm = lambda x, *rest: (plain if isinstance(x, DeviceTensor) else fused)(x, *rest)
 
     from orchestrator.engines import gpus, hardware
 
