@@ -1,5 +1,6 @@
 import os
 import secrets
+import signal
 from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
@@ -14,6 +15,16 @@ from tests.s3 import bucket, relay, s3_server  # noqa: F401
 from tests.support import ROOT, Done, ProcessRunner, Runner
 from tests.tracking.servers import gateway, mlflow_server, postgres  # noqa: F401
 
+# Every package takes part, and a run and a sweep go from the command line to their results.
+QUICK_FILES = (
+    *("config/*", "nets/test_shapes.py", "nets/test_values.py", "test_imports.py"),
+    *("data/test_arrays.py", "data/test_table.py", "data/test_splitting.py", "data/test_text.py"),
+    *("store/test_tensor_files.py", "importers/test_state_dicts.py", "surgery/test_classes.py"),
+    *("training/test_arithmetic.py", "usercode/test_datasets.py", "commands/test_words.py"),
+    *("sweeps/test_search.py", "sweeps/test_schedulers.py", "sweeps/test_sweeps.py"),
+    *("cli/*", "views/test_retrain.py", "tracking/test_tracking.py", "promises/test_stored_*"),
+)
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -25,8 +36,20 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_configure():
+    # A shell ignores Ctrl-C for what it starts in the background, and some tests send one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only a cross-section")
     parser.addoption("--long", action="store_true", help="also run the soak tests")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--quick") and collection_path.name.startswith("test_"):
+        return not any(map(collection_path.match, QUICK_FILES)) or None
+    return None
 
 
 def pytest_collection_modifyitems(config, items):

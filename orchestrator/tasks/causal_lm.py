@@ -14,6 +14,7 @@ from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
 from orchestrator.schema import Count, NonNegative, Text
 from orchestrator.tasks.task import TASKS, Meter, Task
+from orchestrator.tasks.totals import Totals
 
 
 @TASKS.register("causal_lm")
@@ -64,7 +65,7 @@ class _TokenMeter(Meter):
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         # Nats, and scored tokens.
-        self._totals = torch.zeros(2, dtype=torch.float64)
+        self._totals = Totals(counts=1)
 
     def divisor(self, batch: Batch) -> Tensor:
         count: Tensor = (batch.targets != NO_TARGET).sum()
@@ -75,16 +76,15 @@ class _TokenMeter(Meter):
         nats = F.cross_entropy(
             scores, batch.targets.flatten(), ignore_index=NO_TARGET, reduction="sum"
         )
-        counted = torch.stack([nats.detach().double(), count])
-        self._totals = self._totals.to(counted.device) + counted
+        self._totals.add_step(nats, count)
         return nats / count.clamp(min=1)
 
     def result(self) -> dict[str, float]:
-        loss = self._totals[0] / self._totals[1]
+        loss = torch.div(*self._totals.sums())
         return {"loss": float(loss), "perplexity": float(loss.exp())}
 
     def tally(self) -> Any:
-        return self._totals.cpu()
+        return self._totals.sums()
 
     def add(self, tally: Any) -> None:
-        self._totals = self._totals.cpu() + tally
+        self._totals.add_sums(tally)

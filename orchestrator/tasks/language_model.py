@@ -20,8 +20,7 @@ from orchestrator.schema import Count, NonNegative, Text
 from orchestrator.tasks.classification import scorer
 from orchestrator.tasks.task import TASKS, Meter, Task, device_of
 from orchestrator.tasks.text_sampling import TextSampler
-
-_PENDING_STEPS = 1000
+from orchestrator.tasks.totals import Totals
 
 
 @TASKS.register("language_model")
@@ -103,9 +102,7 @@ class LanguageModelMeter(Meter):
         self._memory: Memory = {}
         self._restored = False
         # Nats, targets, and unknown targets.
-        self._totals = torch.zeros((), dtype=torch.float64)
-        # Each step's, on the device, which need not have float64.
-        self._pending: list[tuple[Tensor, Tensor]] = []
+        self._totals = Totals(counts=2)
 
     def step(self, batch: Batch) -> Tensor:
         if self._reset_every and self._windows % self._reset_every == 0:
@@ -118,9 +115,7 @@ class LanguageModelMeter(Meter):
         targets = batch.targets.flatten()
         nats = F.cross_entropy(scores, targets, ignore_index=NO_TARGET, reduction="sum")
         count, unknown = (targets != NO_TARGET).sum(), (targets == UNKNOWN_ID).sum()
-        if len(self._pending) >= _PENDING_STEPS:
-            self.tally()
-        self._pending.append((nats.detach(), torch.stack([count, unknown])))
+        self._totals.add_step(nats, count, unknown)
         return torch.div(nats, count)
 
     def end_pass(self) -> None:
@@ -140,16 +135,10 @@ class LanguageModelMeter(Meter):
         return {"loss": float(loss), "perplexity": float(loss.exp()), "unknown": float(unknown)}
 
     def tally(self) -> Any:
-        if self._pending:
-            nats, counts = (torch.stack(p).cpu().double() for p in zip(*self._pending, strict=True))
-            steps, self._pending = torch.column_stack([nats, counts]), []
-            # In order, so that the sums do not depend on when this is called.
-            steps[0] += self._totals
-            self._totals = steps.cumsum(0)[-1].clone()
-        return self._totals
+        return self._totals.sums()
 
     def add(self, tally: Any) -> None:
-        self._totals = self.tally() + tally
+        self._totals.add_sums(tally)
 
     def carried(self) -> Any:
         memory = {
