@@ -48,7 +48,7 @@ class Trial:
                 return None
 
         ended, folders = sweep.outcome(), sweep.trials()
-        found = read_many(read, folders, sweep.path)
+        found: list[Self | None] = read_many(read, folders, sweep.path)
         trials = [trial for trial in found if trial]
         if ended and (gone := ended.trials - len(folders)) > 0:
             text = f"has lost {gone} of its {ended.trials} trials. `resume` trains others."

@@ -1,7 +1,8 @@
-"""Loading a CSV of N and of 10 N rows: `data=table` against pandas with scikit-learn.
+"""Loading a CSV of N and of 10 N rows: `data=table` against pandas with scikit-learn, and pyarrow.
 
-Both read the file, split it, fit on the training rows and encode every row. Each measurement is a
-new process. Imports are left out of its time, and of its peak memory.
+The first two read the file, split it, fit on the training rows and encode every row. pyarrow only
+reads it. Each measurement is a new process.
+Imports are left out of its time, and of its peak memory.
 """
 
 import json
@@ -17,8 +18,9 @@ import numpy as np
 import pandas as pd
 import psutil
 
-SIZES = (50_000, 500_000)
+SIZES = (100_000, 1_000_000)
 REPEATS = 3
+NAMES = {"ours": "orchestrator", "peer": "pandas and scikit-learn", "reader": "pyarrow"}
 NUMBERS = [f"x{n}" for n in range(12)]
 CATEGORIES = {"colour": 5, "region": 40, "shop": 5000}
 
@@ -63,8 +65,14 @@ def peer():
     return load
 
 
+def reader():
+    import pyarrow.csv
+
+    return pyarrow.csv.read_csv
+
+
 def measure_here(who: str, path: str) -> None:
-    load = {"ours": ours, "peer": peer}[who]()
+    load = {"ours": ours, "peer": peer, "reader": reader}[who]()
     before, began, cpu = (
         psutil.Process().memory_info().rss,
         time.perf_counter(),
@@ -97,8 +105,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for rows in SIZES:
             write_table(path := Path(folder, f"{rows}.csv"), rows)
-            runs = [{who: measure(who, path) for who in ("ours", "peer")} for _ in range(REPEATS)]
-            for who, name in (("ours", "orchestrator"), ("peer", "pandas and scikit-learn")):
+            runs = [{who: measure(who, path) for who in NAMES} for _ in range(REPEATS)]
+            for who, name in NAMES.items():
                 found = [statistics.median(run[who][n] for run in runs) for n in range(4)]
                 medians[who, rows] = np.array(found[:3])
                 cached = f"{found[3]:.3f}" if found[3] else ""
@@ -110,6 +118,7 @@ def main() -> None:
     for name, ratios in (
         ("orchestrator, ten times the rows", medians["ours", large] / medians["ours", small]),
         ("peer over orchestrator, larger file", medians["peer", large] / medians["ours", large]),
+        ("orchestrator over pyarrow", medians["ours", large] / medians["reader", large]),
     ):
         print(f"| | | {name} | " + " | ".join(f"{ratio:.1f}x" for ratio in ratios) + " | |")
 

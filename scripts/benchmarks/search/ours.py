@@ -20,14 +20,14 @@ class Replay(Pool):
         self._losses[curve] = self._trainer.start(params)
         return [curve]
 
-    def train(self, curve, until, scheduler):
+    def train(self, curve, until, stops=lambda curve, epoch: None):
         while curve.state == "waiting" and curve.epochs != until and self.unspent() > 0:
             if math.isnan(loss := next(self._losses[curve])):
                 curve.state = "broken"
                 return
             curve.scores.append(-loss)
             curve.best = max(curve.best, -loss)
-            if scheduler.stops(curve, curve.epochs) or curve.epochs == EPOCHS:
+            if stops(curve, curve.epochs) or curve.epochs == EPOCHS:
                 curve.state = "ended"
 
 
@@ -40,7 +40,7 @@ def run_ours(trainer, search, scheduler, budget, seed, earlier=()):
     deciding = rule(pool)
     while pool.unspent() > 0 and (turn := deciding.next_turn()):
         for curve in turn.curves:
-            pool.train(curve, turn.until, deciding)
+            pool.train(curve, turn.until, deciding.stops)
     return [seen for seen in pool.search.observations if seen.broken or seen.reached]
 
 

@@ -16,14 +16,14 @@ class Results:
         lines = path.read_text().splitlines() if path.exists() else []
         self._known = {tuple(key): regret for *key, regret in map(json.loads, lines)}
 
-    def regrets(self, name, method, tasks, seeds, trainings, anytime=False):
-        """By task and seed. An `anytime` method ignores its budget, so one run serves for all."""
+    def regrets(self, name, method, tasks, seeds, trainings, longest=None):
+        """By task and seed. A method that ignores its budget is run once, for the `longest`."""
         found = np.empty((len(tasks), seeds))
         for seed, index in np.ndindex(seeds, len(tasks)):
             task = tasks[index]
             key = (name, task.name, seed, self._distinct)
             if (*key, trainings) not in self._known:
-                budgets = TRAININGS if anytime else (trainings,)
+                budgets = [n for n in TRAININGS if n <= longest] if longest else [trainings]
                 trainer = Trainer(task, self._distinct)
                 method(trainer, budget=int(max(budgets) * EPOCHS), seed=task.seed + seed)
                 for budget in budgets:

@@ -1,0 +1,134 @@
+"""How good a search's winner is for the training spent, on stored learning curves.
+
+`auto` was tuned on every other task of each family, and this reports the rest.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from functools import cache, partial
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from peers.harness import print_table
+from search.ours import Replay, run_ours, shuffled
+from search.results import Results
+from search.rivals import PRUNERS, SAMPLERS, run_optuna
+from search.tasks import EPOCHS, Task, Trainer
+
+from orchestrator.config.sweep import SweepConfig
+
+TRAININGS = (5, 10, 20)
+EARLIER_SWEEPS, EARLIER_TRAININGS = 3, 10
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--curves", type=Path, help="a folder for each family of tasks")
+parser.add_argument("--families", nargs="*", help="by default, all")
+parser.add_argument("--parts", nargs="*", default=["cold", "warm", "proposals"])
+parser.add_argument("--seeds", type=int, default=10)
+parser.add_argument("--slow-seeds", type=int, default=1, help="for Optuna's GP, up to 10 trainings")
+parser.add_argument("--keep", type=Path, help="a file that keeps the results, to go on later")
+options = parser.parse_args()
+curves = options.curves or Path(os.getenv("ORCHESTRATOR_TEST_DATA", ""), "curves")
+families = sorted(space.parent for space in curves.glob("*/space.json"))
+if not families:
+    print("Skipped: give the folder of learning curves with --curves.")
+    sys.exit()
+
+
+def resampled_means(regrets):
+    """A bootstrap over the tasks, which are the same for every method, and over the seeds."""
+    tasks = np.random.default_rng(0).integers(len(regrets), size=(2000, len(regrets), 1))
+    seeds = np.random.default_rng(1).integers(regrets.shape[1], size=(2000, *regrets.shape))
+    return regrets[tasks, seeds].mean((1, 2))
+
+
+def with_interval(value, resampled):
+    low, high = np.quantile(resampled, [0.05, 0.95])
+    return f"{value:.2f} ({low:.2f} to {high:.2f})"
+
+
+def mean_text(regrets):
+    return "" if regrets is None else with_interval(regrets.mean(), resampled_means(regrets))
+
+
+def ratio_text(ours, theirs):
+    resampled = resampled_means(ours) / np.maximum(resampled_means(theirs), 1e-9)
+    return with_interval(ours.mean() / theirs.mean(), resampled)
+
+
+def cold(results, tasks):
+    rows = {}
+    for sampler, pruner in product(SAMPLERS, PRUNERS):
+        name, slow = f"Optuna: {sampler}, {pruner}", sampler == "GP"
+        method = partial(run_optuna, sampler=sampler, pruner=pruner)
+        seeds, longest = (options.slow_seeds, 10) if slow else (options.seeds, 20)
+        if seeds:
+            rows[name] = [
+                results.regrets(name, method, tasks, seeds, n, longest) if n <= longest else None
+                for n in TRAININGS
+            ]
+    columns = zip(*rows.values(), strict=True)
+    best = [
+        min((found for found in column if found is not None), key=np.mean) for column in columns
+    ]
+    for search, scheduler in (("random", "promote"), ("auto", None)):
+        name = f"orchestrator: `{search}`" + f", `{scheduler}`" * bool(scheduler)
+        method = partial(run_ours, search=search, scheduler=scheduler)
+        rows[name] = [results.regrets(name, method, tasks, options.seeds, n) for n in TRAININGS]
+    ratios = ["`auto` as a share of Optuna's best", *map(ratio_text, rows[name], best)]
+    return [[name, *map(mean_text, found)] for name, found in rows.items()] + [ratios]
+
+
+def warm(results, tasks, others):
+    @cache
+    def earlier(task):
+        budget = EARLIER_TRAININGS * EPOCHS
+        return run_ours(Trainer(task, distinct=True), "auto", None, budget, task.seed)
+
+    def run(trainer, budget, seed, misleading):
+        chosen = np.random.default_rng(seed).choice(others, EARLIER_SWEEPS, replace=False)
+        sweeps = [shuffled(earlier(t), seed) if misleading else earlier(t) for t in chosen]
+        run_ours(trainer, "auto", None, budget, seed, sweeps)
+
+    def row(name, misleading, trainings):
+        method = partial(run, misleading=misleading)
+        found = [results.regrets(name, method, tasks, options.seeds, n) for n in trainings]
+        return [name, *map(mean_text, found)]
+
+    return [
+        row("`auto`, warm, with half the epochs", False, [n / 2 for n in TRAININGS]),
+        row("`auto`, warm from shuffled results", True, TRAININGS),
+    ]
+
+
+def proposal_seconds(task, search):
+    """Each trial is trained for one epoch, which is all that a proposal needs."""
+    pool = Replay(Trainer(task, distinct=False), SweepConfig(search=search))
+    seconds = []
+    for _ in range(1000):
+        began = time.perf_counter()
+        (curve,) = pool.add_point().curves
+        seconds.append(time.perf_counter() - began)
+        pool.train(curve, 1)
+    return [f"{np.mean(seconds[count - 50 : count]):.3f}" for count in (200, 1000)]
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    results = Results(options.keep or Path(scratch, "results.jsonl"), distinct=True)
+    for family in (f for f in families if f.name in (options.families or [f.name])):
+        tasks = [Task(path) for path in sorted(family.glob("*.npz"))]
+        tuned_on, reported = tasks[::2], tasks[1::2]
+        rows = cold(results, reported) if "cold" in options.parts else []
+        rows += warm(results, reported, tuned_on) if "warm" in options.parts else []
+        if rows:
+            print_table([family.name, *(f"{n} trainings" for n in TRAININGS)], rows)
+if "proposals" in options.parts:
+    task = Task(min(families[0].glob("*.npz")))
+    print_table(
+        ["Seconds for a proposal", "At 200 trials", "At 1,000"],
+        [[f"`{search}`", *proposal_seconds(task, search)] for search in ("auto", "tpe")],
+    )
