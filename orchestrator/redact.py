@@ -6,8 +6,10 @@ from typing import Any
 MASK = "***"
 # A password may hold an unescaped '@' or '/', so take everything up to the last '@'.
 _USER_INFO = re.compile(r"(?<=://)(?:[^\s/:]*:\S*|[^\s/]+)@")
+# MLflow's viewStateShareKey names a saved view, and is no secret.
 _SECRET_QUERY = re.compile(
-    r"([?&;][\w.-]{0,40}(?:password|passwd|pwd|token|secret|key|signature|credential|sig)=)[^&;\s'\"]+",
+    r"([?&;](?!viewStateShareKey=)"
+    r"[\w.-]{0,40}(?:password|passwd|pwd|token|secret|key|signature|credential|sig)=)[^&;\s'\"]+",
     re.IGNORECASE,
 )
 

@@ -24,7 +24,8 @@ from orchestrator.sweeps.first import by_swept_key, first_points, outside_the_sp
 from orchestrator.sweeps.growth import grown
 from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.schedulers import SCHEDULERS
-from orchestrator.sweeps.searchers import Observation, Search, searcher_of
+from orchestrator.sweeps.searchers import Observation, Search
+from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.sweeps.warm_start import read_warm_start
 from orchestrator.trees import ABSENT, TARGET, Tree, escaped, lookup, merged
 from orchestrator.trial.code import activate_for_new

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.launch.resources import Grant
 from orchestrator.store.sweeps import Fusion
 from orchestrator.sweeps.points import identity
-from orchestrator.sweeps.searchers import searcher_of
+from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.trees import Tree
 from orchestrator.trial.loop import Checked
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import warnings
 from collections.abc import Callable
 
 # Before MLflow's server, which turns its defences on only if it sees what will run it.
@@ -43,7 +44,9 @@ def serve_ui(target: Target, port: int, page: str | None, on_ready: Callable[[st
 
 def _server_config(store: str, artifacts: str) -> uvicorn.Config:
     from flask import Response, request
-    from mlflow.server import app, fastapi_app, handlers
+
+    with warnings.catch_warnings(action="ignore"):  # They are addressed to MLflow's authors.
+        from mlflow.server import app, fastapi_app, handlers
 
     @app.after_request
     def open_on_model_training(response: Response) -> Response:

@@ -133,7 +133,7 @@ def test_the_report_is_offline_and_keeps_text_as_text(cli, page):
     assert [url for url in requests if not url.startswith("data:")] == [report.as_uri()]
     for title in ("Learning curves", "Score by value", "Parallel coordinates"):
         expect(page.get_by_role("figure", name=title).locator(".trace").first).to_be_attached()
-    assert page.get_by_role("cell", name=hostile, exact=True).count() == 4
+    assert page.get_by_role("cell", name=hostile, exact=True).count() == 8
     assert page.locator("img").count() == 0
     assert "2 diverged" in page.locator("#counts").inner_text()
 
@@ -162,5 +162,6 @@ def test_ui_serves_on_loopback_and_trials_can_be_compared(tracked_cli, shell, pa
     keep_screenshot(page, "curves.png")
 
     ui.send_signal(signal.SIGTERM)
-    assert shell.finish(ui).status == 128 + signal.SIGTERM
+    ended = shell.finish(ui)
+    assert (ended.status, "Warning" in ended.err) == (128 + signal.SIGTERM, False)
     wait_until(lambda: not any(map(is_alive, family)), seconds=10)

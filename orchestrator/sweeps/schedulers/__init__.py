@@ -11,7 +11,8 @@ from typing import ClassVar
 from orchestrator.config.space import Point, Space
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.schema import Registry
-from orchestrator.sweeps.searchers import Curve, Observation, Search, searcher_of
+from orchestrator.sweeps.searchers import Curve, Observation, Search
+from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.sweeps.searchers.starts import starting_points
 
 _MOST_HOPELESS = 50

@@ -17,7 +17,7 @@ from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import remove_folder
 from orchestrator.store.runs import Adoption
 from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler, Turn
-from orchestrator.sweeps.searchers import searcher_of
+from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.trial.summary import Trial
 
 if TYPE_CHECKING:

@@ -153,11 +153,3 @@ class Searcher(ABC):
 
 
 SEARCHERS: Registry[Searcher] = Registry("search", __name__)
-
-
-def searcher_of(settings: SweepConfig) -> Searcher:
-    if isinstance(settings.search, dict):
-        from orchestrator.sweeps.searchers.own import Own
-
-        return Own(settings.search, settings.seed)
-    return SEARCHERS.named(settings.search, "sweep.search")()

@@ -5,7 +5,8 @@ import random
 
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.sweeps.schedulers import SCHEDULERS, Pool
-from orchestrator.sweeps.searchers import Curve, Observation, searcher_of
+from orchestrator.sweeps.searchers import Curve, Observation
+from orchestrator.sweeps.searchers.choosing import searcher_of
 
 from .tasks import EPOCHS, Trainer
 
