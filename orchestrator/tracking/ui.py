@@ -21,9 +21,11 @@ ONLY_TRACKING = {
     "MLFLOW_MODEL_CATALOG_URI": "",
     "PYTHONWARNINGS": "ignore",
 }
-# Until a browser has stored a choice, each link leads back to the view for language-model traces.
-_CHOOSE_MODEL_TRAINING = (
-    b"<script>localStorage['mlflow.workflowType_v1'] ??= '\"machine_learning\"'</script>"
+# Until a browser has stored these choices, each link leads back to the view for language-model
+# traces, and a chat panel covers a quarter of the table.
+_FIRST_CHOICES = (
+    b"<script>localStorage['mlflow.workflowType_v1'] ??= '\"machine_learning\"';"
+    b"localStorage['mlflow.assistant.fab.autoOpenedOnFirstLoad_v1'] ??= 'true'</script>"
 )
 
 
@@ -52,7 +54,7 @@ def _server_config(store: str, artifacts: str) -> uvicorn.Config:
     def open_on_model_training(response: Response) -> Response:
         if request.path == "/" and response.status_code == 200:
             response.direct_passthrough = False
-            page = response.get_data().replace(b"<head>", b"<head>" + _CHOOSE_MODEL_TRAINING, 1)
+            page = response.get_data().replace(b"<head>", b"<head>" + _FIRST_CHOICES, 1)
             response.set_data(page)
         return response
 

@@ -109,6 +109,8 @@ def test_a_server_and_the_report_agree_with_runs(
     if kind == "pruned":
         assert sweep["counts"] == {"finished": 2, "pruned": 1, "diverged": 1}
 
+    # Columns that do not fit are not drawn, and a server opens its assistant's panel beside them.
+    page.set_viewport_size({"width": 1900, "height": 760})
     open_mlflow(page, re.search(r"View: +(\S+)", done.err)[1])
     assert_mlflow_agrees(page, sweep)
     keep_screenshot(page, f"mlflow-{kind}.png")

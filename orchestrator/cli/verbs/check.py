@@ -41,7 +41,7 @@ def run(call: Call) -> int:
         call.say(f"\n{checked.partial_reload}")
     if design:
         report["space"] = {d.key: d.describe() for d in design.space.dimensions}
-        whose = "" if request.is_command else "; the network above is one point's"
+        whose = "; the network above is one point's" if checked.parameters else ""
         call.say(f"\nSpace ({design.config.sweep.search} search{whose}):")
         for key, text in report["space"].items():
             call.say(f"  {key}: {text}")

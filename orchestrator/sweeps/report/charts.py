@@ -139,8 +139,8 @@ def _learning_curves(
             "name": _text(
                 f"#{line.rank} {short_label(line.standing.trials[0].params, choices)[:60]}"
             ),
-            "hovertext": line.hover,
-            "hovertemplate": "%{hovertext}<br>epoch %{x}: %{y:.4g}<extra></extra>",
+            "meta": [line.hover],
+            "hovertemplate": "%{meta[0]}<br>epoch %{x}: %{y:.4g}<extra></extra>",
             "mode": "lines+markers",
             "line": {"color": line.colour, "width": 1 if line.colour == _GREY else 2},
             "marker": {"size": 3 if line.colour == _GREY or len(curve) > 50 else 6},

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.config.space import Point, Space
-from orchestrator.config.sweep import SweepConfig
 from orchestrator.schema import Registry
 
 
