@@ -117,3 +117,33 @@ def test_on_ray_the_choices_are_shown_once(shell):
     assert done.status == 0, done.err
     assert done.err.count("Task: regression of 'price'") == 1
     assert "val_rmse" in done.out
+
+
+def test_the_baseline_is_gradient_boosting_on_the_same_rows(cli):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.uniform(size=400), "noise": random.normal(size=400)})
+    frame = frame.assign(y=np.where(frame.x > 0.5, 1000.5, 0.5))
+    frame[:300].to_csv("steps.csv", index=False)
+    frame[300:].assign(y=frame.y[300:] + 100).to_csv("later.csv", index=False)
+    words = (*TABLE, "data.path=steps.csv", "data.test_path=later.csv", "data.label=y")
+
+    metrics = cli.ok(*words, "train.epochs=1")["metrics"]
+
+    # Trees learn a step almost exactly, so their error is the shift, in the label's own units.
+    assert metrics["baseline_rows"] == 270
+    assert metrics["baseline_val_mae"] < 40
+    assert metrics["baseline_test_mae"] == pytest.approx(100, abs=25)
+    without = cli.ok(*words, "train.epochs=1", "data.baseline=false")["metrics"]
+    assert without["test_mae"] == metrics["test_mae"]
+    assert not any(name.startswith("baseline") for name in without)
+
+
+def test_check_shows_each_column_and_counts_the_classes(cli):
+    rows = [[n, n % 7 / 2, f"2024-01-{n % 28 + 1:02}", "ab"[n % 4 == 0]] for n in range(40)]
+    save(Path("seen.csv"), [["row", "size", "day", "kind"], *rows])
+
+    found = cli.ok("check", "+exp=table", "data.path=seen.csv", "data.label=kind")
+
+    kinds = {column["column"]: column["kind"] for column in found["columns"]}
+    assert kinds == {"row": "left out", "size": "number", "day": "date", "kind": "label"}
+    assert found["classes"] == {"a": 27, "b": 9}
