@@ -31,7 +31,15 @@ from orchestrator.sweeps.leaderboard import (
     trials_behind,
     was_pruned,
 )
-from orchestrator.sweeps.ranking import Estimate, Stage, Standing, lineage, rank, winner
+from orchestrator.sweeps.ranking import (
+    Estimate,
+    Stage,
+    Standing,
+    budget_to_confirm,
+    lineage,
+    rank,
+    winner,
+)
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.verdict import verdict
 from orchestrator.trees import Tree
@@ -172,6 +180,9 @@ class SweepResult:
         space = [Dimension.parse(dimension) for dimension in record.space]
         resume = _resume_command(folder)
         advice = [] if evolved else edge_advice(standings, space, settings, resume)
+        if budget := settings.budget_epochs:
+            needed = budget_to_confirm(trials, settings.model_copy(update={"confirm": 2}))
+            resume += f" sweep.budget_epochs={needed}" * (needed > budget)
         return cls(
             sweep=folder.id,
             name=record.name,

@@ -25,6 +25,7 @@ from orchestrator.sweeps.design import changed_space
 from orchestrator.sweeps.packing import sweep_grant
 from orchestrator.sweeps.plan import LIMITS
 from orchestrator.sweeps.points import PointChecker
+from orchestrator.sweeps.ranking import budget_to_confirm
 from orchestrator.trees import ABSENT, Tree, lookup, merged
 from orchestrator.trial.events import Notice
 from orchestrator.trial.kinds import kind_of, parse_config
@@ -83,6 +84,16 @@ def _trials_that_go_on(
         raise BadInput(
             f"sweep.trials: the sweep has {points} configurations already. The value is "
             "the total, not the number to add."
+        )
+    budget, needed = config.sweep.budget_epochs, budget_to_confirm(trials, config.sweep)
+    if (
+        budget
+        and budget < needed
+        and {"confirm", "confirm_seeds"} & changes.get("sweep", {}).keys()
+    ):
+        raise BadInput(
+            f"sweep.confirm: fresh seeds count against sweep.budget_epochs={budget}, which has "
+            f"no room for them. Add sweep.budget_epochs={needed}."
         )
     may_grow = grows or folder.outcome() is None or "sweep" in changes
     going_on: list[tuple[Trial, TrialConfig]] = []

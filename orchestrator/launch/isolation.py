@@ -1,6 +1,6 @@
 """Keeps a trial from changing or ending another, and within `trial.max_minutes`.
 
-A trial that runs the user's Python gets a process of its own. Any other runs in the worker itself.
+The user's Python gets a process of its own, if it has neighbours or a time limit.
 """
 
 import atexit

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Point
+from orchestrator.config.sweep import SweepConfig
 from orchestrator.trial.summary import Trial
 
 
@@ -45,7 +46,7 @@ class Standing:
     trials: list[Trial]
     # None if a trial diverged or failed, or none has a result yet.
     search: Estimate | None
-    # From fresh seeds only: those that picked a leader flatter it.
+    # From fresh seeds only, once all have trained in full: those that picked a leader flatter it.
     confirmed: Estimate | None
     # The entries of objective.require that one of its trials breaks. It then cannot win.
     unmet: list[str] = field(default_factory=list)
@@ -93,7 +94,8 @@ def rank(trials: Iterable[Trial], objective: Objective, confirm: int = 0) -> lis
             standings[place] = replace(standing, on_front=True)
             front.append(own)
     leaders = standings[:confirm]
-    if all(s.settled for s in leaders):
+    cut_short = any(t.info.confirms and t.cut_short for s in leaders for t in s.trials)
+    if all(s.settled for s in leaders) and not cut_short:
         leaders.sort(
             key=lambda s: (not s.can_win, any(t.broken for t in s.trials), -worth(s.confirmed))
         )
@@ -104,10 +106,11 @@ def _standing(trials: list[Trial], objective: Objective) -> Standing:
     searching = [trial for trial in trials if not trial.info.confirms]
     fresh = [trial for trial in trials if trial.info.confirms]
     judged = [t.metrics for t in trials if t.history and not t.broken] if objective.require else []
+    is_partial = _lacks_folds(fresh, objective) or any(trial.cut_short for trial in fresh)
     return Standing(
         sorted(trials, key=lambda trial: -trial.score(objective)),
         _estimate(searching, objective),
-        None if _lacks_folds(fresh, objective) else _estimate(fresh, objective),
+        None if is_partial else _estimate(fresh, objective),
         unmet=list(dict.fromkeys(text for metrics in judged for text in objective.unmet(metrics))),
         others={part.metric: _estimate(searching, part) for part in objective.each[1:]},
         lacks_folds=_lacks_folds(searching, objective),
@@ -116,6 +119,13 @@ def _standing(trials: list[Trial], objective: Objective) -> Standing:
 
 def _lacks_folds(trials: list[Trial], objective: Objective) -> bool:
     return any(t.info.fold is not None and not math.isfinite(t.score(objective)) for t in trials)
+
+
+def budget_to_confirm(trials: list[Trial], settings: SweepConfig) -> int:
+    """The sweep.budget_epochs that covers the search so far and `settings.confirm` too."""
+    searching = [trial for trial in trials if not trial.info.confirms]
+    spent = sum(len(t.history) - (t.info.reused.epochs if t.info.reused else 0) for t in searching)
+    return spent + settings.confirmations * max((len(t.history) for t in trials), default=0)
 
 
 def winner(standings: list[Standing], objective: Objective) -> Trial | None:

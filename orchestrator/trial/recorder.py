@@ -60,7 +60,7 @@ def finite_or_none(metrics: Metrics) -> dict[str, float | None]:
 
 
 class Recorder:
-    """The only writer of a run's checkpoints, history and outcome."""
+    """Writes a run's checkpoints, history and outcome. Only without a worker does the driver."""
 
     def __init__(self, folder: RunFolder, config: TrialConfig) -> None:
         self.folder, self.config = folder, config

@@ -1,10 +1,13 @@
 """sweep.budget_epochs, sweep.max_minutes and sweep.scheduler=promote, on real training."""
 
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from orchestrator.store.runs import Outcome, RunFolder
+from orchestrator.sweeps.plan import OUT_OF_TIME
 from tests.support import QUICK, assert_same_run, write_experiment
 
 SMALL = (*QUICK, "data.limit=40", "model.layers.1.nop=4")
@@ -91,3 +94,27 @@ def test_a_trial_that_cannot_pause_is_stopped_instead(cli, tmp_path):
     assert epochs(sweep) == [6, 1, 1, 6]
     lines = (tmp_path / "log").read_text().splitlines()
     assert len(lines) == len(set(lines))
+
+
+def test_a_later_confirmation_gets_room_in_the_budget_or_is_refused(cli):
+    sweep = cli.ok(*SWEEP, "train.epochs=2", "sweep.budget_epochs=7")
+    assert "sweep.budget_epochs=18 sweep.confirm=2" in sweep["verdict"]
+    assert "Add sweep.budget_epochs=18" in cli.refused("resume", "last", "sweep.confirm=2")
+    assert epochs(cli.ok("resume", "last", "sweep.budget_epochs=18", "sweep.confirm=2")) == [2] * 9
+
+
+def test_fresh_seeds_that_were_cut_short_decide_nothing(cli):
+    words = ("-m", *SMALL, "train.epochs=3", "optim.lr=0.1,0.01", "sweep.fuse=off")
+    searched = cli.ok(*words)
+    confirmed = cli.ok("resume", "last", "sweep.confirm=2")
+    leaders = [t for t in confirmed["trials"][2:] if t["params"] == searched["best_params"]]
+    for trial in leaders:
+        stopped = Outcome(status="stopped", time=0, reason=OUT_OF_TIME)
+        Path(trial["dir"], Outcome.FILE).unlink()
+        stopped.after(RunFolder(Path(trial["dir"])).history()).write(Path(trial["dir"]))
+
+    sweep = cli.ok("runs", "last")
+
+    assert len(leaders) == 3
+    assert sweep["best_params"] == searched["best_params"]
+    assert (sweep["score"], sweep["ranking"][0]["confirmed"]) == (searched["score"], None)
