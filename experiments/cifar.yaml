@@ -13,8 +13,8 @@ train:
   batch_size: 128
 sweep:
   suggested:
-    search: tpe
-    scheduler: asha
+    search: auto
+    scheduler: promote
     trials: 20
     space:
       optim.lr: tag(log, interval(3e-3, 0.5))

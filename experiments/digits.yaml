@@ -2,8 +2,8 @@
 name: digits
 sweep:
   suggested:
-    search: tpe
-    scheduler: asha
+    search: auto
+    scheduler: promote
     trials: 24
     space:
       optim.lr: tag(log, interval(1e-3, 0.3))

@@ -20,8 +20,8 @@ train:
   eval_batch_size: 32
 sweep:
   suggested:
-    search: tpe
-    scheduler: asha
+    search: auto
+    scheduler: promote
     trials: 12
     space:
       optim.lr: tag(log, interval(1e-5, 1e-3))

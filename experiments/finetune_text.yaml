@@ -21,8 +21,8 @@ train:
   clip_norm: 1.0
 sweep:
   suggested:
-    search: tpe
-    scheduler: asha
+    search: auto
+    scheduler: promote
     trials: 12
     space:
       optim.lr: tag(log, interval(2e-4, 5e-3))

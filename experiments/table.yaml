@@ -13,8 +13,8 @@ train:
   epochs: 30
 sweep:
   suggested:
-    search: tpe
-    scheduler: asha
+    search: auto
+    scheduler: promote
     trials: 24
     space:
       optim.lr: tag(log, interval(3e-4, 3e-2))

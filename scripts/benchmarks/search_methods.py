@@ -18,6 +18,7 @@ from search.ours import Replay, run_ours, shuffled
 from search.results import Results
 from search.rivals import PRUNERS, SAMPLERS, run_optuna
 from search.tasks import EPOCHS, Task, Trainer
+from search.trained import Trained
 
 from orchestrator.config.sweep import SweepConfig
 
@@ -27,9 +28,9 @@ EARLIER_SWEEPS, EARLIER_TRAININGS = 3, 10
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--curves", type=Path, help="a folder for each family of tasks")
 parser.add_argument("--families", nargs="*", help="by default, all")
-parser.add_argument("--parts", nargs="*", default=["cold", "warm", "proposals"])
+parser.add_argument("--parts", nargs="*", default=["cold", "warm", "trained", "proposals"])
 parser.add_argument("--seeds", type=int, default=10)
-parser.add_argument("--slow-seeds", type=int, default=1, help="for Optuna's GP, up to 10 trainings")
+parser.add_argument("--slow-seeds", type=int, default=3, help="for Optuna's TPE and GP")
 parser.add_argument("--keep", type=Path, help="a file that keeps the results, to go on later")
 options = parser.parse_args()
 curves = options.curves or Path(os.getenv("ORCHESTRATOR_TEST_DATA", ""), "curves")
@@ -52,7 +53,7 @@ def with_interval(value, resampled):
 
 
 def mean_text(regrets):
-    return "" if regrets is None else with_interval(regrets.mean(), resampled_means(regrets))
+    return with_interval(regrets.mean(), resampled_means(regrets))
 
 
 def ratio_text(ours, theirs):
@@ -63,18 +64,11 @@ def ratio_text(ours, theirs):
 def cold(results, tasks):
     rows = {}
     for sampler, pruner in product(SAMPLERS, PRUNERS):
-        name, slow = f"Optuna: {sampler}, {pruner}", sampler == "GP"
+        name = f"Optuna: {sampler}, {pruner}"
         method = partial(run_optuna, sampler=sampler, pruner=pruner)
-        seeds, longest = (options.slow_seeds, 10) if slow else (options.seeds, 20)
-        if seeds:
-            rows[name] = [
-                results.regrets(name, method, tasks, seeds, n, longest) if n <= longest else None
-                for n in TRAININGS
-            ]
-    columns = zip(*rows.values(), strict=True)
-    best = [
-        min((found for found in column if found is not None), key=np.mean) for column in columns
-    ]
+        seeds = options.seeds if sampler == "random" else options.slow_seeds
+        rows[name] = [results.regrets(name, method, tasks, seeds, n, 20) for n in TRAININGS]
+    best = [min(column, key=np.mean) for column in zip(*rows.values(), strict=True)]
     for search, scheduler in (("random", "promote"), ("auto", None)):
         name = f"orchestrator: `{search}`" + f", `{scheduler}`" * bool(scheduler)
         method = partial(run_ours, search=search, scheduler=scheduler)
@@ -105,6 +99,20 @@ def warm(results, tasks, others):
     ]
 
 
+def trained(results, task):
+    def row(name, method, longest):
+        found = (results.regrets(name, method, [task], options.seeds, n, longest) for n in (5, 10))
+        return [name, *map(mean_text, found)]
+
+    return [
+        *(
+            row(f"Optuna: {name}, halving", partial(run_optuna, sampler=name, pruner="halving"), 10)
+            for name in ("random", "TPE")
+        ),
+        row("orchestrator: `auto`", partial(run_ours, search="auto", scheduler=None), None),
+    ]
+
+
 def proposal_seconds(task, search):
     """Each trial is trained for one epoch, which is all that a proposal needs."""
     pool = Replay(Trainer(task, distinct=False), SweepConfig(search=search))
@@ -126,6 +134,9 @@ with tempfile.TemporaryDirectory() as scratch:
         rows += warm(results, reported, tuned_on) if "warm" in options.parts else []
         if rows:
             print_table([family.name, *(f"{n} trainings" for n in TRAININGS)], rows)
+    for name in ("digits", "diabetes") if "trained" in options.parts else ():
+        heading = [f"{name}: validation loss x 100", "5 trainings", "10 trainings"]
+        print_table(heading, trained(results, Trained(name)))
 if "proposals" in options.parts:
     task = Task(min(families[0].glob("*.npz")))
     print_table(

@@ -32,6 +32,6 @@ def run(call: Call) -> int:
     call.say(f"Wrote {', '.join(map(str, files))}\n")
     call.say(f"  cd {shlex.quote(str(folder))}")
     call.say(f"  {call.command(None, *words)}")
-    call.say(f"  {call.command(None, '-m', *words, 'optim.lr=0.03,0.1', 'model.width=16,64')}")
+    call.say(f"  {call.command(None, '-m', *words, 'sweep.search=auto')}")
     call.emit({"dir": str(folder.absolute()), "files": [str(path.absolute()) for path in files]})
     return 0

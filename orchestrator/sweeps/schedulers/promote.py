@@ -23,9 +23,14 @@ class _Contender:
 
     seen: Observation
     rung: int
-    # How many did better up to that rung, and how many got there.
+    # How many did better up to that rung, how many got there, and how many have gone on from it.
     place: int
     field: int
+    promoted: int
+
+    def is_due(self, factor: int) -> bool:
+        """Without the quota, most points of a searcher that keeps improving would go on."""
+        return self.place < self.field // factor and self.promoted < self.field // (factor + 1)
 
 
 @SCHEDULERS.register("promote")
@@ -57,7 +62,7 @@ class Promote(Scheduler):
             if left < _ENDGAME * self._length and (contenders or left < self._length):
                 if pool.search.observations:
                     return self._promoted(self._finisher(contenders, left))
-            elif due := [c for c in contenders if c.place < c.field // self._factor]:
+            elif due := [c for c in contenders if c.is_due(self._factor)]:
                 return self._promoted(due[-1])
             if not pool.add_point(in_full=False):
                 # No more will come, so the leaders of small fields go on too.
@@ -119,7 +124,8 @@ class Promote(Scheduler):
             place, index = min(
                 (ranked[i], i) for i, (s, _) in enumerate(field) if s in paused[rung]
             )
-            contenders.append(_Contender(field[index][0], rung, place, len(field)))
+            promoted = sum(reached > rung or seen.pending for seen, reached in field)
+            contenders.append(_Contender(field[index][0], rung, place, len(field), promoted))
         return contenders
 
     def _epochs_left(self) -> float:

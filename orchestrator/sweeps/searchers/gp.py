@@ -178,4 +178,9 @@ class Gp(Searcher):
 
 @SEARCHERS.register("auto")
 class Auto(Gp):
+    """Every other point is random, since the first epochs alone can lead the model astray."""
+
     SCHEDULER = "promote"
+
+    def propose(self, search: Search) -> Iterator[Point]:
+        return (Random() if len(search.observations) % 2 else super()).propose(search)

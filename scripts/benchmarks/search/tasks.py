@@ -11,6 +11,10 @@ from orchestrator.config.space import Dimension, Space, Template, Variant
 EPOCHS = 50
 
 
+def space_of(dimensions):
+    return Space(dimensions, Template(variants=[Variant(choices={}, tree={})], directory="."))
+
+
 class Task:
     """`FAMILY/TASK.npz` has `names`, `configs` and `curves`; `FAMILY/space.json` has the ranges."""
 
@@ -25,8 +29,7 @@ class Task:
             Dimension(key=key, log=bounds.pop("scale") == "log", **bounds)
             for key, bounds in ((str(key), ranges[key]) for key in self.keys)
         ]
-        template = Template(variants=[Variant(choices={}, tree={})], directory=".")
-        self.space = Space(self.dimensions, template)
+        self.space = space_of(self.dimensions)
         self._logs = np.array([d.log for d in self.dimensions])
         ends = [(d.low - d.integer / 2, d.high + d.integer / 2) for d in self.dimensions]
         low, high = self._warped(np.transpose(ends))
@@ -37,12 +40,14 @@ class Task:
     def _warped(self, values):
         return np.where(self._logs, np.log(np.maximum(values, 1e-300, dtype=float)), values)
 
-    def nearest(self, params, but):
+    def losses(self, params, used):
+        """The nearest stored curve that is not among the `used`, to which it is added."""
         place = self._warped([params[key] for key in self.keys]) / self._widths
         offsets = self._places - place
         distances = np.einsum("ij,ij->i", offsets, offsets)
-        distances[but] = np.inf
-        return int(distances.argmin())
+        distances[used] = np.inf
+        used.append(int(distances.argmin()))
+        return self.curves[used[-1]].tolist()
 
     def regret(self, loss):
         """The percentage of stored configurations that ever got below `loss`."""
@@ -62,9 +67,7 @@ class Trainer:
 
     def start(self, params):
         """Yields a loss for each epoch, which is NaN once it has diverged."""
-        row = self.task.nearest(params, self._used if self._distinct else [])
-        self._used.append(row)
-        return map(self._paid, self.task.curves[row].tolist())
+        return map(self._paid, self.task.losses(params, self._used if self._distinct else []))
 
     def _paid(self, loss):
         self.losses.append(loss)

@@ -17,3 +17,12 @@ optim:
 train:
   epochs: 10
   batch_size: 64
+
+# What `-m` searches, unless you give a space of your own.
+sweep:
+  suggested:
+    search: auto
+    budget_epochs: 100
+    space:
+      optim.lr: tag(log, interval(1e-3, 1))
+      model.width: choice(16, 64, 256)
