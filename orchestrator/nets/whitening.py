@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from orchestrator.nets.fitted import FittedLayer, require_first
 from orchestrator.nets.shapes import Shape, describe
 from orchestrator.nets.spec import LAYERS, Built, Layer, Site
 from orchestrator.schema import Count, Positive
@@ -14,7 +15,7 @@ _IMAGES_TO_FIT_ON = 5000
 _MOST_PATCH_VALUES = 1024
 
 
-class Whitening(nn.Module):
+class Whitening(FittedLayer):
     """Each filter comes with its negative, so that an activation after it loses nothing."""
 
     filters: Tensor
@@ -50,8 +51,7 @@ class Whiten(Layer):
 
     def build(self, shape: Shape, site: Site) -> Built:
         channels, *sides = site.tensor(shape, "C,H,W")
-        if site.path != "model.layers.0":
-            site.fail("whiten is fitted to the data itself, so it must be the first layer.")
+        require_first(site, "whiten")
         if self.kw > min(sides) or channels * self.kw**2 > _MOST_PATCH_VALUES:
             site.fail(
                 f"a patch must fit in the input {describe(shape)}, and hold at most "

@@ -14,11 +14,11 @@ from orchestrator.engines.local import NO_CLOSURE_IN_FP16, channels_last
 from orchestrator.engines.timeline import Timeline
 from orchestrator.errors import BadInput
 from orchestrator.hub.model import HubModel, parse_model
+from orchestrator.nets.fitted import FittedLayer
 from orchestrator.nets.network import ModelConfig, Network
 from orchestrator.nets.norms import fewest_rows
 from orchestrator.nets.own import OwnModel
 from orchestrator.nets.slots import require_tables_fit
-from orchestrator.nets.whitening import Whitening
 from orchestrator.optim.selection import require_matches, trained_weights
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
@@ -250,7 +250,7 @@ def initial_network(
     """As training finds it, with a first layer that is fitted to the data."""
     network = build_network(config, dataset.info, start)
     first = next(network.module.children(), None)
-    if isinstance(first, Whitening) and not config.eval_only:
+    if isinstance(first, FittedLayer) and not config.eval_only:
         batches = dataset.train.train_batches(250, 0, torch.device("cpu"))
         first.fit(batch.inputs for batch in batches)
     return network

@@ -147,3 +147,16 @@ def test_check_shows_each_column_and_counts_the_classes(cli):
     kinds = {column["column"]: column["kind"] for column in found["columns"]}
     assert kinds == {"row": "left out", "size": "number", "day": "date", "kind": "label"}
     assert found["classes"] == {"a": 27, "b": 9}
+
+
+def test_bins_are_fitted_to_the_training_rows_and_saved_with_the_model(cli):
+    x = np.random.default_rng(0).lognormal(0, 4, 600)
+    pd.DataFrame({"x": x, "y": np.where(x > 1, "high", "low")}).to_csv("skew.csv", index=False)
+    words = (*TABLE, "data.path=skew.csv", "data.label=y", "data.baseline=false")
+
+    # Once standardised, nearly all of these values lie too close together for a plain network.
+    assert cli.ok(*words)["metrics"]["val_err1"] > 20
+    assert cli.ok(*words, "model=table_bins")["metrics"]["val_err1"] < 7
+
+    save(Path("far.csv"), [["x"], [0.01], [100], [1e30]])
+    assert [row["label_1"] for row in predicted(cli, "far.csv")] == ["low", "high", "high"]

@@ -45,8 +45,10 @@ def read_sheet(
 def _read_file(path: Path, wanted: Wanted) -> Sheet:
     def load() -> bytes:
         with open_unpacked(path) as file:
+            if isinstance(file, io.BufferedReader):  # Its buffer would cost a second copy.
+                return path.read_bytes()
             # Nothing is kept until the size is known.
-            while not isinstance(file, io.BufferedReader) and file.read(1 << 22):
+            while file.read(1 << 22):
                 require_unpackable(file.tell(), path, "Unpack it first.")
             file.seek(0)
             return bytes(file.read())
