@@ -69,10 +69,8 @@ def cold(results, tasks):
         seeds = options.seeds if sampler == "random" else options.slow_seeds
         rows[name] = [results.regrets(name, method, tasks, seeds, n, 20) for n in TRAININGS]
     best = [min(column, key=np.mean) for column in zip(*rows.values(), strict=True)]
-    for search, scheduler in (("random", "promote"), ("auto", None)):
-        name = f"orchestrator: `{search}`" + f", `{scheduler}`" * bool(scheduler)
-        method = partial(run_ours, search=search, scheduler=scheduler)
-        rows[name] = [results.regrets(name, method, tasks, options.seeds, n) for n in TRAININGS]
+    name, method = "orchestrator: `auto`", partial(run_ours, search="auto", scheduler=None)
+    rows[name] = [results.regrets(name, method, tasks, options.seeds, n) for n in TRAININGS]
     ratios = ["`auto` as a share of Optuna's best", *map(ratio_text, rows[name], best)]
     return [[name, *map(mean_text, found)] for name, found in rows.items()] + [ratios]
 
@@ -141,5 +139,5 @@ if "proposals" in options.parts:
     task = Task(min(families[0].glob("*.npz")))
     print_table(
         ["Seconds for a proposal", "At 200 trials", "At 1,000"],
-        [[f"`{search}`", *proposal_seconds(task, search)] for search in ("auto", "tpe")],
+        [[f"`{search}`", *proposal_seconds(task, search)] for search in ("gp", "tpe")],
     )

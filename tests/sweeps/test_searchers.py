@@ -107,3 +107,16 @@ def test_searchers_and_schedulers_import_neither_pytorch_nor_ray():
         "assert not {'torch', 'ray'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("length", "twin"), [(1, "gp"), (50, "random")])
+def test_auto_asks_its_model_about_whole_trainings_and_not_about_first_epochs(length, twin):
+    def after_one_epoch(point, number):
+        return Curve(number, [score(point)], score(point), "waiting", length)
+
+    def points(name):
+        search = searched(name, space_for(name), 14, after_one_epoch)
+        return [seen.params for seen in search.observations]
+
+    assert points("auto") == points(twin)
+    assert points("gp") != points("random")

@@ -178,9 +178,17 @@ class Gp(Searcher):
 
 @SEARCHERS.register("auto")
 class Auto(Gp):
-    """Every other point is random, since the first epochs alone can lead the model astray."""
+    """It asks the model only as far as whole trainings or earlier sweeps stand behind it.
+
+    On first epochs alone, the model seeks out quick starters, and these then crowd the rungs.
+    """
 
     SCHEDULER = "promote"
 
     def propose(self, search: Search) -> Iterator[Point]:
-        return (Random() if len(search.observations) % 2 else super()).propose(search)
+        known = [s.reached for s in search.observations if not (s.pending or s.broken)]
+        whole = known.count(math.inf)
+        takes_turns = bool(search.earlier or whole >= _START)
+        if whole == len(known) or (takes_turns and len(search.observations) % 2 == 0):
+            return super().propose(search)
+        return Random().propose(search)
