@@ -36,10 +36,10 @@ class Trial:
         return cls(folder, folder.record(), folder.history(outcome), outcome)
 
     @classmethod
-    def read_all(cls, sweep: SweepFolder) -> list[Self]:
+    def read_all(cls, sweep: SweepFolder) -> list["Trial"]:
         """Oldest first. One that cannot be read is named and left out."""
 
-        def read(folder: RunFolder) -> Self | None:
+        def read(folder: RunFolder) -> Trial | None:
             try:
                 return cls.read(folder)
             except DamagedRecord as error:
@@ -48,8 +48,7 @@ class Trial:
                 return None
 
         ended, folders = sweep.outcome(), sweep.trials()
-        found: list[Self | None] = read_many(read, folders, sweep.path)
-        trials = [trial for trial in found if trial]
+        trials = [trial for trial in read_many(read, folders, sweep.path) if trial]
         if ended and (gone := ended.trials - len(folders)) > 0:
             text = f"has lost {gone} of its {ended.trials} trials. `resume` trains others."
             damage.note(sweep.trials_path, text)
