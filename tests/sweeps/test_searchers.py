@@ -33,7 +33,7 @@ def score(point):
 
 
 def finished(point, number):
-    return Curve(number, [score(point)], score(point), "ended")
+    return Curve(number, [score(point)], score(point), "ended", length=1)
 
 
 def first_new(searcher, search):
