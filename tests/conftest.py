@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from orchestrator.cli.main import main
 from orchestrator.store.damage import say_again
 from orchestrator.tracking.target import QUIET_MLFLOW
+from orchestrator.usercode.trust import code_session
 from tests.s3 import bucket, relay, s3_server  # noqa: F401
 from tests.support import ROOT, Done, ProcessRunner, Runner
 from tests.tracking.servers import gateway, mlflow_server, postgres  # noqa: F401
@@ -78,6 +79,13 @@ def environment_restored():
     for name in os.environ.keys() - before.keys():
         del os.environ[name]
     os.environ.update(before.items() - os.environ.items())
+
+
+@pytest.fixture(autouse=True)
+def user_code_deactivated():
+    """Every command does this itself, but a test that calls what lies below a command does not."""
+    with code_session((), trust_code=False):
+        yield
 
 
 class InProcessRunner(Runner):

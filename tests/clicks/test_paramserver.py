@@ -86,6 +86,7 @@ def test_a_failed_push_fails_the_run(cli, everything, faults):
     assert "the push failed" in done.json["reason"]
 
 
+@pytest.mark.long
 def test_a_sweep_on_tune_outlives_a_trial_that_diverges(cli, everything):
     words = [*everything, "launcher=ray", "engine=paramserver", "optim=sgd", "train.clip_norm=null"]
     words += ["train.epochs=1", "engine.worker_cpus=0.75"]
@@ -109,6 +110,7 @@ def test_actors_that_could_never_start_are_refused(monkeypatch):
     ray.util.remove_placement_group(group)
 
 
+@pytest.mark.long
 def test_two_asynchronous_workers_come_close_on_criteo(cli, criteo):
     local = cli.ok(*criteo, "launcher=local")
     run = cli.ok(*criteo, "launcher=local", "engine=paramserver")

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.clusters import Cluster
 from tests.recipes import EVERY_STEP, assert_close_run
 from tests.support import QUICK, saved_epochs, wait_until
@@ -5,6 +7,7 @@ from tests.support import QUICK, saved_epochs, wait_until
 WORDS = (*QUICK, "train.batch_size=8", "train.epochs=4")
 
 
+@pytest.mark.long
 def test_workers_on_two_nodes_outlive_one_of_them(cli, shell, tmp_path):
     alone = cli.ok(*WORDS, "output_dir=alone")
     # PyTorch's TCPStore looks up the name of its address, which must not leave this machine.

@@ -132,6 +132,7 @@ def test_one_workers_exception_fails_the_run_while_the_other_waits(cli, tmp_path
     assert "goes on" not in done.err
 
 
+@pytest.mark.long
 def test_a_sweep_on_tune_outlives_a_trial_that_diverges(cli, without_charts):
     words = (*regression_run(), *LOCAL)
     sweep = cli.ok("-m", *words, "launcher=ray", TWO, "optim.lr=1e30,0.01", "sweep.scheduler=asha")

@@ -8,7 +8,7 @@ from tests.faults.support import assert_shown_once, folder_of
 from tests.support import QUICK, mlflow_client, mlflow_runs, wait_until
 
 
-@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=pytest.mark.long)])
 def test_four_launches_on_a_new_store_all_succeed(shell, tmp_path, request, database):
     uri = request.getfixturevalue("postgres").new_database() if database == "postgres" else ""
     # With no cache, so that MLflow's tables are really made.

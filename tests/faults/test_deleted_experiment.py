@@ -1,5 +1,7 @@
 """The MLflow experiment was deleted."""
 
+import pytest
+
 from tests.faults.support import assert_shown_once, said
 from tests.support import wait_until
 
@@ -12,6 +14,7 @@ def delete_experiment(gateway):
     return f"The MLflow experiment '{name}' was deleted. Using '{name}-2'."
 
 
+@pytest.mark.long
 def test_a_launch_says_so_without_waiting_for_an_epoch(shell, pace, gateway):
     words = gateway.words
     gateway.client.create_experiment(gateway.experiment)

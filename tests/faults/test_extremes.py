@@ -1,5 +1,6 @@
 """Long and odd paths and values, through real Ray and MLflow."""
 
+import pytest
 import yaml
 
 from tests.faults.support import assert_shown_once, folder_of
@@ -8,6 +9,7 @@ from tests.support import mlflow_client
 LONG_VALUE = "é0123456789 " * 583 + "end."
 
 
+@pytest.mark.long
 def test_a_sweep_works(shell, tmp_path):
     temporary = tmp_path / ("a very long TMPDIR, à rallonge " * 6 + "1") / ("x" * 200)
     temporary.mkdir(parents=True)

@@ -14,8 +14,10 @@ pytestmark = pytest.mark.usefixtures("without_charts")
 @pytest.mark.parametrize(
     ("kind", "count"),
     [
-        (("optim.lr=0.01,0.02,0.05", "optim.momentum=0.5,0.9"), 6),
-        ((RATES, "sweep.search=tpe", "sweep.trials=11"), 11),
+        pytest.param(
+            ("optim.lr=0.01,0.02,0.05", "optim.momentum=0.5,0.9"), 6, marks=pytest.mark.long
+        ),
+        pytest.param((RATES, "sweep.search=tpe", "sweep.trials=11"), 11, marks=pytest.mark.long),
         ((RATES, "sweep.scheduler=asha", "sweep.trials=10", "sweep.max_concurrent=1"), 10),
     ],
     ids=["grid", "tpe", "serial asha"],

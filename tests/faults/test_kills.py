@@ -1,5 +1,7 @@
 """SIGKILL to a run's driver, and to the processes that it relies on."""
 
+import pytest
+
 from tests.faults.support import (
     ENDLESS,
     assert_all_end,
@@ -22,6 +24,7 @@ def is_linked(output_dir):
     return bool(list(output_dir.glob("runs/*/mlflow.json")))
 
 
+@pytest.mark.long
 def test_a_run_outlives_its_driver_and_then_its_raylet(cli, shell, tmp_path):
     words, output_dir = (*NOISY, "train.epochs=60"), tmp_path / "outputs"
     whole = cli.ok(*words, "launcher=local", "output_dir=whole")

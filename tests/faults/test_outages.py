@@ -4,6 +4,8 @@ import sqlite3
 import threading
 from contextlib import closing
 
+import pytest
+
 from orchestrator.tracking.connection import connect
 from orchestrator.tracking.target import Target
 from tests.faults.support import assert_shown_once, said, suggested
@@ -83,6 +85,7 @@ def test_training_goes_on_while_sqlite_is_locked(shell, pace, tmp_path):
     assert_shown_once(done.json)
 
 
+@pytest.mark.long
 def test_after_an_outage_past_the_end_sync_brings_every_point(shell, gateway, tmp_path):
     # Two at once, since a command waits 30 s for a store that does not answer.
     connect(Target(tmp_path / "locked"))

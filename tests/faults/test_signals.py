@@ -39,7 +39,7 @@ def assert_stopped_cleanly(done, number, family):
     ("words", "send", "number"),
     [
         (("launcher=ray",), signal_group, signal.SIGINT),
-        (SWEEP, signal_everyone, signal.SIGTERM),
+        pytest.param(SWEEP, signal_everyone, signal.SIGTERM, marks=pytest.mark.long),
     ],
     ids=["Ctrl-C on Ray", "a sweep's job is cancelled"],
 )
@@ -84,6 +84,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.long
 def test_a_signal_does_not_leave_ray_half_shut_down():
     command = [sys.executable, "-c", SIGNALLED_AS_RAY_ENDS]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -72,6 +72,7 @@ def test_a_sweep_survives_the_loss_of_a_node(cli, shell, cluster, tmp_path):
     assert cluster.token.encode() not in b"".join([*stored, (done.out + done.err).encode()])
 
 
+@pytest.mark.long
 def test_a_run_without_nodes_stops_and_later_waits_for_the_autoscaler(
     cli, cluster, puppet, tmp_path
 ):
@@ -108,6 +109,7 @@ def placement_groups():
     return ray.util.placement_group_table().values()
 
 
+@pytest.mark.long
 def test_trials_share_cards_on_reused_workers_and_spread_to_a_new_node(cli, cluster, puppet):
     first = cluster.add_node(cpus=3, gpus=1)
     refusal = cli.refused(*puppet.words, "resources.cpus=4")
@@ -136,6 +138,7 @@ def assert_cluster_is_freed(puppet):
     wait_until(lambda: ray.available_resources().get("CPU") == 1)
 
 
+@pytest.mark.long
 def test_a_driver_that_is_stopped_or_killed_frees_the_cluster(cli, shell, cluster, puppet):
     cluster.add_node(gpus=1)
     words = (*puppet.words, "trainer.hold=1")

@@ -38,6 +38,7 @@ def environment(tmp_path):
     return os.environ | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "CALLS": str(tmp_path)}
 
 
+@pytest.mark.long
 def test_a_requeued_slurm_job_resumes_its_run(environment, puppet, tmp_path):
     root = tmp_path / "it's é"
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "a,broken,b", "SLURMD_NODENAME": "a"}

@@ -42,6 +42,7 @@ def test_nodes_that_cannot_read_the_data_are_named_first(cli, cluster, bucket, t
     assert "cannot read /proc/self/cwd/rows.csv" in cli.refused(*words, f"output_dir={bucket}")
 
 
+@pytest.mark.long
 def test_a_sweep_in_s3_survives_a_node(cli, shell, cluster, bucket, without_charts):
     words = ("-m", *SMALL, "optim.lr=0.01,0.02")
     whole = cli.ok(*words, "launcher=local")

@@ -70,6 +70,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.long
 def test_a_kill_before_any_request_of_an_epoch_resumes_exactly(cli, bucket):
     whole = cli.ok(*SMALL)
 
@@ -122,6 +123,7 @@ def test_a_sweep_in_s3_ends_as_a_local_one_does(cli, in_s3, without_charts, meth
     assert summary(in_s3) == summary()
 
 
+@pytest.mark.long
 def test_each_machine_builds_its_own_mlflow_store(
     tracked_cli, bucket, in_s3, tmp_path, monkeypatch
 ):

@@ -20,9 +20,14 @@ def assert_same_sweep(first, second):
 @pytest.mark.parametrize(
     "kind",
     [
-        ("sweep.scheduler=asha", "sweep.trials=5", "sweep.fuse=off"),
+        pytest.param(
+            ("sweep.scheduler=asha", "sweep.trials=5", "sweep.fuse=off"), marks=pytest.mark.long
+        ),
         ("sweep.scheduler=asha", "sweep.trials=5"),
-        ("sweep.scheduler=pbt", "sweep.trials=4", "sweep.pbt.every=1", "sweep.fuse=off"),
+        pytest.param(
+            ("sweep.scheduler=pbt", "sweep.trials=4", "sweep.pbt.every=1", "sweep.fuse=off"),
+            marks=pytest.mark.long,
+        ),
         ("sweep.scheduler=pbt", "sweep.trials=4", "sweep.pbt.every=1"),
         ("sweep.trials=2", "sweep.seeds=2", "sweep.confirm=1", "sweep.confirm_seeds=2"),
         ("sweep.scheduler=promote", "sweep.budget_epochs=12", "train.epochs=5", "sweep.fuse=off"),

@@ -15,7 +15,7 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize("optim", ["sgd", "adamw"])
+@pytest.mark.parametrize("optim", [pytest.param("sgd", marks=pytest.mark.long), "adamw"])
 def test_a_kill_between_any_two_writes_resumes_bit_for_bit(cli, tmp_path, optim):
     words = (*NOISY, f"optim={optim}", "launcher=local", "data.limit=100", "train.epochs=4")
     with crash_states(tmp_path / "outputs", tmp_path / "states") as states:
