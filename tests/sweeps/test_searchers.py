@@ -120,3 +120,15 @@ def test_auto_asks_its_model_about_whole_trainings_and_not_about_first_epochs(le
 
     assert points("auto") == points(twin)
     assert points("gp") != points("random")
+
+
+@pytest.mark.parametrize(("count", "twin"), [(18, "gp"), (20, "random")])
+def test_earlier_sweeps_steer_only_the_first_points_of_auto(count, twin):
+    def after_one_epoch(point, number):
+        return Curve(number, [score(point)], score(point), "waiting", 50)
+
+    search = searched("random", space_for("auto"), count, after_one_epoch)
+    search.earlier = [searched("random", search.space, 12).observations]
+    points = {n: first_new(SEARCHERS.classes()[n](), search) for n in ("auto", "gp", "random")}
+    assert points["auto"] == points[twin]
+    assert points["gp"] != points["random"]

@@ -35,6 +35,8 @@ _BEST, _LATEST = 60, 140
 # The kernel is fitted again whenever the results have grown by this factor.
 _REFIT = 1.3
 _SHORTLIST = 12
+# How many of `auto`'s first points earlier sweeps may steer. Past that, misleading ones cost more.
+_WARM_POINTS = 20
 
 
 def normal_scores(observations: Sequence[Observation]) -> Array:
@@ -188,7 +190,8 @@ class Auto(Gp):
     def propose(self, search: Search) -> Iterator[Point]:
         known = [s.reached for s in search.observations if not (s.pending or s.broken)]
         whole = known.count(math.inf)
-        takes_turns = bool(search.earlier or whole >= _START)
-        if whole == len(known) or (takes_turns and len(search.observations) % 2 == 0):
+        count = len(search.observations)
+        takes_turns = whole >= _START or (search.earlier and count < _WARM_POINTS)
+        if whole == len(known) or (takes_turns and count % 2 == 0):
             return super().propose(search)
         return Random().propose(search)
