@@ -5,6 +5,9 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
+
+from orchestrator.store.runs import RunFolder
 from orchestrator.trial.commands import process
 from tests.commands.support import LOCAL, LOSS, alive, curve, fails, log_of, pids_in, succeeds
 from tests.support import wait_until
@@ -103,3 +106,23 @@ def test_it_gets_as_many_cards_as_it_asks_for(cli, monkeypatch, tmp_path):
 
 def test_a_command_that_a_signal_ends_fails(cli):
     assert "signal 9" in fails(cli, *LOSS, "--", "sh", "-c", "echo loss 1; kill -9 $$")["reason"]
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_ctrl_c_while_a_report_is_saved_loses_and_doubles_none(cli, script, monkeypatch, written):
+    append = RunFolder.append_history
+
+    def interrupted(folder, line):
+        monkeypatch.setattr(RunFolder, "append_history", append)
+        if written:
+            append(folder, line)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(RunFolder, "append_history", interrupted)
+    text = """
+        os.write(1, b"loss 3\\nloss 2\\nloss 1\\n")
+        time.sleep(600)
+    """
+    done = cli("--json", *LOCAL, *LOSS, *script(text))
+    assert done.status == 130
+    assert curve(done.json) == [3, 2, 1]

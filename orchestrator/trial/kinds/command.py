@@ -93,6 +93,8 @@ class Command(Kind):
         self._process: Process | None = None
         # Whether the command was told to go on, and whether it has reported since it started.
         self._resumed = self._has_reported = False
+        # The report that the loop has been given, and how many epochs came before it.
+        self._handed_over: tuple[Metrics, int] | None = None
 
     def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
         """The command restores itself."""
@@ -102,6 +104,7 @@ class Command(Kind):
         return False
 
     def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
+        self._handed_over = None
         if self._process is None:
             self._start(may_resume=True)
         while not self._reports.waiting:
@@ -125,6 +128,7 @@ class Command(Kind):
         self._process.end()
         if run.record.trial is None:
             yield Output(run.folder, self._log.unshown())
+        self._handed_over = None
         self._reports.waiting.clear()  # It ran on while the driver decided.
         self.close()
         if end.status != "finished":
@@ -202,7 +206,7 @@ class Command(Kind):
             yield Output(self.run.folder, text)
 
     def _next_report(self) -> Metrics:
-        report, history = self._reports.waiting.popleft(), self.run.history
+        report, history = self._reports.waiting[0], self.run.history
         if not self._has_reported and history and (STEP in report or not self._resumed):
             # What it trains again takes the place of what the interrupted one had reported.
             step = report.get(STEP, -math.inf)
@@ -210,12 +214,20 @@ class Command(Kind):
             self.run.forget_from(next(again, len(history)))
         self._has_reported = True
         self._store_files()
+        self._handed_over = self._reports.waiting.popleft(), self.run.epoch
         return report
 
     def _record_waiting(self) -> None:
         """After an interruption, the command will go on from behind these reports."""
+        if self._handed_over:
+            # It may have come while that report was being saved, so the folder decides.
+            report, before = self._handed_over
+            self.run.history = self.run.folder.history()
+            if self.run.epoch == before:
+                self._reports.waiting.appendleft(report)
         while self._reports.waiting:
             self.run.save_epoch(Epoch(self._next_report()))
+        self._handed_over = None
 
     def _judge_exit(self, process: Process) -> Iterator[Event]:
         """Once every report of a command that has ended is recorded."""
