@@ -36,6 +36,10 @@ def finished(point, number):
     return Curve(number, [score(point)], score(point), "ended", length=1)
 
 
+def after_one_epoch_of(length):
+    return lambda point, number: Curve(number, [score(point)], score(point), "waiting", length)
+
+
 def first_new(searcher, search):
     taken = [seen.params for seen in search.observations]
     return next((point for point in searcher.propose(search) if point not in taken), None)
@@ -111,11 +115,8 @@ def test_searchers_and_schedulers_import_neither_pytorch_nor_ray():
 
 @pytest.mark.parametrize(("length", "twin"), [(1, "gp"), (50, "random")])
 def test_auto_asks_its_model_about_whole_trainings_and_not_about_first_epochs(length, twin):
-    def after_one_epoch(point, number):
-        return Curve(number, [score(point)], score(point), "waiting", length)
-
     def points(name):
-        search = searched(name, space_for(name), 14, after_one_epoch)
+        search = searched(name, space_for(name), 14, after_one_epoch_of(length))
         return [seen.params for seen in search.observations]
 
     assert points("auto") == points(twin)
@@ -124,10 +125,7 @@ def test_auto_asks_its_model_about_whole_trainings_and_not_about_first_epochs(le
 
 @pytest.mark.parametrize(("count", "twin"), [(18, "gp"), (20, "random")])
 def test_earlier_sweeps_steer_only_the_first_points_of_auto(count, twin):
-    def after_one_epoch(point, number):
-        return Curve(number, [score(point)], score(point), "waiting", 50)
-
-    search = searched("random", space_for("auto"), count, after_one_epoch)
+    search = searched("random", space_for("auto"), count, after_one_epoch_of(50))
     search.earlier = [searched("random", search.space, 12).observations]
     points = {n: first_new(SEARCHERS.classes()[n](), search) for n in ("auto", "gp", "random")}
     assert points["auto"] == points[twin]
