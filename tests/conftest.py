@@ -1,7 +1,7 @@
 import os
 import secrets
 import signal
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -114,6 +114,7 @@ def cli(tracked_cli, monkeypatch):
     tracker = mock.MagicMock()
     tracker.return_value.__exit__.return_value = False
     monkeypatch.setattr("orchestrator.api.training.Tracker", tracker)
+    monkeypatch.setattr("orchestrator.cli.summary.writer_started_early", nullcontext)
     return tracked_cli
 
 

@@ -1,8 +1,6 @@
 """`orchestrator [VERB] [OPERANDS] [OVERRIDES] [--FLAGS] [-- COMMAND]`."""
 
 import argparse
-import atexit
-import gc
 import importlib
 import os
 import pkgutil
@@ -10,7 +8,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn, TextIO
@@ -19,6 +17,7 @@ from orchestrator import __version__
 from orchestrator.cli import verbs
 from orchestrator.cli.call import Call
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError, suggest
+from orchestrator.launch.interpreter import collect_seldom, exit_quickly
 from orchestrator.launch.interrupts import install_handlers, last_signal
 from orchestrator.redact import redact_text
 
@@ -162,12 +161,5 @@ def main(argv: list[str]) -> int:
 
 def entry_point() -> NoReturn:
     install_handlers()
-    # Importing PyTorch makes some million objects, which the collector would keep rescanning.
-    gc.set_threshold(100_000)
-    status = main(sys.argv[1:])
-    # Exit handlers run, but taking the interpreter apart would cost another half second.
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError):
-            stream.flush()
-    os._exit(status)
+    collect_seldom()
+    exit_quickly(main(sys.argv[1:]))

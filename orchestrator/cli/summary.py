@@ -17,6 +17,7 @@ from orchestrator.store.s3 import impatient
 from orchestrator.sweeps.leaderboard import tally
 from orchestrator.tracking.pages import page_of
 from orchestrator.tracking.target import without_credentials
+from orchestrator.tracking.tracker import writer_started_early
 
 _LEADERS = 10
 
@@ -24,7 +25,7 @@ _LEADERS = 10
 def train_and_summarise(call: Call, action: Callable[[Listener], RunResult | SweepResult]) -> int:
     display, status = Display(call), None
     try:
-        with display:
+        with display, writer_started_early():
             result = action(display)
     except KeyboardInterrupt:
         if display.started is None:

@@ -23,6 +23,8 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import psutil
 
+from orchestrator.launch.interpreter import collect_seldom
+
 ResultT = TypeVar("ResultT")
 
 _STANDARD_STREAMS = (0, 1, 2)
@@ -102,7 +104,7 @@ def _serve(descriptor: int) -> NoReturn:
     global _connection, _is_working
     os.set_inheritable(descriptor, False)
     _connection, _is_working = Connection(descriptor), False
-    gc.set_threshold(100_000)  # Imports make millions of objects that need no rescanning.
+    collect_seldom()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _on_signal)
     try:

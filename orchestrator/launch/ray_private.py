@@ -8,12 +8,13 @@ import os
 import pkgutil
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import RayActorError, RayTaskError, RpcError
 
 from orchestrator.errors import OrchestratorError
 
@@ -33,6 +34,9 @@ _LOOPBACK_SETTINGS = {
     # Workers stay in the janitor's process group, with whatever they start.
     "RAY_process_group_cleanup_enabled": "0",
 }
+_EAGER_SECONDS = 5
+_AGENT_FLAG = "--dashboard_agent_command"
+_AGENT_PORTS = ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN")
 
 
 def _find(name: str, within: Any = None) -> Any:
@@ -99,17 +103,27 @@ def init_local(temp_dir: str, popen: Callable[..., Any], **options: Any) -> None
     node = _find("ray._private.node:Node")
     start_raylet = _find("start_raylet", node)
 
-    def start_raylet_and_import_tune(*arguments: Any, **settings: Any) -> None:
-        start_raylet(*arguments, **settings)
-        # The raylet takes two seconds to come up, which Ray would spend asleep.
+    def start_raylet_and_import_tune(self: Any, *arguments: Any, **settings: Any) -> None:
+        start_raylet(self, *arguments, **settings)
+        # The raylet takes a second to come up, which Ray would spend asleep.
         importlib.import_module("ray.tune")
+        # Ray itself looks only once a second. It takes over if this is not enough.
+        head, deadline = _find("get_gcs_client", self)(), time.monotonic() + _EAGER_SECONDS
+        with suppress(RpcError):
+            while not head.get_all_node_info(_EAGER_SECONDS) and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+    def lean_popen(command: list[str], **settings: Any) -> Any:
+        return popen(_without_dashboard_agent(command), **settings)
 
     # Ray would write one into the home folder, which may be read-only.
     has_token = os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
     with (
         _environment({} if has_token else {"RAY_AUTH_TOKEN": secrets.token_hex(32)}),
         starting(on_loopback=True),
-        _replaced(_find("ray._private.services"), ConsolePopen=popen),
+        _replaced(_find("ray._private.services"), ConsolePopen=lean_popen),
+        # It imports the dashboard's libraries, only to see whether they are there.
+        _replaced(_find("ray._private.utils"), get_dashboard_dependency_error=_skip),
         _replaced(
             node,
             start_raylet=start_raylet_and_import_tune,
@@ -120,6 +134,21 @@ def init_local(temp_dir: str, popen: Callable[..., Any], **options: Any) -> None
         ),
     ):
         ray.init("local", _temp_dir=temp_dir, **options)
+
+
+def _without_dashboard_agent(command: list[str]) -> list[str]:
+    """It takes over a second to start, and has no dashboard to serve.
+
+    A raylet waits for its ports, where -1 means none, and insists on a process in its place.
+    """
+    flags = {flag: value for flag, _, value in (word.partition("=") for word in command)}
+    if _AGENT_FLAG not in flags:
+        return command
+    for port in _AGENT_PORTS:
+        name = _find(f"ray._raylet:{port}_PORT_NAME")
+        _find("ray._raylet:persist_port")(flags["--session_dir"], flags["--node_id"], name, -1)
+    idle = f"{_AGENT_FLAG}=/bin/sh -c 'exec cat'"
+    return [idle if word.startswith(f"{_AGENT_FLAG}=") else word for word in command]
 
 
 def local_clusters() -> tuple[set[str], str | None]:
@@ -176,19 +205,25 @@ class TuneActors:
 
 
 @contextmanager
-def tune_patched(settings: dict[str, str], session_goes_on: bool) -> Iterator[TuneActors]:
+def tune_patched(
+    settings: dict[str, str], session_goes_on: bool, is_private: bool = False
+) -> Iterator[TuneActors]:
     """For one `tune.run`, which after a Ctrl-C would leave its actors and their resources held."""
     actors, cache = TuneActors(), _find("ray.tune.execution.class_cache")
     # Tune would send the driver's AWS keys to the cluster, where they replace the nodes' own.
     sent = {name for name in _find("ENV_VARS_TO_PROPAGATE", cache) if not name.startswith("AWS_")}
+    # A private Ray's workers inherit this process's, and import Ray twice if they are sent any.
+    sent, defaults = (set(), {}) if is_private else (sent, _find("DEFAULT_ENV_VARS", cache))
     controller = _find("ray.tune.execution.tune_controller")
     try:
         with (
             _environment(settings),
             _replaced(controller, RayActorManager=lambda **_: actors.manager),
-            _replaced(cache, ENV_VARS_TO_PROPAGATE=sent),
+            _replaced(cache, ENV_VARS_TO_PROPAGATE=sent, DEFAULT_ENV_VARS=defaults),
             # Tune would take SIGUSR1, Slurm's usual warning, and return as if all were done.
             _replaced(_find("ray.tune.tune"), _setup_signal_catching=threading.Event),
+            # For usage statistics, it would import MLflow and every other tracker that is installed.
+            _replaced(_find("ray.air._internal.usage"), tag_callbacks=_skip),
         ):
             yield actors
     finally:

@@ -1,8 +1,11 @@
 """Runs a dispatcher's jobs as Ray Tune trials on reused actors."""
 
+import atexit
 import logging
+import os
 import pickle
 import signal
+import sys
 import tempfile
 import time
 import warnings
@@ -19,6 +22,7 @@ from orchestrator.cards import hide_cards
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import OrchestratorError, WorkerLost
 from orchestrator.launch.dispatch import Dispatcher
+from orchestrator.launch.interpreter import collect_seldom, exit_quickly
 from orchestrator.launch.interrupts import raise_if_interrupted
 from orchestrator.launch.isolation import run_job
 from orchestrator.launch.monitor import Monitor, head_monitored
@@ -61,10 +65,19 @@ def _unwound_by_sigterm() -> Iterator[None]:
         raise
 
 
+def _exit_if_terminated(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Where SIGTERM lands in a finaliser, Python would print a traceback and carry on."""
+    if issubclass(unraisable.exc_type, SystemExit | _Terminated):
+        os._exit(1)
+    sys.__unraisablehook__(unraisable)
+
+
 class JobTrainable(tune.Trainable):
     """Uses none of Tune's checkpoints: a job goes on from its runs' own folders."""
 
     def setup(self, config: dict[str, Any]) -> None:
+        sys.unraisablehook = _exit_if_terminated
+        collect_seldom()
         self._job, share = pickle.loads(config["order"])
         if not ray.get_gpu_ids():
             hide_cards()
@@ -73,6 +86,10 @@ class JobTrainable(tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.setup(new_config)
         return True
+
+    def cleanup(self) -> None:
+        # Tune ends the actor next, and the end of a private Ray waits for that.
+        atexit.register(exit_quickly, 0)
 
     @_unwound_by_sigterm()
     def step(self) -> dict[str, Any]:
@@ -184,7 +201,7 @@ def run_on_tune(
         ) as scratch,
         warnings.catch_warnings(),
         head_monitored(head, dispatcher.resume_command) if config else nullcontext(),
-        tune_patched(settings, session_goes_on) as actors,
+        tune_patched(settings, session_goes_on, is_private=config is None) as actors,
     ):
         monitor = Monitor(dispatcher, grant, config, actors)
         source = _JobSource(dispatcher, grant, monitor)

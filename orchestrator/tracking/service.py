@@ -5,7 +5,7 @@ end says that the driver was interrupted, or is dead.
 Standard output takes JSON lines: a notice, or null as a sign of progress.
 """
 
-import gc
+import importlib
 import json
 import logging
 import math
@@ -18,6 +18,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from orchestrator.errors import Locked
+from orchestrator.launch.interpreter import collect_seldom
 from orchestrator.redact import redact_text
 from orchestrator.store.folders import Folder, FolderOutcome
 from orchestrator.store.locks import exclusive
@@ -200,8 +201,10 @@ class Service:
 def main() -> None:
     # Slurm and systemd signal every process of a job, and this one has the interruption to record.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    gc.set_threshold(100_000)  # MLflow's import makes objects that need no rescanning.
+    collect_seldom()
     logging.disable()  # MLflow logs a traceback with each error that it raises.
+    with suppress(Exception):  # `serve` meets it again, and reports it.
+        importlib.import_module("orchestrator.tracking.mirror")
     if opening := sys.stdin.readline():
         output_dir, chosen, live = json.loads(opening)
         service = Service(Target(parse_path(output_dir), chosen))

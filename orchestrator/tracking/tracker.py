@@ -1,6 +1,6 @@
 """The driver's handle on MLflow.
 
-The writing is done by a child process, so MLflow's import overlaps Ray's start, and a slow or
+The writing is done by a child process, so MLflow's import overlaps other work, and a slow or
 dead server can hold up neither training nor the driver's exit.
 """
 
@@ -11,8 +11,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Self
 
@@ -26,6 +26,33 @@ _SILENCE_SECONDS = 90
 _MOST_RESTARTS = 20
 # MLflow would otherwise retry for minutes; the service has its own loop.
 _FEW_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+_started_early: list[subprocess.Popen[str]] = []
+
+
+@contextmanager
+def writer_started_early() -> Iterator[None]:
+    """The block's first tracker finds MLflow imported, while this process imported PyTorch."""
+    _started_early.append(_start_writer())
+    try:
+        yield
+    finally:
+        while _started_early:  # The request was refused, or there was nothing to do.
+            with _started_early.pop() as unused:
+                unused.kill()
+
+
+def _start_writer() -> subprocess.Popen[str]:
+    # -P: a file of the user's named like a library must not be imported in its place.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "orchestrator.tracking.service"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        bufsize=1,
+        env={**_FEW_RETRIES, **os.environ, **QUIET_MLFLOW},
+        # Out of reach of Ctrl-C, since it has the interruption to record.
+        process_group=0,
+    )
 
 
 class Tracker:
@@ -74,17 +101,7 @@ class Tracker:
                 )
 
     def _start_child(self) -> None:
-        # -P: a file of the user's named like a library must not be imported in its place.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "orchestrator.tracking.service"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            bufsize=1,
-            env={**_FEW_RETRIES, **os.environ, **QUIET_MLFLOW},
-            # Out of reach of Ctrl-C, since it has the interruption to record.
-            process_group=0,
-        )
+        self._process = _started_early.pop() if _started_early else _start_writer()
         assert self._process.stdin and self._process.stdout
         self._input, self._replies = self._process.stdin, self._process.stdout
         self._send([str(self._target.output_dir), self._target.chosen, self._live])

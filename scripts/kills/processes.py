@@ -13,7 +13,7 @@ _MARKS = {
     "worker": "ray::JobTrainable",
     "raylet": "raylet/raylet",
     "gcs": "gcs/gcs_server",
-    "agent": "agent.py",
+    "agent": "ray::RuntimeEnvAgent",
     "mlflow": "orchestrator.tracking.service",
 }
 

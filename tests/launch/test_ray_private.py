@@ -1,6 +1,8 @@
 """Ray's private names stay in one file, and one that goes missing is reported."""
 
 import re
+import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -56,3 +58,28 @@ def test_tune_does_not_start_without_a_name(monkeypatch):
         ray_private.tune_patched({}, session_goes_on=False),
     ):
         pass
+
+
+TERMINATED_IN_A_FINALISER = """
+import pickle, signal, sys, weakref
+from orchestrator.launch.tune import JobTrainable, _unwound_by_sigterm
+
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # as in Ray's workers
+import ray; ray.get_gpu_ids = list
+JobTrainable.setup(JobTrainable.__new__(JobTrainable), {"order": pickle.dumps((None, None))})
+
+def collect():
+    watched = set()
+    reference = weakref.ref(watched, lambda _: signal.raise_signal(signal.SIGTERM))
+    del watched
+
+(_unwound_by_sigterm()(collect) if sys.argv[1] == "in a step" else collect)()
+print("carried on")
+"""
+
+
+@pytest.mark.parametrize("when", ["in a step", "between steps"])
+def test_a_sigterm_that_lands_in_a_finaliser_ends_the_worker_without_a_traceback(when):
+    command = [sys.executable, "-c", TERMINATED_IN_A_FINALISER, when]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (1, "", "")

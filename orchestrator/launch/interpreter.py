@@ -1,0 +1,23 @@
+"""How the driver and its workers start and end with little work by the interpreter."""
+
+import atexit
+import gc
+import os
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+
+def collect_seldom() -> None:
+    """Importing PyTorch or MLflow makes millions of objects, which need no rescanning."""
+    gc.set_threshold(100_000)
+
+
+def exit_quickly(status: int) -> NoReturn:
+    """Exit handlers run, but taking the interpreter apart would cost up to a second more."""
+    atexit.unregister(exit_quickly)
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
