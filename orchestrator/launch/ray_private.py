@@ -222,7 +222,7 @@ def tune_patched(
             _replaced(cache, ENV_VARS_TO_PROPAGATE=sent, DEFAULT_ENV_VARS=defaults),
             # Tune would take SIGUSR1, Slurm's usual warning, and return as if all were done.
             _replaced(_find("ray.tune.tune"), _setup_signal_catching=threading.Event),
-            # For usage statistics, it would import MLflow and every other tracker that is installed.
+            # For usage statistics, it would import MLflow and every other installed tracker.
             _replaced(_find("ray.air._internal.usage"), tag_callbacks=_skip),
         ):
             yield actors
