@@ -1,7 +1,7 @@
 # @package _global_
 defaults:
   - override /data: table
-  - override /model: table_mlp
+  - override /model: table_binned
   - override /task: auto
   - override /optim: adamw
   - override /schedule: cosine

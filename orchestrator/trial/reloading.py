@@ -9,6 +9,7 @@ from orchestrator.data.dataset import DataInfo, Dataset, Origin
 from orchestrator.data.remarks import tell
 from orchestrator.errors import BadInput
 from orchestrator.nets.extra_state import PACKED
+from orchestrator.nets.fitted import completed
 from orchestrator.nets.network import ModelConfig
 from orchestrator.nets.shapes import describe
 from orchestrator.optim.selection import any_matches, listed, names_by_tensor, require_matches
@@ -43,7 +44,7 @@ def growing(model: nn.Module) -> tuple[str, ...]:
 
 def require_fit(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The checkpoint's weights, if they are exactly the model's."""
-    weights = checkpoint.weights()
+    weights = completed(model, checkpoint.weights())
     if differences := _differences(model, weights):
         raise _misfit(checkpoint, differences)
     return weights
@@ -51,7 +52,8 @@ def require_fit(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 def reloaded(model: nn.Module, checkpoint: Checkpoint, config: RunConfig) -> Reloaded:
     """For training, every layer that fits by name and shape. For evaluation, all or nothing."""
-    saved, own, reinit = checkpoint.weights(), model.state_dict(), config.train.reinit
+    saved = completed(model, checkpoint.weights())
+    own, reinit = model.state_dict(), config.train.reinit
     require_matches(own, reinit, "train.reinit")
     differences = _differences(model, saved)
     # Half of a layer, such as the bias of a weight whose inputs changed, would mean nothing.

@@ -12,6 +12,7 @@ from orchestrator.data.in_memory import ArraySplit
 from orchestrator.engines.fused.optimisers import STACKED_OPTIMISERS
 from orchestrator.engines.fused.probe import stacking_fault
 from orchestrator.engines.local import channels_last
+from orchestrator.nets.bins import BinnedLinear
 from orchestrator.trial.build import Built, build_network
 from orchestrator.usercode.importing import in_code_directory
 
@@ -22,7 +23,7 @@ _MOST_VALUES_ON_A_CPU, _MOST_VALUES_ON_A_GPU = 150_000, 4_000_000
 # Any other layer, and the user's own module, is first tried in a stack.
 _TESTED_LAYERS = {
     *("seq", "branch", "parallel", "repeat", "residual", "join", "addtable", "identity"),
-    *("fc", "conv", "flatten", "reshape", "bn", "spatialbn", "dropout"),
+    *("fc", "binned_fc", "conv", "flatten", "reshape", "bn", "spatialbn", "dropout"),
     *("maxp", "avgp", "global_avgp", "global_maxp"),
     *("relu", "relu6", "leakyrelu", "elu", "gelu", "silu", "tanh", "sigmoid", "thres"),
     *("softmax", "logsoftmax"),
@@ -101,7 +102,7 @@ def _has_bias_before_batch_norm(model: nn.Module) -> bool:
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and biased:
             return True
-        if isinstance(layer, nn.Linear | nn.Conv2d):
+        if isinstance(layer, nn.Linear | nn.Conv2d | BinnedLinear):
             biased = layer.bias is not None
         elif type(layer).__module__ == nn.ReLU.__module__:  # any activation
             biased = False

@@ -12,7 +12,7 @@ from orchestrator.api.predicting import Predictor
 from orchestrator.errors import BadInput
 from orchestrator.store.checkpoints import Checkpoint
 from tests.data.tables import as_csv, houses, save
-from tests.support import assert_same_run
+from tests.support import assert_same_run, weights
 
 QUICK = ("launcher=local", "resources.cpus=1", "optim.lr=0.01")
 TABLE = ("+exp=table", "data.path=train.csv", "train.epochs=10", *QUICK)
@@ -155,8 +155,33 @@ def test_bins_are_fitted_to_the_training_rows_and_saved_with_the_model(cli):
     words = (*TABLE, "data.path=skew.csv", "data.label=y", "data.baseline=false")
 
     # Once standardised, nearly all of these values lie too close together for a plain network.
-    assert cli.ok(*words)["metrics"]["val_err1"] > 20
-    assert cli.ok(*words, "model=table_bins")["metrics"]["val_err1"] < 7
+    assert cli.ok(*words, "model=table_mlp")["metrics"]["val_err1"] > 20
+    assert cli.ok(*words)["metrics"]["val_err1"] < 7
 
     save(Path("far.csv"), [["x"], [0.01], [100], [1e30]])
     assert [row["label_1"] for row in predicted(cli, "far.csv")] == ["low", "high", "high"]
+
+
+def test_a_plain_first_layer_reloads_into_the_binned_one_unchanged(cli):
+    x = np.random.default_rng(0).lognormal(0, 2, 300)
+    pd.DataFrame({"x": x, "y": np.sqrt(x)}).to_csv("skew.csv", index=False)
+    words = (*TABLE, "data.path=skew.csv", "data.label=y", "data.baseline=false")
+    plain = cli.ok(*words, "model=table_mlp")
+    again = (*words, "model=table_binned", f"reload={plain['dir']}")
+
+    evaluated = cli.ok(*again, "eval_only=true")
+    unmoved = cli.ok(*again, "optim.lr=1e-30", "train.epochs=1")
+    trained = cli.ok(*again)
+
+    for result in (evaluated, unmoved):
+        assert result["metrics"]["val_loss"] == pytest.approx(plain["metrics"]["val_loss"])
+    # The largest numbers lie far beyond the new layer's own clipping.
+    assert weights(unmoved)["0.clip"] > x.max()
+    assert weights(trained)["0.bin_weight"].abs().max() > 0
+
+
+def test_a_wide_table_gets_fewer_bins_for_each_column(cli):
+    rows = np.random.default_rng(0).normal(size=(40, 1001))
+    pd.DataFrame(rows).add_prefix("c").to_csv("wide.csv", index=False)
+    result = cli.ok(*TABLE, "data.path=wide.csv", "data.label=c0", "data.baseline=false")
+    assert weights(result)["0.middles"].shape == (1000, 4)

@@ -89,6 +89,9 @@ def test_every_flag_function_and_default_is_still_offered(cli, released):
         assert members.items() <= now["python"][name].items(), name
     for name, config in program.configs(cli.ok).items():
         config, then = flatten(config), flatten(released["configs"][name])
+        if name == "table":
+            # It takes the same keys and checkpoints, and `model=table_mlp` has the old one.
+            then["model.layers.0.type"] = "binned_fc"
         # A suggested sweep is advice, which may improve.
         defaults = {k: v for k, v in then.items() if not k.startswith("sweep.suggested")}
         assert {key: config.get(key) for key in defaults} == defaults, name
@@ -124,6 +127,9 @@ def test_its_store_opens_and_resumes_as_it_did_there(cli, released, monkeypatch)
             assert lost(by_id(then), by_id(now)) == [], name
     evaluated = cli.ok("eval", made["conv"]["dir"])["metrics"]
     assert evaluated["val_loss"] == pytest.approx(released["read"]["eval"]["metrics"]["val_loss"])
+    table = (f"reload={made['table']['dir']}", "eval_only=true", *program.SHARED.split())
+    evaluated = cli.ok(*program.COMMANDS["table"].replace("model=table_mlp", "").split(), *table)
+    assert evaluated["metrics"]["val_loss"] == pytest.approx(made["table"]["metrics"]["val_loss"])
     for name, now in program.resume_all(cli.ok, made).items():
         assert_trained_alike(moved(released["resumed"][name], folder, "resumed"), now)
 

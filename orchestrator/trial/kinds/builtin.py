@@ -11,6 +11,7 @@ from orchestrator.config.run import RunConfig
 from orchestrator.engines.engine import Engine, Metrics, Past, Setup, Step
 from orchestrator.engines.hardware import claim
 from orchestrator.engines.timeline import Timeline
+from orchestrator.nets.fitted import completed
 from orchestrator.optim.schedules import NO_CURVE, Curve
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
@@ -80,10 +81,10 @@ class BuiltIn(PyTorchKind):
         best, metrics = run.best_checkpoint(), {}
         if best is None or end.status == "diverged":
             return end
-        unchanged = best is run.start and not config.eval_only
-        engine.restore(
-            reloaded(engine.model, best, config).weights if unchanged else best.weights()
-        )
+        if best is run.start and not config.eval_only:
+            engine.restore(reloaded(engine.model, best, config).weights)
+        else:
+            engine.restore(completed(engine.model, best.weights()))
         # A model that trained on the validation split has no honest score there.
         has_seen_it = (best.manifest.config.get("train") or {}).get("all_data")
         has_seen_it = has_seen_it and best.manifest.data_fingerprint == dataset.fingerprint

@@ -3,6 +3,7 @@
 from collections.abc import Generator
 
 from orchestrator.engines.fused.engine import Member, train_stacked_epoch
+from orchestrator.nets.fitted import completed
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.trial.build import initial_network
 from orchestrator.trial.events import Event, Share
@@ -21,7 +22,7 @@ class Stacked(BuiltIn):
     def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
         config = config_of(run)
         if source := checkpoint or run.start:
-            weights = source.weights()
+            weights = completed(self.engine.model, source.weights())
         else:
             weights = initial_network(config, self.dataset).module.state_dict()
         state = checkpoint.training_state() if checkpoint else {}

@@ -1,6 +1,5 @@
 layers:
-  - {type: bins}
-  - {type: fc, nop: 128}
+  - {type: binned_fc, nop: 128}
   - {type: relu}
   - {type: dropout, ratio: 0.1}
   - {type: fc, nop: 64}
