@@ -1,20 +1,22 @@
 # @package _global_
-# The parts of cifar_fast, at a size for a CPU.
+# Most parts of cifar_fast, at a size for a CPU.
 defaults:
   - override /data: cifar10
-  - override /model: small_whitened_convnet
+  - override /model: quick_convnet
   - override /optim: muon
   - override /schedule: one_cycle
 
 name: cifar_quick
 data:
-  augment: {flip: alternate, crop: 1}
+  val_fraction: 0.04
+  # So short a training does not overfit, and shifts only slow it down.
+  augment: {flip: alternate, crop: 0}
 model:
   views: 2
 task:
   label_smoothing: 0.1
 optim:
-  lr: 0.15
+  lr: 0.12
   rescale: true
   sgd_lr: 0.4
   groups:

@@ -55,12 +55,11 @@ def compare(table: pd.DataFrame, seed: int, folder: Path) -> list[dict[str, floa
     errors = [boosted(train, test, has_classes)]
     for model in MODELS:
         run = orchestrator.train(
-            [
-                *("+exp=table", f"model={model}", f"seed={seed}", "launcher=local"),
-                *("data.label=y", f"task={'classification' if has_classes else 'regression'}"),
-                *(f"data.path={folder}/train.csv", f"data.test_path={folder}/test.csv"),
-                *("data.baseline=false", f"output_dir={folder}/runs"),
-            ]
+            *("+exp=table", f"model={model}", f"seed={seed}", "launcher=local"),
+            *("data.label=y", f"task={'classification' if has_classes else 'regression'}"),
+            *(f"data.path={folder}/train.csv", f"data.test_path={folder}/test.csv"),
+            *("data.baseline=false", "resources.cpus=1", f"output_dir={folder}/runs"),
+            listener=lambda event: None,
         )
         errors.append({name: run.metrics[f"test_{name}"] for name in errors[0]})
     return errors
@@ -73,12 +72,12 @@ def main() -> None:
     arguments = parser.parse_args()
     columns = [f"{model}{kind}" for model in MODELS for kind in ("", ", wrong answers")]
     print("| Table | " + " | ".join(columns) + " |\n|---|" + "---|" * len(columns))
-    for name, table in tables(arguments.folder):
-        with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, table in tables(arguments.folder):
             found = [compare(table, seed, Path(folder)) for seed in range(arguments.splits)]
-        theirs, *ours = np.mean([[list(e.values()) for e in split] for split in found], 0)
-        ratios = [[*(f"{ratio:.2f}" for ratio in errors / theirs), ""][:2] for errors in ours]
-        print(f"| {name} | " + " | ".join(np.ravel(ratios)) + " |", flush=True)
+            theirs, *ours = np.mean([[list(e.values()) for e in split] for split in found], 0)
+            ratios = [[*(f"{ratio:.2f}" for ratio in errors / theirs), ""][:2] for errors in ours]
+            print(f"| {name} | " + " | ".join(np.ravel(ratios)) + " |", flush=True)
 
 
 if __name__ == "__main__":

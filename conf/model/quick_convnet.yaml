@@ -1,6 +1,8 @@
-# Whitening with a stride of 2 leaves the convolutions a quarter of the pixels.
+# For a CPU, where whitening, kept cheap by a stride or by pooling, ended less accurate.
 layers:
-  - {type: whiten, dw: 2}
+  - {type: conv, nop: 24, kw: 3, bias: false}
+  - {type: maxp, kw: 2}
+  - {type: spatialbn, learn_scale: false, momentum: 0.4}
   - {type: relu}
   - {type: conv, nop: 64, kw: 3, bias: false, init: identity}
   - {type: maxp, kw: 2}
@@ -13,6 +15,5 @@ layers:
   - {type: conv, nop: 128, kw: 3, bias: false, init: identity}
   - {type: spatialbn, learn_scale: false, momentum: 0.4}
   - {type: relu}
-  - {type: global_maxp}
+  - {type: global_avgp}
   - {type: fc, nop: auto, bias: false}
-  - {type: scale, factor: 0.2}
