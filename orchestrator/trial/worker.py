@@ -1,8 +1,10 @@
 """What a worker does with a job: choose its kind, lock its runs, train them, record failures."""
 
+import gc
 import socket
+import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 
 from orchestrator.errors import (
@@ -20,6 +22,9 @@ from orchestrator.trial.loop import Kind
 from orchestrator.trial.recorder import Recorder, record_failure
 from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import activate, in_code_directory
+
+# A full collection takes about a tenth of a second. A short trial's objects are still young.
+_LONG_TRIAL_SECONDS = 3
 
 
 def work(job: Job, share: Share) -> Generator[Event, None, None]:
@@ -50,7 +55,7 @@ class _Worker:
     ) -> Generator[Event, None, bool]:
         """Returns False if the runs have to go on one by one."""
         try:
-            with ExitStack() as locks:
+            with _collected_afterwards(), ExitStack() as locks:
                 for run in runs:
                     locks.enter_context(run.folder.writing())
                 live = [run for run in runs if run.folder.outcome() is None]
@@ -90,6 +95,14 @@ class _Worker:
                 if restarts > first.config.cluster.max_restarts:
                     raise
                 yield Notice(f"{error} Run {first.folder.id} goes on from its last checkpoint.")
+
+
+@contextmanager
+def _collected_afterwards() -> Iterator[None]:
+    """Or else a trial's tensors, held by reference cycles, would add to the next trial's memory."""
+    began = time.monotonic()
+    yield
+    gc.collect(2 if time.monotonic() - began > _LONG_TRIAL_SECONDS else 1)
 
 
 @cache

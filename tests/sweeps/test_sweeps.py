@@ -1,6 +1,8 @@
 import csv
+import gc
 import io
 import json
+import weakref
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from orchestrator.engines.local import LocalEngine
 from tests.support import QUICK, assert_same_run, history, weights, write_experiment
 
 SWEEP = ("-m", *QUICK, "data.limit=100", "sweep.fuse=off")
@@ -264,3 +267,21 @@ def test_finishing_a_pruned_trial_updates_its_sweep(cli):
     sweep = cli.ok(*SWEEP, "optim.lr=0.1,0.09", "sweep.scheduler=asha")
     pruned = cli.ok("resume", sweep["trials"][1]["run"], "train.epochs=12")
     assert json.loads(Path(sweep["dir"], "outcome.json").read_text())["best"] == pruned["run"]
+
+
+def test_a_trials_model_is_freed_before_the_next_is_built(cli, monkeypatch):
+    models, alive, build = [], [], LocalEngine.__init__
+
+    def build_in_a_cycle(engine, *arguments):
+        alive.append(sum(model() is not None for model in models))
+        build(engine, *arguments)
+        engine.itself = engine
+        models.append(weakref.ref(engine.model))
+
+    monkeypatch.setattr(LocalEngine, "__init__", build_in_a_cycle)
+    gc.disable()
+    try:
+        cli.ok(*SWEEP, "optim.lr=0.01,0.02,0.03")
+    finally:
+        gc.enable()
+    assert alive == [0, 0, 0]
