@@ -14,6 +14,7 @@ from torch import Tensor
 
 from orchestrator.errors import BadInput
 from orchestrator.importers.imported import Imported, Importer, Model, Source
+from orchestrator.natural_order import natural
 from orchestrator.nets.network import ModelConfig
 from orchestrator.nets.shapes import Shape, describe
 from orchestrator.surgery.specs import Part, model_of
@@ -56,9 +57,6 @@ def _read_safetensors(source: Source) -> Imported:
         state = load(source.content)
     except (SafetensorError, KeyError) as error:  # An unknown element type is a KeyError.
         raise _corrupt(source, error) from None
-
-    def natural(name: str) -> list[Any]:
-        return [int(part) if part.isdecimal() else part for part in re.split(r"(\d{1,9})", name)]
 
     # The format keeps no order.
     return _onto_spec({name: state[name] for name in sorted(state, key=natural)}, source)

@@ -33,6 +33,9 @@ class Auto(MeasuredTask):
     def auto_size(self, info: DataInfo) -> int | None:
         return self.chosen(info).auto_size(info)
 
+    def check_learnable(self, info: DataInfo) -> None:
+        self.chosen(info).check_learnable(info)
+
     def check_output(self, shape: Shape, info: DataInfo) -> None:
         self.chosen(info).check_output(shape, info)
 

@@ -86,6 +86,15 @@ class Classification(MeasuredTask):
         self._stated_weights(info.classes)
         return len(info.classes)
 
+    def check_learnable(self, info: DataInfo) -> None:
+        # A loss of the user's own may tell two classes apart by one output.
+        if info.classes and len(info.classes) == 1 and not self.loss:
+            raise BadInput(
+                f"data: the only class is '{info.classes[0]}', so every answer would be right. "
+                "Classification needs at least two. For images, give as data.path the folder "
+                "that holds a subfolder for each class."
+            )
+
     def check_output(self, shape: Shape, info: DataInfo) -> None:
         classes = self.auto_size(info)
         if first_of(shape) != (classes,):

@@ -85,6 +85,9 @@ class Task(Config):
     def auto_size(self, info: DataInfo) -> int | None:
         """What `nop: auto` stands for. Refuses data that the task cannot use."""
 
+    def check_learnable(self, info: DataInfo) -> None:
+        """Refuses data that may be scored, but not trained on."""
+
     def check_output(self, shape: Shape, info: DataInfo) -> None:
         """Refuses a network whose output does not fit."""
 

@@ -181,6 +181,7 @@ def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> 
     if start:
         require_tables_fit(network.module, reloaded(network.module, start, config).weights)
     if not config.eval_only:
+        config.task.check_learnable(dataset.info)
         dataset.train.steps(config.train.batch_size)  # Refuses data too short for one batch.
         config.engine.check(network, dataset, config.task)
         if not network.parameters and not growing(network.module):

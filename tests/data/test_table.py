@@ -9,14 +9,6 @@ from tests.data.reading import load, refusal, whole
 from tests.data.tables import houses, save
 
 
-@pytest.fixture
-def table(tmp_path):
-    def write(name="table.csv", /, **columns):
-        return save(tmp_path / name, [list(columns), *zip(*columns.values(), strict=True)])
-
-    return write
-
-
 @pytest.mark.parametrize(
     ("labels", "task", "classes", "remark"),
     [

@@ -1,9 +1,14 @@
 """However a table is saved, it gives the same data or a message that names the cause."""
 
+import bz2
 import csv
 import gzip
+import io
+import lzma
+import zipfile
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -33,6 +38,26 @@ def with_blank_rows(blank):
     return CLEAN.replace("\n", f"\n{blank}\n", 3) + blank + "\n"
 
 
+def zipped(files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return content.getvalue()
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append([None if cell == "" else cell for cell in row])
+    book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+FRAME = pd.read_csv(io.StringIO(CLEAN))
+SUMS = [FRAME["Größe"].sum(), FRAME["rooms"].sum(), "", "", FRAME["price"].sum()]
 FORMS = {
     "tabs": as_csv(ROWS, delimiter="\t"),
     "bars": as_csv(ROWS, delimiter="|"),
@@ -69,6 +94,22 @@ FORMS = {
     "mixed case": CLEAN.replace("Köln", "KÖLN", 5).replace("flat", "Flat", 3),
     "marks for gaps": as_csv(respelled(lambda cell: cell or "N/A", str)),
     "index column": as_csv([[n or "", *row] for n, row in enumerate(ROWS)]),
+    "R's row names": as_csv([ROWS[0], *([n, *row] for n, row in enumerate(ROWS[1:], 1))]),
+    "R's spaces": FRAME.to_csv(sep=" ", index_label=False, na_rep="NA", quoting=2),
+    "row of units": as_csv([ROWS[0], ["m²", "count", "", "", "EUR"], *ROWS[1:]]),
+    "header again": as_csv([*ROWS[:30], ROWS[0], *ROWS[30:]]),
+    "source below": CLEAN + "Source: land registry\n",
+    "notes below": CLEAN + "\nPrices include tax,,,,\n(60 rows),,,,\n",
+    "total": as_csv([*ROWS, ["Total", *SUMS[1:]]]),
+    "sums with no name": as_csv([*ROWS, SUMS]),
+    "subtotal": as_csv([*ROWS[:30], ["Subtotal", 90, "", "", 5e6], *ROWS[30:]]),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zip": zipped({"h/houses.csv": CLEAN, "__MACOSX/h/._houses.csv": "x", "README.md": "x"}),
+    "json lines": FRAME.to_json(orient="records", lines=True),
+    "json list": FRAME.to_json(orient="records", indent=1),
+    "workbook": workbook(Sheet1=ROWS),
+    "workbook with a cover": workbook(About=[["Houses"]], Data=[["Prices"], [], *ROWS, SUMS]),
 }
 
 
@@ -183,3 +224,91 @@ def test_one_odd_cell_is_found_anywhere(tmp_path, row):
 def test_a_gzip_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 1000)
     assert "Unpack it first" in refusal("table", written(tmp_path, FORMS["gzip"]), label="price")
+
+
+@pytest.mark.parametrize(
+    ("limit", "form", "words"),
+    [
+        ("MAX_UNPACKED_BYTES", "zip", "Unpack it first"),
+        ("MAX_UNPACKED_BYTES", "xz", "Unpack it first"),
+        ("MAX_WORKBOOK_BYTES", "workbook", "unpacks to more than"),
+        ("MAX_WORKBOOK_CELLS", "workbook", "reaches E61"),
+    ],
+)
+def test_other_packed_files_have_limits_too(tmp_path, monkeypatch, limit, form, words):
+    monkeypatch.setattr(limits, limit, 300)
+    assert words in refusal("table", written(tmp_path, FORMS[form]), label="price")
+
+
+@pytest.mark.parametrize(
+    ("form", "words"),
+    [
+        ("row of units", "1 row(s) belong to the header and are left out (line 2)"),
+        ("header again", "(line 31)"),
+        ("total", "hold totals and are left out (line 62)"),
+        ("source below", "'Source: land registry'"),
+    ],
+)
+def test_no_row_is_left_out_in_silence(tmp_path, caplog, form, words):
+    load("table", written(tmp_path, FORMS[form]), label="price")
+    assert words in caplog.text
+
+
+def test_a_category_named_like_a_total_is_a_row(table):
+    path = table(grade=["good", "average"] * 10, x=np.arange(20) / 3, y=list("ab") * 10)
+    dataset = load("table", path, label="y")
+    assert len(dataset.train) + len(dataset.val) == 20
+
+
+def test_a_surveys_second_header_is_no_class(table):
+    path = table(age=["Open-Ended", *range(20, 40), *range(20, 40)], y=["Response", *"ab" * 20])
+    assert load("table", path, label="y").info.classes == ["a", "b"]
+
+
+@pytest.mark.parametrize(("delimiter", "refused"), [("\t", False), (",", True)])
+def test_stray_quotes_swallow_no_rows(tmp_path, delimiter, refused):
+    rows = [["size", "note", "y"], *([str(n % 7), "fine", "ab"[n % 2]] for n in range(40))]
+    rows[6][1], rows[31][1] = '"so so', 'a screen of 15"'
+    path = written(tmp_path, "".join(delimiter.join(row) + "\n" for row in rows))
+    if refused:
+        assert "line 7: a quote" in refusal("table", path, label="y")
+    dataset = load("table", path, label="y", quotes=False if refused else None)
+    assert len(dataset.train) + len(dataset.val) == 40
+
+
+def test_columns_of_one_name_are_numbered_and_ignored_together(tmp_path):
+    rows = [["other", "x", "other", "y"], *([n % 3, n / 4, n % 5, n % 2] for n in range(30))]
+    path = save(tmp_path / "poll.csv", rows)
+    assert len(load("table", path, label="y").info.preprocessing.numbers) == 3
+    assert load("table", path, label="y", ignore=["other"]).info.preprocessing.names == ["x"]
+
+
+def test_a_file_without_a_header_takes_given_names(tmp_path):
+    found = load("table", written(tmp_path, as_csv(ROWS[1:])), label="price", columns=ROWS[0])
+    clean = load("table", save(tmp_path / "clean.csv", ROWS), label="price")
+    torch.testing.assert_close(whole(found.train), whole(clean.train), rtol=0, atol=0)
+
+
+def test_one_of_several_tables_is_chosen_by_name(tmp_path):
+    path = written(tmp_path, zipped({"old.csv": as_csv(ROWS[:21]), "new.csv": CLEAN}))
+    assert "data.sheet" in refusal("table", path, label="price")
+    assert len(load("table", path, label="price", sheet="old.csv").train) == 18
+    path = written(tmp_path, workbook(New=ROWS, Old=ROWS[:21]))
+    assert len(load("table", path, label="price").train) == 54
+    assert len(load("table", path, label="price", sheet="old").train) == 18
+    assert "only New, Old" in refusal("table", path, label="price", sheet="older")
+
+
+def test_a_folder_of_parts_is_one_table(tmp_path):
+    (parts := tmp_path / "parts").mkdir()
+    for number in range(12):
+        FRAME[5 * number : 5 * number + 5].to_parquet(parts / f"part.{number}.parquet", index=False)
+    (parts / "_SUCCESS").touch()
+    assert_same_data(parts, tmp_path)
+
+    FRAME.to_parquet(by_kind := tmp_path / "by_kind", partition_cols=["kind"], index=False)
+    dataset = load("table", by_kind, label="kind")
+    assert (dataset.info.classes, len(dataset.train)) == (["flat", "villa"], 54)
+
+    FRAME.drop(columns="rooms").to_parquet(parts / "part.12.parquet", index=False)
+    assert "differ in: rooms" in refusal("table", parts, label="price")

@@ -87,7 +87,7 @@ def by_decimal_mark(texts: pa.Array, unit: str = "", accounting: bool = True) ->
             return plain
     encoded = texts.dictionary_encode(null_encoding="encode")
     distinct, rows = encoded.dictionary, encoded.indices.to_numpy()
-    distinct = _without_brackets(distinct) if accounting else distinct
+    distinct = _without_brackets(_narrow(distinct)) if accounting else distinct
     scale = np.where(_flags(pc.ends_with(distinct, "%")), 100.0, 1.0)
     distinct = pc.replace_substring(pc.utf8_rtrim(distinct, "%"), "\u2212", "-")
     if unit:
@@ -102,6 +102,12 @@ def by_decimal_mark(texts: pa.Array, unit: str = "", accounting: bool = True) ->
         distinct = pc.replace_substring(distinct, sign, "")
     distinct = pc.utf8_trim_whitespace(distinct)
     return {m: (_spelled(distinct, m, lakhs=accounting) / scale)[rows] for m in _OTHER_MARK}
+
+
+def _narrow(texts: pa.Array) -> pa.Array:
+    """Full-width numerals as plain ones. Other cells stay, since 5² would become 52."""
+    wide = pc.match_substring_regex(texts, r"^[\x{ff01}-\x{ff19}\x{2212} -9]+$")
+    return pc.if_else(wide, pc.utf8_normalize(texts, "NFKC"), texts)
 
 
 def _without_brackets(texts: pa.Array) -> pa.Array:

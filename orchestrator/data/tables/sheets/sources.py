@@ -22,6 +22,7 @@ from orchestrator.data.tables.sheets.extra_rows import without_extra_rows
 from orchestrator.data.tables.sheets.sheet import EmptyTable, Sheet, Wanted
 from orchestrator.data.tables.sheets.workbooks import OLD_WORKBOOK, is_workbook, read_workbook
 from orchestrator.errors import BadInput
+from orchestrator.natural_order import natural
 
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xls")
 _JSON = re.compile(rb'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
@@ -125,7 +126,7 @@ def _read_json(source: str, content: bytes) -> pa.Table:
 
 def _read_parts(folder: Path, wanted: Wanted) -> Sheet:
     """As Spark, Dask and pandas write them. A folder named KEY=VALUE adds that column."""
-    inside = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
+    inside = sorted((f.relative_to(folder) for f in folder.rglob("*") if f.is_file()), key=natural)
     files = [f for f in inside if not any(re.match(r"\.|_[^=]*$", part) for part in f.parts)]
     parts = [f for f in files if re.match(r"part\b|part_|.*\.(parquet|pq)$", f.name, re.I)]
     if not parts or len({split_named(str(part)) for part in parts}) > 1:

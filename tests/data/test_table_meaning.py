@@ -1,0 +1,159 @@
+"""A column means what a person would take it to mean."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.data.reading import load, refusal, whole
+
+ROWS = 200
+NOISE = np.random.default_rng(0).normal(size=ROWS).round(3)
+AMOUNTS = (NOISE * 1000).round() + 0.25
+SHUFFLED = np.random.default_rng(1).permutation(ROWS)
+CLASSES = ["no"] * (ROWS // 2) + ["yes"] * (ROWS // 2)
+
+
+def described(table, name, cells):
+    columns = load("table", table(**{name: cells}, noise=NOISE, y=CLASSES), label="y").columns
+    return columns[0]["kind"], columns[0]["note"]
+
+
+def wide(text):
+    return text.translate({code: code + 0xFEE0 for code in b"0123456789.,-"})
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        "{} bhp".format,
+        "{}km/h".format,
+        "{} m²".format,
+        "₹{:,}".format,
+        "USD {}".format,
+        lambda n: f"R$ {n}".replace(".", ","),
+        lambda n: f"({-n:,})" if n < 0 else f"{n:,}",
+        lambda n: f"$({-n:,})" if n < 0 else f"${n:,}",
+        lambda n: f"{-n}-" if n < 0 else n,
+        lambda n: f"{n}".replace("-", "\u2212"),
+        lambda n: f"{n * 100}%",
+        lambda n: f"{n / 1000}K" if abs(n) > 1000 else n,
+        lambda n: wide(f"{n:,}"),
+    ],
+)
+def test_numbers_keep_their_values_whatever_is_written_around_them(table, spell):
+    plain = load("table", table(x=AMOUNTS, y=AMOUNTS), label="y")
+    cells = [spell(float(amount)) for amount in AMOUNTS]
+    found = load("table", table(x=cells, y=cells), label="y")
+    assert found.info.preprocessing.numbers[0].mean == pytest.approx(
+        plain.info.preprocessing.numbers[0].mean
+    )
+    torch.testing.assert_close(whole(found.train), whole(plain.train))
+
+
+def test_two_units_are_never_taken_for_one(table):
+    cells = [f"{amount} kg" for amount in AMOUNTS]
+    path = table(x=cells, y=CLASSES)
+    pounds = table("test.csv", x=["3.5 lb"], y=["no"])
+    assert "'3.5 lb' is not a number in kg" in refusal(
+        "table", path, label="y", test_path=str(pounds)
+    )
+    cells[7] = "3.5 lb"
+    assert "line 9, column 'x'" in refusal("table", table(x=cells, y=CLASSES), label="y")
+
+
+@pytest.mark.parametrize("gap", ["#DIV/0!", "#VALUE!", "<NA>", "\\N", "Unknown", "-", "n/a"])
+def test_a_spreadsheets_error_is_a_gap(table, gap):
+    assert described(table, "x", [gap] * 30 + list(NOISE[30:]))[1].endswith(", 30 gaps")
+
+
+def test_the_faults_of_all_columns_come_at_once(table):
+    path = table(a=["oops", *NOISE[1:]], b=[*NOISE[:-1], "1.2.x"], y=CLASSES)
+    message = refusal("table", path, label="y")
+    assert "line 2, column 'a'" in message
+    assert "line 201, column 'b'" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "why"),
+    [
+        ("RowNumber", range(1, ROWS + 1), "a counter"),
+        ("anything", SHUFFLED + 1000, "a counter"),
+        ("left", range(2 * ROWS, 0, -2), "a counter"),
+        ("ID_Cliente", SHUFFLED * 37, "an identifier"),
+        ("RespondentID", SHUFFLED * 37, "an identifier"),
+        ("Kunden-Nr", SHUFFLED * 37, "an identifier"),
+        ("account", SHUFFLED * 37 + 15_600_001, "an identifier"),
+        ("key", [f"{n * 7919:x}-a" for n in SHUFFLED], "an identifier"),
+        ("review", [f"it was a fine stay in room {n}" for n in SHUFFLED], "free text"),
+    ],
+)
+def test_what_names_a_row_is_left_out(table, name, cells, why):
+    assert described(table, name, cells) == ("left out", why)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "kind"),
+    [
+        ("paid", SHUFFLED * 37, "number"),
+        ("year", SHUFFLED + 1800, "number"),
+        ("price", SHUFFLED * 10_000 + 10_000_000, "number"),
+        ("age", SHUFFLED % 60, "number"),
+        ("store_id", SHUFFLED % 7, "category"),
+        ("children", [["0", "1", "2", "3+"][n % 4] for n in SHUFFLED], "category"),
+    ],
+)
+def test_what_only_looks_so_is_kept(table, name, cells, kind):
+    assert described(table, name, cells)[0] == kind
+
+
+def test_free_text_points_to_the_text_model(table, caplog):
+    described(table, "review", [f"it was a fine stay in room {n}" for n in SHUFFLED])
+    assert "+exp=finetune_text \"data.text='review'\"" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ["1.1", "1.10", "1.2"],
+        ["0101", "0102", "0201"],
+        ["1", "2", "None"],
+        ["9007199254740992", "9007199254740993", "9007199254740994"],
+    ],
+)
+def test_classes_keep_their_spelling(table, classes):
+    path = table(x=NOISE[:60], y=classes * 20)
+    dataset = load("table", path, label="y", task="classification")
+    assert dataset.info.classes == classes
+    assert len(dataset.train) + len(dataset.val) == 60
+
+
+def test_a_class_that_only_the_test_file_has_is_counted(table, caplog):
+    test = table("test.csv", x=[1, 2, 3], y=["yes", "maybe", "no"])
+    dataset = load("table", table(x=NOISE, y=CLASSES), label="y", test_path=str(test))
+    assert whole(dataset.test).targets.tolist() == [1, 0]
+    assert "line 3, column 'y': 'maybe' is no class" in caplog.text
+    assert "1 such row(s) of 3" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("leak", "labels"),
+    [
+        (np.abs(NOISE) + 9 * (np.array(CLASSES) == "yes"), CLASSES),
+        ([name.upper() + "!" for name in CLASSES], CLASSES),
+        (NOISE[::-1] * 1.19, NOISE[::-1]),
+    ],
+)
+def test_a_column_that_gives_the_label_away_is_warned_of(table, caplog, leak, labels):
+    load("table", table(leak=leak, noise=NOISE, kind=SHUFFLED % 3, y=labels), label="y")
+    assert "'leak' alone gives the label away" in caplog.text
+    assert caplog.text.count("gives the label away") == 1
+
+
+def test_a_subjects_rows_stay_on_one_side(table, caplog):
+    patients = np.array([f"p{n % 25}" for n in SHUFFLED])
+    path = table(patient=patients, x=NOISE, y=CLASSES)
+    load("table", path, label="y")
+    assert "data.group='patient'" in caplog.text
+    dataset = load("table", path, label="y", group="patient")
+    assert not set(patients[dataset.train.indices]) & set(patients[dataset.val.indices])
+    assert dataset.info.preprocessing.names == ["x"]
