@@ -3,7 +3,6 @@
 import difflib
 import json
 import re
-import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +10,11 @@ from typing import Any
 from orchestrator.config.command import STEP, CommandConfig
 from orchestrator.errors import OrchestratorError, suggest
 from orchestrator.store.runs import BOOKKEEPING
+from orchestrator.trial.commands.gathering import Gathering
 from orchestrator.trial.output import plain
 from orchestrator.trial.recorder import Metrics
 
-MAX_REPORTS = 100_000
 _MAX_LINE_BYTES = 1 << 14
-_MAX_NAMES = 1000
 # `(\S+)` takes the punctuation after a number with it, and `([\d.]+)` stops before its exponent.
 _PUNCTUATION = ".,;:|%)]}'\""
 _EXPONENT = re.compile(r"[eE][-+]?\d+")
@@ -28,22 +26,18 @@ _VALIDATION_LOSSES = (
 
 
 class Reports:
-    """Values gather until the objective is among them. They are then one report.
-
-    The thread that reads the command feeds it, and the worker takes from `waiting`.
-    """
+    """The thread that reads the command feeds it, and the worker takes from `waiting`."""
 
     def __init__(self, config: CommandConfig) -> None:
         self._objective = config.objective.metric
         self._patterns = {name: re.compile(text) for name, text in config.trial.metrics.items()}
-        self.waiting: deque[Metrics] = deque()
+        self.gathering = Gathering(self._objective, set(self._patterns))
+        self.waiting = self.gathering.waiting
         self.remarks: deque[str] = deque()
         # The config that a Hydra application has composed.
         self.composed: Any = None
-        self._gathered: Metrics = {}
         # Of a framework's evaluations outside its training.
         self._evaluated: Metrics = {}
-        self._count, self._since = 0, time.monotonic()
         self._line, self._message = b"", b""
         self._not_numbers: dict[str, str] = {}
         self._step_without_objective: float | None = None
@@ -82,13 +76,22 @@ class Reports:
     def finish(self) -> None:
         """After the command's end. An evaluation is its one report, if it made no other."""
         self.read_output(b"\n")
-        if not self._count and self._objective in self._evaluated:
+        if not self.gathering.count and self._objective in self._evaluated:
             self._gather(self._evaluated)
+        self.gathering.release()
+
+    def warnings(self) -> Iterator[str]:
+        """After `finish`."""
+        for name in self.gathering.recorded_late:
+            yield (
+                f"WARNING: {name} comes long after {self._wanted}, so each of its values was "
+                f"recorded one report late. Give it before {self._wanted}, or with the same step."
+            )
 
     def final(self, reported: Metrics) -> Metrics:
-        """What came after the last report. No evaluation takes the place of a `reported` value."""
-        evaluated = {name: v for name, v in self._evaluated.items() if name not in reported}
-        return {name: v for name, v in (evaluated | self._gathered).items() if name != STEP}
+        """What came after the last report. Nothing takes the place of a `reported` value."""
+        later = self._evaluated | self.gathering.after_the_last
+        return {name: v for name, v in later.items() if name not in (*reported, STEP)}
 
     def why_none(self, lines: list[str]) -> str:
         """For a command that has ended well, but without a report."""
@@ -100,7 +103,7 @@ class Reports:
             return f"No line of the command's output matched --metric {name}={pattern.pattern}" + (
                 f"\nThe nearest lines:{near}" if near else ""
             )
-        if names := (self._gathered | self._evaluated).keys() - {STEP}:
+        if names := (self.gathering.values | self._evaluated).keys() - {STEP}:
             return (
                 f"objective.metric: the command reported no {self._wanted}, which trials are "
                 f"ranked by. Set objective.metric. {suggest(name, names)}"
@@ -135,26 +138,11 @@ class Reports:
         return values if loss is None else {**values, "neg_loss": -loss}
 
     def _gather(self, values: Metrics) -> bool:
-        """Returns whether they completed a report."""
-        self._gathered |= self._completed(values)
-        if len(self._gathered) > _MAX_NAMES:
-            raise OrchestratorError(f"The command reported more than {_MAX_NAMES:,} metrics.")
-        if self._objective not in self._gathered:
-            return False
-        if (count := self._count + 1) > MAX_REPORTS:
-            raise OrchestratorError(
-                f"The command made more than {MAX_REPORTS:,} reports of {self._wanted}. Match or "
-                "report it once for each validation."
-            )
-        report, now = self._gathered, time.monotonic()
-        report.setdefault("epoch_seconds", now - self._since)
-        self._count, self._gathered, self._since = count, {}, now
-        self.waiting.append(report)
-        return True
+        return self.gathering.add(self._completed(values))
 
     def _refuse_second_validation(self, step: float) -> None:
         """One validation may come in parts, but a whole one without the objective is enough."""
-        if not self._count and self._step_without_objective not in (None, step):
+        if not self.gathering.count and self._step_without_objective not in (None, step):
             raise OrchestratorError(self.why_none([]))
         self._step_without_objective = step
 

@@ -36,7 +36,10 @@ from orchestrator.trial.summary import Trial
 
 _TICK_SECONDS = 0.2
 _QUOTED_LINES = 15
-_READS_PARAMS = re.compile(r"orchestrator\.params\b|from orchestrator import[^\n]*\bparams\b")
+_READS_PARAMS = re.compile(
+    r"orchestrator\.params\b|from orchestrator import[^\n]*\bparams\b"
+    r"|import orchestrator as (\w+)(?s:.*?)\b\1\.params\b"
+)
 _REPORTS_BY_ITSELF = re.compile(r"\b(import|from) +(orchestrator|\w*lightning|transformers|trl)\b")
 
 
@@ -64,11 +67,10 @@ class Command(Kind):
         check_placeholders(config.command, config.params, reads_params)
         check_placeholders(settings.resume_with, config.params, reads_all=True)
         require_program(words, settings.directory)
-        names, objective = settings.metrics.keys() - {STEP}, config.objective.metric
-        if names and objective not in names and not reports_by_itself:
-            raise BadInput(
-                f"objective.metric: no --metric is named '{objective}'. {suggest(objective, names)}"
-            )
+        names = settings.metrics.keys() - {STEP}
+        for metric, key in config.objective.keys_by_metric.items():
+            if names and metric not in {*names, "epoch_seconds"} and not reports_by_itself:
+                raise BadInput(f"{key}: no --metric is named '{metric}'. {suggest(metric, names)}")
         return Checked(config, None, "none", None, warning=_about_seeds(config), scripts=code)
 
     @staticmethod
@@ -92,7 +94,7 @@ class Command(Kind):
         self._opened = ExitStack()
         self._process: Process | None = None
         # Whether the command was told to go on, and whether it has reported since it started.
-        self._resumed = self._has_reported = False
+        self._resumed = self._starts_afresh = self._has_reported = False
         # The report that the loop has been given, and how many epochs came before it.
         self._handed_over: tuple[Metrics, int] | None = None
 
@@ -129,6 +131,7 @@ class Command(Kind):
         if run.record.trial is None:
             yield Output(run.folder, self._log.unshown())
         self._handed_over = None
+        self._reports.gathering.release()
         self._reports.waiting.clear()  # It ran on while the driver decided.
         self.close()
         if end.status != "finished":
@@ -145,11 +148,13 @@ class Command(Kind):
         files.mkdir(exist_ok=True)
         has_nothing = "dir" in placeholders(config.command) and not any(files.iterdir())
         self._resumed = may_resume and began and bool(settings.resume_with) and not has_nothing
-        # With steps, the first report shows from where it goes on.
-        if began and not self._resumed and not (run.history and STEP in run.history[0]):
-            run.forget_from(0)
+        # With steps, the first report shows from where it goes on. The record stays until then.
+        has_steps = bool(run.history) and STEP in run.history[0]
+        self._starts_afresh = began and not self._resumed and not has_steps
+        if self._starts_afresh:
             shutil.rmtree(files / MLFLOW_STORE, ignore_errors=True)
-        self._deadline = time.monotonic() + settings.seconds_left(run.history)
+        kept = [] if self._starts_afresh else run.history
+        self._deadline = time.monotonic() + settings.seconds_left(kept)
 
         scratch = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="trial-")))
         (scratch / channel.PARAMS).write_text(json.dumps(config.params))
@@ -197,6 +202,7 @@ class Command(Kind):
             raise self._process.error
         if time.monotonic() > self._deadline and self._process.status is None:
             raise OrchestratorError(self._config.trial.out_of_time)
+        self._reports.gathering.release_if_due()
         self._log.store()
         alone = self.run.record.trial is None
         while self._reports.remarks:
@@ -219,6 +225,7 @@ class Command(Kind):
 
     def _record_waiting(self) -> None:
         """After an interruption, the command will go on from behind these reports."""
+        self._reports.gathering.release()
         if self._handed_over:
             # It may have come while that report was being saved, so the folder decides.
             report, before = self._handed_over
@@ -245,7 +252,9 @@ class Command(Kind):
             return
         if process.status:
             reason = f"The command {process.ending}."
-        elif run.epoch:
+        elif self._has_reported or (run.epoch and not self._starts_afresh):
+            self._reports.remarks.extend(self._reports.warnings())
+            yield from self._tick()
             self.is_exhausted = True
             return
         else:
