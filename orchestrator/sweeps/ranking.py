@@ -80,9 +80,13 @@ def rank(trials: Iterable[Trial], objective: Objective, confirm: int = 0) -> lis
     def worth(estimate: Estimate | None) -> float:
         return objective.sign * estimate.mean if estimate else -math.inf
 
+    eligible = [s.search for s in standings if s.search and s.can_win]
+    fullest = max(eligible, key=lambda e: (len(e.values), worth(e)), default=None)
+
     def worths(standing: Standing) -> list[float]:
         others = zip(objective.each[1:], standing.others.values(), strict=True)
-        return [worth(standing.search), *(p.sign * e.mean if e else -math.inf for p, e in others)]
+        first = worth(standing.search) - objective.sign * _luck(standing.search, fullest)
+        return [first, *(p.sign * e.mean if e else -math.inf for p, e in others)]
 
     standings.sort(key=lambda s: (not s.can_win, [-value for value in worths(s)]))
     front: list[list[float]] = []
@@ -100,6 +104,14 @@ def rank(trials: Iterable[Trial], objective: Objective, confirm: int = 0) -> lis
             key=lambda s: (not s.can_win, any(t.broken for t in s.trials), -worth(s.confirmed))
         )
     return leaders + standings[confirm:]
+
+
+def _luck(estimate: Estimate | None, fullest: Estimate | None) -> float:
+    """How far the seeds of one that lacks some lie above the mean, judged by one that has more."""
+    if not (estimate and fullest and set(estimate.draws) < set(fullest.draws)):
+        return 0
+    by_draw = dict(zip(fullest.draws, fullest.values, strict=True))
+    return statistics.fmean(by_draw[draw] for draw in estimate.draws) - fullest.mean
 
 
 def _standing(trials: list[Trial], objective: Objective) -> Standing:

@@ -54,6 +54,13 @@ def test_shared_seeds_are_compared_in_pairs(seed, gap):
     assert ("beats" in verdict(rank(trials, Objective()), Objective())) == significant
 
 
+@pytest.mark.parametrize(("on_the_easy_seed", "first"), [(4, 0), (6, 1)])
+def test_one_easy_seed_does_not_win_against_a_mean_over_all(on_the_easy_seed, first):
+    trials = [trial(n, 0, score, seed=n) for n, score in enumerate([5, 0, 0])]
+    trials.append(trial(3, 1, on_the_easy_seed, seed=0))
+    assert rank(trials, Objective())[0].trials[0].info.point == first
+
+
 def test_a_swept_seed_is_not_taken_for_a_setting():
     scores = {("steady", 1): 5.0, ("steady", 2): 6.0, ("lucky", 1): 9.0, ("lucky", 2): 0.0}
     trials = [

@@ -14,7 +14,8 @@ class Asha(Scheduler):
 
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
-        self._rungs: dict[tuple[int, int], dict[Curve, Result]] = {}
+        self._rungs: dict[tuple[int, int], list[Result]] = {}
+        self._verdicts: dict[tuple[int, int, Curve], str | None] = {}
 
     @classmethod
     def check(cls, settings: SweepConfig, objectives: int) -> None:
@@ -36,12 +37,22 @@ class Asha(Scheduler):
         rung = settings.grace_epochs
         while rung * settings.reduction <= trained:
             rung *= settings.reduction
-        results = self._rungs.setdefault((rung, untrained), {})
-        if trained < rung or curve in results:
+        if trained < rung:
             return None
-        own = curve.result(epoch)
-        rivals = [result for result in results.values() if result.allowed >= own.allowed]
-        results[curve] = own
+        # The first seed to arrive decides for all, or their mean would mix early and late scores.
+        if (key := (rung, untrained, self._first_seed(curve))) not in self._verdicts:
+            results = self._rungs.setdefault((rung, untrained), [])
+            self._verdicts[key] = self._verdict(curve.result(epoch), results)
+            results.append(curve.result(epoch))
+        return self._verdicts[key]
+
+    def _first_seed(self, curve: Curve) -> Curve:
+        observations = self.pool.search.observations if self.pool.settings.seeds > 1 else []
+        return next((o.curves[0] for o in reversed(observations) if curve in o.curves), curve)
+
+    def _verdict(self, own: Result, earlier: list[Result]) -> str | None:
+        settings = self.pool.settings.asha
+        rivals = [result for result in earlier if result.allowed >= own.allowed]
         if own.others and not any(_dominates(rival, own) for rival in rivals):
             return None
         # An infinite score would turn the rung's percentile into NaN.
