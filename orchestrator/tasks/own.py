@@ -24,6 +24,7 @@ from orchestrator.usercode.targets import Call
 
 # In what a meter carries, where no key of the config can be.
 _KEPT = ""
+_Ending = Callable[[Tensor], Tensor]
 
 
 class MeasuredTask(Task):
@@ -88,10 +89,11 @@ class MeasuredTask(Task):
     ) -> Meter:
         keyword = vars(model).get("target_keyword") if self.leaves_loss_to_model else None
         # A loss of the user's own, such as NLLLoss, may count on a final softmax.
-        model = model if self.loss or keyword else scorer(model)
+        scoring = model if self.loss or keyword else scorer(model)
         if self.loss or self.metrics or keyword:
-            return OwnMeter(self, _Tap(model, keyword), built_in, training)
-        return built_in(model)
+            ending = None if scoring is model else _softmax_of(model)
+            return OwnMeter(self, _Tap(scoring, keyword, ending), built_in, training)
+        return built_in(scoring)
 
 
 @TASKS.register("supervised")
@@ -113,10 +115,12 @@ class Supervised(MeasuredTask):
 class _Tap(nn.Module):
     """Keeps the output, so that one forward pass serves the task's measures and the user's."""
 
-    def __init__(self, model: nn.Module, keyword: str | None) -> None:
-        """Under `keyword`, the model gets the targets too."""
+    def __init__(
+        self, model: nn.Module, keyword: str | None, ending: _Ending | None = None
+    ) -> None:
+        """Under `keyword`, the model gets the targets too. `ending` was taken off the model."""
         super().__init__()
-        self.model, self.keyword = model, keyword
+        self.model, self.keyword, self.ending = model, keyword, ending
         self.targets: Any = None
         self.output: Any = None
 
@@ -190,6 +194,8 @@ class OwnMeter(Meter):
             loss = self._mean.add(own, self.divisor(batch))
         if self._updated or self.functions:
             seen = seen if self._keeps_loss else self._for_metrics(seen)
+            if self._tap.ending:  # The user's metrics expect what the user's model gives.
+                seen = seen._replace(output=self._tap.ending(seen.output))
             if self.postponed is None:
                 self.observe(seen)
             else:
@@ -228,6 +234,15 @@ class OwnMeter(Meter):
             found = [next(gradients) for _ in _differentiable(seen)]
             scale = whole.examples / seen.examples
             self._previewed.append((loss.detach(), [g if g is None else g * scale for g in found]))
+
+    @property
+    def takes_the_models_loss(self) -> bool:
+        return self._tap.keyword is not None
+
+    @property
+    def loss(self) -> float:
+        """So far, without computing any metric."""
+        return self._mean.value()
 
     @property
     def kept_megabytes(self) -> float:
@@ -330,6 +345,14 @@ class OwnMeter(Meter):
         measure = measure.to(self._device) if isinstance(measure, nn.Module) else measure
         self._instances[key] = Attributes(measure, key, self._device)
         return measure
+
+
+def _softmax_of(model: nn.Module) -> _Ending | None:
+    """What turns a scorer's output back into the model's."""
+    if isinstance(model, nn.Softmax | nn.LogSoftmax):
+        return model.forward
+    inner = _softmax_of(model[-1]) if type(model) is nn.Sequential and len(model) else None
+    return inner or (torch.exp if vars(model).get("gives_probabilities") else None)
 
 
 def _with_tensors(call: Call, key: str) -> Call:

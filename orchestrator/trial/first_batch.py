@@ -1,5 +1,8 @@
 """Runs the user's model, loss and metrics on a few examples, before anything starts."""
 
+import math
+from itertools import islice
+
 import torch
 from torch import nn
 
@@ -13,6 +16,7 @@ from orchestrator.tasks.task import Task
 from orchestrator.usercode.tracebacks import user_errors
 
 _CPU = torch.device("cpu")
+_EXAMPLES_TO_COMPARE = 32
 
 
 def try_first_batch(config: RunConfig, model: nn.Module, dataset: Dataset) -> None:
@@ -35,7 +39,32 @@ def try_first_batch(config: RunConfig, model: nn.Module, dataset: Dataset) -> No
         if meter.kept_megabytes / batch.size * most > task.max_kept_mb:
             remarks.append(past_the_limit(list(meter.functions), task.max_kept_mb))
         _try_functions(meter, task, model, dataset, config.train.eval_batch_size)
+        if meter.takes_the_models_loss and _depends_on_batches(task, model, dataset, config):
+            remarks.append(
+                "WARNING: the loss that the model returns is no plain mean, so its value and its "
+                "gradient depend on the batch size. Give it as task.loss, which gets whole splits."
+            )
     tell(dataset.fingerprint, "\n".join(remarks))
+
+
+@torch.no_grad()
+def _depends_on_batches(task: Task, model: nn.Module, dataset: Dataset, config: RunConfig) -> bool:
+    """As a loss with class weights does. What it divides by cannot be known from outside."""
+    examples = min(config.train.eval_batch_size, len(dataset.val), _EXAMPLES_TO_COMPARE) // 2 * 2
+    if examples < 4:
+        return False
+
+    def loss(batch_size: int) -> float:
+        meter = task.start(model, training=False)
+        assert isinstance(meter, OwnMeter)
+        for batch in islice(dataset.val.eval_batches(batch_size, _CPU), examples // batch_size):
+            meter.step(batch)
+        return meter.loss
+
+    with user_errors("task: a first batch"):
+        whole, again, apart = loss(examples), loss(examples), loss(2)
+    # A loss that draws random numbers differs anyway.
+    return whole == again and not math.isclose(whole, apart, rel_tol=1e-3)
 
 
 @torch.no_grad()

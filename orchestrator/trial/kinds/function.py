@@ -106,7 +106,15 @@ class Function(PyTorchKind):
                 f"dropped, though they differ from those on record. {_SAY_WHICH}"
             )
         self.close()  # Only now has the function closed its files.
-        return replace(end, metrics=self._returned) if end.status == "finished" else end
+        return replace(end, metrics=self._final(run)) if end.status == "finished" else end
+
+    def _final(self, run: Recorder) -> Metrics:
+        """Nothing that it returns takes the place of the best epoch's value."""
+        reported = run.history[run.best_epoch - 1] if run.history else {}
+        return {
+            f"final_{name}" if reported.get(name, value) != value else name: value
+            for name, value in self._returned.items()
+        }
 
     def close(self) -> None:
         if not self._is_closed:
