@@ -24,6 +24,8 @@ def retrain(reference: str, request: Request, listener: Listener, all_data: bool
     saved = {key: value for key, value in record.config.items() if key != "sweep"}
     if saved["eval_only"]:
         raise BadInput(f"Run {folder.id} only evaluated a model. Name the run that trained it.")
+    if saved.get("name"):  # Otherwise `rm NAME` would delete this run, and keep the sweep.
+        saved["name"] = saved["name"].removesuffix("-retrained") + "-retrained"
     if saved["reload"]:  # The original may be gone.
         saved["reload"] = str(folder.start_path)
     if folder.output_dir:

@@ -15,6 +15,8 @@ def test_a_winner_is_trained_again_to_the_same_weights(cli):
     sweep = cli.ok("-m", *QUICK, "optim.lr=0.001,0.05", "name=rates")
     winner = next(trial for trial in sweep["trials"] if trial["run"] == sweep["best"])
     again = cli.ok("retrain", "rates")
+    assert "trials" in cli.ok("show", "rates")
+    assert cli.ok("show", "rates-retrained")["run"] == again["run"]
     assert again["run"] != winner["run"]
     assert_same_run(again, winner)
     assert cli.ok("retrain", again["run"], "seed=5")["metrics"] != again["metrics"]
