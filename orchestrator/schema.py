@@ -35,6 +35,8 @@ class Config(BaseModel):
         strict=True,
         extra="forbid",
         allow_inf_nan=False,
+        # A value that the user passes on, such as clip=inf, would otherwise become null.
+        ser_json_inf_nan="constants",
         defer_build=True,
         serialize_by_alias=True,
         protected_namespaces=(),

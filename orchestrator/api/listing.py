@@ -10,12 +10,13 @@ from typing import Any, Self
 
 from orchestrator.api.summaries import summary_of
 from orchestrator.config.objective import Objective
+from orchestrator.config.parameters import value_at
 from orchestrator.errors import BadInput, nearest, suggest
 from orchestrator.store.lookup import Store, stored_at
 from orchestrator.store.paths import parse_path
 from orchestrator.store.s3_path import read_many
 from orchestrator.sweeps.leaderboard import has_seeds, mean_columns
-from orchestrator.trees import ABSENT, Tree, as_text, flatten, lookup
+from orchestrator.trees import ABSENT, Tree, as_text, flatten
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "<=": operator.le,
@@ -27,6 +28,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     ">": operator.gt,
 }
 _CONDITION = re.compile(rf"([^<>=!]+)({'|'.join(_COMPARISONS)})\s*('.*'|\".*\"|[^<>=!]+)")
+_DATE = re.compile(r"\d{4}(-\d\d(-\d\d( \d\d(:\d\d)?)?)?)?")
 
 
 @dataclass
@@ -71,7 +73,7 @@ class Listed:
             return self.columns[key]
         if key == "pruned":
             return self.summary.get(key, False)
-        return self.summary.get("best_params", {}).get(key, lookup(self.config, key))
+        return self.summary.get("best_params", {}).get(key, value_at(self.config, key))
 
 
 def top_level(store: Store, notify: Callable[[str], None]) -> list[Listed]:
@@ -124,6 +126,10 @@ class Condition:
         condition = cls(found[1].strip(), found[2], found[3].strip("'\""))
         if found[2][0] in "<>" and condition.key != "created" and condition._number is None:
             raise BadInput(f"--where: '{condition.wanted}' in '{text}' is not a number.")
+        if condition.key == "created" and not _DATE.fullmatch(condition.wanted):
+            raise BadInput(
+                f"--where: write the date in '{text}' as 2025-01-31 or 2025-01-31 14:00."
+            )
         return condition
 
     @cached_property

@@ -19,7 +19,9 @@ FORMAT_VERSION = 1
 class Part(BaseModel):
     """A section of a record."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, protected_namespaces=(), ser_json_inf_nan="constants"
+    )
 
 
 class Record(Part):

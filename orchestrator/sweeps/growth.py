@@ -5,11 +5,12 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from orchestrator.config.parameters import value_at
 from orchestrator.config.space import Dimension, Point, Space, conditions_last
 from orchestrator.config.sweep import SPENDING_KEYS, SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.sweeps.ranking import Standing
-from orchestrator.trees import ABSENT, TARGET, lookup
+from orchestrator.trees import ABSENT, TARGET
 from orchestrator.trial.summary import Trial
 
 # The share of an interval, on its own scale, that counts as each of its edges.
@@ -47,7 +48,7 @@ def with_added_keys(trial: Trial, space: Space) -> Point:
     params = dict(trial.info.params)
     for dimension in space.dimensions if trial.record.data_fingerprint else ():
         if dimension.key not in params and not dimension.when:
-            value = lookup(trial.record.config, dimension.key)
+            value = value_at(trial.record.config, dimension.key)
             value = value.get("name") if dimension.is_group and isinstance(value, dict) else value
             if value is not ABSENT:
                 params[dimension.key] = value
@@ -62,7 +63,8 @@ def edge_advice(
         return
     best, edges, words = standings[0].trials[0].params, [], []
     for dimension in dimensions:
-        if dimension.key != "seed" and (wider := _widened(dimension, best.get(dimension.key))):
+        wider = dimension.key != "seed" and _widened(dimension, best.get(dimension.key))
+        if wider and not _was_tried_beyond(dimension, best[dimension.key], standings):
             edges.append(f"{dimension.key}={best[dimension.key]:.4g}")
             words.append(shlex.quote(f"{dimension.key}={wider.describe().replace(' ', '')}"))
     for key in SPENDING_KEYS:
@@ -73,6 +75,14 @@ def edge_advice(
             f"The winner lies at the edge of its range ({', '.join(edges)}), so a better value may "
             f"lie beyond it. To search on: {resume} {' '.join(words)}"
         )
+
+
+def _was_tried_beyond(dimension: Dimension, best: float, standings: list[Standing]) -> bool:
+    """A resume may have narrowed the range."""
+    low, high = min(values := dimension.extremes()), max(values)
+    tried: list[Any] = [standing.trials[0].params.get(dimension.key) for standing in standings]
+    numbers = [value for value in tried if type(value) in (int, float)]
+    return bool(max(numbers) > high if high - best < best - low else min(numbers) < low)
 
 
 def _widened(dimension: Dimension, best: Any) -> Dimension | None:

@@ -8,6 +8,7 @@ import pytest
 
 import orchestrator
 from orchestrator.trial import output
+from orchestrator.trial.commands import gathering
 from tests.commands.support import LOCAL, LOSS, curve, fails, log_of, succeeds
 from tests.support import history, mlflow_client
 
@@ -160,3 +161,82 @@ def test_a_scripts_own_mlflow_calls_land_in_its_run(tracked_cli, script, tmp_pat
     assert [point.value for point in client.get_metric_history(run_id, "gradient")] == [0, 0.5, 1]
     assert [file.path for file in client.list_artifacts(run_id, "notes")] == ["notes/a.txt"]
     assert {path.name for path in tmp_path.iterdir()} == {"main.py", "outputs"}
+
+
+ACCURACY = ("--metric", r"val_acc=acc (\S+)")
+THREE_EPOCHS = "for step, (loss, acc) in enumerate([(9, 50), (1, 90), (8, 60)]):\n"
+
+
+@pytest.mark.parametrize(
+    ("patterns", "body"),
+    [
+        ((*LOSS, *ACCURACY), "print('loss', loss); print('acc', acc)"),
+        ((*LOSS, *ACCURACY), "print('acc', acc); print('loss', loss)"),
+        ((), "o.report(val_loss=loss); o.report(val_acc=acc)"),
+        ((), "o.report(val_loss=loss, step=step); o.report(val_acc=acc, step=step)"),
+    ],
+)
+def test_a_metric_beside_the_objective_belongs_to_its_epoch(cli, script, patterns, body):
+    program = script(f"import orchestrator as o\n{THREE_EPOCHS}    {body}")
+    result = succeeds(cli, *patterns, *program)
+    assert curve(result, "val_acc") == [50, 90, 60]
+    assert (result["metrics"]["val_loss"], result["metrics"]["val_acc"]) == (1, 90)
+
+
+def test_training_after_a_first_validation_belongs_to_the_next_report(cli):
+    text = r"loss 9\ntrain 5\nloss 4\ntrain 3\nloss 2\n"
+    result = succeeds(cli, *LOSS, "--metric", r"train_loss=train (\S+)", *printing(text))
+    assert [line.get("train_loss") for line in history(result)] == [None, 5, 3]
+
+
+def test_a_metric_that_follows_too_late_is_warned_of(cli, monkeypatch):
+    monkeypatch.setattr(gathering, "_GRACE_SECONDS", -1)
+    done = cli(*LOCAL, *LOSS, *ACCURACY, *printing(r"loss 2\nacc 5\nloss 1\nacc 6\n"))
+    assert "val_acc comes long after val_loss" in done.err
+
+
+def test_asha_stops_all_seeds_of_a_configuration_or_none(cli, script):
+    offsets = {"bad1": 0.05, "bad2": 0.04, "good1": 0, "good2": 0.035}
+    text = f"for e in range(1, 10): print('loss', {offsets}[sys.argv[1]] + 1 / e)"
+    words = ("-m", "k=bad,good", "seed=1", "sweep.seeds=2", "sweep.scheduler=asha", *LOSS)
+    sweep = succeeds(cli, *words, *script(text, "{k}{seed}"))
+    assert [trial["epochs"] for trial in sweep["trials"]] == [9] * 4
+    assert sweep["best_params"] == {"k": "good"}
+    sweep = succeeds(cli, "-m", "k=good,bad", *words[2:], *script(text, "{k}{seed}"))
+    assert [trial["epochs"] for trial in sweep["trials"]] == [9, 9, 1, 1]
+
+
+def test_infinity_reaches_the_command(cli, script):
+    program = script("print('loss', 1 / float(sys.argv[1]) + 1 / float(sys.argv[2]))", "{a}", "{b}")
+    sweep = succeeds(cli, "-m", "a=2,inf", "b=inf", *LOSS, *program)
+    assert [curve(trial) for trial in sweep["trials"]] == [[0.5], [0]]
+    assert "inf" in cli("runs", "last", "--csv").out.lower()
+
+
+def test_a_fresh_start_keeps_the_record_until_it_reports(cli, script):
+    program = script("assert not os.path.exists('ran')\nopen('ran', 'w')\nprint('loss 1')\nexit(1)")
+    fails(cli, *LOSS, *program)
+    assert curve(cli("resume", "last", "--json").json) == [1]
+
+
+def test_a_grown_sweep_knows_the_added_key_of_its_old_trials(cli):
+    succeeds(cli, "-m", "x=1,2", "n=3", *LOSS, *printing("loss {x}.{n}"))
+    trials = cli.ok("resume", "last", "n=3,5")["trials"]
+    assert [trial["params"]["n"] for trial in trials] == [3, 3, 5, 5]
+
+
+def test_no_edge_is_named_where_the_sweep_has_been_beyond_it(cli):
+    program = printing("loss {x}")
+    words = ("launcher=local", "-m", "x=3,5", *LOSS, *program)
+    assert "edge of its range" in cli(*words).out
+    cli(*words[:2], "x=3,5,7", "objective.require=val_loss>4", *words[3:])
+    assert "edge of its range" not in cli("resume", "last", "x=5,6").out
+
+
+@pytest.mark.parametrize(
+    "word", ["objective.metric=[val_loss,val_ac]", "objective.require=val_ac>0"]
+)
+def test_every_metric_that_ranks_needs_a_pattern(cli, word):
+    done = cli(*LOCAL, "-m", "x=1,2", word, *LOSS, *ACCURACY, *printing("loss {x} acc 1"))
+    assert done.status == 2
+    assert "no --metric is named 'val_ac'" in done.err
