@@ -20,7 +20,8 @@ _HIGHER = re.compile(
 # A name with one of these is about a metric, and may point either way: `accuracy_drop`.
 _DERIVED = re.compile(
     r"gap|drop|diff(erence)?|delta|change|gain|improvement|reduction|decrease|increase|"
-    r"std|stddev|var|variance|inv|inverse|minus|neg|negative"
+    r"std|stddev|var|variance|inv|inverse|minus|neg|negative|"
+    r"distance|to|until|free|speedup|savings?|degradation|forgetting|deficit|miss(es)?"
 )
 _SPLIT = r"train|val|valid|validation|dev|eval|test|best|mean|avg"
 # For a name that says nothing for sure: `valloss` has always been minimised.
@@ -30,6 +31,8 @@ _COMPOUNDS = re.compile(r"\b(cross) (entropy)\b|\b(exact) (match)\b|\b(per) (sec
 
 def by_name(metric: str) -> Direction | None:
     """From whole words alone, so that `lossless_ratio` is no loss. None if they do not tell."""
+    if re.search(r"^-|(^|[\W_])1 ?-", metric):  # Such as 1-auc.
+        return None
     words = [word for word in _words(metric) if not re.fullmatch(_SPLIT, word)]
     if words[:1] in (["neg"], ["negative"]):
         # `neg_recall` is as likely to be about the negative class.

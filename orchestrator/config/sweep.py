@@ -1,8 +1,8 @@
 """The `sweep` section."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from orchestrator.config.space import MAX_GRID_POINTS
 from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, Text
@@ -65,6 +65,15 @@ class SweepConfig(Config):
     @classmethod
     def _one_or_several(cls, given: Any) -> Any:
         return given if isinstance(given, list) else [] if given is None else [given]
+
+    @model_validator(mode="after")
+    def _repeats_are_within_the_limit(self) -> Self:
+        if (seeds := max(self.seeds, self.confirm_seeds)) * (self.folds or 1) > MAX_GRID_POINTS:
+            raise ValueError(
+                f"{seeds:,} seeds times sweep.folds={self.folds} is past the limit of "
+                f"{MAX_GRID_POINTS:,} trials for one configuration."
+            )
+        return self
 
     @property
     def repeats(self) -> int:

@@ -52,6 +52,10 @@ class Trial:
         if ended and (gone := ended.trials - len(folders)) > 0:
             text = f"has lost {gone} of its {ended.trials} trials. `resume` trains others."
             damage.note(sweep.trials_path, text)
+        begun = max((trial.info.number + 1 for trial in trials), default=0)
+        if not ended and begun > len(folders) and not sweep.is_owned():
+            text = f"has lost {begun - len(folders)} of its trials. `resume` trains others."
+            damage.note(sweep.trials_path, text)
         for trial in (trial for trial in trials if ended and trial.outcome is None):
             # A trial can also be resumed on its own, under its sweep's lock.
             if not ((path := trial.folder.path / Outcome.FILE).is_file() or sweep.is_owned()):

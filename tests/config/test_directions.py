@@ -21,6 +21,8 @@ UNKNOWN = {
     "valloss": "min",
     "nrmse": "min",
     "loss_gap": "min",
+    **dict.fromkeys(("jaccard_distance", "1-auc", "val/1-acc", "time_to_accuracy"), "max"),
+    **dict.fromkeys(("latency_speedup", "cost_savings"), "max"),
 }
 
 

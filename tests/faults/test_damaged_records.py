@@ -82,6 +82,16 @@ def test_a_trial_that_cannot_be_read_is_set_aside_and_trained_again(cli, without
     assert_same_run(winner(resumed), before)
 
 
+def test_an_interrupted_sweep_misses_a_deleted_trial(cli, without_charts, without_pictures):
+    sweep = cli.ok(*SWEEP, "optim.lr=0.1,0.01,0.001")
+    for outcome in Path(sweep["dir"]).glob("*outcome.json*"):
+        outcome.unlink()
+    shutil.rmtree(sweep["trials"][0]["dir"])
+    assert "has lost 1 of its trials" in cli("runs", "last").err
+    assert cli.ok("resume", "last")["counts"] == {"finished": 3}
+    assert "has lost" not in cli("runs", "last").err
+
+
 def test_a_sweep_grows_past_a_deleted_trial(cli, without_charts, without_pictures):
     sweep = cli.ok(*SWEEP, "optim.lr=interval(0.01,0.1)", "sweep.trials=4")
     shutil.rmtree(sweep["trials"][0]["dir"])

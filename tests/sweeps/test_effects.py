@@ -66,6 +66,7 @@ def test_a_variable_that_nothing_refers_to_is_named_beforehand(cli, values, expe
         "sweep.seeds=1000000000",
         "sweep.confirm=2 sweep.confirm_seeds=1000000000",
         "sweep.scheduler=pbt sweep.search=random sweep.trials=1000000000",
+        "sweep.seeds=1000 sweep.folds=1000",
         "resources.workers=1000000000",
     ],
 )

@@ -76,6 +76,8 @@ def test_control_characters_in_a_value_never_reach_the_terminal(cli):
     orchestrator.sweep(*FALLING, space={"+vars.note": ["a\x1b[2Jb", "c\x07"]})
     shown = [cli(verb, "last").out for verb in ("runs", "show")]
     shown.append(cli("resume", "last", "train.epochs=4").out)
+    cli.ok("report", "last", "--output", "report.html")
+    shown.append(Path("report.html").read_text())
     assert all("a [2Jb" in text and not re.search("[\x1b\x07]", text) for text in shown)
 
 
