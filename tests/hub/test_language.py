@@ -58,6 +58,15 @@ def test_prompts_are_answered(cli, language, models, files, name):
     assert [row["answer"] for row in rows_of("answers.csv")] == ["green blue", "two three"]
 
 
+def test_predict_puts_the_passage_with_the_prompt_as_training_does(cli, language, models):
+    pairs = [("cat", "one"), ("dog", "two")]
+    rows = [{"instruction": "red", "input": passage, "output": answer} for passage, answer in pairs]
+    Path("asked.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows * 20))
+    words = ("train.steps=200", "train.eval_every=200", "optim.lr=0.01", "train.batch_size=8")
+    cli.ok(*language, *words, f"model.hub={models}/llama", "data.path=asked.jsonl")
+    assert list(orchestrator.predict("last", rows)) == ["one", "two"]
+
+
 def test_only_the_answers_of_a_chat_are_scored(models):
     turns = zip(["user", "assistant"] * 2, ["red", "red blue", "cat dog", "bird"], strict=True)
     chat = [{"role": role, "content": content} for role, content in turns]

@@ -15,7 +15,7 @@ Chat: TypeAlias = list[dict[str, Any]]
 
 PROMPT_KEYS = ("prompt", "question", "instruction", "input")
 ANSWER_KEYS = ("answer", "completion", "response", "output")
-_PASSAGE_KEYS = ("input", "context")
+PASSAGE_KEYS = ("input", "context")
 # For a model that has no chat template: a line for each prompt, and an end token after each answer.
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.content }}"
@@ -81,14 +81,20 @@ def _chat_of(record: Any, keys: ChatKeys, place: str) -> Chat:
             f"'{keys.answer or 'answer'}', or 'messages', but has: {', '.join(fields) or 'none'}. "
             "data.prompt and data.answer name other keys."
         )
+    chat = asking(fields, prompts[0], with_passage=not keys.prompt)
+    return _checked(chat + _turns(fields[answers[0]], "assistant"), place)
+
+
+def asking(fields: dict[str, Any], prompt_key: str, with_passage: bool) -> Chat:
+    """The turns before the answer, for training and for `predict` alike."""
     system = _turns(fields["system"], "system") if fields.get("system") else []
-    prompt = _turns(fields[prompts[0]], "user")
-    chat = _checked(system + prompt + _turns(fields[answers[0]], "assistant"), place)
+    prompt = _turns(fields[prompt_key], "user")
+    last = prompt[-1] if prompt and isinstance(prompt[-1], dict) else {}
     # An instruction or a question often comes with the passage that it is about.
-    for key in () if keys.prompt else _PASSAGE_KEYS:
-        if key != prompts[0] and prompt and isinstance(fields.get(key), str) and fields[key]:
-            prompt[-1]["content"] += f"\n\n{fields[key]}"
-    return chat
+    for key in PASSAGE_KEYS if with_passage and isinstance(last.get("content"), str) else ():
+        if key != prompt_key and isinstance(fields.get(key), str) and fields[key]:
+            last["content"] += f"\n\n{fields[key]}"
+    return system + prompt
 
 
 def _turns(value: Any, role: str) -> Chat:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,8 +15,11 @@ from orchestrator.data.dataset import DATASETS, Batch, DataInfo, Dataset
 from orchestrator.data.plain_text import Encoding
 from orchestrator.data.preprocessing import PREPROCESSINGS, Inputs
 from orchestrator.data.pretrained.chats import (
+    PASSAGE_KEYS,
     PLAIN_TEMPLATE,
+    PROMPT_KEYS,
     ChatKeys,
+    asking,
     is_document,
     read_chats,
     read_documents,
@@ -24,7 +27,7 @@ from orchestrator.data.pretrained.chats import (
     tokenised,
 )
 from orchestrator.data.pretrained.inputs import PretrainedData, most_tokens, settings
-from orchestrator.data.pretrained.raw_text import RawTextInputs, Texts
+from orchestrator.data.pretrained.raw_text import RawTextInputs, Texts, texts_in_sheet
 from orchestrator.data.pretrained.sequences import Sequences, SequenceSplit
 from orchestrator.data.remarks import tell
 from orchestrator.data.splitting import Indices, hold_out, limited
@@ -37,6 +40,9 @@ from orchestrator.hub.loading import load_tokenizer
 from orchestrator.nets.shapes import Shape
 from orchestrator.schema import Text
 
+if TYPE_CHECKING:
+    from orchestrator.data.tables.sheets.sheet import Sheet
+
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".xlsx"}
 _USUAL_TEXT_TOKENS, _USUAL_CHAT_TOKENS = 128, 512
@@ -47,8 +53,8 @@ class LanguageInputs(RawTextInputs):
     name: str = "hub_language"
     # Whether the model learnt to answer prompts, or to go on with a text.
     chat: bool
-    # The column that `predict` reads.
-    prompt: str
+    # The key of the prompts, if the user named one.
+    prompt: str | None
 
     def head(self, outputs: int | None) -> Head:
         return Head("language")
@@ -71,7 +77,18 @@ class LanguageInputs(RawTextInputs):
         return ends - {None}
 
     def text_columns(self) -> list[str]:
-        return [self.prompt]
+        return [self.prompt or "prompt"]
+
+    def of_sheet(self, sheet: "Sheet") -> Inputs:
+        """A row's system message and passage are put with its prompt, as in training."""
+        if not self.chat:
+            return super().of_sheet(sheet)
+        usual = (key for key in PROMPT_KEYS if key in sheet.names)
+        prompt = self.prompt or next(usual, "prompt")
+        keys = [prompt, *(key for key in ("system", *PASSAGE_KEYS) if key in sheet.names)]
+        rows = zip(*texts_in_sheet(sheet, keys), strict=True)
+        chats = (asking(dict(zip(keys, row, strict=True)), prompt, not self.prompt) for row in rows)
+        return Inputs([str(row) for row in range(len(sheet))], chats)
 
     def prepared(self, texts: Texts) -> Inputs:
         """Prompts are answered one at a time, so each is a batch."""
@@ -117,7 +134,7 @@ class LanguageData(PretrainedData):
             for name, part in sequences.items()
         }
         inputs = LanguageInputs(
-            files=files, chat=notes["chat"], prompt=self.prompt or "prompt", encoding=self.encoding
+            files=files, chat=notes["chat"], prompt=self.prompt, encoding=self.encoding
         )
         info = DataInfo(input_shape=[notes["max_length"]], preprocessing=inputs)
         return Dataset(

@@ -37,6 +37,9 @@ class RawTextInputs(PretrainedInputs):
     @abstractmethod
     def prepared(self, texts: Texts) -> Inputs: ...
 
+    def of_sheet(self, sheet: "Sheet") -> Inputs:
+        return self.prepared(texts_in_sheet(sheet, self.text_columns()))
+
     def names_files(self, inputs: Any) -> bool:
         """A string is a text, unless it stands alone and ends as the name of a table does."""
         if isinstance(inputs, str):
@@ -52,10 +55,10 @@ class RawTextInputs(PretrainedInputs):
             raise BadInput(f"--input: the model takes one table, but {len(paths)} were given.")
         columns = self.text_columns()
         if paths[0].suffix.lower() != ".txt" or len(columns) > 1:
-            sheet = read_sheet(paths[0], columns, self.encoding)
+            sheet = read_sheet(paths[0], columns, self.encoding, predicting=True)
             for remark in sheet.remarks:
                 _log.warning("%s", remark)
-            return self.prepared(texts_in_sheet(sheet, columns))
+            return self.of_sheet(sheet)
         if not (text := normalised(read_text(paths[0], self.encoding)).rstrip()):
             raise BadInput(f"--input: {paths[0]} is empty.")
         return self.prepared([[line.strip() for line in text.split("\n")]])
@@ -74,7 +77,7 @@ class RawTextInputs(PretrainedInputs):
                 if {len(row) for row in rows} != {len(columns)}:
                     raise BadInput(f"The model takes {len(columns)} text(s) for each example.")
                 value = dict(zip(columns, map(list, zip(*rows, strict=True)), strict=True))
-        return self.prepared(texts_in_sheet(sheet_of(value), columns))
+        return self.of_sheet(sheet_of(value))
 
 
 def read_text(path: Path, encoding: str | None) -> str:

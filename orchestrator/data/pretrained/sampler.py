@@ -6,7 +6,7 @@ from typing import Self
 from torch import nn
 
 from orchestrator.data.dataset import DataInfo
-from orchestrator.data.pretrained.chats import rendered
+from orchestrator.data.pretrained.chats import Chat, rendered
 from orchestrator.data.pretrained.language import LanguageInputs
 from orchestrator.errors import BadInput
 from orchestrator.hub.loading import load_tokenizer, reading
@@ -36,12 +36,11 @@ class PretrainedSampler:
         added = self.added(prompt, length, temperature, seed)
         return added if self.inputs.chat else prompt + added
 
-    def added(self, prompt: str, length: int, temperature: float, seed: int) -> str:
+    def added(self, prompt: str | Chat, length: int, temperature: float, seed: int) -> str:
         tokenizer, chat = load_tokenizer(self.inputs.files), self.inputs.chat
         with reading("--prompt: the model's chat template does not take it"):
-            text = (
-                rendered(tokenizer, [{"role": "user", "content": prompt}], True) if chat else prompt
-            )
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            text = rendered(tokenizer, turns, True) if chat else prompt
             ids = tokenizer(text, add_special_tokens=not chat, verbose=False).input_ids
         start = tokenizer.bos_token_id
         ids = ids or [tokenizer.pad_token_id if start is None else start]
