@@ -116,6 +116,13 @@ def test_the_order_of_day_and_month_is_settled_or_asked_for(table):
     assert "'01/14/2020'" in refusal("table", mixed, label="y")
 
 
+def test_a_doubtful_year_of_two_digits_is_refused(table):
+    days = pd.date_range("2023-01-01", periods=90).strftime("%y/%m/%d")
+    assert "the year first" in refusal("table", table(when=days, y=LABELS), label="y")
+    births = pd.date_range("1960-01-13", periods=90, freq="131D").strftime("%d/%m/%y")
+    assert "four digits" in refusal("table", table(when=births, y=LABELS), label="y")
+
+
 def test_a_short_test_file_takes_the_training_files_order(table):
     path = table(when=TIMES.strftime("%m/%d/%Y"), y=LABELS)
     found = [

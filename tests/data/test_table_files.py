@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from orchestrator.data import limits
 from orchestrator.data.tables.sheets.numerals import by_decimal_mark
+from orchestrator.data.tables.sheets.sources import read_sheet
 from tests.data.reading import load, refusal, whole
 from tests.data.tables import as_csv, houses, save
 
@@ -54,6 +55,11 @@ def workbook(**sheets):
             sheet.append([None if cell == "" else cell for cell in row])
     book.save(content := io.BytesIO())
     return content.getvalue()
+
+
+def total(name, start, stop):
+    rooms, price = FRAME[start:stop][["rooms", "price"]].sum()
+    return [f"{name} Total", rooms, "", "", price]
 
 
 FRAME = pd.read_csv(io.StringIO(CLEAN))
@@ -103,6 +109,12 @@ FORMS = {
     "total": as_csv([*ROWS, ["Total", *SUMS[1:]]]),
     "sums with no name": as_csv([*ROWS, SUMS]),
     "subtotal": as_csv([*ROWS[:30], ["Subtotal", 90, "", "", 5e6], *ROWS[30:]]),
+    "total on top": as_csv([ROWS[0], ["TOTAL", *SUMS[1:]], *ROWS[1:]]),
+    "total with more words": as_csv([*ROWS, ["Total sales", *SUMS[1:]]]),
+    "statistics": as_csv([*ROWS, *([word, 3, "", "", 9.5] for word in ("Mean", "Min", "Max"))]),
+    "a total for each block": as_csv(
+        [*ROWS[:21], total("A", 0, 20), *ROWS[21:], total("B", 20, 60), total("Grand", 0, 60)]
+    ),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
     "zip": zipped({"h/houses.csv": CLEAN, "__MACOSX/h/._houses.csv": "x", "README.md": "x"}),
@@ -256,6 +268,36 @@ def test_no_row_is_left_out_in_silence(tmp_path, caplog, form, words):
 
 def test_a_category_named_like_a_total_is_a_row(table):
     path = table(grade=["good", "average"] * 10, x=np.arange(20) / 3, y=list("ab") * 10)
+    dataset = load("table", path, label="y")
+    assert len(dataset.train) + len(dataset.val) == 20
+
+
+@pytest.mark.parametrize("name", ["Max", "Total Care", "TotalEnergies"])
+def test_a_name_like_a_total_is_a_row(table, name):
+    names = [f"name {chr(97 + n)}" for n in range(19)]
+    dataset = load(
+        "table", table(name=[*names, name], x=np.arange(20) / 3, y=[1, 2] * 10), label="y"
+    )
+    assert len(dataset.train) + len(dataset.val) == 20
+
+
+@pytest.mark.parametrize(
+    ("text", "rows", "remark"),
+    [
+        ("x,z\nGood,1\nPoor,2\nAverage,3\n", 3, ""),
+        ("x,y\nfine,a\nNote: my card broke,\n#fail again,\n", 3, ""),
+        ("x,z\na,1\n,\nb,2\n", 2, "1 row(s) have only empty cells"),
+        ("x,z\na,1\nb,2\nTotal,3\nSource: us\n", 2, "hold totals"),
+    ],
+)
+def test_predict_answers_every_row_that_can_be_an_example(tmp_path, text, rows, remark):
+    sheet = read_sheet(written(tmp_path, text), ["x"], predicting=True)
+    assert len(sheet) == rows
+    assert remark in " ".join(sheet.remarks)
+
+
+def test_a_last_row_that_equals_a_sparse_sum_is_a_row(table):
+    path = table(x=[0] * 18 + [1, 1], z=[*range(19), ""], y=[0] * 18 + [1, 1])
     dataset = load("table", path, label="y")
     assert len(dataset.train) + len(dataset.val) == 20
 

@@ -97,6 +97,8 @@ def test_what_names_a_row_is_left_out(table, name, cells, why):
         ("paid", SHUFFLED * 37, "number"),
         ("year", SHUFFLED + 1800, "number"),
         ("price", SHUFFLED * 10_000 + 10_000_000, "number"),
+        ("revenue", SHUFFLED * 431_227 + 10_000_001, "number"),
+        ("population", np.arange(ROWS) * 4003 + 100_001, "number"),
         ("age", SHUFFLED % 60, "number"),
         ("store_id", SHUFFLED % 7, "category"),
         ("children", [["0", "1", "2", "3+"][n % 4] for n in SHUFFLED], "category"),
@@ -104,6 +106,38 @@ def test_what_names_a_row_is_left_out(table, name, cells, why):
 )
 def test_what_only_looks_so_is_kept(table, name, cells, kind):
     assert described(table, name, cells)[0] == kind
+
+
+def test_a_measure_that_was_taken_for_a_counter_is_easy_to_keep(table, caplog):
+    described(table, "depth", SHUFFLED)
+    assert "data.numeric=['depth']" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cells", "words"),
+    [
+        (["677 €", "1.642 €"], "data.decimal"),
+        (["Rp 500", "Rp 1.500"], "data.decimal"),
+        (["6%", "5"], "'5' has no percent sign"),
+    ],
+)
+def test_numbers_that_could_be_far_off_are_refused(table, cells, words):
+    assert words in refusal("table", table(x=cells * (ROWS // 2), y=CLASSES), label="y")
+
+
+def test_metres_are_not_millions(table):
+    assert described(table, "race", ["400m", "800m", "5k", "10k"] * 50)[0] == "category"
+
+
+@pytest.mark.parametrize(
+    ("trained", "tested", "warned"),
+    [("{}%", "{}", True), ("{}", "{}%", True), ("{}%", "{}%", False)],
+)
+def test_another_unit_in_the_test_file_is_warned_of(table, caplog, trained, tested, warned):
+    path = table(x=[trained.format(n % 40 + 5) for n in SHUFFLED], y=CLASSES)
+    test = table("test.csv", x=[tested.format(n) for n in (12, 30)], y=["no", "yes"])
+    load("table", path, label="y", test_path=str(test))
+    assert ("in the same unit?" in caplog.text) == warned
 
 
 def test_free_text_points_to_the_text_model(table, caplog):

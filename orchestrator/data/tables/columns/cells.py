@@ -22,6 +22,8 @@ from orchestrator.errors import BadInput
 _DATE, _TIME = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d:\d\d"
 # The open end of a scale, such as 3+ or "5 or more".
 _BOUND = re.compile(r"(?i)[<>≤≥]=? ?\d+|\d+ ?(\+|(or |and )?(more|less|fewer|over|under))")
+# Currencies of countries where 1.500 is fifteen hundred.
+_GROUPS_BY_POINTS = re.compile(r"(?i)€|₫|₺|R\$|\b(eur|rp|kr|zł)(\b|\d)")
 _MOST_STEPS_OF_A_SCALE = 20
 _LARGEST = float(np.finfo(np.float32).max)
 _SAMPLE_ROWS = 20_000
@@ -110,7 +112,9 @@ class Cells:
     def numbers_or_dates(self, name: str) -> Floats | Dates | None:
         """None if the column holds neither."""
         if not self.first_rules and self._holds_dates(name):
-            return self.dates(name)
+            found = self.dates(name)
+            self._require_plain_years(name, found.seconds)
+            return found
         values = self._numbers(name, may_be_text=True)
         if values is None or self.first_rules:
             return values
@@ -160,7 +164,15 @@ class Cells:
             kind = f"a number{f' in {unit}' * bool(unit)}", "numbers"
             raise self._odd_cells(name, texts, odd, kind, may_be_text)
         self._units |= {name: unit} if unit else {}
-        return self._settled(name, texts, readings, present)
+        values = self._settled(name, texts, readings, present)
+        percents = np.asarray(pc.ends_with(texts, "%").fill_null(False))
+        if not self.first_rules and percents.any() and (bare := ~percents & (values > 1)).any():
+            row = int(bare.argmax())
+            raise BadInput(
+                f"{self.sheet.at(row, name)}: '{texts[row]}' has no percent sign, but "
+                f"'{texts[int(percents.argmax())]}' has. Write all of them alike."
+            )
+        return values
 
     def _is_text(
         self, name: str, texts: pa.Array, present: NDArray[Any], odd: NDArray[Any]
@@ -219,7 +231,7 @@ class Cells:
         # Dollars and pounds are written with a decimal point, and never to a tenth of a cent.
         if mark is None and re.fullmatch(r"[-(]?[$£₹¥]-?\d+,\d{3}\)?", text) and delimiter != ";":
             mark = "point"
-        if mark is None and ("," in text or delimiter == ";"):
+        if mark is None and ("," in text or delimiter == ";" or _GROUPS_BY_POINTS.search(text)):
             raise BadInput(
                 f"{self.sheet.at(row, name)}: the mark in '{text}' may be a decimal mark or "
                 "group thousands, and no other cell tells which. Save the numbers without "
@@ -284,6 +296,16 @@ class Cells:
         if len(orders) == 2:
             orders = [order or self._order_in_doubt(name, texts, int(differ.argmax()))]
         return Dates(readings[orders[0]], orders[0])
+
+    def _require_plain_years(self, name: str, seconds: Floats) -> None:
+        if not is_text(self.sheet.chunks(name).type):
+            return
+        texts = self.sample.texts(name, self._no_number).drop_null()
+        if doubt := dates.doubt_about_years(texts, seconds, bool(self._spelling.dates)):
+            raise BadInput(
+                f"{self.sheet.source}, column '{name}': {doubt} Write years with four digits, or "
+                f"leave the column out with \"data.ignore=['{name}']\"."
+            )
 
     def _order_in_doubt(self, name: str, texts: pa.Array, row: int) -> DateOrder:
         if self._spelling.dates:

@@ -94,6 +94,24 @@ def by_order(texts: pa.Array) -> dict[DateOrder, Floats]:
     return dict(zip(orders, found[np.asarray(encoded.indices)].T, strict=True))
 
 
+def doubt_about_years(texts: pa.Array, seconds: Floats, order_is_stated: bool) -> str | None:
+    """Why dates with years of two digits may not be the `seconds` that they were read as."""
+    if not len(texts) or pc.any(pc.match_substring_regex(texts, r"\d{4}")).as_py():
+        return None
+    first, last = np.fmin.reduce(seconds), np.fmax.reduce(seconds)
+    if not order_is_stated:
+        spelt = pc.replace_substring_regex(texts, r"^(\d\d[-/.]\d\d[-/.]\d\d)\b", r"20\1")
+        # Days that are taken for years spread a few weeks over decades.
+        if np.ptp(by_order(spelt)["day_first"]) < (last - first) / 2 and spelt != texts:
+            return (
+                f"'{texts[0]}' may have the year first. If it is last, set data.dates=day_first or "
+                "data.dates=month_first."
+            )
+    if first < _midnight(2000, 1, 1) and last >= _midnight(2050, 1, 1):
+        return "years from 69 on are read as 19xx and earlier ones as 20xx, and it has both."
+    return None
+
+
 def seconds_of(stamps: pa.Array) -> Floats:
     """Of a column whose type is a date or a timestamp."""
     if getattr(stamps.type, "tz", None):

@@ -60,6 +60,7 @@ def decode(config: TableOptions, fitted: DataInfo | None, allocate: Allocate) ->
         arrays["test_x"] = allocate("test_x", (len(table.targets["test"]), width), np.float32)
         features.encode(columns, inputs, arrays["test_x"])
         unknown = features.unknown_categories(arrays["test_x"], inputs)
+        unknown += features.other_scales(columns, inputs)
         table.remarks += [f"data.test_path: {remark}" for remark in unknown]
     info = DataInfo(input_shape=[inputs.width], classes=table.classes, preprocessing=inputs)
     return Decoded(arrays | table.arrays, info.to_tree(), remarks=table.remarks, columns=described)
@@ -70,6 +71,8 @@ class _Column:
     # Or why it is left out.
     fit: features.Fit | str
     values: Values | None = None
+    # It is left out for how its numbers look, and its name does not confirm that.
+    may_be_measure: bool = False
 
 
 class _Fitter:
@@ -124,7 +127,7 @@ class _Fitter:
             if cells.first_rules and roles.is_first_identifier(name, values):
                 return _Column(roles.IDENTIFIER)
             if not cells.first_rules and (why := roles.why_no_measure(name, values)):
-                return _Column(why)
+                return _Column(why, may_be_measure=not roles.named_as_identifier(name))
             if not cells.first_rules and roles.is_code(name, values):
                 return self._categories(name)
         return _Column(features.fit_numbers(name, values[rows]), values)
@@ -177,6 +180,8 @@ class _Fitter:
                     f"To learn from the text in '{name}', use +exp=finetune_text "
                     f"\"data.text='{name}'\"."
                 )
+            elif column.may_be_measure:
+                advice.append(f"If '{name}' is a measure, add \"data.numeric=['{name}']\".")
             elif isinstance(values, Dates):
                 steps = np.diff(values.seconds)
                 if used and split_at_random and ((steps >= 0).all() or (steps <= 0).all()):

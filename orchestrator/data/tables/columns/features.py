@@ -148,3 +148,20 @@ def unknown_categories(rows: NDArray[np.float32], inputs: FittedColumns) -> list
     found = [f"{c.name} ({n:,})" for c, n in zip(inputs.categories, counts, strict=True) if n]
     remark = f"Cells of a rare or unseen category, read as none of the known: {listed(found)}."
     return [remark] if found else []
+
+
+def other_scales(columns: Columns, inputs: FittedColumns) -> list[str]:
+    """A warning for each column that seems to have another unit, as 12 has where 12% was learnt."""
+    warnings = []
+    for fit in inputs.numbers:
+        values = np.asarray(columns[fit.name])
+        if not len(values := values[np.abs(values) > 0]):
+            continue
+        far = np.abs(values - fit.mean) > 10 * fit.std
+        tiny = (np.abs(values) < abs(fit.mean) / 20) & (abs(fit.mean) > fit.std)
+        if (far | tiny).all():
+            warnings.append(
+                f"Warning: '{fit.name}' is about {np.median(values):.3g} here, and was about "
+                f"{fit.mean:.3g} in training. Is it in the same unit? 12% is read as 0.12."
+            )
+    return warnings

@@ -37,7 +37,8 @@ class TableInputs(FittedColumns, Preprocessing):
 
         if len(paths) != 1:
             raise BadInput(f"--input: the model takes one table, but {len(paths)} were given.")
-        return self._inputs(read_spelt(paths[0], self.names, self.spelling), batch_size)
+        sheet = read_spelt(paths[0], self.names, self.spelling, predicting=True)
+        return self._inputs(sheet, batch_size)
 
     def take(self, values: list[Any], shape: Shape, batch_size: int) -> Inputs:
         from orchestrator.data.tables.sheets.sources import sheet_of
@@ -48,8 +49,10 @@ class TableInputs(FittedColumns, Preprocessing):
         from orchestrator.data.tables.columns import cells, features
 
         rows = np.empty((len(sheet), self.number_width + len(self.categories)), np.float32)
-        features.encode(features.read_columns(cells.Cells(sheet, self.spelling), self), self, rows)
-        for remark in (*sheet.remarks, *features.unknown_categories(rows, self)):
+        columns = features.read_columns(cells.Cells(sheet, self.spelling), self)
+        features.encode(columns, self, rows)
+        remarks = features.unknown_categories(rows, self) + features.other_scales(columns, self)
+        for remark in (*sheet.remarks, *remarks):
             _log.warning("%s", remark)
         names = [str(row) for row in range(len(rows))]
         return Inputs.sliced(

@@ -68,7 +68,7 @@ def why_no_measure(name: str, values: Floats) -> str | None:
         return IDENTIFIER
     # Account numbers have one length, where amounts vary and are rounded.
     digits = len(str(int(low)))
-    serial = digits >= 8 or (digits >= 7 and high < 1.05 * low) or (digits >= 6 and ordered)
+    serial = digits >= 12 or (digits >= 7 and high < 1.05 * low) or (digits >= 8 and ordered)
     rounded = not (known % 10).any()
     return IDENTIFIER if serial and digits == len(str(int(high))) and not rounded else None
 

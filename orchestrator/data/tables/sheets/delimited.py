@@ -106,11 +106,17 @@ def read_delimited(
 
 def _read(text: _Text, wanted: Wanted, load: Callable[[], bytes]) -> Sheet:
     text = _as_wide_as_its_rows(_with_header(text, wanted))
-    end, notes = _footer(text) if wanted.tidy else (len(text.content), [])
-    table = _without_blank_rows(_parse(text, end)).rename_columns(text.header)
+    end, notes = _footer(text, wanted.predicting) if wanted.tidy else (len(text.content), [])
+    records = _parse(text, end)
+    table = _without_blank_rows(records).rename_columns(text.header)
     hollow = replace(text, content=b"")
     place = lambda row: replace(hollow, content=load()).line_of(row)  # noqa: E731
     sheet = Sheet(text.source, table, place, text.delimiter)
+    if wanted.predicting and (blank := len(records) - len(table)):
+        sheet = sheet.remarking(
+            f"{text.source}: {blank:,} row(s) have only empty cells. They get no prediction, and "
+            "the others are numbered without them."
+        )
     if text.quotes and b'"' in text.content:
         # A quote left open in the last column takes in the rest of the file, and no row is uneven.
         last = (table.columns[-1][-1].as_py() or "").strip()
@@ -273,7 +279,7 @@ def _as_wide_as_its_rows(text: _Text) -> _Text:
     return text
 
 
-def _footer(text: _Text) -> tuple[int, list[str]]:
+def _footer(text: _Text, predicting: bool) -> tuple[int, list[str]]:
     """The byte at which the table ends, and the notes below it from the last one up."""
     content, width = text.content, len(text.header)
     lines = content[-_FOOTER_BYTES:].splitlines(keepends=True)[1:]
@@ -291,6 +297,8 @@ def _footer(text: _Text) -> tuple[int, list[str]]:
         worded = bool(re.search(r"[^\W\d_]{2}", cells[0]))
         marked = bool(_NOTE.match(cells[0]))
         alone = worded and not any(cells[1:]) and sum(map(bool, first)) > 1
+        # A text whose label is still to be predicted looks the same.
+        alone &= not predicting or len(cells) != width or counted
         # An odd quote ends a cell of several lines.
         if (text.quotes and raw.count(b'"') % 2) or not (alone or (marked and len(cells) != width)):
             break

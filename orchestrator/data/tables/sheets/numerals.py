@@ -25,6 +25,7 @@ NO_NUMBER = (
         "unknown",
         "missing",
         "not available",
+        "no data",
         "n.a.",
         "n.a",
         "nil",
@@ -70,7 +71,9 @@ def unit_of(texts: pa.Array) -> str:
     units = _split(_without_brackets(sample[:: len(sample) // _SAMPLE_CELLS + 1]))[1].to_pylist()
     counts = Counter(filter(None, units))
     shortened = {unit.lstrip(_CURRENCIES) for unit in counts} - {""}
-    if shortened <= _MULTIPLES.keys() and ("k" in shortened or len(shortened) > 1):
+    # Beside 5k, 400m is more likely a distance than millions.
+    metres = pc.any(pc.match_substring_regex(sample[:_SAMPLE_CELLS], r"^\d{3,} ?m$")).as_py()
+    if shortened <= _MULTIPLES.keys() and ("k" in shortened or len(shortened) > 1) and not metres:
         return _SHORTENED if counts.total() > 1 else ""
     unit, count = counts.most_common(1)[0] if counts else ("", 0)
     # A letter after a few of the numbers is a slip, or part of a code.

@@ -44,6 +44,8 @@ class Wanted:
     tidy: bool = True
     # Otherwise `sheet` was named for another file, and this one may have a single other sheet.
     strict: bool = False
+    # Then a row is left out only if it cannot be an example, since each one is owed an answer.
+    predicting: bool = False
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,10 @@ class Sheet:
     def texts(self, name: str) -> list[str]:
         """Each cell as it is written. No cell is taken for a number or a gap."""
         return list(self.strings(name).fill_null("").to_pylist())
+
+    def folded_row(self, row: int) -> list[str]:
+        """Of a sheet whose cells are all text."""
+        return [folded(column[row].as_py() or "") for column in self.table.columns]
 
     def at(self, row: int, name: str) -> str:
         return f"{self.source}, {self.place(row)}, column '{name}'"

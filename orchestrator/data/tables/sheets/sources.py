@@ -74,7 +74,7 @@ def _read(source: str, load: Load, wanted: Wanted, unzipped: bool = False) -> Sh
     if content.startswith(b"PK\x03\x04") and not is_workbook(content) and not unzipped:
         return _read_zip(source, content, wanted)
     if content.startswith((b"PK\x03\x04", OLD_WORKBOOK)):
-        return without_extra_rows(read_workbook(source, content, wanted))
+        return without_extra_rows(read_workbook(source, content, wanted), True, wanted.predicting)
 
     def text(content: bytes, warn: Callable[[str], None] = lambda _: None) -> bytes:
         # Ctrl-Z ends some files from Windows.
@@ -85,7 +85,7 @@ def _read(source: str, load: Load, wanted: Wanted, unzipped: bool = False) -> Sh
     if _JSON.match(content):
         return Sheet(source, _flat(_read_json(source, content))).remarking(*remarks)
     sheet = read_delimited(source, content, wanted, lambda: text(load())).remarking(*remarks)
-    return without_extra_rows(sheet, wanted.tidy)
+    return without_extra_rows(sheet, wanted.tidy, wanted.predicting)
 
 
 def _read_zip(source: str, content: bytes, wanted: Wanted) -> Sheet:
