@@ -98,6 +98,7 @@ FORMS = {
     "spaces before quotes": as_csv(ROWS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "upper case": CLEAN.upper().replace("SS", "ß"),
     "mixed case": CLEAN.replace("Köln", "KÖLN", 5).replace("flat", "Flat", 3),
+    "full-width letters": CLEAN.replace("flat", "\uff46\uff4c\uff41\uff54", 3),
     "marks for gaps": as_csv(respelled(lambda cell: cell or "N/A", str)),
     "index column": as_csv([[n or "", *row] for n, row in enumerate(ROWS)]),
     "R's row names": as_csv([ROWS[0], *([n, *row] for n, row in enumerate(ROWS[1:], 1))]),

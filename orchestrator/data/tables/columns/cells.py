@@ -91,7 +91,11 @@ class Cells:
 
     def keys_of(self, texts: pa.Array) -> pa.Array:
         """The same for all spellings of one category."""
-        keys = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFC"), r"[\s\x{a0}]+", " ")
+        keys = pc.utf8_normalize(texts, "NFC")
+        if not self.first_rules:  # Only full-width letters, since 5² is not 52.
+            wide = pc.match_substring_regex(keys, r"[\x{ff01}-\x{ff5e}]")
+            keys = pc.if_else(wide, pc.utf8_normalize(keys, "NFKC"), keys)
+        keys = pc.replace_substring_regex(keys, r"[\s\x{a0}]+", " ")
         # pandas writes whole numbers as 1.0 once their column has a gap.
         keys = pc.replace_substring_regex(keys, r"^(-?\d+)[.,]00?$", r"\1")
         # A typed timestamp is written in full, where a CSV has a date or whole seconds.
