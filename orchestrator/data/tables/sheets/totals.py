@@ -1,7 +1,7 @@
 """Rows that sum up other rows: totals, subtotals, and the statistics below a table."""
 
 import re
-from functools import cached_property
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -38,16 +38,20 @@ def total_rows(sheet: Sheet, predicting: bool) -> list[int]:
 class _Sums:
     def __init__(self, sheet: Sheet) -> None:
         self._sheet = sheet
+        self._parsed: dict[int, list[Floats]] = {}
 
-    @cached_property
-    def _columns(self) -> list[list[Floats]]:
-        """The values of each under every decimal mark that it may have."""
-        return [_readings(column) for column in self._sheet.table.columns]
+    def _columns_with_number(self, row: int) -> Iterator[list[Floats]]:
+        """Each under every decimal mark that it may have. Columns of words are slow to parse."""
+        for position, column in enumerate(self._sheet.table.columns):
+            if position in self._parsed:
+                yield self._parsed[position]
+            elif np.isfinite(_readings(column.slice(row, 1))).any():
+                yield self._parsed.setdefault(position, _readings(column))
 
     def share_matching(self, row: int, parts: slice, but: list[int], fewest: int = 1) -> float:
         """How many of the row's numbers are sums of those rows. One must have `fewest` terms."""
         verdicts, most_terms = [], 0
-        for readings in self._columns:
+        for readings in self._columns_with_number(row):
             if readings := [values for values in readings if np.isfinite(values[row])]:
                 totals = [np.nansum(v[parts]) - np.nansum(v[but]) for v in readings]
                 own = [values[row] for values in readings]
