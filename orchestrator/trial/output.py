@@ -17,6 +17,8 @@ MAX_LOG_BYTES = 256 << 20
 _END_BYTES = 1 << 20
 _MOST_UNSHOWN_BYTES = 1 << 20
 _UPLOAD_SECONDS = 30
+# All but the tab and the line feed.
+CONTROL_CHARACTERS = re.compile(r"[\0-\x08\x0b-\x1f\x7f]")
 # Colours, moves of the cursor and titles.
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 
@@ -74,9 +76,7 @@ class OutputLog:
         end = max(self._size - _END_BYTES, self._start)
         data = self._read(self._start, min(_END_BYTES, end - self._start)) + self._read(end)
         lines = re.split("[\r\n]+", plain(data.decode(errors="replace")))
-        return [
-            re.sub(r"[\0-\x08\x0b-\x1f\x7f]", "?", line[:300]) for line in lines if line.strip()
-        ]
+        return [CONTROL_CHARACTERS.sub("?", line[:300]) for line in lines if line.strip()]
 
     def store(self, now: bool = False) -> None:
         due = now or time.monotonic() - self._uploaded > _UPLOAD_SECONDS

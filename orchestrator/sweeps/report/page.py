@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import re
 import shlex
 import time
 from collections.abc import Sequence
@@ -20,9 +19,9 @@ from orchestrator.sweeps.report.charts import draw_charts
 from orchestrator.sweeps.report.importance import FEWEST_CONFIGURATIONS, parameter_importance
 from orchestrator.sweeps.report.reproducing import winning_command
 from orchestrator.trees import TARGET, Tree, as_text
+from orchestrator.trial.output import CONTROL_CHARACTERS
 
 _MOST_ROWS = 1000
-_CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f]")
 _DRAW = """
 const figures = JSON.parse(document.getElementById("figures").textContent);
 document.querySelectorAll(".figure").forEach((place, index) => Plotly.newPlot(
@@ -76,7 +75,7 @@ def report_page(
 
 def _masked(value: object) -> object:
     """Markup is the page's own, and the library's addresses must stay as they are."""
-    return _CONTROLS.sub(" ", redact_text(value)) if type(value) is str else value
+    return CONTROL_CHARACTERS.sub(" ", redact_text(value)) if type(value) is str else value
 
 
 def _show(value: object) -> str:

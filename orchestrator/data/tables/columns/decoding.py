@@ -59,9 +59,8 @@ def decode(config: TableOptions, fitted: DataInfo | None, allocate: Allocate) ->
         columns = features.read_columns(table.add("test"), inputs)
         arrays["test_x"] = allocate("test_x", (len(table.targets["test"]), width), np.float32)
         features.encode(columns, inputs, arrays["test_x"])
-        unknown = features.unknown_categories(arrays["test_x"], inputs)
-        unknown += features.other_scales(columns, inputs)
-        table.remarks += [f"data.test_path: {remark}" for remark in unknown]
+        doubts = features.doubts(columns, arrays["test_x"], inputs)
+        table.remarks += [f"data.test_path: {remark}" for remark in doubts]
     info = DataInfo(input_shape=[inputs.width], classes=table.classes, preprocessing=inputs)
     return Decoded(arrays | table.arrays, info.to_tree(), remarks=table.remarks, columns=described)
 

@@ -142,7 +142,12 @@ def _measures(columns: Columns, inputs: FittedColumns, rows: slice) -> Sequence[
     return measures
 
 
-def unknown_categories(rows: NDArray[np.float32], inputs: FittedColumns) -> list[str]:
+def doubts(columns: Columns, rows: NDArray[np.float32], inputs: FittedColumns) -> list[str]:
+    """Remarks on how a file to test or predict on differs from the training file."""
+    return _unknown_categories(rows, inputs) + _other_scales(columns, inputs)
+
+
+def _unknown_categories(rows: NDArray[np.float32], inputs: FittedColumns) -> list[str]:
     """A remark on them, if there are any."""
     counts = (rows[:, inputs.number_width :] < 0).sum(0)
     found = [f"{c.name} ({n:,})" for c, n in zip(inputs.categories, counts, strict=True) if n]
@@ -150,7 +155,7 @@ def unknown_categories(rows: NDArray[np.float32], inputs: FittedColumns) -> list
     return [remark] if found else []
 
 
-def other_scales(columns: Columns, inputs: FittedColumns) -> list[str]:
+def _other_scales(columns: Columns, inputs: FittedColumns) -> list[str]:
     """A warning for each column that seems to have another unit, as 12 has where 12% was learnt."""
     warnings = []
     for fit in inputs.numbers:

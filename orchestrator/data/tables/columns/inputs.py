@@ -51,8 +51,7 @@ class TableInputs(FittedColumns, Preprocessing):
         rows = np.empty((len(sheet), self.number_width + len(self.categories)), np.float32)
         columns = features.read_columns(cells.Cells(sheet, self.spelling), self)
         features.encode(columns, self, rows)
-        remarks = features.unknown_categories(rows, self) + features.other_scales(columns, self)
-        for remark in (*sheet.remarks, *remarks):
+        for remark in (*sheet.remarks, *features.doubts(columns, rows, self)):
             _log.warning("%s", remark)
         names = [str(row) for row in range(len(rows))]
         return Inputs.sliced(
