@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from orchestrator.api.results import RunResult, SweepResult
     from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
     from orchestrator.script.channel import params, report
-    from orchestrator.trial.context import Context
+    from orchestrator.trainables.function.context import Context
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,7 +41,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         """Imports on first use, so that `--help` does not wait for PyTorch."""
         if name in __all__:
-            light = ("script.channel", "errors", "api.finding", "trial.context")
+            light = ("script.channel", "errors", "api.finding", "trainables.function.context")
             for home in (*light, "api.functions"):
                 if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
                     return getattr(module, name)

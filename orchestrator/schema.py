@@ -73,8 +73,8 @@ ClassT = TypeVar("ClassT", bound=type)
 class Registry(Generic[ItemT]):
     """Classes chosen by a short name.
 
-    One registers itself with `@REGISTRY.register(name)` in any module that lies directly in
-    one of `packages`.
+    One registers itself with `@REGISTRY.register(name)`. Each of `packages` is a module that
+    does so, or a package with such modules directly in it.
     """
 
     def __init__(self, noun: str, *packages: str) -> None:
@@ -88,7 +88,8 @@ class Registry(Generic[ItemT]):
     def classes(self) -> dict[str, type[ItemT]]:
         if not self._discovered:
             for package in self._packages:
-                for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+                folders = getattr(importlib.import_module(package), "__path__", [])
+                for module in pkgutil.iter_modules(folders):
                     importlib.import_module(f"{package}.{module.name}")
             self._discovered = True
         return self._classes
@@ -99,7 +100,7 @@ class Registry(Generic[ItemT]):
         return classes[name]
 
 
-class Kinds(Registry[KindT]):
+class ConfigRegistry(Registry[KindT]):
     """Config classes chosen by a key of their mapping, such as `type: conv` or `name: cifar10`."""
 
     def __init__(self, noun: str, tag: str, *packages: str) -> None:

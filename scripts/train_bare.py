@@ -19,15 +19,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from orchestrator.config.run import RunConfig
 from orchestrator.config.trial import with_absolute_paths
 from orchestrator.errors import BadInput
-from orchestrator.launch.resources import choose_grant, this_machine
+from orchestrator.launch.resources import choose_allocation, this_machine
+from orchestrator.launch.worker import work
+from orchestrator.run.events import Assignment, EpochSaved, Job
+from orchestrator.run.summary import Trial
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Provenance, new_id
 from orchestrator.store.lookup import Store
 from orchestrator.store.runs import RunFolder, RunRecord
-from orchestrator.trial.build import check_run, load_dataset
-from orchestrator.trial.events import Assignment, EpochSaved, Job
-from orchestrator.trial.summary import Trial
-from orchestrator.trial.worker import work
+from orchestrator.trainables.builtin.build import check_run, load_dataset
 
 
 def main(path: Path) -> int:
@@ -35,20 +35,20 @@ def main(path: Path) -> int:
     start = Checkpoint.open(Path(config.reload)) if config.reload else None
     dataset = load_dataset(config, start)
     check_run(config, dataset, start)
-    grant = choose_grant(config, [this_machine()])
+    allocation = choose_allocation(config, [this_machine()])
     record = RunRecord(
         id=new_id(),
         name=config.name,
         created=time.time(),
         config=config.to_tree(),
         provenance=Provenance(command=" ".join(sys.argv)),
-        threads=grant.threads,
+        threads=allocation.threads,
         data_fingerprint=dataset.fingerprint,
     )
     folder = RunFolder.create(Store(Path(config.output_dir)).runs_path, record, {}, start)
     with folder.owned():
         job = Job((Assignment(folder, config.to_tree()),))
-        for event in work(job, grant.share):
+        for event in work(job, allocation.resources):
             if isinstance(event, EpochSaved):
                 print(json.dumps(event.line), flush=True)
     run = Trial.read(folder)

@@ -19,9 +19,9 @@ from tests.tracking.servers import gateway, mlflow_server, postgres  # noqa: F40
 # Every package takes part, and a run and a sweep go from the command line to their results.
 QUICK_FILES = (
     *("config/*", "nets/test_shapes.py", "nets/test_values.py", "test_imports.py"),
-    *("data/test_arrays.py", "data/test_table.py", "data/test_splitting.py", "data/test_text.py"),
+    *("data/test_arrays.py", "tables/test_table.py", "data/test_splitting.py", "data/test_text.py"),
     *("store/test_tensor_files.py", "importers/test_state_dicts.py", "surgery/test_classes.py"),
-    *("training/test_arithmetic.py", "usercode/test_datasets.py", "commands/test_words.py"),
+    *("training/test_arithmetic.py", "usercode/test_datasets.py", "script/test_words.py"),
     *("sweeps/test_search.py", "sweeps/test_schedulers.py", "sweeps/test_sweeps.py"),
     *("cli/*", "views/test_retrain.py", "tracking/test_tracking.py", "promises/test_stored_*"),
 )
@@ -148,11 +148,13 @@ def outside_data():
 @pytest.fixture
 def without_charts(monkeypatch):
     """For sweeps whose report is not what is tested, since drawing takes longer than they do."""
-    monkeypatch.setattr("orchestrator.sweeps.report.page.draw_charts", lambda *_: [])
-    monkeypatch.setattr("orchestrator.sweeps.report.page.parameter_importance", lambda *_: {})
+    monkeypatch.setattr("orchestrator.sweeps.analysis.report.page.draw_charts", lambda *_: [])
+    monkeypatch.setattr(
+        "orchestrator.sweeps.analysis.report.page.parameter_importance", lambda *_: {}
+    )
 
 
 @pytest.fixture
 def without_pictures(monkeypatch):
     """For many small runs in this process, since drawing takes longer than they do."""
-    monkeypatch.setattr("orchestrator.engines.local.LocalEngine.artifacts", lambda _: {})
+    monkeypatch.setattr("orchestrator.training.local.LocalEngine.artifacts", lambda _: {})

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.trial.recorder import Recorder
+from orchestrator.run.recorder import Recorder
 from tests.support import history, weights
 
 EVERY_STEP = "checkpoint.every_minutes=1e-12"
@@ -112,7 +112,7 @@ class OlderCard(nn.Identity):
     def __init__(self, claim):
         super().__init__()
         if sys.argv[0].endswith("default_worker.py"):
-            from orchestrator.engines import local
+            from orchestrator.training import local
 
             try:
                 os.mkdir(claim)
@@ -205,13 +205,13 @@ def regression_run():
 @contextmanager
 def cuts(destination):
     """Copies the output folder after each save inside an epoch: what a kill there would leave."""
-    states, save = [], Recorder.save_midway
+    states, save = [], Recorder.save_mid_epoch
 
     def save_and_copy(recorder, *arguments):
         save(recorder, *arguments)
         states.append(shutil.copytree(recorder.folder.output_dir, destination / str(len(states))))
 
-    with mock.patch.object(Recorder, "save_midway", save_and_copy):
+    with mock.patch.object(Recorder, "save_mid_epoch", save_and_copy):
         yield states
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.surgery.comparison import Difference, compare_weights
 from orchestrator.surgery.examples import example_input
+from orchestrator.trainables.builtin.build import load_network
 from orchestrator.trees import ABSENT
-from orchestrator.trial.build import load_network
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.api.destinations import free_destination, write_output
-from orchestrator.api.hub_export import write_hub_folder
-from orchestrator.data.pretrained.inputs import PretrainedInputs
-from orchestrator.data.pretrained.raw_text import RawTextInputs
 from orchestrator.errors import BadInput
 from orchestrator.importers.class_lists import read_class_list, read_class_mapping
 from orchestrator.nets.network import ModelConfig, Network
+from orchestrator.pretrained.data.inputs import PretrainedInputs
+from orchestrator.pretrained.data.raw_text import RawTextInputs
+from orchestrator.pretrained.export import write_hub_folder
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import run_of
 from orchestrator.store.records import FORMAT_VERSION
@@ -23,7 +23,7 @@ from orchestrator.surgery.batch_norm import Rewrite, fold_batch_norms, freeze_ba
 from orchestrator.surgery.classes import ClassMap
 from orchestrator.surgery.examples import example_input
 from orchestrator.tasks.classification import scorer
-from orchestrator.trial.build import data_info, load_network
+from orchestrator.trainables.builtin.build import data_info, load_network
 from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import in_code_directory
 from orchestrator.usercode.trust import vouch_for

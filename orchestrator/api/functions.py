@@ -23,12 +23,12 @@ from orchestrator.api.results import RunResult, SweepResult
 from orchestrator.api.training import Listener, Started
 from orchestrator.config.space import MAX_GRID_POINTS
 from orchestrator.errors import BadInput, OrchestratorError
+from orchestrator.run.events import EpochSaved, Event, Notice
 from orchestrator.store.runs import metrics_of
 from orchestrator.store.s3_path import S3Path
+from orchestrator.trainables.builtin.build import load_network
+from orchestrator.trainables.function.trainable import saved_state
 from orchestrator.trees import TARGET, Tree
-from orchestrator.trial.build import load_network
-from orchestrator.trial.events import EpochSaved, Event, Notice
-from orchestrator.trial.kinds.function import saved_state
 from orchestrator.usercode.randomness import generators_kept
 from orchestrator.usercode.trust import code_session
 

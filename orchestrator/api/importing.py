@@ -19,12 +19,12 @@ from orchestrator.importers.formats import importer_for, model_file
 from orchestrator.importers.imported import Model, Source
 from orchestrator.nets.network import ModelConfig, Network
 from orchestrator.nets.shapes import Shape, describe, shape_to_json
+from orchestrator.run.code import activate_for_new
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import staged_folder
 from orchestrator.surgery.specs import model_of, spec_of
+from orchestrator.trainables.builtin.reloading import require_fit
 from orchestrator.trees import Tree
-from orchestrator.trial.code import activate_for_new
-from orchestrator.trial.reloading import require_fit
 from orchestrator.usercode.trust import vouch_for
 
 

@@ -15,7 +15,7 @@ from orchestrator.errors import BadInput, nearest, suggest
 from orchestrator.store.lookup import Store, stored_at
 from orchestrator.store.paths import parse_path
 from orchestrator.store.s3_path import read_many
-from orchestrator.sweeps.leaderboard import has_seeds, mean_columns
+from orchestrator.sweeps.analysis.leaderboard import has_seeds, mean_columns
 from orchestrator.trees import ABSENT, Tree, as_text, flatten
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from orchestrator.api.predicting import Answerer, load_predictor
 from orchestrator.api.request import Request
 from orchestrator.data.preprocessing import Standardise
-from orchestrator.data.pretrained.inputs import PretrainedInputs
-from orchestrator.data.pretrained.raw_text import RawTextInputs
-from orchestrator.data.tables.columns.inputs import TableInputs
 from orchestrator.errors import BadInput
+from orchestrator.pretrained.data.inputs import PretrainedInputs
+from orchestrator.pretrained.data.raw_text import RawTextInputs
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import run_of
+from orchestrator.tables.columns.inputs import TableInputs
 from orchestrator.tracking.target import Target
 from orchestrator.usercode.importing import activate, active_code
 from orchestrator.usercode.randomness import generators_kept

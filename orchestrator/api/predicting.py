@@ -11,18 +11,18 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from orchestrator.api.destinations import write_output
+from orchestrator.clicks.task import without_sigmoid
 from orchestrator.data.image_files import images_under
 from orchestrator.data.preprocessing import Inputs
-from orchestrator.data.pretrained.language import LanguageInputs
-from orchestrator.data.pretrained.sampler import PretrainedSampler
 from orchestrator.errors import BadInput
 from orchestrator.nets.outputs import scores_of
 from orchestrator.nets.shapes import describe
+from orchestrator.pretrained.data.language import LanguageInputs
+from orchestrator.pretrained.data.sampler import PretrainedSampler
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.sweeps.report.spreadsheet import to_csv
+from orchestrator.sweeps.analysis.report.spreadsheet import to_csv
 from orchestrator.tasks.classification import scorer
-from orchestrator.tasks.click import without_sigmoid
-from orchestrator.trial.build import data_info, load_network
+from orchestrator.trainables.builtin.build import data_info, load_network
 
 _BATCH_SIZE = 256
 _ANSWER_TOKENS = 256

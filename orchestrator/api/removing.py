@@ -12,6 +12,7 @@ from orchestrator.api.summaries import forget_summary
 from orchestrator.api.syncing import tracking_target
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput, Locked
+from orchestrator.run.summary import Trial
 from orchestrator.store.checkpoints import TRAINING_STATE
 from orchestrator.store.files import leftovers_in, remove_file, remove_folder, write_synced
 from orchestrator.store.locks import exclusive, is_held
@@ -20,10 +21,9 @@ from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import RunFolder, RunRecord
 from orchestrator.store.sweeps import SweepFolder, SweepRecord
 from orchestrator.store.tags import tags_of
-from orchestrator.sweeps.leaderboard import was_pruned
+from orchestrator.sweeps.analysis.leaderboard import was_pruned
 from orchestrator.tracking.target import Target
 from orchestrator.trees import flatten
-from orchestrator.trial.summary import Trial
 
 # What is left of a folder whose removal was cut short has this name, or in S3 this file.
 _REMOVED = ".removed"

@@ -11,6 +11,7 @@ from orchestrator.config.objective import Objective
 from orchestrator.config.space import Dimension, Point
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
+from orchestrator.run.summary import Trial
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.damage import forget_below, noted_below
 from orchestrator.store.files import replace_file
@@ -21,8 +22,7 @@ from orchestrator.store.runs import FILES, EpochLine, RunFolder, metrics_of, ste
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.store.tags import tags_of
-from orchestrator.sweeps.growth import edge_advice
-from orchestrator.sweeps.leaderboard import (
+from orchestrator.sweeps.analysis.leaderboard import (
     entries,
     estimate_json,
     has_seeds,
@@ -31,7 +31,7 @@ from orchestrator.sweeps.leaderboard import (
     trials_behind,
     was_pruned,
 )
-from orchestrator.sweeps.ranking import (
+from orchestrator.sweeps.analysis.ranking import (
     Estimate,
     Stage,
     Standing,
@@ -40,10 +40,10 @@ from orchestrator.sweeps.ranking import (
     rank,
     winner,
 )
+from orchestrator.sweeps.analysis.verdict import verdict
+from orchestrator.sweeps.growth import edge_advice
 from orchestrator.sweeps.schedulers import SCHEDULERS
-from orchestrator.sweeps.verdict import verdict
 from orchestrator.trees import Tree
-from orchestrator.trial.summary import Trial
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -237,7 +237,7 @@ class SweepResult:
         return Estimate(known) if (known := [v for v in values if v is not None]) else None
 
     def write_report(self, path: AnyPath) -> None:
-        from orchestrator.sweeps.report.page import report_page
+        from orchestrator.sweeps.analysis.report.page import report_page
 
         record = SweepFolder(self.dir).record()
         page = report_page(self.to_json(), record, self.standings, self.space, self.objective)

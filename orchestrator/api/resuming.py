@@ -14,16 +14,16 @@ from orchestrator.config.overrides import Override
 from orchestrator.config.sweep import SPENDING_KEYS
 from orchestrator.config.trial import with_absolute_paths
 from orchestrator.errors import BadInput, nearest
+from orchestrator.run.code import activate_for_resume
+from orchestrator.run.events import Notice
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.damage import mend_below
 from orchestrator.store.lookup import Stored, run_of, stored_at
 from orchestrator.store.runs import RunFolder, StopRequest
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.tracking.provenance import git_commit
+from orchestrator.trainables.script.scripts import changes_since
 from orchestrator.trees import Tree, assign
-from orchestrator.trial.code import activate_for_resume
-from orchestrator.trial.commands.scripts import changes_since
-from orchestrator.trial.events import Notice
 from orchestrator.usercode.trust import trusted_code, vouch_for
 
 _MOVES = (

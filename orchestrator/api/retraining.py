@@ -8,10 +8,10 @@ from orchestrator.api.results import RunResult, SweepResult, result_of
 from orchestrator.api.training import Listener, train
 from orchestrator.errors import BadInput
 from orchestrator.redact import MASK
+from orchestrator.run.events import Notice
 from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.runs import RunFolder, steps_done
 from orchestrator.trees import Tree, merged
-from orchestrator.trial.events import Notice
 from orchestrator.usercode.bundle import targets_in
 from orchestrator.usercode.trust import trusted_code
 

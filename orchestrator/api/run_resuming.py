@@ -9,16 +9,16 @@ from orchestrator.config.composer import to_yaml
 from orchestrator.config.trial import OUT_OF_TIME, TrialConfig
 from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.launch.launcher import Launcher
-from orchestrator.launch.resources import Grant, choose_grant
+from orchestrator.launch.resources import Allocation, choose_allocation
 from orchestrator.redact import redact
+from orchestrator.run.events import Notice
+from orchestrator.run.summary import Trial
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import FolderRecord
 from orchestrator.store.runs import RunFolder, steps_done
 from orchestrator.store.sweeps import SweepFolder
+from orchestrator.trainables import parse_config, trainable_of
 from orchestrator.trees import ABSENT, Tree, escaped, lookup, merged
-from orchestrator.trial.events import Notice
-from orchestrator.trial.kinds import kind_of, parse_config
-from orchestrator.trial.summary import Trial
 
 
 def changed_config(record: FolderRecord, changes: Tree) -> TrialConfig:
@@ -51,13 +51,13 @@ def resume_run(folder: RunFolder, changes: Tree, listener: Listener) -> RunResul
         key = "train.steps" if config.steps else "train.epochs"
         listener(Notice(f"Run {folder.id} has finished. To extend it, raise {key}."))
     with Launcher(config) as launcher:
-        grant = Grant(run.record.threads, 0, 1)
+        allocation = Allocation(run.record.threads, 0, 1)
         if goes_on:
-            grant = choose_grant(config, launcher.machines(), 1, run.record.threads)
-            warn_of_other_threads(run.record, grant, listener)
+            allocation = choose_allocation(config, launcher.machines(), 1, run.record.threads)
+            warn_of_other_threads(run.record, allocation, listener)
             folder.reopen()
-            save_config(run, config.to_tree(), grant)
-        run_to_end(Started(folder, config, grant), launcher, listener, new=False)
+            save_config(run, config.to_tree(), allocation)
+        run_to_end(Started(folder, config, allocation), launcher, listener, new=False)
     if goes_on and folder.owner.path != folder.path:
         _rank_again(SweepFolder(folder.owner.path), config, listener)
     return RunResult.read(folder)
@@ -112,17 +112,19 @@ def check_resumable(run: Trial, config: TrialConfig) -> Iterable[str]:
             f"Run {folder.id} has no whole checkpoint to go on from. "
             + (faults[0] if faults else "They were removed (see sweep.max_disk_gb).")
         )
-    return kind_of(run.record.config).check_resume(run, config)
+    return trainable_of(run.record.config).check_resume(run, config)
 
 
-def warn_of_other_threads(record: FolderRecord, grant: Grant, listener: Listener) -> None:
-    if grant.threads != record.threads:
-        text = f"{grant.threads} thread(s) in place of {record.threads}: rounding may now differ."
+def warn_of_other_threads(record: FolderRecord, allocation: Allocation, listener: Listener) -> None:
+    if allocation.threads != record.threads:
+        text = (
+            f"{allocation.threads} thread(s) in place of {record.threads}: rounding may now differ."
+        )
         listener(Notice(text))
 
 
-def save_config(run: Trial, config: Tree, grant: Grant) -> None:
-    run.record.model_copy(update={"config": config, "threads": grant.threads}).write(
+def save_config(run: Trial, config: Tree, allocation: Allocation) -> None:
+    run.record.model_copy(update={"config": config, "threads": allocation.threads}).write(
         run.folder.path
     )
     replace_file(run.folder.artifacts / "config.yaml", to_yaml(redact(config)).encode())

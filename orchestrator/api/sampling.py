@@ -11,16 +11,16 @@ from PIL import Image
 from torch import Tensor
 
 from orchestrator.api.destinations import write_output
-from orchestrator.data.pretrained.inputs import PretrainedInputs
-from orchestrator.data.pretrained.language import LanguageInputs
-from orchestrator.data.pretrained.sampler import PretrainedSampler
 from orchestrator.data.text.vocabulary import Vocabulary
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
+from orchestrator.pretrained.data.inputs import PretrainedInputs
+from orchestrator.pretrained.data.language import LanguageInputs
+from orchestrator.pretrained.data.sampler import PretrainedSampler
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.tasks.text_sampling import TextSampler
-from orchestrator.trial.build import data_info, load_network
+from orchestrator.trainables.builtin.build import data_info, load_network
 
 _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg"}
 _MAX_PIXELS, _PIXELS_PER_BATCH = 1 << 27, 1 << 18

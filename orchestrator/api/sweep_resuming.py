@@ -18,19 +18,19 @@ from orchestrator.config.sweep import SPENDING_KEYS
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.launch.launcher import Launcher
+from orchestrator.run.events import Notice
+from orchestrator.run.loop import Checked
+from orchestrator.run.summary import Trial
 from orchestrator.store.files import replace_file
 from orchestrator.store.runs import SWEEP_STOPPED, StopRequest
 from orchestrator.store.sweeps import SweepFolder
+from orchestrator.sweeps.analysis.ranking import budget_to_confirm
 from orchestrator.sweeps.design import changed_space
-from orchestrator.sweeps.packing import sweep_grant
+from orchestrator.sweeps.packing import sweep_allocation
 from orchestrator.sweeps.plan import LIMITS
 from orchestrator.sweeps.points import PointChecker
-from orchestrator.sweeps.ranking import budget_to_confirm
+from orchestrator.trainables import parse_config, trainable_of
 from orchestrator.trees import ABSENT, Tree, lookup, merged
-from orchestrator.trial.events import Notice
-from orchestrator.trial.kinds import kind_of, parse_config
-from orchestrator.trial.loop import Checked
-from orchestrator.trial.summary import Trial
 
 
 def resume_sweep(
@@ -45,12 +45,12 @@ def resume_sweep(
     with Launcher(config) as launcher:
         jobs = space.count(config.sweep.trials) * config.sweep.repeats
         candidates = partial(_candidates, folder, space)
-        grant = sweep_grant(config, candidates, jobs, launcher, listener, record.threads)
-        warn_of_other_threads(record, grant, listener)
+        allocation = sweep_allocation(config, candidates, jobs, launcher, listener, record.threads)
+        warn_of_other_threads(record, allocation, listener)
         folder.reopen()
         update: Tree = {"config": config.to_tree(), "template": space.template.to_tree()}
         update["space"] = [dimension.to_tree() for dimension in space.dimensions]
-        record = record.model_copy(update=update | {"threads": grant.threads})
+        record = record.model_copy(update=update | {"threads": allocation.threads})
         record.model_copy(update={"pending_changes": changes}).write(folder.path)
         if swept:
             replace_file(folder.artifacts / "space.yaml", space_yaml(space).encode())
@@ -58,10 +58,12 @@ def resume_sweep(
             request = StopRequest.read_if_present(trial.folder.path)
             if trial.outcome or (request and request.reason in (*LIMITS, SWEEP_STOPPED)):
                 trial.folder.reopen()
-            save_config(trial, trial_config.to_tree(), grant)
+            save_config(trial, trial_config.to_tree(), allocation)
         record.model_copy(update={"pending_changes": {}}).write(folder.path)
         before = len(folder.trials())
-        result = sweep_to_end(Started(folder, config, grant), space, launcher, listener, new=False)
+        result = sweep_to_end(
+            Started(folder, config, allocation), space, launcher, listener, new=False
+        )
     limits = [f"sweep.{k}={v:g}" for k in SPENDING_KEYS if (v := getattr(config.sweep, k))]
     if swept and limits and len(result.trials) == before:
         text = f"The space has changed, but no new trial fits {', '.join(limits)}. Raise the total."
@@ -105,7 +107,7 @@ def _trials_that_go_on(
             data = repr(own.to_tree().get("data"))
             if may_grow and data not in compared and not _was_removed(trial):
                 compared.add(data)
-                kind_of(trial.record.config).check_resume(trial, own)
+                trainable_of(trial.record.config).check_resume(trial, own)
         elif _was_removed(trial):
             stranded += 1
         else:

@@ -11,18 +11,18 @@ from orchestrator.config.composer import to_yaml
 from orchestrator.config.space import Space
 from orchestrator.errors import Locked
 from orchestrator.launch.launcher import Launcher
+from orchestrator.run.events import Notice
 from orchestrator.store.lookup import Store
 from orchestrator.store.paths import parse_path
 from orchestrator.store.s3 import impatient
 from orchestrator.store.sweeps import SweepFolder, SweepOutcome, SweepRecord
 from orchestrator.sweeps.design import Design, design_sweep
 from orchestrator.sweeps.fusion import decide_fusion
-from orchestrator.sweeps.packing import sweep_grant
+from orchestrator.sweeps.packing import sweep_allocation
 from orchestrator.sweeps.plan import SweepPlan
 from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.study import Study
 from orchestrator.tracking.target import Target
-from orchestrator.trial.events import Notice
 from orchestrator.usercode.trust import vouch_for
 
 
@@ -41,13 +41,13 @@ def sweep(request: Request, listener: Listener) -> SweepResult:
     with Launcher(config) as launcher:
         points = space.count(config.sweep.trials)
         jobs = points * config.sweep.repeats
-        grant = sweep_grant(config, design.candidates.copy, jobs, launcher, listener)
-        fields, files = new_record(request, config, grant, "sweep-", design.code)
+        allocation = sweep_allocation(config, design.candidates.copy, jobs, launcher, listener)
+        fields, files = new_record(request, config, allocation, "sweep-", design.code)
         record = SweepRecord(
             **fields,
             space=[dimension.to_tree() for dimension in space.dimensions],
             template=space.template.to_tree(),
-            fusion=decide_fusion(design.candidates, points, grant),
+            fusion=decide_fusion(design.candidates, points, allocation),
         )
         files["space.yaml"] = space_yaml(space)
         starts = {
@@ -60,7 +60,9 @@ def sweep(request: Request, listener: Listener) -> SweepResult:
         folder = SweepFolder.create(parent, record, files, starts, code_tree, design.warm_start)
         del design
         with folder.owned():
-            return sweep_to_end(Started(folder, config, grant), space, launcher, listener, new=True)
+            return sweep_to_end(
+                Started(folder, config, allocation), space, launcher, listener, new=True
+            )
 
 
 def space_yaml(space: Space) -> str:

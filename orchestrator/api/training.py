@@ -16,7 +16,10 @@ from orchestrator.config.tracking_uri import chosen_uri
 from orchestrator.config.trial import TrialConfig, with_absolute_paths
 from orchestrator.launch.dispatch import Dispatcher, Plan, SingleJob
 from orchestrator.launch.launcher import Launcher
-from orchestrator.launch.resources import Grant, choose_grant
+from orchestrator.launch.resources import Allocation, choose_allocation
+from orchestrator.run.code import activate_for_new
+from orchestrator.run.events import Assignment, EpochSaved, Event, Job, Notice, RunEnded
+from orchestrator.run.loop import Checked
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import new_id
 from orchestrator.store.lookup import Store, Stored
@@ -26,12 +29,9 @@ from orchestrator.sweeps.study import Study
 from orchestrator.tracking.provenance import gather_provenance
 from orchestrator.tracking.target import Target
 from orchestrator.tracking.tracker import Tracker
+from orchestrator.trainables import parse_config, trainable_of
+from orchestrator.trainables.script.scripts import packages_of
 from orchestrator.trees import Tree
-from orchestrator.trial.code import activate_for_new
-from orchestrator.trial.commands.scripts import packages_of
-from orchestrator.trial.events import Assignment, EpochSaved, Event, Job, Notice, RunEnded
-from orchestrator.trial.kinds import kind_of, parse_config
-from orchestrator.trial.loop import Checked
 from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import active_code
 from orchestrator.usercode.trust import vouch_for
@@ -43,7 +43,7 @@ class Started:
 
     folder: Stored
     config: TrialConfig
-    grant: Grant
+    allocation: Allocation
     # A sweep's trials, which change as it runs.
     study: Study | None = None
 
@@ -62,7 +62,7 @@ def check_here(config: TrialConfig) -> None:
     """What can be known about the store and the resources without starting anything."""
     Store.at(config.output_dir).require_writable()
     if not (launcher := Launcher(config)).joins_cluster:
-        choose_grant(config, launcher.machines())
+        choose_allocation(config, launcher.machines())
 
 
 def check(request: Request) -> Checked:
@@ -71,7 +71,7 @@ def check(request: Request) -> Checked:
     check_here(config)
     start = Checkpoint.open(parse_path(config.reload)) if config.reload else None
     activate_for_new([tree := config.to_tree()], [start] if start else [], request.code)
-    return kind_of(tree).check(config, start)
+    return trainable_of(tree).check(config, start)
 
 
 def train(request: Request, listener: Listener) -> RunResult:
@@ -84,20 +84,20 @@ def train(request: Request, listener: Listener) -> RunResult:
     del checked  # The worker builds its own network.
     runs = Store.at(config.output_dir).runs_path
     with Launcher(config) as launcher:
-        grant = choose_grant(config, launcher.machines())
-        fields, files = new_record(request, config, grant, "eval-" * config.eval_only, code)
+        allocation = choose_allocation(config, launcher.machines())
+        fields, files = new_record(request, config, allocation, "eval-" * config.eval_only, code)
         record = RunRecord(**fields, data_fingerprint=fingerprint, parameters=parameters)
         files["config.yaml"] = to_yaml(record.config)
         if code:
             vouch_for(runs / record.id, code)
         folder = RunFolder.create(runs, record, files, start, code=code.to_tree() if code else None)
         with folder.owned():
-            run_to_end(Started(folder, config, grant), launcher, listener, new=True)
+            run_to_end(Started(folder, config, allocation), launcher, listener, new=True)
     return RunResult.read(folder)
 
 
 def new_record(
-    request: Request, config: TrialConfig, grant: Grant, prefix: str, code: Code | None
+    request: Request, config: TrialConfig, allocation: Allocation, prefix: str, code: Code | None
 ) -> tuple[Tree, dict[str, str]]:
     """The fields that a run's record shares with a sweep's, and the files to keep with it."""
     (provenance, files), id_ = gather_provenance(list(request.command)), new_id()
@@ -105,7 +105,7 @@ def new_record(
         versions = packages_of(config.words({})[0], code)
         provenance = provenance.model_copy(update={"versions": versions})
     fields: Tree = {"id": id_, "name": f"{prefix}{config.name}-{id_}", "created": time.time()}
-    fields |= {"config": config.to_tree(), "provenance": provenance, "threads": grant.threads}
+    fields |= {"config": config.to_tree(), "provenance": provenance, "threads": allocation.threads}
     return fields, files
 
 
@@ -139,4 +139,4 @@ def drive(
         listener(event)
 
     listener(started)
-    launcher.run(Dispatcher(plan, report, started.config.cluster.max_restarts), started.grant)
+    launcher.run(Dispatcher(plan, report, started.config.cluster.max_restarts), started.allocation)

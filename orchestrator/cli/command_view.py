@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.cli.call import Call
 from orchestrator.config.command import CommandConfig
 from orchestrator.config.trial import TrialConfig
-from orchestrator.trial.events import Event, Output
+from orchestrator.run.events import Event, Output
 
 _LISTED_COMMANDS = 100
 

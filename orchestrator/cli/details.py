@@ -10,7 +10,7 @@ from orchestrator.config.composer import OPERATIONAL_KEYS
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import label
 from orchestrator.store.runs import metrics_of
-from orchestrator.sweeps.leaderboard import companions, tally
+from orchestrator.sweeps.analysis.leaderboard import companions, tally
 from orchestrator.trees import Tree, flatten, typed
 
 _LEADERS, _LAST_EPOCHS, _CURVE_WIDTH, _TEXT_WIDTH = 10, 5, 60, 100

@@ -11,8 +11,8 @@ from orchestrator.cli.command_view import CommandView
 from orchestrator.cli.sweep_progress import SweepProgress
 from orchestrator.cli.tables import cell
 from orchestrator.config.command import CommandConfig
+from orchestrator.run.events import EpochSaved, Event, Notice, Progress, RunEnded
 from orchestrator.store.runs import STEP, EpochLine, RunFolder, metrics_of
-from orchestrator.trial.events import EpochSaved, Event, Notice, Progress, RunEnded
 
 _WIDE_ENOUGH_FOR_ALL = 110
 _NOT_ON_THE_LINE = (
@@ -47,18 +47,20 @@ class Display(ExitStack):
             self._view.show(event)
 
     def _announce(self, started: Started) -> None:
-        config, grant = started.config, started.grant
-        where = f"{grant.threads} thread(s)" + (f" and {grant.gpus:g} GPU" if grant.gpus else "")
-        if grant.workers > 1:
-            where = f"{grant.workers} workers with {where} each"
-        if grant.actors:
-            where = f"{len(grant.actors)} processes of {config.to_tree()['engine']['name']}"
+        config, allocation = started.config, started.allocation
+        where = f"{allocation.threads} thread(s)" + (
+            f" and {allocation.gpus:g} GPU" if allocation.gpus else ""
+        )
+        if allocation.workers > 1:
+            where = f"{allocation.workers} workers with {where} each"
+        if allocation.actors:
+            where = f"{len(allocation.actors)} processes of {config.to_tree()['engine']['name']}"
         launcher = "Ray Tune" if config.launcher == "ray" else "this process"
         what = f"Run {started.folder.id}: {config.name} {config.subject}"
         if started.study:
             what = f"Sweep {started.folder.id}: {config.name}, {config.objective.describe()}"
             what += f" by {started.study.method}"
-            where = f"{grant.slots} at a time, each on {where}"
+            where = f"{allocation.slots} at a time, each on {where}"
         self._call.say(f"{what}; {where}, in {launcher}", "bold")
         if warning := config.objective.warning():
             self._call.say(warning, "bold yellow")

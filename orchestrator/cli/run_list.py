@@ -15,8 +15,8 @@ from orchestrator.api.listing import (
 from orchestrator.api.summaries import summary_of
 from orchestrator.cli.call import Call
 from orchestrator.cli.tables import print_table, say_conclusion, say_leaderboard
-from orchestrator.sweeps.leaderboard import companions, estimate_text
-from orchestrator.sweeps.report.spreadsheet import to_csv
+from orchestrator.sweeps.analysis.leaderboard import companions, estimate_text
+from orchestrator.sweeps.analysis.report.spreadsheet import to_csv
 from orchestrator.trees import ABSENT, Tree
 
 _ROWS_IN_A_TERMINAL = 50

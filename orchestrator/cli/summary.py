@@ -14,7 +14,7 @@ from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import BASELINE, steps_done
 from orchestrator.store.s3 import impatient
-from orchestrator.sweeps.leaderboard import tally
+from orchestrator.sweeps.analysis.leaderboard import tally
 from orchestrator.tracking.pages import page_of
 from orchestrator.tracking.target import without_credentials
 from orchestrator.tracking.tracker import writer_started_early

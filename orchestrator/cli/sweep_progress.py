@@ -13,12 +13,12 @@ from rich.text import Text
 from orchestrator.cli.call import Call
 from orchestrator.cli.tables import cell, printable, table
 from orchestrator.config.space import label
+from orchestrator.run.events import EpochSaved, Event, Progress, RunEnded
+from orchestrator.run.summary import Trial
 from orchestrator.store.runs import RunFolder
-from orchestrator.sweeps.leaderboard import entries, fate, table_rows, tally
-from orchestrator.sweeps.ranking import Standing
+from orchestrator.sweeps.analysis.leaderboard import entries, fate, table_rows, tally
+from orchestrator.sweeps.analysis.ranking import Standing
 from orchestrator.sweeps.study import Study
-from orchestrator.trial.events import EpochSaved, Event, Progress, RunEnded
-from orchestrator.trial.summary import Trial
 
 _LEADERS = _MOST_RUNNING = 5
 _REDRAW_SECONDS, _LOG_SECONDS = 0.5, 30.0

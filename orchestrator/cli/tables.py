@@ -10,7 +10,12 @@ from rich.table import Table
 from orchestrator.cli.call import Call
 from orchestrator.config.space import label
 from orchestrator.redact import redact_text
-from orchestrator.sweeps.leaderboard import companions, estimate_text, number_text, table_rows
+from orchestrator.sweeps.analysis.leaderboard import (
+    companions,
+    estimate_text,
+    number_text,
+    table_rows,
+)
 from orchestrator.trees import Tree, as_text
 
 Row = Mapping[str, object]

@@ -7,13 +7,13 @@ from pydantic import model_validator
 from orchestrator.config.objective import PARAMETERS
 from orchestrator.config.trial import TrialConfig
 from orchestrator.data.dataset import AnyData
-from orchestrator.engines.engine import AnyEngine, TrainConfig
 from orchestrator.errors import suggest
-from orchestrator.hub.model import AnyModel, HubModel
-from orchestrator.hub.pinning import names_hub_model, pinned
 from orchestrator.optim.optimisers import AnyOptim
 from orchestrator.optim.schedules import AnySchedule
+from orchestrator.pretrained.model import AnyModel, HubModel
+from orchestrator.pretrained.pinning import names_hub_model, pinned
 from orchestrator.tasks.task import AnyTask
+from orchestrator.training.engine import AnyEngine, TrainConfig
 from orchestrator.usercode.targets import Call
 
 ONLY_THE_TRAINER_KNOWS = (

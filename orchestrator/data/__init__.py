@@ -1,5 +1,5 @@
 """Datasets: where they come from, how they are split, and how they become batches."""
 
 # Where datasets and their preprocessing register themselves.
-_KINDS = ("images", "tables", "text", "clicks", "pretrained")
-PACKAGES = (__name__, *(f"{__name__}.{kind}" for kind in _KINDS))
+_HOMES = ("data", "data.images", "data.text", "tables.data", "clicks.data", "pretrained.data")
+PACKAGES = tuple(f"orchestrator.{home}" for home in _HOMES)

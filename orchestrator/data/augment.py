@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator.clicks.id_index import mix
 from orchestrator.errors import BadInput
-from orchestrator.nets.id_index import mix
 from orchestrator.schema import Config, Natural
 
 

@@ -10,11 +10,11 @@ import torch
 from pydantic import Field, PlainValidator, SerializeAsAny, model_validator
 
 from orchestrator.data import PACKAGES
-from orchestrator.data.portions import WHOLE, Portion, batch_sizes
 from orchestrator.data.preprocessing import AnyPreprocessing, Preprocessing, Standardise
+from orchestrator.data.shards import WHOLE, Shard, batch_sizes
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, shape_from_json
-from orchestrator.schema import Config, Count, Kinds, Natural, Text
+from orchestrator.schema import Config, ConfigRegistry, Count, Natural, Text
 
 
 class Batch(NamedTuple):
@@ -41,13 +41,13 @@ class Split(ABC):
 
     @abstractmethod
     def train_batches(
-        self, batch_size: int, seed: int, device: torch.device, portion: Portion = WHOLE
+        self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
         """One epoch, shuffled and augmented by `seed` alone, so that a resume needs no state."""
 
     @abstractmethod
     def eval_batches(
-        self, batch_size: int, device: torch.device, portion: Portion = WHOLE
+        self, batch_size: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
         """Every example once, in a fixed order."""
 
@@ -80,25 +80,23 @@ class _Joined(Split):
         return [size for _, size in self._turns(batch_size)]
 
     def train_batches(
-        self, batch_size: int, seed: int, device: torch.device, portion: Portion = WHOLE
+        self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
         turns = self._turns(batch_size)
-        done = Counter(part for part, _ in turns[: portion.skipped])
+        done = Counter(part for part, _ in turns[: shard.skipped])
         readers = [
-            split.train_batches(
-                batch_size, seed + part, device, replace(portion, skipped=done[part])
-            )
+            split.train_batches(batch_size, seed + part, device, replace(shard, skipped=done[part]))
             for part, split in enumerate((self.first, self.second))
         ]
-        for part, size in turns[portion.skipped :]:
-            if portion.count(size):
+        for part, size in turns[shard.skipped :]:
+            if shard.count(size):
                 yield next(readers[part])
 
     def eval_batches(
-        self, batch_size: int, device: torch.device, portion: Portion = WHOLE
+        self, batch_size: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
         for part in (self.first, self.second):
-            yield from part.eval_batches(batch_size, device, portion)
+            yield from part.eval_batches(batch_size, device, shard)
 
 
 class DataInfo(Config):
@@ -191,5 +189,5 @@ class DataConfig(Config):
         return self.load(origin.info)
 
 
-DATASETS: Kinds[DataConfig] = Kinds("dataset", "name", *PACKAGES)
+DATASETS: ConfigRegistry[DataConfig] = ConfigRegistry("dataset", "name", *PACKAGES)
 AnyData = Annotated[SerializeAsAny[DataConfig], PlainValidator(DATASETS.validate)]

@@ -15,8 +15,8 @@ from torch import Tensor
 from orchestrator.data.augment import Augment
 from orchestrator.data.cache import Decoded
 from orchestrator.data.dataset import Batch, DataConfig, DataInfo, Dataset, Split
-from orchestrator.data.portions import WHOLE, Portion
 from orchestrator.data.preprocessing import LabelScale, Standardise
+from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.data.splitting import Indices, by_class, by_group, by_time, limited
 from orchestrator.errors import BadInput
 
@@ -47,18 +47,18 @@ class ArraySplit(Split):
         return len(self.indices)
 
     def train_batches(
-        self, batch_size: int, seed: int, device: torch.device, portion: Portion = WHOLE
+        self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(seed)
         order = torch.from_numpy(self.indices)[torch.randperm(len(self), generator=generator)]
-        draws = self.augment.draw(order, generator, portion.epoch) if self.augment.active else None
-        return self._batches(order, self.sizes(batch_size), draws, device, portion)
+        draws = self.augment.draw(order, generator, shard.epoch) if self.augment.active else None
+        return self._batches(order, self.sizes(batch_size), draws, device, shard)
 
     def eval_batches(
-        self, batch_size: int, device: torch.device, portion: Portion = WHOLE
+        self, batch_size: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
         order = torch.from_numpy(self.indices)
-        return self._batches(order, self.sizes(batch_size), None, device, portion)
+        return self._batches(order, self.sizes(batch_size), None, device, shard)
 
     def joined(self, other: Split) -> Split:
         if isinstance(other, ArraySplit) and other.inputs is self.inputs:
@@ -71,10 +71,10 @@ class ArraySplit(Split):
         sizes: list[int],
         draws: Tensor | None,
         device: torch.device,
-        portion: Portion,
+        shard: Shard,
     ) -> Iterator[Batch]:
-        if portion.workers > 1:
-            own, sizes = _own_rows(sizes, portion)
+        if shard.workers > 1:
+            own, sizes = _own_rows(sizes, shard)
             order, draws = order[own], None if draws is None else draws[own]
         inputs = self._inputs_near(device)
         labels = torch.from_numpy(self.targets)[order]
@@ -89,7 +89,7 @@ class ArraySplit(Split):
             block = sizes[first : first + per_block]
             rows = slice(stop, stop := stop + sum(block))
             # A resume cuts the same blocks, since rounding can depend on a batch's address.
-            if first + len(block) <= portion.skipped or not sum(block):
+            if first + len(block) <= shard.skipped or not sum(block):
                 continue
             if draws is None:
                 raw = inputs.index_select(0, order[rows])
@@ -98,7 +98,7 @@ class ArraySplit(Split):
             ready = transform((raw.permute(0, 3, 1, 2) if raw.dim() == 4 else raw).to(device))
             parts = zip(ready.split(block), *(t[rows].split(block) for t in targets), strict=True)
             for number, (x, *y) in enumerate(parts, first):
-                if number >= portion.skipped and sizes[number]:
+                if number >= shard.skipped and sizes[number]:
                     yield Batch(self.expand(x) if self.expand else x, y if self.label else y[0])
 
     def _inputs_near(self, device: torch.device) -> Tensor:
@@ -111,13 +111,13 @@ class ArraySplit(Split):
         return self._resident[device]
 
 
-def _own_rows(sizes: list[int], portion: Portion) -> tuple[Tensor, list[int]]:
+def _own_rows(sizes: list[int], shard: Shard) -> tuple[Tensor, list[int]]:
     """A mask over the epoch's examples, and how many of each batch it keeps."""
     own, start = np.zeros(sum(sizes), bool), 0
     for size in sizes:
-        own[portion.rows(size, start)] = True
+        own[shard.rows(size, start)] = True
         start += size
-    return torch.from_numpy(own), [portion.count(size) for size in sizes]
+    return torch.from_numpy(own), [shard.count(size) for size in sizes]
 
 
 class InMemoryData(DataConfig):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from orchestrator.data.dataset import Batch, Split
 from orchestrator.data.own_examples import Collator, Columns
 from orchestrator.data.own_labels import Labels
-from orchestrator.data.portions import WHOLE, Portion
+from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.data.splitting import Indices
 from orchestrator.errors import BadInput
 from orchestrator.seeds import derive_seed
@@ -52,7 +52,7 @@ class OwnSplit(Split):
 
     @abstractmethod
     def _columns(
-        self, batch_size: int, seed: int, shuffled: bool, device: torch.device, portion: Portion
+        self, batch_size: int, seed: int, shuffled: bool, device: torch.device, shard: Shard
     ) -> Iterator[Columns]: ...
 
     def head(self, count: int = _PROBED_EXAMPLES) -> Columns:
@@ -75,14 +75,14 @@ class OwnSplit(Split):
         return None
 
     def train_batches(
-        self, batch_size: int, seed: int, device: torch.device, portion: Portion = WHOLE
+        self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
-        return self._batches(self._columns(batch_size, seed, True, device, portion), device)
+        return self._batches(self._columns(batch_size, seed, True, device, shard), device)
 
     def eval_batches(
-        self, batch_size: int, device: torch.device, portion: Portion = WHOLE
+        self, batch_size: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
-        return self._batches(self._columns(batch_size, _EVAL_SEED, False, device, portion), device)
+        return self._batches(self._columns(batch_size, _EVAL_SEED, False, device, shard), device)
 
     def _batches(self, batches: Iterator[Columns], device: torch.device) -> Iterator[Batch]:
         for *inputs, targets in batches:
@@ -108,7 +108,7 @@ class IndexedSplit(OwnSplit):
             return [self.source[index] for index in self._indices[:count].tolist()]
 
     def _columns(
-        self, batch_size: int, seed: int, shuffled: bool, device: torch.device, portion: Portion
+        self, batch_size: int, seed: int, shuffled: bool, device: torch.device, shard: Shard
     ) -> Iterator[Columns]:
         order = self._indices
         if shuffled:
@@ -116,11 +116,11 @@ class IndexedSplit(OwnSplit):
         sizes = self.sizes(batch_size)
         starts = itertools.accumulate(sizes, initial=0)
         # Each worker that trains draws its own augmentations.
-        stream = (portion.rank,) if portion.rank else ()
+        stream = (shard.rank,) if shard.rank else ()
         batches = [
-            (portion.rows(size, start), derive_seed(seed, number, *stream))
+            (shard.rows(size, start), derive_seed(seed, number, *stream))
             for number, (size, start) in enumerate(zip(sizes, starts, strict=False))
-            if number >= portion.skipped and portion.count(size)
+            if number >= shard.skipped and shard.count(size)
         ]
         return _loaded(_IndexedBatches(self, order, batches), self._workers, device)
 
@@ -175,7 +175,7 @@ class StreamSplit(OwnSplit):
         return 1 if all(itertools.starmap(torch.equal, pairs)) else self._workers
 
     def _columns(
-        self, batch_size: int, seed: int, shuffled: bool, device: torch.device, portion: Portion
+        self, batch_size: int, seed: int, shuffled: bool, device: torch.device, shard: Shard
     ) -> Iterator[Columns]:
         """Each worker ends on a short chunk, so the chunks are cut again."""
         # Batches of unlike shapes could not be cut, so such examples are collated last.
@@ -195,10 +195,10 @@ class StreamSplit(OwnSplit):
                     pairs = zip(held, chunk, strict=True)
                     chunk = [a + b if late else torch.cat([a, b]) for a, b in pairs]
                 held = chunk
-            if number >= portion.skipped and portion.count(size):
-                own = [column[portion.rows(size)] for column in held]
+            if number >= shard.skipped and shard.count(size):
+                own = [column[shard.rows(size)] for column in held]
                 if late:
-                    with seeded(derive_seed(seed, "collate", number, portion.rank)):
+                    with seeded(derive_seed(seed, "collate", number, shard.rank)):
                         own = self.collator(own[0])
                 yield own
             held = [column[size:] for column in held]

@@ -18,7 +18,7 @@ from orchestrator.data.image_files import Levels, read_image
 from orchestrator.data.npy import conform_batch, read_npy
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape, describe
-from orchestrator.schema import Config, Kinds
+from orchestrator.schema import Config, ConfigRegistry
 
 _VALUES_TO_FIT_ON = 16_000_000
 
@@ -90,7 +90,7 @@ class Preprocessing(Config):
         raise BadInput(f"A model with {self.name} preprocessing predicts from files. Give a path.")
 
 
-PREPROCESSINGS: Kinds[Preprocessing] = Kinds("preprocessing", "name", *PACKAGES)
+PREPROCESSINGS: ConfigRegistry[Preprocessing] = ConfigRegistry("preprocessing", "name", *PACKAGES)
 AnyPreprocessing = Annotated[SerializeAsAny[Preprocessing], PlainValidator(PREPROCESSINGS.validate)]
 
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from orchestrator.errors import OrchestratorError, out_of_memory_reason
 from orchestrator.launch.interrupts import raise_if_interrupted
+from orchestrator.run.events import Assignment, Event, Halted, Job, Notice, RunEnded
 from orchestrator.store.runs import Outcome, RunFolder
-from orchestrator.trial.events import Assignment, Event, Halted, Job, Notice, RunEnded
 
 
 class Plan(ABC):

@@ -19,10 +19,18 @@ from orchestrator.errors import OrchestratorError, UserCodeError, WorkerLost
 from orchestrator.launch.forkserver import Died
 from orchestrator.launch.interrupts import alarm
 from orchestrator.launch.templates import THREAD_VARIABLES, Imports, Templates, begin_trial
+from orchestrator.launch.worker import work
+from orchestrator.run.events import (
+    Assignment,
+    Event,
+    Halted,
+    Job,
+    Notice,
+    RunEnded,
+    WorkerResources,
+)
 from orchestrator.store.runs import Outcome
-from orchestrator.trial.events import Assignment, Event, Halted, Job, Notice, RunEnded, Share
-from orchestrator.trial.kinds import kind_of
-from orchestrator.trial.worker import work
+from orchestrator.trainables import trainable_of
 from orchestrator.usercode.bundle import Code, targets_in
 from orchestrator.usercode.importing import activate, active_code
 from orchestrator.usercode.settings import exits_raised, set_environment, settings_kept
@@ -65,14 +73,14 @@ def contained(config: TrialConfig) -> Iterator[None]:
         raise UserCodeError(f"Its code raised SystemExit: {error}") from None
 
 
-def run_job(job: Job, share: Share) -> _Events:
+def run_job(job: Job, resources: WorkerResources) -> _Events:
     """Raises WorkerLost if a signal ended the trial's process, so that it may be tried again."""
     if job.runs[0].config.get("command"):  # It has a process of its own, and minds its own time.
-        return (yield from work(job, share))
+        return (yield from work(job, resources))
     settings = TrialSettings.parse(job.runs[0].config.get("trial", {}))
     reported = set()
     try:
-        with closing(_attempt(job, share, settings)) as events:
+        with closing(_attempt(job, resources, settings)) as events:
             for event in events:
                 if isinstance(event, RunEnded):
                     reported.add(event.run)
@@ -82,7 +90,7 @@ def run_job(job: Job, share: Share) -> _Events:
         if len(job.runs) > 1:
             yield Notice(f"{len(left)} fused trials were ended together, and go on one by one.")
             for run in left:
-                yield from run_job(replace(job, runs=(run,), fused=False), share)
+                yield from run_job(replace(job, runs=(run,), fused=False), resources)
         elif left:
             yield _end(left[0], cause, settings)
 
@@ -104,7 +112,7 @@ def _end(run: Assignment, cause: _OutOfTime | _Exited, settings: TrialSettings) 
     return RunEnded(folder)
 
 
-def _attempt(job: Job, share: Share, settings: TrialSettings) -> _Events:
+def _attempt(job: Job, resources: WorkerResources, settings: TrialSettings) -> _Events:
     first, seconds, code = job.runs[0], math.inf, None
     with suppress(OrchestratorError, OSError):  # `work` meets it again, and reports it.
         if settings.max_minutes:
@@ -112,18 +120,22 @@ def _attempt(job: Job, share: Share, settings: TrialSettings) -> _Events:
         if _has_users_code(first):
             code = Code.parse(first.folder.code())  # The driver has trusted it.
     if code is None:
-        return (yield from _in_this_process(job, share, seconds))
+        return (yield from _in_this_process(job, resources, seconds))
     variables = os.environ.copy()
     # So that the processes which the trial starts keep to its CPUs too.
-    set_environment(dict.fromkeys(THREAD_VARIABLES, str(share.threads)) | variables)
+    set_environment(dict.fromkeys(THREAD_VARIABLES, str(resources.threads)) | variables)
     try:
         has_neighbours = first.folder.owner != first.folder
-        if settings.isolate and (has_neighbours or settings.max_minutes) and _can_move(code, share):
-            yield from _in_own_process(job, share, code, seconds)
+        if (
+            settings.isolate
+            and (has_neighbours or settings.max_minutes)
+            and _can_move(code, resources)
+        ):
+            yield from _in_own_process(job, resources, code, seconds)
         else:
             activate(code)
             with exits_raised(), settings_kept(first.config):
-                yield from _in_this_process(job, share, seconds)
+                yield from _in_this_process(job, resources, seconds)
     finally:
         for name in set(THREAD_VARIABLES) - variables.keys():
             os.environ.pop(name, None)
@@ -133,20 +145,20 @@ def _has_users_code(run: Assignment) -> bool:
     return any(not t.startswith(("torch.", "orchestrator.")) for t in targets_in(run.config))
 
 
-def _can_move(code: Code, share: Share) -> bool:
+def _can_move(code: Code, resources: WorkerResources) -> bool:
     """Only the worker has a connection to Ray, and only a notebook has what it defines."""
-    has_actors = share.workers > 1 or not share.cpus
+    has_actors = resources.workers > 1 or not resources.cpus
     return not (has_actors or {"ray", "__main__"} & code.needs)
 
 
-def _in_this_process(job: Job, share: Share, seconds: float) -> _Events:
+def _in_this_process(job: Job, resources: WorkerResources, seconds: float) -> _Events:
     try:
-        kind_of(job.runs[0].config)  # Its imports are not the trial's time.
+        trainable_of(job.runs[0].config)  # Its imports are not the trial's time.
     except ImportError as error:
         yield Halted(f"{socket.gethostname()} cannot train: {error}. Mend that, then `resume`.")
         return
     deadline = time.monotonic() + seconds
-    with closing(work(job, share)) as events:
+    with closing(work(job, resources)) as events:
         while (left := deadline - time.monotonic()) > 0:
             try:
                 with alarm(left):
@@ -161,12 +173,12 @@ def _in_this_process(job: Job, share: Share, seconds: float) -> _Events:
     raise _OutOfTime
 
 
-def _in_own_process(job: Job, share: Share, code: Code, seconds: float) -> _Events:
+def _in_own_process(job: Job, resources: WorkerResources, code: Code, seconds: float) -> _Events:
     process = None
     try:
-        process = templates.fork(job.runs[0], code, share, seconds)
+        process = templates.fork(job.runs[0], code, resources, seconds)
         deadline = time.monotonic() + seconds
-        process.call(_begin, job, share)
+        process.call(_begin, job, resources)
         while not isinstance(event := process.call(_next, deadline=deadline), Imports):
             yield event
         templates.learn(event)
@@ -189,9 +201,9 @@ _events: Iterator[Event]
 _imports: Callable[[], Imports]
 
 
-def _begin(job: Job, share: Share) -> None:
+def _begin(job: Job, resources: WorkerResources) -> None:
     global _events, _imports
-    _events, _imports = (events := work(job, share)), begin_trial()
+    _events, _imports = (events := work(job, resources)), begin_trial()
     atexit.register(events.close)
 
 

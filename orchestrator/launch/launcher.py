@@ -12,8 +12,8 @@ from orchestrator.config.trial import ClusterConfig, TrialConfig
 from orchestrator.errors import BadInput, WorkerLost
 from orchestrator.launch.dispatch import Dispatcher
 from orchestrator.launch.isolation import run_job, templates
-from orchestrator.launch.resources import Grant, Machine, this_machine
-from orchestrator.trial.events import Job, Share
+from orchestrator.launch.resources import Allocation, Machine, this_machine
+from orchestrator.run.events import Job, WorkerResources
 
 _HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}", re.ASCII)
 ResultT = TypeVar("ResultT")
@@ -51,19 +51,19 @@ class Launcher(ExitStack):
             require_access(self._config)
         return machines
 
-    def run(self, dispatcher: Dispatcher, grant: Grant) -> None:
+    def run(self, dispatcher: Dispatcher, allocation: Allocation) -> None:
         if not self._uses_ray:
-            if grant.actors or grant.workers > 1:
+            if allocation.actors or allocation.workers > 1:
                 self._connect()
             self.callback(templates.forget)
             while job := dispatcher.take():
-                _run_here(job, grant.share, dispatcher)
+                _run_here(job, allocation.resources, dispatcher)
         elif dispatcher.has_work():
             config = self._config if self.joins_cluster else None
             self._connect()
             from orchestrator.launch.tune import run_on_tune
 
-            run_on_tune(dispatcher, grant, config, self._borrowed)
+            run_on_tune(dispatcher, allocation, config, self._borrowed)
 
     def call_on_a_gpu(self, function: Callable[..., ResultT], *arguments: Any) -> ResultT:
         """In a process that has a card to itself, and ends afterwards."""
@@ -86,9 +86,9 @@ class Launcher(ExitStack):
             self._connected = True
 
 
-def _run_here(job: Job, share: Share, dispatcher: Dispatcher) -> None:
+def _run_here(job: Job, resources: WorkerResources, dispatcher: Dispatcher) -> None:
     try:
-        with closing(run_job(job, share)) as events:
+        with closing(run_job(job, resources)) as events:
             for event in events:
                 dispatcher.report(event)
     except WorkerLost as error:

@@ -15,9 +15,9 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.launch.dispatch import Dispatcher
 from orchestrator.launch.node_checks import DataCheck, InstallationCheck
 from orchestrator.launch.ray_private import TuneActors
-from orchestrator.launch.resources import Grant, Machine, listing
+from orchestrator.launch.resources import Allocation, Machine, listing
 from orchestrator.launch.session import cluster_machines, connect
-from orchestrator.trial.events import Job
+from orchestrator.run.events import Job
 
 _POLL_SECONDS, _HEAD_POLL_SECONDS = 1, 2
 # Where there is room, Ray replaces a lost part of a placement group at once.
@@ -29,20 +29,22 @@ _BUSY_AFTER_SECONDS = 10
 class Capacity:
     """How many trials a cluster can hold, as its nodes come and go."""
 
-    def __init__(self, grant: Grant, cluster: ClusterConfig, say: Callable[[str], None]) -> None:
-        self._grant, self._cluster, self._say = grant, cluster, say
+    def __init__(
+        self, allocation: Allocation, cluster: ClusterConfig, say: Callable[[str], None]
+    ) -> None:
+        self._allocation, self._cluster, self._say = allocation, cluster, say
         self._no_room_since: float | None = None
         self._unplaced_since: float | None = None
         self._said_busy = False
         # How many trials to have under way.
-        self.slots = grant.slots
+        self.slots = allocation.slots
 
     def update(self, machines: list[Machine], placed: bool, now: float) -> None:
         """`placed` says whether any trial has its resources. Raises when waiting is in vain."""
-        room = self._grant.room_on(machines)
+        room = self._allocation.room_on(machines)
         # An autoscaler adds nodes only for trials that wait.
         waiting = max(room // 2, 1) if self._cluster.autoscales else 0
-        self.slots = max(min(room + waiting, self._grant.most_slots), 1)
+        self.slots = max(min(room + waiting, self._allocation.most_slots), 1)
         if not room:
             self._unplaced_since = None
             self._wait_for_nodes(machines, now)
@@ -54,7 +56,9 @@ class Capacity:
 
     def _wait_for_nodes(self, machines: list[Machine], now: float) -> None:
         minutes, autoscales = self._cluster.wait_minutes, self._cluster.autoscales
-        lack = f"A trial needs {self._grant.needs}, but the cluster has only {listing(machines)}."
+        lack = (
+            f"A trial needs {self._allocation.needs}, but the cluster has only {listing(machines)}."
+        )
         if self._no_room_since is None:
             self._no_room_since = now
             how_long = "the autoscaler" if autoscales else f"nodes, at most {minutes:g} minute(s)"
@@ -72,16 +76,20 @@ class Capacity:
             self._unplaced_since = now
         elif now - self._unplaced_since > _BUSY_AFTER_SECONDS and not self._said_busy:
             self._said_busy = True
-            self._say(f"The cluster is busy. Waiting for {self._grant.needs} to come free.")
+            self._say(f"The cluster is busy. Waiting for {self._allocation.needs} to come free.")
 
 
 class Monitor:
     def __init__(
-        self, dispatcher: Dispatcher, grant: Grant, config: TrialConfig | None, actors: TuneActors
+        self,
+        dispatcher: Dispatcher,
+        allocation: Allocation,
+        config: TrialConfig | None,
+        actors: TuneActors,
     ) -> None:
         """`config` is None on a private Ray, whose one node never changes."""
-        self._dispatcher, self._grant, self._actors = dispatcher, grant, actors
-        self._capacity = Capacity(grant, config.cluster, dispatcher.say) if config else None
+        self._dispatcher, self._allocation, self._actors = dispatcher, allocation, actors
+        self._capacity = Capacity(allocation, config.cluster, dispatcher.say) if config else None
         self._data = DataCheck(config) if config else None
         self._incomplete_since: dict[Any, float] = {}
         self._installations = InstallationCheck()
@@ -89,7 +97,7 @@ class Monitor:
 
     @property
     def slots(self) -> int:
-        return (self._capacity or self._grant).slots
+        return (self._capacity or self._allocation).slots
 
     def poll(self) -> None:
         now = time.monotonic()
@@ -97,7 +105,7 @@ class Monitor:
             self._next_poll = now + _POLL_SECONDS
             self._installations.check(wait=False)
             self._data.check()
-            if self._grant.workers > 1 or self._grant.actors:
+            if self._allocation.workers > 1 or self._allocation.actors:
                 self._break_up_incomplete(now)
             self._capacity.update(cluster_machines(), self._actors.any_placed, now)
 

@@ -12,7 +12,7 @@ from orchestrator.cards import find_cards
 from orchestrator.config.command import CommandConfig
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
-from orchestrator.trial.events import Share
+from orchestrator.run.events import WorkerResources
 
 # Beyond this, more threads no longer speed up one model.
 _MOST_AUTO_CPUS = 16
@@ -33,7 +33,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Grant:
+class Allocation:
     cpus: float
     gpus: float
     # How many trials run at once.
@@ -46,12 +46,12 @@ class Grant:
     most_slots: int = 1
 
     @property
-    def share(self) -> Share:
-        return Share(self.cpus, self.gpus, self.workers)
+    def resources(self) -> WorkerResources:
+        return WorkerResources(self.cpus, self.gpus, self.workers)
 
     @property
     def threads(self) -> int:
-        return self.share.threads
+        return self.resources.threads
 
     @property
     def needs(self) -> str:
@@ -80,7 +80,7 @@ def this_machine(for_command: bool = False) -> Machine:
             cpus = min(cpus, max(int(quota) // int(period), 1))
     if for_command:  # Its own libraries decide what it can do with them.
         return Machine(cpus, _visible_cards())
-    from orchestrator.engines.gpus import usable_gpus
+    from orchestrator.training.gpus import usable_gpus
 
     return Machine(cpus, usable_gpus())
 
@@ -92,13 +92,13 @@ def _visible_cards() -> int:
     return min(present, sum(name not in ("", "-1") for name in visible.split(",")))
 
 
-def choose_grant(
+def choose_allocation(
     config: TrialConfig,
     machines: list[Machine],
     jobs: int = 1,
     earlier_threads: int | None = None,
     per_gpu: int = 1,
-) -> Grant:
+) -> Allocation:
     """`jobs` is how many could run at once. A resume prefers its earlier thread count.
 
     `per_gpu` is for how many trials a card has the memory, which `resources.gpus=auto` asks.
@@ -106,7 +106,7 @@ def choose_grant(
     asked, workers = config.resources, config.resources.workers
     jobs = 1 if config.launcher == "local" else min(jobs, config.sweep.max_concurrent or jobs)
     if actors := tuple(config.actors):
-        grant = Grant(0, 0, 1, actors, most_slots=jobs)
+        allocation = Allocation(0, 0, 1, actors, most_slots=jobs)
     else:
         has_gpu = any(machine.gpus >= 1 and machine.cpus for machine in machines)
         gpus = float(has_gpu) if asked.gpus in (None, "auto") else float(asked.gpus or 0)
@@ -115,12 +115,12 @@ def choose_grant(
         if not (asked.gpus == 0 or machines[0].in_cluster or isinstance(config, CommandConfig)):
             _tell_of_unused_cards()
         cpus = asked.cpus or _cpus_for(machines, gpus, workers, jobs, earlier_threads)
-        grant = Grant(cpus, gpus, 1, workers=workers, most_slots=jobs)
-    if room := grant.room_on(machines):
-        return replace(grant, slots=room)
+        allocation = Allocation(cpus, gpus, 1, workers=workers, most_slots=jobs)
+    if room := allocation.room_on(machines):
+        return replace(allocation, slots=room)
     if not (config.cluster.autoscales and machines[0].in_cluster):
-        raise _too_much(grant, machines)
-    return grant if actors else replace(grant, cpus=asked.cpus or earlier_threads or 1)
+        raise _too_much(allocation, machines)
+    return allocation if actors else replace(allocation, cpus=asked.cpus or earlier_threads or 1)
 
 
 def _packed(machines: list[Machine], cpus: float, jobs: int, per_gpu: int) -> float:
@@ -135,7 +135,7 @@ def _packed(machines: list[Machine], cpus: float, jobs: int, per_gpu: int) -> fl
 
 @cache
 def _tell_of_unused_cards() -> None:
-    from orchestrator.engines.gpus import gpu_trouble
+    from orchestrator.training.gpus import gpu_trouble
 
     if trouble := gpu_trouble():
         logging.getLogger("orchestrator").warning("%s", trouble)
@@ -171,18 +171,18 @@ def _room(machines: list[Machine], each: Machine) -> int:
     return sum(map(on, machines))
 
 
-def _too_much(grant: Grant, machines: list[Machine]) -> BadInput:
+def _too_much(allocation: Allocation, machines: list[Machine]) -> BadInput:
     there = f"there is only {listing(machines)}"
     wait = ", or set cluster.autoscales=true to wait for nodes" * machines[0].in_cluster
-    if grant.actors:
+    if allocation.actors:
         return BadInput(
-            f"engine: its {len(grant.actors)} processes need {sum(grant.actors):g} CPU(s) "
+            f"engine: its {len(allocation.actors)} processes need {sum(allocation.actors):g} CPU(s) "
             f"together, but {there}. Lower engine.workers{wait}."
         )
-    key = "gpus" if all(machine.gpus < grant.gpus for machine in machines) else "cpus"
-    key = "workers" if _room(machines, Machine(grant.cpus, grant.gpus)) else key
+    key = "gpus" if all(machine.gpus < allocation.gpus for machine in machines) else "cpus"
+    key = "workers" if _room(machines, Machine(allocation.cpus, allocation.gpus)) else key
     return BadInput(
-        f"resources.{key}: a trial asks for {grant.needs}, but {there}. Ask for less{wait}."
+        f"resources.{key}: a trial asks for {allocation.needs}, but {there}. Ask for less{wait}."
     )
 
 

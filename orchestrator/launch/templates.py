@@ -22,11 +22,11 @@ import psutil
 
 from orchestrator.errors import OrchestratorError
 from orchestrator.launch.forkserver import Died, Process
+from orchestrator.run.events import Assignment, WorkerResources
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.runs import RunFolder
+from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree
-from orchestrator.trial.events import Assignment, Share
-from orchestrator.trial.kinds import kind_of
 from orchestrator.usercode.bundle import Code, targets_in
 from orchestrator.usercode.importing import activate, in_code_directory
 from orchestrator.usercode.settings import import_targets, set_environment
@@ -64,13 +64,15 @@ class Templates:
         self._theirs: dict[str, None] = {}
         self._variables: dict[str, str | None] = {}
 
-    def fork(self, run: Assignment, code: Code, share: Share, seconds: float) -> Process:
+    def fork(
+        self, run: Assignment, code: Code, resources: WorkerResources, seconds: float
+    ) -> Process:
         """Raises TimeoutError if a step takes longer than `seconds`."""
         process = self._started_root(run.config)
         for depth, step in enumerate(self._steps(run, code)):
             if [earlier for earlier, _ in self._chain[depth : depth + 1]] != [step]:
                 self._cut(depth)
-                self._chain.append((step, _after(step, process, share, seconds)))
+                self._chain.append((step, _after(step, process, resources, seconds)))
             process = self._chain[depth][1] or process
         return process.fork()
 
@@ -129,22 +131,24 @@ def _data_source(run: Assignment) -> tuple[Checkpoint | None, str | None]:
     return None, None
 
 
-def _after(step: _Step, parent: Process, share: Share, seconds: float) -> Process | None:
+def _after(
+    step: _Step, parent: Process, resources: WorkerResources, seconds: float
+) -> Process | None:
     process, is_kept = parent.fork(), False
     try:
         with suppress(Died):  # So will the trial, which says how.
             worked = process.call(step.action, deadline=time.monotonic() + seconds)
-            is_kept = worked and process.call(_is_alone) and _forks_work(process, share)
+            is_kept = worked and process.call(_is_alone) and _forks_work(process, resources)
     finally:
         if not is_kept:
             process.end(_EXIT_SECONDS)
     return process if is_kept else None
 
 
-def _forks_work(process: Process, share: Share) -> bool:
+def _forks_work(process: Process, resources: WorkerResources) -> bool:
     probe = process.fork()
     try:
-        return probe.call(_can_train, share, deadline=time.monotonic() + _PROBE_SECONDS)
+        return probe.call(_can_train, resources, deadline=time.monotonic() + _PROBE_SECONDS)
     except TimeoutError:  # OpenMP waits for threads that the fork does not have.
         return False
     finally:
@@ -157,7 +161,7 @@ def _forks_work(process: Process, share: Share) -> bool:
 def _import_kind(config: Tree) -> None:
     import torch
 
-    kind_of(config)
+    trainable_of(config)
     torch.set_num_threads(1)  # So OpenMP starts no threads.
 
 
@@ -185,7 +189,7 @@ def _import_libraries(names: list[str], variables: dict[str, str | None]) -> boo
 
 def _load_data(config: Tree, start: Checkpoint | None, fingerprint: str | None, code: Code) -> bool:
     from orchestrator.config.run import RunConfig
-    from orchestrator.trial.kinds.pytorch import cached_dataset
+    from orchestrator.trainables.pytorch import cached_dataset
 
     try:
         with in_code_directory():
@@ -202,13 +206,13 @@ def _is_alone() -> bool:
     return len(threads) == 1 and not psutil.Process().children()
 
 
-def _can_train(share: Share) -> bool:
+def _can_train(resources: WorkerResources) -> bool:
     import torch
 
     os.environ.pop(_ASK_NVML, None)
-    torch.set_num_threads(share.threads)
+    torch.set_num_threads(resources.threads)
     try:
-        device = "cuda" if share.gpus and torch.cuda.device_count() else "cpu"
+        device = "cuda" if resources.gpus and torch.cuda.device_count() else "cpu"
         with torch.enable_grad():
             torch.ones(1 << 17, requires_grad=True).to(device).exp().sum().backward()
     except RuntimeError:  # CUDA, or autograd's threads, were started before the fork.

@@ -27,8 +27,8 @@ from orchestrator.launch.interrupts import raise_if_interrupted
 from orchestrator.launch.isolation import run_job
 from orchestrator.launch.monitor import Monitor, head_monitored
 from orchestrator.launch.ray_private import tune_patched
-from orchestrator.launch.resources import Grant
-from orchestrator.trial.events import EpochSaved, Job, Output, Progress
+from orchestrator.launch.resources import Allocation
+from orchestrator.run.events import EpochSaved, Job, Output, Progress
 
 # The run folders are the record, so Tune's own logs and snapshots would only cost time.
 _LEAN_TUNE = {
@@ -78,10 +78,10 @@ class JobTrainable(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         sys.unraisablehook = _exit_if_terminated
         collect_seldom()
-        self._job, share = pickle.loads(config["order"])
+        self._job, resources = pickle.loads(config["order"])
         if not ray.get_gpu_ids():
             hide_cards()
-        self._events = run_job(self._job, share)
+        self._events = run_job(self._job, resources)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.setup(new_config)
@@ -114,9 +114,9 @@ class JobTrainable(tune.Trainable):
 class _JobSource(Searcher):
     """Asks for a job only when a slot is free, so that the plan knows as much as it can."""
 
-    def __init__(self, dispatcher: Dispatcher, grant: Grant, monitor: Monitor) -> None:
+    def __init__(self, dispatcher: Dispatcher, allocation: Allocation, monitor: Monitor) -> None:
         super().__init__()
-        self._dispatcher, self._grant, self._monitor = dispatcher, grant, monitor
+        self._dispatcher, self._allocation, self._monitor = dispatcher, allocation, monitor
         self.exhausted = False
 
     def suggest(self, trial_id: str) -> Any:
@@ -125,7 +125,7 @@ class _JobSource(Searcher):
         if (job := self._dispatcher.take()) is None:
             self.exhausted = not self._dispatcher.running
             return Searcher.FINISHED if self.exhausted else None
-        return {"order": pickle.dumps((job, self._grant.share))}
+        return {"order": pickle.dumps((job, self._allocation.resources))}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
@@ -179,18 +179,27 @@ def _job_of(trial: Trial) -> Job:
     return job
 
 
-def _bundles(grant: Grant) -> tune.PlacementGroupFactory:
-    own = {name: amount for name, amount in (("CPU", grant.cpus), ("GPU", grant.gpus)) if amount}
-    if grant.workers > 1:
-        return tune.PlacementGroupFactory([{}, *[own] * grant.workers])
-    return tune.PlacementGroupFactory([own, *({"CPU": cpus} for cpus in grant.actors if cpus)])
+def _bundles(allocation: Allocation) -> tune.PlacementGroupFactory:
+    own = {
+        name: amount
+        for name, amount in (("CPU", allocation.cpus), ("GPU", allocation.gpus))
+        if amount
+    }
+    if allocation.workers > 1:
+        return tune.PlacementGroupFactory([{}, *[own] * allocation.workers])
+    return tune.PlacementGroupFactory([own, *({"CPU": cpus} for cpus in allocation.actors if cpus)])
 
 
 def run_on_tune(
-    dispatcher: Dispatcher, grant: Grant, config: TrialConfig | None, session_goes_on: bool
+    dispatcher: Dispatcher,
+    allocation: Allocation,
+    config: TrialConfig | None,
+    session_goes_on: bool,
 ) -> None:
     """`config` is None on a private Ray, whose one node never changes."""
-    settings = _LEAN_TUNE | _NO_RESTARTS | {"TUNE_MAX_PENDING_TRIALS_PG": str(grant.most_slots)}
+    settings = (
+        _LEAN_TUNE | _NO_RESTARTS | {"TUNE_MAX_PENDING_TRIALS_PG": str(allocation.most_slots)}
+    )
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     head = ray.get_runtime_context().gcs_address
     # A private Ray's folder is removed after a SIGKILL too.
@@ -203,15 +212,15 @@ def run_on_tune(
         head_monitored(head, dispatcher.resume_command) if config else nullcontext(),
         tune_patched(settings, session_goes_on, is_private=config is None) as actors,
     ):
-        monitor = Monitor(dispatcher, grant, config, actors)
-        source = _JobSource(dispatcher, grant, monitor)
+        monitor = Monitor(dispatcher, allocation, config, actors)
+        source = _JobSource(dispatcher, allocation, monitor)
         warnings.filterwarnings("ignore", module=r"ray\.")
         tune.run(
             JobTrainable,
             name="orchestrator",
             search_alg=source,
             num_samples=-1,
-            resources_per_trial=_bundles(grant),
+            resources_per_trial=_bundles(allocation),
             reuse_actors=True,
             callbacks=[_Relay(dispatcher, monitor)],
             # Only the driver uses it, so the nodes need not share it.

@@ -12,7 +12,7 @@ from torch import nn
 from orchestrator.errors import BadInput
 from orchestrator.nets.limits import MAX_LAYERS, MAX_VALUES_PER_EXAMPLE, is_allocation_failure
 from orchestrator.nets.shapes import Dims, Shape, describe
-from orchestrator.schema import Config, Count, Kinds
+from orchestrator.schema import Config, ConfigRegistry, Count
 
 Built: TypeAlias = tuple[nn.Module, Shape]
 Size: TypeAlias = Count | Literal["auto"]
@@ -26,7 +26,9 @@ class Layer(Config):
         """The module for an input of this shape, and the shape of its output."""
 
 
-LAYERS: Kinds[Layer] = Kinds("layer", "type", __package__)
+LAYERS: ConfigRegistry[Layer] = ConfigRegistry(
+    "layer", "type", __package__, "orchestrator.tables.layers", "orchestrator.clicks.layers"
+)
 # A plain list stays a list, so that paths in messages are the paths that the user wrote.
 Node: TypeAlias = "Layer | list[Node]"
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from orchestrator.optim import eager
 from orchestrator.optim.selection import Patterns, any_matches, names_by_tensor
-from orchestrator.schema import Config, Fraction, Kinds, NonNegative, Positive
+from orchestrator.schema import Config, ConfigRegistry, Fraction, NonNegative, Positive
 
 
 class Group(Config):
@@ -90,7 +90,7 @@ def laid_out_like(parameter: Tensor, saved: Tensor) -> Tensor:
     return torch.empty_like(like, dtype=saved.dtype, device=parameter.device).copy_(saved)
 
 
-OPTIMISERS: Kinds[OptimConfig] = Kinds("optimiser", "name", __package__)
+OPTIMISERS: ConfigRegistry[OptimConfig] = ConfigRegistry("optimiser", "name", __package__)
 AnyOptim = Annotated[SerializeAsAny[OptimConfig], PlainValidator(OPTIMISERS.validate)]
 
 

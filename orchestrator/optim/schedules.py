@@ -9,7 +9,15 @@ import torch
 from pydantic import Field, PlainValidator, SerializeAsAny
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from orchestrator.schema import Config, Count, Fraction, Kinds, Natural, NonNegative, Positive
+from orchestrator.schema import (
+    Config,
+    ConfigRegistry,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+)
 
 Mode: TypeAlias = Literal["min", "max"]
 Rates: TypeAlias = Callable[[int], float]
@@ -63,7 +71,7 @@ class Schedule(Config):
         return self.warmup_epochs or self.warmup_fraction * epochs
 
 
-SCHEDULES: Kinds[Schedule] = Kinds("schedule", "name", __package__)
+SCHEDULES: ConfigRegistry[Schedule] = ConfigRegistry("schedule", "name", __package__)
 AnySchedule = Annotated[SerializeAsAny[Schedule], PlainValidator(SCHEDULES.validate)]
 
 

@@ -225,7 +225,7 @@ class RunFolder(Folder):
         names = (p.name.removeprefix("epoch-") for p in whole_folders(self.checkpoints, "epoch-"))
         return sorted(int(name) for name in names if name.isdecimal())
 
-    def midway_path(self, epoch: int, steps: int) -> AnyPath:
+    def mid_epoch_path(self, epoch: int, steps: int) -> AnyPath:
         """After `steps` updates in `epoch`. Its name keeps it out of best, last and any lookup."""
         return self.checkpoints / f"midway-{epoch:04d}-{steps:08d}"
 
@@ -239,7 +239,7 @@ class RunFolder(Folder):
         epochs = max(self.saved_epochs(), default=0)
         return epochs, max(self.saved_steps(epochs + 1), default=0)
 
-    def remove_midway(self, but: Collection[AnyPath] = ()) -> None:
+    def remove_mid_epoch(self, but: Collection[AnyPath] = ()) -> None:
         for path in whole_folders(self.checkpoints, "midway-"):
             if path not in but:
                 remove_folder(path)

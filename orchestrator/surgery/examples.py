@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from orchestrator.clicks.layers import SlotInputs, tables_of
 from orchestrator.errors import BadInput
 from orchestrator.nets.network import Network
 from orchestrator.nets.shapes import Dims, Shape, describe
-from orchestrator.nets.slots import SlotInputs, tables_of
 from orchestrator.surgery.agreement import outputs_of
 
 

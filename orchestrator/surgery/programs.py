@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
+from orchestrator.clicks.layers import tables_of
 from orchestrator.errors import BadInput
 from orchestrator.nets.gan import MinibatchStddevModule
-from orchestrator.nets.slots import tables_of
 from orchestrator.surgery.agreement import tensors_in
 
 # The metadata key in an ONNX file, and the extra file in a torch.export archive.

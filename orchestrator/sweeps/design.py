@@ -15,11 +15,13 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.tracking_uri import chosen_uri
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
+from orchestrator.run.code import activate_for_new
+from orchestrator.run.loop import Checked
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import Store
 from orchestrator.store.paths import parse_path
 from orchestrator.store.sweeps import SweepFolder, WarmStart
-from orchestrator.sweeps.effects import repeats_foreseen
+from orchestrator.sweeps.analysis.effects import repeats_foreseen
 from orchestrator.sweeps.first import by_swept_key, first_points, outside_the_space
 from orchestrator.sweeps.growth import grown
 from orchestrator.sweeps.points import PointChecker
@@ -28,8 +30,6 @@ from orchestrator.sweeps.searchers import Observation, Search
 from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.sweeps.warm_start import read_warm_start
 from orchestrator.trees import ABSENT, TARGET, Tree, escaped, lookup, merged
-from orchestrator.trial.code import activate_for_new
-from orchestrator.trial.loop import Checked
 from orchestrator.usercode.bundle import Code
 
 _DEFAULT_TRIALS = 20
@@ -198,7 +198,7 @@ def changed_space(
 
 def _require_exchangeable(candidates: list[Checked]) -> None:
     """Members pass on weights and optimiser state, which must therefore fit every member."""
-    from orchestrator.trial.build import Built
+    from orchestrator.trainables.builtin.build import Built
 
     def frame(candidate: Checked) -> object:
         assert isinstance(candidate, Built)

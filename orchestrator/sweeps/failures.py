@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from itertools import islice
 
-from orchestrator.trial.summary import Trial
+from orchestrator.run.summary import Trial
 
 _FIRST_TRIALS = 5
 

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.launch.resources import Grant
+from orchestrator.launch.resources import Allocation
+from orchestrator.run.loop import Checked
 from orchestrator.store.sweeps import Fusion
 from orchestrator.sweeps.points import identity
 from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.trees import Tree
-from orchestrator.trial.loop import Checked
 
 _FEWEST_MEMBERS, _MOST_MEMBERS = 4, 32
 # A searcher that learns sees results at least this often, however large its batches.
@@ -28,17 +28,17 @@ def obstacle(candidate: Any, on_gpu: bool) -> str | None:
     if not hasattr(candidate, "network"):
         return "only the built-in loop can be stacked"
     # Imported here, since other kinds of trial need no PyTorch.
-    from orchestrator.trial import stacking
+    from orchestrator.trainables.builtin import stacking
 
     return stacking.obstacle(candidate, on_gpu)
 
 
-def decide_fusion(candidates: Sequence[Checked], points: int, grant: Grant) -> Fusion:
+def decide_fusion(candidates: Sequence[Checked], points: int, allocation: Allocation) -> Fusion:
     """`candidates` are the grid, or a sample of the space, of a sweep of `points` points."""
-    settings, sample, on_gpu = candidates[0].config.sweep, candidates[:1024], bool(grant.gpus)
+    settings, sample, on_gpu = candidates[0].config.sweep, candidates[:1024], bool(allocation.gpus)
     if settings.fuse == "off":
         return Fusion(reason="off: sweep.fuse=off")
-    if grant.workers > 1:
+    if allocation.workers > 1:
         return Fusion(reason="off: each trial has several workers")
     if on_gpu and sys.platform == "darwin":
         return Fusion(reason="off: stacking has never been tried on Apple's GPUs")
@@ -59,7 +59,7 @@ def decide_fusion(candidates: Sequence[Checked], points: int, grant: Grant) -> F
         return Fusion(reason=f"off: fewer than {_FEWEST_MEMBERS} trials could share a stack")
     # The machines decide the width, and never whether trials are fused.
     shared = at_once // frames if searcher.LEARNS and at_once > 1 else points
-    per_slot = min(shared * settings.repeats, limit) / grant.slots
+    per_slot = min(shared * settings.repeats, limit) / allocation.slots
     width = math.ceil(min(most, max(per_slot, _FEWEST_MEMBERS)))
     return Fusion(
         width=width,

@@ -9,9 +9,9 @@ from orchestrator.config.parameters import value_at
 from orchestrator.config.space import Dimension, Point, Space, conditions_last
 from orchestrator.config.sweep import SPENDING_KEYS, SweepConfig
 from orchestrator.errors import BadInput
-from orchestrator.sweeps.ranking import Standing
+from orchestrator.run.summary import Trial
+from orchestrator.sweeps.analysis.ranking import Standing
 from orchestrator.trees import ABSENT, TARGET
-from orchestrator.trial.summary import Trial
 
 # The share of an interval, on its own scale, that counts as each of its edges.
 _EDGE = 0.1

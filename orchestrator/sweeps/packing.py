@@ -5,8 +5,8 @@ from typing import Any
 
 from orchestrator.config.trial import TrialConfig
 from orchestrator.launch.launcher import Launcher
-from orchestrator.launch.resources import Grant, choose_grant
-from orchestrator.trial.events import Notice
+from orchestrator.launch.resources import Allocation, choose_allocation
+from orchestrator.run.events import Notice
 from orchestrator.usercode.importing import active_code
 
 # For longer batches than the ones that were tried, and for a fragmented allocator.
@@ -15,22 +15,22 @@ _HEADROOM = 1.5
 _CONTEXT_BYTES = 1 << 30
 
 
-def sweep_grant(
+def sweep_allocation(
     config: TrialConfig,
     candidates: Callable[[], Sequence[Any]],
     jobs: int,
     launcher: Launcher,
     tell: Callable[[Notice], None],
     earlier_threads: int | None = None,
-) -> Grant:
+) -> Allocation:
     machines = launcher.machines()
-    whole = choose_grant(config, machines, jobs, earlier_threads)
-    if choose_grant(config, machines, jobs, earlier_threads, per_gpu=jobs).gpus == whole.gpus:
+    whole = choose_allocation(config, machines, jobs, earlier_threads)
+    if choose_allocation(config, machines, jobs, earlier_threads, per_gpu=jobs).gpus == whole.gpus:
         return whole
     per_gpu, reason = _trials_per_gpu(candidates(), launcher)
-    grant = choose_grant(config, machines, jobs, earlier_threads, per_gpu)
-    tell(Notice(f"resources.gpus=auto: {reason}, so each trial gets {grant.gpus:g} of a GPU."))
-    return grant
+    allocation = choose_allocation(config, machines, jobs, earlier_threads, per_gpu)
+    tell(Notice(f"resources.gpus=auto: {reason}, so each trial gets {allocation.gpus:g} of a GPU."))
+    return allocation
 
 
 def _trials_per_gpu(candidates: Sequence[Any], launcher: Launcher) -> tuple[int, str]:
@@ -39,7 +39,7 @@ def _trials_per_gpu(candidates: Sequence[Any], launcher: Launcher) -> tuple[int,
     ):
         return 1, "only the built-in loop's memory can be measured beforehand"
     # Imported here, since other kinds of trial need no PyTorch.
-    from orchestrator.trial.footprint import largest, measure
+    from orchestrator.trainables.builtin.footprint import largest, measure
 
     trials, code = [(c.config.to_tree(), c.start) for c in largest(candidates)], active_code()
     try:

@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Iterator
 
 from orchestrator.launch.dispatch import Plan
+from orchestrator.run.events import Assignment, EpochSaved, Event, Job, RunEnded
+from orchestrator.run.summary import Trial
 from orchestrator.store.runs import EpochLine, StopRequest
 from orchestrator.sweeps.failures import fail_alike
 from orchestrator.sweeps.fusion import frame
 from orchestrator.sweeps.schedulers import Turn
 from orchestrator.sweeps.searchers import Curve
 from orchestrator.sweeps.study import NOT_PROMOTED, Study
-from orchestrator.trial.events import Assignment, EpochSaved, Event, Job, RunEnded
-from orchestrator.trial.summary import Trial
 
 OUT_OF_TIME = "the sweep's time ran out (sweep.max_minutes)"
 OUT_OF_EPOCHS = "the sweep's epochs ran out (sweep.budget_epochs)"

@@ -10,11 +10,11 @@ from orchestrator.config.space import Point, Space, label
 from orchestrator.config.trial import TrialConfig, with_absolute_paths
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.launch.isolation import contained
+from orchestrator.run.loop import Checked
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.paths import AnyPath, parse_path
+from orchestrator.trainables import parse_config, trainable_of
 from orchestrator.trees import Tree, assign
-from orchestrator.trial.kinds import kind_of, parse_config
-from orchestrator.trial.loop import Checked
 
 _LISTED_FAULTS = 20
 
@@ -59,7 +59,9 @@ class PointChecker:
         config = self.config(params, fold)
         start = Checkpoint.open(self._locate_start(config.reload)) if config.reload else None
         with contained(config):
-            return kind_of(self.space.template.variants[0].tree).check(config, start, self._memo)
+            return trainable_of(self.space.template.variants[0].tree).check(
+                config, start, self._memo
+            )
 
     def check_all(self, points: Iterable[Point]) -> tuple[list[Checked], str | None, bool]:
         """The valid points, a text that names the others, and whether any is bad input.

@@ -10,19 +10,19 @@ from orchestrator.config.objective import PARAMETERS
 from orchestrator.config.space import Point, label
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, UserCodeError
+from orchestrator.run.summary import Trial
 from orchestrator.store.files import remove_folder
 from orchestrator.store.folders import new_id
 from orchestrator.store.runs import Outcome, RunFolder, RunRecord, StopRequest, TrialInfo
 from orchestrator.store.sweeps import SweepFolder
+from orchestrator.sweeps.analysis.ranking import Standing, rank
 from orchestrator.sweeps.fusion import obstacle
 from orchestrator.sweeps.growth import with_added_keys
 from orchestrator.sweeps.points import PointChecker, identity
-from orchestrator.sweeps.ranking import Standing, rank
 from orchestrator.sweeps.schedulers import SCHEDULERS, Pool, Scheduler
 from orchestrator.sweeps.searchers import Curve, Result
 from orchestrator.sweeps.warm_start import Twins, observations_in
-from orchestrator.trial.kinds import parse_config
-from orchestrator.trial.summary import Trial
+from orchestrator.trainables import parse_config
 
 NOT_PROMOTED = "pruned: it was not promoted"
 

@@ -8,6 +8,7 @@ from itertools import groupby
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Space
 from orchestrator.errors import BadInput, CorruptCheckpoint
+from orchestrator.run.summary import Trial
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import Store
 from orchestrator.store.paths import parse_path
@@ -23,7 +24,6 @@ from orchestrator.sweeps.growth import with_added_keys
 from orchestrator.sweeps.points import identity
 from orchestrator.sweeps.searchers import Curve, Observation
 from orchestrator.trees import Tree
-from orchestrator.trial.summary import Trial
 
 
 def read_warm_start(

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
-from orchestrator.data.portions import Portion
+from orchestrator.data.shards import Shard
 from orchestrator.data.text.token_stream import NO_TARGET
 from orchestrator.data.text.vocabulary import UNKNOWN_ID, Vocabulary
 from orchestrator.errors import BadInput
@@ -148,7 +148,7 @@ class LanguageModelMeter(Meter):
         }
         return {"windows": self._windows, "memory": memory}
 
-    def carry_on(self, carried: list[Any], portion: Portion) -> None:
+    def carry_on(self, carried: list[Any], shard: Shard) -> None:
         self._windows, device = carried[0]["windows"], device_of(self._model)
         self._restored = True
         for name in carried[0]["memory"]:
@@ -157,5 +157,5 @@ class LanguageModelMeter(Meter):
             self._memory[layer] = []
             for parts in zip(*(c["memory"][name] for c in carried if c["memory"]), strict=True):
                 whole = torch.cat(parts, axis)
-                rows = torch.arange(whole.shape[axis])[portion.rows(whole.shape[axis])]
+                rows = torch.arange(whole.shape[axis])[shard.rows(whole.shape[axis])]
                 self._memory[layer].append(whole.index_select(axis, rows).to(device))

@@ -11,7 +11,7 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
-from orchestrator.data.portions import Portion
+from orchestrator.data.shards import Shard
 from orchestrator.errors import BadInput
 from orchestrator.nets.outputs import part_named, scores_of
 from orchestrator.schema import Positive
@@ -274,8 +274,8 @@ class OwnMeter(Meter):
         states = {key: attributes.state() for key, attributes in self._instances.items()}
         return states | {_KEPT: self._kept.state()}
 
-    def carry_on(self, carried: list[Any], portion: Portion) -> None:
-        own = carried[portion.rank % len(carried)]
+    def carry_on(self, carried: list[Any], shard: Shard) -> None:
+        own = carried[shard.rank % len(carried)]
         for key, attributes in self._instances.items():
             attributes.restore(own[key])
         self._kept.restore(own.get(_KEPT, {"means": {}}))

@@ -9,9 +9,9 @@ from pydantic import PlainValidator, SerializeAsAny
 from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
-from orchestrator.data.portions import Portion
+from orchestrator.data.shards import Shard
 from orchestrator.nets.shapes import Shape
-from orchestrator.schema import Config, Kinds
+from orchestrator.schema import Config, ConfigRegistry
 
 
 class Meter(ABC):
@@ -54,7 +54,7 @@ class Meter(ABC):
         """What else the next batch depends on, such as recurrent state."""
         return None
 
-    def carry_on(self, carried: list[Any], portion: Portion) -> None:  # noqa: B027
+    def carry_on(self, carried: list[Any], shard: Shard) -> None:  # noqa: B027
         """Given what every worker carried. There may have been more of them, or fewer."""
 
 
@@ -104,7 +104,9 @@ class Task(Config):
         return {}
 
 
-TASKS: Kinds[Task] = Kinds("task", "name", __package__)
+TASKS: ConfigRegistry[Task] = ConfigRegistry(
+    "task", "name", __package__, "orchestrator.pretrained.task", "orchestrator.clicks.task"
+)
 AnyTask = Annotated[SerializeAsAny[Task], PlainValidator(TASKS.validate)]
 
 

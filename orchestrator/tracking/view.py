@@ -14,6 +14,7 @@ from orchestrator.config.objective import Objective
 from orchestrator.config.parameters import parameter_key
 from orchestrator.config.space import Dimension
 from orchestrator.config.sweep import SweepConfig
+from orchestrator.run.summary import Trial
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
 from orchestrator.store.logged import Logged
 from orchestrator.store.lookup import Stored
@@ -21,7 +22,7 @@ from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import RunFolder, metrics_of, steps_done
 from orchestrator.store.sweeps import SweepFolder, SweepRecord
 from orchestrator.store.tags import tags_of
-from orchestrator.sweeps.leaderboard import (
+from orchestrator.sweeps.analysis.leaderboard import (
     entries,
     has_seeds,
     mean_columns,
@@ -29,9 +30,8 @@ from orchestrator.sweeps.leaderboard import (
     short_label,
     trials_behind,
 )
-from orchestrator.sweeps.ranking import rank, winner
+from orchestrator.sweeps.analysis.ranking import rank, winner
 from orchestrator.trees import Tree, as_text, flatten, typed
-from orchestrator.trial.summary import Trial
 
 ID_TAG, NAME_TAG, NOTE_TAG = "orchestrator.id", "mlflow.runName", "mlflow.note.content"
 USER_TAG_PREFIX = "tag."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from peers.harness import ORCHESTRATOR, alternate, median_seconds, peer, print_table
 
-from orchestrator.hub.download import fetch
+from orchestrator.pretrained.download import fetch
 from orchestrator.tracking.connection import connect
 from orchestrator.tracking.target import Target
 

@@ -21,7 +21,7 @@ from orchestrator.api.results import model_checkpoint
 from orchestrator.nets.network import ModelConfig
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.lookup import Store
-from orchestrator.trial.build import load_network
+from orchestrator.trainables.builtin.build import load_network
 
 MODELS = Path(__file__).resolve().parents[2] / "conf" / "model"
 SHAPE, CLASSES = (3, 32, 32), 10

@@ -27,10 +27,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from orchestrator.api.request import Request
 from orchestrator.api.training import check
-from orchestrator.engines.hardware import claim
+from orchestrator.clicks.sparse_table import STATISTICS
 from orchestrator.launch.session import ray_session
-from orchestrator.nets.sparse_table import STATISTICS
-from orchestrator.trial.build import build_setup
+from orchestrator.trainables.builtin.build import build_setup
+from orchestrator.training.hardware import claim
 
 # Every id of a rare slot is new, which is the most work for a table that grows.
 EXAMPLES, RARE_SLOTS, COMMON_SLOTS, COMMON_IDS = 501_000, 20, 6, 10_000

@@ -19,8 +19,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from orchestrator.api.request import Request
 from orchestrator.api.training import check
-from orchestrator.engines.hardware import claim
-from orchestrator.trial.build import build_setup
+from orchestrator.trainables.builtin.build import build_setup
+from orchestrator.training.hardware import claim
 
 STEPS = 8
 

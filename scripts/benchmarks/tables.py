@@ -40,7 +40,7 @@ def write_table(path: Path, rows: int) -> None:
 
 
 def ours():
-    import orchestrator.data.tables.columns.decoding  # noqa: F401
+    import orchestrator.tables.columns.decoding  # noqa: F401
     from orchestrator.data.dataset import DATASETS
 
     DATASETS.classes()

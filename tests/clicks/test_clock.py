@@ -3,7 +3,7 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.engines.paramserver.clock import Clock, EpochPlan
+from orchestrator.clicks.paramserver.clock import Clock, EpochPlan
 
 
 async def idle(turns):

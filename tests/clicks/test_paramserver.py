@@ -8,8 +8,8 @@ import pytest
 import ray
 import torch
 
-from orchestrator.engines.paramserver.actors import actor_options
-from orchestrator.engines.paramserver.engine import ParamServerEngine
+from orchestrator.clicks.paramserver.actors import actor_options
+from orchestrator.clicks.paramserver.engine import ParamServerEngine
 from orchestrator.errors import BadInput
 from tests.support import history, weights
 

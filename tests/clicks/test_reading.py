@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data.clicks import lines as click_text
-from orchestrator.data.clicks.log import ClickData
-from orchestrator.data.clicks.split import Selection
+from orchestrator.clicks.data import lines as click_text
+from orchestrator.clicks.data.log import ClickData
+from orchestrator.clicks.data.split import Selection
 from orchestrator.errors import BadInput
 
 CPU = torch.device("cpu")

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
+from orchestrator.clicks.id_index import IdIndex
+from orchestrator.clicks.layers import SlotInputs, tables_of
+from orchestrator.clicks.sparse_table import SparseTable, TableRules, TableSpec, Update
+from orchestrator.clicks.task import TableTrainingMeter, click_metrics
 from orchestrator.data.dataset import Batch
 from orchestrator.errors import BadInput
-from orchestrator.nets.id_index import IdIndex
 from orchestrator.nets.network import ModelConfig
-from orchestrator.nets.slots import SlotInputs, tables_of
-from orchestrator.nets.sparse_table import SparseTable, TableRules, TableSpec, Update
-from orchestrator.tasks.click import TableTrainingMeter, click_metrics
 
 ANY_ID = st.integers(1, 2**64 - 1) | st.integers(1, 40)
 

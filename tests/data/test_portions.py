@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from orchestrator.data.augment import Augment
 from orchestrator.data.in_memory import ArraySplit
 from orchestrator.data.own_splits import IndexedSplit, StreamSplit
-from orchestrator.data.portions import Portion
+from orchestrator.data.shards import Shard
 from orchestrator.data.text.token_stream import TokenStream
 
 CPU = torch.device("cpu")
@@ -34,22 +34,22 @@ def splits(count):
 
 @given(*(st.integers(1, most) for most in (24, 9, 5, 2)), st.integers(0, 4))
 def test_the_workers_read_each_example_once(count, batch_size, workers, fewest, skipped):
-    portions = [Portion(rank, workers, fewest) for rank in range(workers)]
+    shards = [Shard(rank, workers, fewest) for rank in range(workers)]
     for split in splits(count):
         readers = [
-            split.train_batches(batch_size, 3, CPU, replace(portion, skipped=skipped))
-            for portion in portions
+            split.train_batches(batch_size, 3, CPU, replace(shard, skipped=skipped))
+            for shard in shards
         ]
         whole = list(split.train_batches(batch_size, 3, CPU))
         assert [batch.size for batch in whole] == split.sizes(batch_size)
         for batch in whole[skipped:]:
-            parts = [next(r) for r, p in zip(readers, portions, strict=True) if p.count(batch.size)]
+            parts = [next(r) for r, p in zip(readers, shards, strict=True) if p.count(batch.size)]
             assert min(part.size for part in parts) >= min(fewest, batch.size)
             torch.testing.assert_close([*map(torch.cat, zip(*parts, strict=True))], [*batch])
         assert not [batch for reader in readers for batch in reader]
 
-        def targets(*portion, split=split):
-            batches = split.eval_batches(batch_size, CPU, *portion)
+        def targets(*shard, split=split):
+            batches = split.eval_batches(batch_size, CPU, *shard)
             return [target for batch in batches for target in batch.targets.flatten().tolist()]
 
-        assert sorted(t for portion in portions for t in targets(portion)) == sorted(targets())
+        assert sorted(t for shard in shards for t in targets(shard)) == sorted(targets())

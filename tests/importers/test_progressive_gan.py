@@ -10,7 +10,7 @@ from PIL import Image
 
 from orchestrator.api.sampling import is_generator
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.trial.build import load_network
+from orchestrator.trainables.builtin.build import load_network
 from tests.importers.gan_reference import CHANNELS, LATENT, TensorFlow, Theano, pickled
 
 rng = np.random.default_rng(0)

@@ -7,10 +7,10 @@ from orchestrator.api.training import validated
 from orchestrator.config.trial import ClusterConfig, ResourcesConfig
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.launch.monitor import Capacity
-from orchestrator.launch.resources import Grant, Machine, choose_grant
+from orchestrator.launch.resources import Allocation, Machine, choose_allocation
 
 HEAD, NODE = Machine(0, 0, in_cluster=True), Machine(4, 1, in_cluster=True)
-HALF_A_CARD = Grant(1, 0.5, slots=2, most_slots=7)
+HALF_A_CARD = Allocation(1, 0.5, slots=2, most_slots=7)
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +41,12 @@ def test_a_grant_can_be_placed_and_a_refusal_cannot(config, sizes, cpus, gpus, w
     default_gpus = any(cores and cards for cores, cards in sizes)
     at_most = places(cpus or 1, default_gpus if gpus is None else gpus)
     if at_most or autoscales:
-        grant = choose_grant(config, machines, jobs=5)
-        assert grant.slots == max(min(at_most, 5), 1)
-        assert not at_most or places(grant.cpus, grant.gpus) >= grant.slots
+        allocation = choose_allocation(config, machines, jobs=5)
+        assert allocation.slots == max(min(at_most, 5), 1)
+        assert not at_most or places(allocation.cpus, allocation.gpus) >= allocation.slots
     else:
         with pytest.raises(BadInput, match=r"^resources\.\w+: .* there is only \d CPU"):
-            choose_grant(config, machines, jobs=5)
+            choose_allocation(config, machines, jobs=5)
 
 
 def test_this_machine_alone_never_grows(cli):

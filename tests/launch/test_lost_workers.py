@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from orchestrator.launch.dispatch import Dispatcher, SingleJob
 from orchestrator.launch.launcher import Launcher
+from orchestrator.launch.worker import work
+from orchestrator.run.events import Assignment, EpochSaved, Job, RunEnded
 from orchestrator.store.runs import RunFolder
-from orchestrator.trial.events import Assignment, EpochSaved, Job, RunEnded
-from orchestrator.trial.worker import work
 from tests.support import QUICK, assert_same_run
 
 pytestmark = pytest.mark.usefixtures("without_charts")
@@ -27,8 +27,8 @@ def test_only_deaths_without_a_new_checkpoint_count(tmp_path_factory, saves, mos
         job = dispatcher.take()
         epochs += saved == "epoch"
         if saved:
-            midway = folder.midway_path(epochs + 1, number)
-            path = folder.epoch_path(epochs) if saved == "epoch" else midway
+            mid_epoch = folder.mid_epoch_path(epochs + 1, number)
+            path = folder.epoch_path(epochs) if saved == "epoch" else mid_epoch
             path.mkdir(parents=True)
             (path / "manifest.json").touch()
         dispatcher.lost(job, "killed")
@@ -44,11 +44,11 @@ def launch_with(monkeypatch, first_job):
     """A launcher whose first worker does `first_job`. Returns the jobs that come after."""
     later = []
 
-    def run(self, dispatcher, grant):
-        first_job(dispatcher, dispatcher.take(), grant.share)
+    def run(self, dispatcher, allocation):
+        first_job(dispatcher, dispatcher.take(), allocation.resources)
         while job := dispatcher.take():
             later.append(job)
-            for event in work(job, grant.share):
+            for event in work(job, allocation.resources):
                 dispatcher.report(event)
             dispatcher.done()
 
@@ -60,8 +60,8 @@ def test_a_sweep_catches_up_on_epochs_whose_reports_died(cli, monkeypatch):
     words = ("-m", *QUICK, "train.epochs=5", "optim.lr=0.01,0.02", "sweep.fuse=off")
     undisturbed = cli.ok(*words)
 
-    def train_unheard(dispatcher, job, share):
-        events = list(work(replace(job, until_epoch=4), share))
+    def train_unheard(dispatcher, job, resources):
+        events = list(work(replace(job, until_epoch=4), resources))
         assert sum(isinstance(event, EpochSaved) for event in events) == 4
         dispatcher.lost(job, "killed")
 

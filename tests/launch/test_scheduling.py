@@ -11,7 +11,7 @@ import ray
 from orchestrator.api.request import Request
 from orchestrator.api.training import validated
 from orchestrator.errors import BadInput
-from orchestrator.launch.resources import Machine, choose_grant
+from orchestrator.launch.resources import Machine, choose_allocation
 from tests.launch.puppet import meanwhile
 from tests.support import NOISY, assert_same_run, saved_epochs, wait_until
 
@@ -32,14 +32,14 @@ from tests.support import NOISY, assert_same_run, saved_epochs, wait_until
 )
 def test_machines_are_shared_out(overrides, machines, jobs, expected):
     config = validated(Request(overrides).tree())
-    grant = choose_grant(config, [Machine(*machine) for machine in machines], jobs)
-    assert (grant.cpus, grant.gpus, grant.slots) == expected
+    allocation = choose_allocation(config, [Machine(*machine) for machine in machines], jobs)
+    assert (allocation.cpus, allocation.gpus, allocation.slots) == expected
 
 
 def test_a_request_must_fit_one_machine():
     config = validated(Request(["resources.cpus=6"]).tree())
     with pytest.raises(BadInput, match=r"resources.cpus.*only 4 CPU"):
-        choose_grant(config, [Machine(4, 0), Machine(4, 0)])
+        choose_allocation(config, [Machine(4, 0), Machine(4, 0)])
 
 
 def kill_own_worker_once_training(output_dir):

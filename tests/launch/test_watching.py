@@ -14,10 +14,10 @@ from orchestrator.launch import monitor
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.monitor import Monitor
 from orchestrator.launch.ray_private import tune_patched
-from orchestrator.launch.resources import Grant
+from orchestrator.launch.resources import Allocation
 from tests.support import wait_until
 
-TWO_WORKERS = Grant(1, 0, slots=1, workers=2)
+TWO_WORKERS = Allocation(1, 0, slots=1, workers=2)
 BUSY = SimpleNamespace(running=1, say=print)
 
 

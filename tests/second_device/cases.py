@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.engines.fused import engine as fused
-from orchestrator.engines.local import LocalEngine
+from orchestrator.training.fused import engine as fused
+from orchestrator.training.local import LocalEngine
 from tests.experiments import EXPERIMENTS, experiment
 from tests.fusion import ADAMW, CONVOLUTIONAL, EXTRAS, WORK, assert_all_twins, fused_sweep
 from tests.recipes import EVERY_STEP, assert_close_run, cuts, own_run
@@ -43,7 +43,7 @@ def steps(monkeypatch):
 
     monkeypatch.setattr(LocalEngine, "train_epoch", counting(LocalEngine.train_epoch))
     stacked = counting(fused.train_stacked_epoch)
-    monkeypatch.setattr("orchestrator.trial.kinds.stacked.train_stacked_epoch", stacked)
+    monkeypatch.setattr("orchestrator.trainables.builtin.stacked.train_stacked_epoch", stacked)
     return counted
 
 

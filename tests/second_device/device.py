@@ -103,6 +103,6 @@ def install():
     fused, plain = torch._VF.lstm, decomposition_table[aten.lstm.input]
     torch._VF.lstm = lambda x, *rest: (plain if isinstance(x, DeviceTensor) else fused)(x, *rest)
 
-    from orchestrator.engines import gpus, hardware
+    from orchestrator.training import gpus, hardware
 
     gpus.gpu_type = hardware.gpu_type = lambda: NAME

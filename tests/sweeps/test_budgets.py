@@ -55,7 +55,7 @@ def test_a_time_limit_finishes_trials_in_place_of_starting_a_wide_stack(cli, mon
         return seconds[0]
 
     clock = SimpleNamespace(time=one_epoch_later, monotonic=lambda: seconds[0])
-    monkeypatch.setattr("orchestrator.trial.recorder.time", clock)
+    monkeypatch.setattr("orchestrator.run.recorder.time", clock)
     monkeypatch.setattr("orchestrator.sweeps.plan.time", clock)
     sweep = cli.ok(*SWEEP, "train.epochs=5", "sweep.max_minutes=1")
     statuses = [trial["status"] for trial in sweep["trials"]]

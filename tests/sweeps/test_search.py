@@ -8,10 +8,10 @@ from scipy import stats
 
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Dimension
+from orchestrator.run.summary import Trial
 from orchestrator.store.runs import Outcome, TrialInfo
-from orchestrator.sweeps.ranking import Estimate, rank
-from orchestrator.sweeps.verdict import verdict
-from orchestrator.trial.summary import Trial
+from orchestrator.sweeps.analysis.ranking import Estimate, rank
+from orchestrator.sweeps.analysis.verdict import verdict
 
 
 def trial(number, point, score, params=None, seed=None):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.engines.local import LocalEngine
+from orchestrator.training.local import LocalEngine
 from tests.support import QUICK, assert_same_run, history, weights, write_experiment
 
 SWEEP = ("-m", *QUICK, "data.limit=100", "sweep.fuse=off")

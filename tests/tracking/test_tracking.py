@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.redact import redact_text
+from orchestrator.run.events import Assignment
 from orchestrator.store.runs import RunFolder
 from orchestrator.tracking.failures import reason_for
 from orchestrator.tracking.target import with_escaped_password
-from orchestrator.trial.events import Assignment
 from tests.support import (
     QUICK,
     history,

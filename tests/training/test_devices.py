@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from orchestrator.engines.engine import Midway
 from orchestrator.optim.optimisers import Sgd
 from orchestrator.tasks.devices import moved
+from orchestrator.training.engine import MidEpoch
 
 Pair = namedtuple("Pair", "scores name")
 
@@ -24,7 +24,7 @@ class Output(dict):
 def test_tensors_move_inside_whatever_holds_them():
     scores, other = torch.ones(2, requires_grad=True) * 2, torch.device("meta")
     for holder in (Pair(scores, "a"), Held(scores), Output(scores=scores)):
-        (found,) = moved(Midway(1, [], [{"own": [holder]}]), other).workers[0]["own"]
+        (found,) = moved(MidEpoch(1, [], [{"own": [holder]}]), other).workers[0]["own"]
         assert (type(found), found.scores.device) == (type(holder), other)
         assert not found.scores.requires_grad
         assert holder.scores is scores

@@ -14,11 +14,11 @@ from torch import nn
 
 from orchestrator.data.dataset import DataInfo, Dataset
 from orchestrator.data.own_splits import IndexedSplit
-from orchestrator.engines.engine import Setup, TrainConfig
-from orchestrator.engines.local import LocalEngine
 from orchestrator.optim.optimisers import Sgd
 from orchestrator.optim.schedules import Constant
 from orchestrator.tasks.task import TASKS
+from orchestrator.training.engine import Setup, TrainConfig
+from orchestrator.training.local import LocalEngine
 from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import activate
 from tests.recipes import EVERY_STEP, assert_close_run, cuts, language_run

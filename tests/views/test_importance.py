@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from orchestrator.sweeps.report.importance import parameter_importance
+from orchestrator.sweeps.analysis.report.importance import parameter_importance
 
 KEYS = ("lr", "decay", "width")
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from orchestrator.sweeps.leaderboard import number_text
+from orchestrator.sweeps.analysis.leaderboard import number_text
 from tests.support import QUICK, history, is_alive, wait_until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

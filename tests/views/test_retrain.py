@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.data.in_memory import ArraySplit
-from orchestrator.data.portions import Portion
+from orchestrator.data.shards import Shard
 from tests.support import QUICK, assert_same_run, history
 
 pytestmark = pytest.mark.usefixtures("without_charts", "without_pictures")
@@ -66,12 +66,12 @@ def test_joined_splits_train_on_every_example_once(first, second, batch_size, sk
     def split(numbers):
         return ArraySplit(np.zeros((len(numbers), 1), "f"), numbers, np.arange(len(numbers)))
 
-    def labels(portion):
-        batches = joined.train_batches(batch_size, 1, torch.device("cpu"), portion)
+    def labels(shard):
+        batches = joined.train_batches(batch_size, 1, torch.device("cpu"), shard)
         return [batch.targets.tolist() for batch in batches]
 
     joined = split(np.arange(first)).joined(split(first + np.arange(second)))
-    whole = labels(Portion())
+    whole = labels(Shard())
     assert sorted(label for batch in whole for label in batch) == list(range(first + second))
     assert list(map(len, whole)) == joined.sizes(batch_size)
-    assert labels(Portion(skipped=skipped)) == whole[skipped:]
+    assert labels(Shard(skipped=skipped)) == whole[skipped:]

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import orchestrator
+from orchestrator.run.events import EpochSaved
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.trial.events import EpochSaved
 from tests.support import QUICK, crash_states, mlflow_client, mlflow_runs
 from tests.views.made_up import FALLING
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from orchestrator.data.dataset import Dataset
-    from orchestrator.trial.loop import Checked
+    from orchestrator.run.loop import Checked
 
 _MOST_MODULES, _MOST_CLASSES = 40, 30
 
@@ -56,8 +56,8 @@ def _describe(call: Call, built: "Checked") -> dict[str, Any]:
     from orchestrator.cli.tables import printable, table
     from orchestrator.data.remarks import listed
     from orchestrator.nets.shapes import describe, shape_to_json
-    from orchestrator.trial.build import Built
-    from orchestrator.trial.rehearsal import rehearse
+    from orchestrator.trainables.builtin.build import Built
+    from orchestrator.trainables.builtin.dry_run import dry_run
 
     assert isinstance(built, Built)
     if trainer := built.config.trainer:
@@ -90,7 +90,7 @@ def _describe(call: Call, built: "Checked") -> dict[str, Any]:
             ]
         )
     )
-    model = rehearse(built)
+    model = dry_run(built)
     total, trainable = _counts(model)
     modules = _modules(model)
     # The layers above say nothing of what is inside a module, or of what is frozen.

@@ -23,8 +23,8 @@ def run(call: Call) -> int:
     import psutil
     import torch
 
-    from orchestrator.engines.gpus import MPS_SWITCH, gpu_trouble, gpu_type, usable_gpus
     from orchestrator.launch.resources import this_machine
+    from orchestrator.training.gpus import MPS_SWITCH, gpu_trouble, gpu_type, usable_gpus
 
     cpus, memory = this_machine().cpus, psutil.virtual_memory().total / 2**30
     gpus = [_tried(f"{gpu_type()}:{index}") for index in range(usable_gpus())]

@@ -17,8 +17,8 @@ def read_list(
     table: Path, root: Path, label: str | None, encoding: str | None, remarks: list[str]
 ) -> list[tuple[str, str, Path]]:
     """The split, the class and the file of each row that has a class."""
-    from orchestrator.data.tables.columns.labelled import read_classes
-    from orchestrator.data.tables.sheets.sources import read_sheet
+    from orchestrator.tables.columns.labelled import read_classes
+    from orchestrator.tables.sheets.sources import read_sheet
 
     sheet = read_sheet(table, [label] if label else _USUAL_LABELS, encoding)
     index = _Index(root, split_named(table.stem) or "train")

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from orchestrator.data.dataset import Batch, Split
-from orchestrator.data.portions import WHOLE, Portion
+from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.errors import BadInput
 
 # The target beyond the end of the stream, which cross-entropy ignores.
@@ -51,32 +51,30 @@ class TokenStream(Split):
         return [batch_size] * self.steps(batch_size)
 
     def train_batches(
-        self, batch_size: int, seed: int, device: torch.device, portion: Portion = WHOLE
+        self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
         starts = np.arange(batch_size) * (self._targets // batch_size)
-        return self._batches(starts, self.steps(batch_size), device, portion)
+        return self._batches(starts, self.steps(batch_size), device, shard)
 
     def eval_batches(
-        self, batch_size: int, device: torch.device, portion: Portion = WHOLE
+        self, batch_size: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
         """Drops no remainder: the last row is filled up with NO_TARGET."""
         steps = -(-len(self) // batch_size)
-        return self._batches(
-            np.arange(0, self._targets, steps * self.window), steps, device, portion
-        )
+        return self._batches(np.arange(0, self._targets, steps * self.window), steps, device, shard)
 
     def joined(self, other: Split) -> Split:
         assert isinstance(other, TokenStream)
         return replace(self, stream=np.concatenate([self.stream, other.stream]))
 
     def _batches(
-        self, starts: NDArray[Any], steps: int, device: torch.device, portion: Portion
+        self, starts: NDArray[Any], steps: int, device: torch.device, shard: Shard
     ) -> Iterator[Batch]:
-        if not len(starts := starts[portion.rows(len(starts))]):
+        if not len(starts := starts[shard.rows(len(starts))]):
             return
         length = steps * self.window
         per_block = max(_BLOCK_TOKENS // (len(starts) * self.window), 1) * self.window
-        for first in range(portion.skipped * self.window, length, per_block):
+        for first in range(shard.skipped * self.window, length, per_block):
             places = starts[:, None] + np.arange(first, min(first + per_block, length) + 1)
             inputs = self.ids[self.stream[np.minimum(places, self._targets)]]
             targets = np.where(places > self._targets, NO_TARGET, inputs)

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.config.space import MAX_GRID_POINTS, Dimension, Point
 from orchestrator.config.sweep import PbtConfig, SweepConfig
 from orchestrator.errors import BadInput
+from orchestrator.run.summary import Trial
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import remove_folder
 from orchestrator.store.runs import Adoption
 from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler, Turn
 from orchestrator.sweeps.searchers.choosing import searcher_of
-from orchestrator.trial.summary import Trial
 
 if TYPE_CHECKING:
     from orchestrator.sweeps.study import Study

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from orchestrator.api.request import Request
 from orchestrator.api.training import validated
-from orchestrator.engines.hardware import claim
+from orchestrator.training.hardware import claim
 
 
 class Augmented(Dataset[tuple[Tensor, int]]):

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.engines.hardware import claimed
 from orchestrator.errors import is_out_of_memory
+from orchestrator.training.hardware import claimed
 
 ROOT = Path(__file__).resolve().parents[3]
 # The first layer's weights alone.
@@ -75,7 +75,7 @@ def test_a_fraction_caps_the_allocator_only_while_it_is_claimed():
 def test_a_process_whose_kernel_failed_takes_no_further_trial():
     script = """
 import contextlib, torch
-from orchestrator.engines.hardware import claimed
+from orchestrator.training.hardware import claimed
 with claimed(1, 1) as device, contextlib.suppress(RuntimeError):
     torch.zeros(2, device=device)[torch.tensor([5], device=device)].item()
 """

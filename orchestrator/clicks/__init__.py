@@ -1,0 +1,1 @@
+"""Click models: their logs, sparse layers, task and parameter server."""

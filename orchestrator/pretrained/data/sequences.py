@@ -1,0 +1,97 @@
+"""Token sequences of any length, stored end to end and padded a batch at a time."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from orchestrator.data.dataset import Batch, Split
+from orchestrator.data.shards import WHOLE, Shard
+from orchestrator.data.splitting import Indices
+
+
+@dataclass(frozen=True)
+class Sequences:
+    # Sequence i lies between ends[i] and ends[i + 1].
+    ends: Indices
+    # A value for each token: `input_ids`, and any others.
+    columns: dict[str, NDArray[np.int32]]
+
+    @classmethod
+    def of(cls, chunks: Iterable[Mapping[str, Any]]) -> Self:
+        """Each chunk has a list of sequences for each column."""
+        lengths, parts = [0], dict[str, list[NDArray[np.int32]]]()
+        for chunk in chunks:
+            lengths += map(len, chunk["input_ids"])
+            for name, sequences in chunk.items():
+                flat = np.fromiter(itertools.chain.from_iterable(sequences), np.int32)
+                parts.setdefault(name, []).append(flat)
+        return cls(np.cumsum(lengths), {name: np.concatenate(p) for name, p in parts.items()})
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], prefix: str) -> Self:
+        own = {n.removeprefix(f"{prefix}-"): a for n, a in arrays.items() if f"{prefix}-" in n}
+        return cls(own.pop("ends"), own)
+
+    def to_arrays(self, prefix: str) -> dict[str, NDArray[Any]]:
+        arrays: dict[str, NDArray[Any]] = {"ends": self.ends, **self.columns}
+        return {f"{prefix}-{name}": array for name, array in arrays.items()}
+
+    def __len__(self) -> int:
+        return len(self.ends) - 1
+
+    def lengths(self, rows: Indices) -> Indices:
+        return self.ends[rows + 1] - self.ends[rows]
+
+    def padded(self, rows: Indices, pad_id: int, device: torch.device) -> dict[str, Tensor]:
+        """The columns and `attention_mask`, as wide as the longest of these rows."""
+        lengths = self.lengths(rows)
+        steps = np.arange(lengths.max())
+        mask = steps < lengths[:, None]
+        places = np.where(mask, self.ends[rows, None] + steps, 0)
+        arrays = {
+            name: np.where(mask, column[places], pad_id if name == "input_ids" else 0)
+            for name, column in self.columns.items()
+        }
+        return {
+            name: torch.from_numpy(array).to(device, torch.long, non_blocking=True)
+            for name, array in (arrays | {"attention_mask": mask}).items()
+        }
+
+
+@dataclass(frozen=True)
+class SequenceSplit(Split):
+    sequences: Sequences
+    rows: Indices
+    # Makes a batch of some of the rows.
+    collate: Callable[[Indices, torch.device], Batch]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def train_batches(
+        self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE
+    ) -> Iterator[Batch]:
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+        return self._batches(self.rows[order.numpy()], batch_size, device, shard)
+
+    def eval_batches(
+        self, batch_size: int, device: torch.device, shard: Shard = WHOLE
+    ) -> Iterator[Batch]:
+        """By length, which leaves little padding."""
+        order = np.argsort(-self.sequences.lengths(self.rows), kind="stable")
+        return self._batches(self.rows[order], batch_size, device, shard)
+
+    def _batches(
+        self, order: Indices, batch_size: int, device: torch.device, shard: Shard
+    ) -> Iterator[Batch]:
+        start = 0
+        for number, size in enumerate(self.sizes(batch_size)):
+            if number >= shard.skipped and shard.count(size):
+                yield self.collate(order[shard.rows(size, start)], device)
+            start += size

@@ -1,0 +1,245 @@
+"""One run's bookkeeping: where it resumes, what it saves each epoch, and when it ends."""
+
+import math
+import time
+import traceback
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from orchestrator.config.trial import TrialConfig
+from orchestrator.errors import (
+    CorruptCheckpoint,
+    OrchestratorError,
+    UserCodeError,
+    is_out_of_memory,
+    machine_failure,
+    out_of_memory_reason,
+)
+from orchestrator.run.packages import with_packages
+from orchestrator.store.checkpoints import Checkpoint, Manifest
+from orchestrator.store.files import is_whole, remove_leftovers
+from orchestrator.store.folders import Ending
+from orchestrator.store.runs import (
+    NO_NEW_BEST,
+    EpochLine,
+    Outcome,
+    RunFolder,
+    StopRequest,
+    steps_done,
+)
+from orchestrator.trees import lookup
+from orchestrator.usercode.bundle import targets_in
+from orchestrator.usercode.importing import active_code
+from orchestrator.usercode.tracebacks import user_traceback
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Metrics: TypeAlias = dict[str, float]
+Tensors: TypeAlias = dict[str, "Tensor"]
+
+
+@dataclass(frozen=True)
+class Epoch:
+    metrics: Metrics
+    weights: Tensors = field(default_factory=dict)
+    # Whatever else an exact resume needs.
+    training_state: Tensors | None = None
+
+
+@dataclass(frozen=True)
+class End:
+    status: Ending
+    reason: str | None = None
+    # Those that are computed once, after the last epoch.
+    metrics: Metrics = field(default_factory=dict)
+
+
+def finite_or_none(metrics: Metrics) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+class Recorder:
+    """Writes a run's checkpoints, history and outcome. Only without a worker does the driver."""
+
+    def __init__(self, folder: RunFolder, config: TrialConfig) -> None:
+        self.folder, self.config = folder, config
+        self.record = folder.record()
+        self.history: list[EpochLine] = []
+        self.start = Checkpoint.open(folder.start_path) if config.reload else None
+        self._config_tree = config.to_tree()
+        self.code = folder.code() if targets_in(self._config_tree) else None
+        self._manifest = Manifest(config=self._config_tree, data={}, run=folder.id, code=self.code)
+        self.has_ended = False
+        # An epoch whose checkpoint stays, however old it is.
+        self.kept_epoch = 0
+        # The steps of the next epoch after which there is a checkpoint.
+        self._mid_epoch_steps: list[int] = []
+
+    @property
+    def epoch(self) -> int:
+        """How many are done."""
+        return len(self.history)
+
+    @property
+    def best_epoch(self) -> int:
+        return int(self.history[-1]["best_epoch"]) if self.history else 0
+
+    def describe_model(self, **fields: Any) -> None:
+        """Sets fields of the `Manifest` of every checkpoint from now on."""
+        self._manifest = self._manifest.model_copy(update=fields)
+
+    def recover(self) -> tuple[Checkpoint | None, str | None]:
+        """Makes the folder agree with its newest whole checkpoint, and returns what to train from.
+
+        The text says so if that meant going back.
+        """
+        folder = self.folder
+        if not self.config.SAVES_CHECKPOINTS:
+            self.history = folder.history()
+            self.forget_from(self.epoch)  # A crash may have cut the last line short.
+            return None, None
+        remove_leftovers(folder.checkpoints)
+        checkpoint, faults = folder.resume_point()
+        lines = folder.history()
+        if checkpoint:
+            manifest = checkpoint.manifest
+            self.history = [*lines[: manifest.epoch - 1], manifest.metrics]
+        if lines or checkpoint or faults:
+            folder.keep_only(range(self.epoch + 1))
+            folder.rewrite_history(self.history)
+        self._keep_mid_epoch(folder.saved_steps(self.epoch + 1))
+        if is_whole(folder.adopted_path(self.epoch)):
+            checkpoint = Checkpoint.open(folder.adopted_path(self.epoch))
+        if not faults:
+            return checkpoint, None
+        return checkpoint, f"{faults[0]}\nRun {folder.id} goes back to epoch {self.epoch + 1}."
+
+    def forget_from(self, kept: int) -> None:
+        """Takes back every epoch but the first `kept`."""
+        del self.history[kept:]
+        if self.config.SAVES_CHECKPOINTS:
+            self.folder.keep_only(range(kept + 1))
+        if (self.folder.path / "metrics.jsonl").is_file():
+            self.folder.rewrite_history(self.history)
+
+    def recover_mid_epoch(self) -> tuple[Checkpoint | None, str | None]:
+        """After `recover`, the same for the checkpoints inside the next epoch."""
+        fault, found, steps = None, None, list(self._mid_epoch_steps)
+        while steps and not found:
+            try:
+                checkpoint = Checkpoint.open(self.folder.mid_epoch_path(self.epoch + 1, steps[-1]))
+                checkpoint.verify()
+                found = checkpoint
+            except CorruptCheckpoint as error:
+                fault = fault or error
+                steps.pop()
+        if not fault:
+            return found, None
+        self._keep_mid_epoch(steps)
+        place = f"step {steps[-1]}" if steps else "the start"
+        return (
+            found,
+            f"{fault}\nRun {self.folder.id} goes back to {place} of epoch {self.epoch + 1}.",
+        )
+
+    def save_mid_epoch(self, steps: int, weights: Tensors, state: Tensors) -> None:
+        path = self.folder.mid_epoch_path(self.epoch + 1, steps)
+        Checkpoint.save(
+            path, self._manifest.model_copy(update={"epoch": self.epoch}), weights, state
+        )
+        self._keep_mid_epoch([*self._mid_epoch_steps, steps][-self.config.checkpoint.keep_last :])
+
+    def forget_mid_epoch(self) -> None:
+        if self._mid_epoch_steps:
+            self._keep_mid_epoch([])
+
+    def _keep_mid_epoch(self, steps: list[int]) -> None:
+        self._mid_epoch_steps = steps
+        self.folder.remove_mid_epoch(
+            but=[self.folder.mid_epoch_path(self.epoch + 1, n) for n in steps]
+        )
+
+    def reason_to_end(self) -> End | None:
+        epochs, patience = self.config.epochs, self.config.patience
+        if steps := self.config.steps:
+            complete = (steps_done(self.history) or 0) >= steps
+        else:
+            complete = epochs is not None and self.epoch >= epochs
+        if self.config.eval_only or complete:
+            return End("finished")
+        if patience and self.epoch - self.best_epoch >= patience:
+            unit = "report" if steps else "epoch"
+            return End("stopped", f"{NO_NEW_BEST} {patience} {unit}(s) (train.patience)")
+        if request := StopRequest.read_if_present(self.folder.path):
+            return End("stopped", request.reason)
+        return None
+
+    def save_steps(self, steps: list[Metrics]) -> None:
+        """Those of the epoch that is about to be saved."""
+        self.folder.append_steps([{"epoch": self.epoch + 1, **finite_or_none(s)} for s in steps])
+
+    def save_epoch(self, trained: Epoch) -> None:
+        """The checkpoint comes first, so that an epoch which was reported is never lost."""
+        epoch, score = self.epoch + 1, self.config.objective.of_epochs.score
+        line: dict[str, Any] = {"epoch": epoch, **finite_or_none(trained.metrics)}
+        line |= self._evolving_values()
+        has_rival = self.history and self.config.validates
+        improved = not has_rival or score(line) > score(self.history[self.best_epoch - 1])
+        line.update(best_epoch=epoch if improved else self.best_epoch, time=time.time())
+        if not self.config.SAVES_CHECKPOINTS:
+            self.folder.append_history(line)
+            self.history.append(line)
+            return
+        manifest = self._manifest.model_copy(update={"epoch": epoch, "metrics": line})
+        Checkpoint.save(
+            self.folder.epoch_path(epoch), manifest, trained.weights, trained.training_state
+        )
+        self.folder.append_history(line)
+        self.history.append(line)
+        recent = self.history[-self.config.checkpoint.keep_last :]
+        kept = {line[key] for line in recent for key in ("epoch", "best_epoch")}
+        self.folder.keep_only({*kept, self.kept_epoch})
+        self.forget_mid_epoch()
+
+    def _evolving_values(self) -> Metrics:
+        """Population-based training changes these as the run goes, so they are logged per epoch."""
+        if self.record.trial is None or not self.record.trial.evolves:
+            return {}
+        values = {key: lookup(self._config_tree, key) for key in self.record.trial.params}
+        return {key: value for key, value in values.items() if type(value) in (int, float)}
+
+    def best_checkpoint(self) -> Checkpoint | None:
+        return (
+            Checkpoint.open(self.folder.epoch_path(self.best_epoch)) if self.epoch else self.start
+        )
+
+    def end(self, end: End) -> None:
+        metrics = finite_or_none(end.metrics)
+        outcome = Outcome(status=end.status, time=time.time(), reason=end.reason, metrics=metrics)
+        with_packages(outcome).after(self.history).write(self.folder.path)
+        self.has_ended = True
+        if end.status != "stopped":
+            self.forget_mid_epoch()
+
+
+def record_failure(folder: RunFolder, error: BaseException) -> None:
+    """Raises where the machine has failed a sweep's trial, which is then only interrupted."""
+    reason, trace = f"{type(error).__name__}: {error}", None
+    if failure := machine_failure(error):
+        reason = failure
+        if folder.owner.path != folder.path:
+            raise OrchestratorError(reason) from None
+    elif is_out_of_memory(error):
+        reason = out_of_memory_reason(reason)
+    elif isinstance(error, OrchestratorError):
+        reason, trace = str(error), error.traceback if isinstance(error, UserCodeError) else None
+    elif active_code():
+        trace = user_traceback(error)
+    else:
+        trace = "".join(traceback.format_exception(error))
+    outcome = Outcome(status="failed", time=time.time(), reason=reason, traceback=trace)
+    try:
+        with_packages(outcome).write(folder.path)
+    except OSError:
+        raise OrchestratorError(reason) from None

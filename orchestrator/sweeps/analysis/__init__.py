@@ -1,0 +1,1 @@
+"""What a sweep has found: its ranking, the evidence for it, and the report."""

@@ -1,0 +1,183 @@
+"""Ranks a sweep's configurations by their mean over seeds."""
+
+import math
+import operator
+import statistics
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
+
+from orchestrator.config.objective import Objective
+from orchestrator.config.space import Point
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.run.summary import Trial
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The objective over seeds, in its own units."""
+
+    values: list[float]
+    # The seed and the fold that gave each value.
+    draws: list[Hashable] = field(default_factory=list)
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.values)
+
+    @property
+    def variance_of_mean(self) -> float:
+        return statistics.variance(self.values) / len(self.values)
+
+    @property
+    def margin(self) -> float | None:
+        """Half the width of the 95% t interval."""
+        if len(self.values) < 2:
+            return None
+        return t95(len(self.values) - 1) * math.sqrt(self.variance_of_mean)
+
+    def __str__(self) -> str:
+        return f"{self.mean:.4g}" + ("" if self.margin is None else f" ± {self.margin:.2g}")
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One configuration, with its trials best first."""
+
+    trials: list[Trial]
+    # None if a trial diverged or failed, or none has a result yet.
+    search: Estimate | None
+    # From fresh seeds only, once all have trained in full: those that picked a leader flatter it.
+    confirmed: Estimate | None
+    # The entries of objective.require that one of its trials breaks. It then cannot win.
+    unmet: list[str] = field(default_factory=list)
+    # The objectives after the first, over the same trials as `search`.
+    others: dict[str, Estimate | None] = field(default_factory=dict)
+    # Of several objectives: no other is as good in all of them, and better in one.
+    on_front: bool = False
+    # A mean that lacks a fold is not comparable, since the folds differ in how hard they are.
+    lacks_folds: bool = False
+
+    @property
+    def can_win(self) -> bool:
+        return self.search is not None and not (self.unmet or self.lacks_folds)
+
+    @property
+    def estimate(self) -> Estimate | None:
+        return self.confirmed or self.search
+
+    @property
+    def settled(self) -> bool:
+        return all(trial.outcome for trial in self.trials)
+
+
+def rank(trials: Iterable[Trial], objective: Objective, confirm: int = 0) -> list[Standing]:
+    """Best first. The top `confirm` are then put in the order that their fresh seeds give."""
+    by_point: dict[int, list[Trial]] = {}
+    for trial in sorted(trials, key=lambda trial: trial.info.number):
+        by_point.setdefault(trial.info.point, []).append(trial)
+    standings = [_standing(group, objective) for group in by_point.values()]
+
+    def worth(estimate: Estimate | None) -> float:
+        return objective.sign * estimate.mean if estimate else -math.inf
+
+    eligible = [s.search for s in standings if s.search and s.can_win]
+    fullest = max(eligible, key=lambda e: (len(e.values), worth(e)), default=None)
+
+    def worths(standing: Standing) -> list[float]:
+        others = zip(objective.each[1:], standing.others.values(), strict=True)
+        first = worth(standing.search) - objective.sign * _luck(standing.search, fullest)
+        return [first, *(p.sign * e.mean if e else -math.inf for p, e in others)]
+
+    standings.sort(key=lambda s: (not s.can_win, [-value for value in worths(s)]))
+    front: list[list[float]] = []
+    # In this order, only an earlier one can beat a later one.
+    for place, standing in enumerate(standings if objective.others else ()):
+        own = worths(standing)
+        beaten = any(other != own and all(map(operator.ge, other, own)) for other in front)
+        if standing.can_win and all(standing.others.values()) and not beaten:
+            standings[place] = replace(standing, on_front=True)
+            front.append(own)
+    leaders = standings[:confirm]
+    cut_short = any(t.info.confirms and t.cut_short for s in leaders for t in s.trials)
+    if all(s.settled for s in leaders) and not cut_short:
+        leaders.sort(
+            key=lambda s: (not s.can_win, any(t.broken for t in s.trials), -worth(s.confirmed))
+        )
+    return leaders + standings[confirm:]
+
+
+def _luck(estimate: Estimate | None, fullest: Estimate | None) -> float:
+    """How far the seeds of one that lacks some lie above the mean, judged by one that has more."""
+    if not (estimate and fullest and set(estimate.draws) < set(fullest.draws)):
+        return 0
+    by_draw = dict(zip(fullest.draws, fullest.values, strict=True))
+    return statistics.fmean(by_draw[draw] for draw in estimate.draws) - fullest.mean
+
+
+def _standing(trials: list[Trial], objective: Objective) -> Standing:
+    searching = [trial for trial in trials if not trial.info.confirms]
+    fresh = [trial for trial in trials if trial.info.confirms]
+    judged = [t.metrics for t in trials if t.history and not t.broken] if objective.require else []
+    is_partial = _lacks_folds(fresh, objective) or any(trial.cut_short for trial in fresh)
+    return Standing(
+        sorted(trials, key=lambda trial: -trial.score(objective)),
+        _estimate(searching, objective),
+        None if is_partial else _estimate(fresh, objective),
+        unmet=list(dict.fromkeys(text for metrics in judged for text in objective.unmet(metrics))),
+        others={part.metric: _estimate(searching, part) for part in objective.each[1:]},
+        lacks_folds=_lacks_folds(searching, objective),
+    )
+
+
+def _lacks_folds(trials: list[Trial], objective: Objective) -> bool:
+    return any(t.info.fold is not None and not math.isfinite(t.score(objective)) for t in trials)
+
+
+def budget_to_confirm(trials: list[Trial], settings: SweepConfig) -> int:
+    """The sweep.budget_epochs that covers the search so far and `settings.confirm` too."""
+    searching = [trial for trial in trials if not trial.info.confirms]
+    spent = sum(len(t.history) - (t.info.reused.epochs if t.info.reused else 0) for t in searching)
+    return spent + settings.confirmations * max((len(t.history) for t in trials), default=0)
+
+
+def winner(standings: list[Standing], objective: Objective) -> Trial | None:
+    """The best trial of the first configuration that has a sound one, and breaks no requirement."""
+    leaders = (standing.trials[0] for standing in standings if not standing.unmet)
+    return next((trial for trial in leaders if math.isfinite(trial.score(objective))), None)
+
+
+def _estimate(trials: list[Trial], objective: Objective) -> Estimate | None:
+    scored = [trial for trial in trials if math.isfinite(trial.score(objective))]
+    if not scored or any(trial.broken for trial in trials):
+        return None
+    values = [objective.sign * trial.score(objective) for trial in scored]
+    return Estimate(values, [(t.record.config["seed"], t.info.fold) for t in scored])
+
+
+def t95(degrees_of_freedom: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(degrees_of_freedom, 0.975))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A stretch of epochs that one trial trained with one set of values."""
+
+    first_epoch: int
+    last_epoch: int
+    run: str
+    params: Point
+
+
+def lineage(best: Trial, trials: Iterable[Trial]) -> list[Stage]:
+    """How the weights of a trial's best epoch were trained, through every adoption."""
+    by_id = {other.folder.id: other for other in trials}
+    stages, last = list[Stage](), best.best_epoch or 0
+    trial: Trial | None = best
+    while last and trial:
+        earlier = [adoption for adoption in trial.info.adoptions if adoption.epoch < last]
+        first = earlier[-1].epoch + 1 if earlier else 1
+        stages.insert(0, Stage(first, last, trial.folder.id, trial.params_at(last)))
+        trial, last = by_id.get(earlier[-1].donor) if earlier else None, first - 1
+    return stages

@@ -1,0 +1,144 @@
+"""A sweep's report: one HTML page that needs no network, and tells a colleague all of it."""
+
+import base64
+import hashlib
+import shlex
+import time
+from collections.abc import Sequence
+from importlib import resources
+
+import jinja2
+
+from orchestrator.config.objective import Objective
+from orchestrator.config.space import Dimension, label
+from orchestrator.redact import redact, redact_text
+from orchestrator.run.output import CONTROL_CHARACTERS
+from orchestrator.store.sweeps import SweepRecord
+from orchestrator.sweeps.analysis.leaderboard import (
+    companions,
+    estimate_text,
+    number_text,
+    table_rows,
+)
+from orchestrator.sweeps.analysis.ranking import Standing
+from orchestrator.sweeps.analysis.report.charts import draw_charts
+from orchestrator.sweeps.analysis.report.importance import (
+    FEWEST_CONFIGURATIONS,
+    parameter_importance,
+)
+from orchestrator.sweeps.analysis.report.reproducing import winning_command
+from orchestrator.trees import TARGET, Tree, as_text
+
+_MOST_ROWS = 1000
+_DRAW = """
+const figures = JSON.parse(document.getElementById("figures").textContent);
+document.querySelectorAll(".figure").forEach((place, index) => Plotly.newPlot(
+  place, figures[index].data, figures[index].layout, {displayModeBar: false, responsive: true}));
+"""
+
+
+def report_page(
+    sweep: Tree,
+    record: SweepRecord,
+    standings: Sequence[Standing],
+    space: list[Dimension],
+    objective: Objective,
+) -> str:
+    """`sweep` is its JSON."""
+    charts = draw_charts(standings, space, objective)
+    library = resources.files("plotly") / "package_data" / "plotly.min.js"
+    scripts = [library.read_text("utf-8"), _DRAW] if charts else []
+    winner = next((s.trials[0] for s in standings if s.trials[0].folder.id == sweep["best"]), None)
+    rows, note = table_rows(sweep["ranking"][:_MOST_ROWS], objective.metric)
+    reasons = [
+        {t.outcome.reason for t in standing.trials if t.broken and t.outcome and t.outcome.reason}
+        for standing in standings[:_MOST_ROWS]
+    ]
+    tested = {name: value for name, value in sweep["metrics"].items() if name.startswith("test_")}
+    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    page: jinja2.Template = jinja2.Template(template, autoescape=True, finalize=_masked)
+    return page.render(
+        sweep=sweep,
+        record=record,
+        objective=objective,
+        space=space,
+        subject=_subject(record, standings),
+        started=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(record.created)),
+        counts=dict.fromkeys(("finished", "pruned", "diverged", "failed"), 0) | sweep["counts"],
+        score=estimate_text(sweep["score"]),
+        scores=companions(sweep["metrics"], objective.metric, test=True) | tested,
+        is_tested=bool(tested),
+        command=winner and winning_command(record, space, winner),
+        rows=list(zip(rows, reasons, strict=True)),
+        note=note,
+        charts=charts,
+        figures=redact([figure for chart in charts for figure in chart.figures]),
+        scripts=scripts,
+        allowed=" ".join(map(_hash_source, scripts)) or "'none'",
+        **_importance(standings, space, objective),
+        label=label,
+        show=_show,
+    )
+
+
+def _masked(value: object) -> object:
+    """Markup is the page's own, and the library's addresses must stay as they are."""
+    return CONTROL_CHARACTERS.sub(" ", redact_text(value)) if type(value) is str else value
+
+
+def _show(value: object) -> str:
+    return (
+        number_text(value) if isinstance(value, float) else "" if value is None else as_text(value)
+    )
+
+
+def _hash_source(script: str) -> str:
+    """The browser runs only the scripts that the page's policy names."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
+
+
+def _subject(record: SweepRecord, standings: Sequence[Standing]) -> dict[str, str]:
+    """What was trained, and on what."""
+    config = standings[0].trials[0].record.config if standings else record.config
+    if command := config.get("command"):
+        words = command.get("words", command) if isinstance(command, dict) else command
+        return {"Program": shlex.join(words) if isinstance(words, list) else as_text(words)}
+    data, facts = config.get("data") or {}, {}
+    for section, name in (("model", "Model"), ("trainer", "Training function")):
+        given = config.get(section) or {}
+        if named := given.get(TARGET) or given.get("hub"):
+            facts[name] = str(named)
+        elif (layers := given.get("layers")) and not config.get("trainer"):
+            facts[name] = ", ".join(
+                str(layer.get("type")) for layer in layers if isinstance(layer, dict)
+            )
+    options = {key: data[key] for key in ("path", "test_path", "label", "limit") if data.get(key)}
+    facts["Data"] = f"{data.get(TARGET) or data.get('name')} {label(options)}".strip()
+    prints = {trial.record.data_fingerprint for standing in standings for trial in standing.trials}
+    if len(known := [fingerprint for fingerprint in prints if fingerprint]) == 1:
+        facts["Data"] += f" (fingerprint {known[0][:12]})"
+    return facts
+
+
+def _importance(
+    standings: Sequence[Standing], space: list[Dimension], objective: Objective
+) -> Tree:
+    if any(trial.info.adoptions for standing in standings for trial in standing.trials):
+        return {"importance": {}, "why_none": "Their values changed while they trained."}
+    # A crash says nothing about the score.
+    judged = [
+        standing
+        for standing in standings
+        if standing.settled
+        and (
+            standing.search
+            or any(t.outcome and t.outcome.status == "diverged" for t in standing.trials)
+        )
+    ]
+    scores = [objective.sign * s.search.mean if s.search else float("-inf") for s in judged]
+    points = [standing.trials[0].params for standing in judged]
+    why_none = "No key explains their scores better than chance does."
+    if len(judged) < FEWEST_CONFIGURATIONS:
+        why_none = f"It takes at least {FEWEST_CONFIGURATIONS} configurations that have ended."
+    keys = [dimension.key for dimension in space]
+    return {"importance": parameter_importance(points, scores, keys), "why_none": why_none}

@@ -1,0 +1,135 @@
+"""Says whether a sweep's leader is ahead by more than noise, and what puts its ranking in doubt."""
+
+import math
+import statistics
+
+from orchestrator.config.directions import in_format_1
+from orchestrator.config.objective import Objective
+from orchestrator.sweeps.analysis.effects import keys_without_effect
+from orchestrator.sweeps.analysis.ranking import Estimate, Standing, t95
+from orchestrator.trees import as_text
+
+
+def verdict(
+    standings: list[Standing],
+    objective: Objective,
+    can_confirm: bool = True,
+    resume_command: str = "resume",
+) -> str:
+    sound = [s for s in standings if s.estimate and not any(t.broken for t in s.trials)]
+    ruled_out = _ruled_out(sound)
+    sound = [standing for standing in sound if standing.can_win]
+    advice = f" To test it on fresh seeds: {resume_command} sweep.confirm=2" * can_confirm
+    sentences = [
+        objective.warning(),
+        _reversed_direction(sound, objective),
+        _swept_seeds(sound, objective),
+        _idle_keys(sound),
+        ruled_out,
+        _front(sound, objective),
+        _lead(sound, objective, advice) if sound or not ruled_out else None,
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def _ruled_out(sound: list[Standing]) -> str | None:
+    if not (failing := [standing for standing in sound if standing.unmet]):
+        return None
+    broken = ", ".join(dict.fromkeys(text for standing in failing for text in standing.unmet))
+    if len(failing) == len(sound):
+        return f"No configuration meets objective.require ({broken}), so there is no winner."
+    return f"{len(failing)} configuration(s) cannot win: they break objective.require ({broken})."
+
+
+def _front(sound: list[Standing], objective: Objective) -> str | None:
+    if not (count := sum(standing.on_front for standing in sound)):
+        return None
+    return f"{count} configuration(s) are on the Pareto front. They rank by {objective.metric}."
+
+
+def _lead(sound: list[Standing], objective: Objective, advice: str) -> str:
+    if not sound:
+        return "No configuration has a result from all of its seeds."
+    if len(sound) == 1:
+        return f"Only one configuration has a result: {objective.metric} {sound[0].estimate}."
+    fresh = bool(sound[0].confirmed and sound[1].confirmed)
+    first, second = (s.confirmed if fresh else s.search for s in sound[:2])
+    untested = "The lead was not tested against seed noise"
+    if first is None or second is None:
+        return f"{untested}: the leader and the runner-up share no finished seeds."
+    figures = f"{objective.metric} {first} against {second}"
+    if any(t.cut_short for s in sound[:2] for t in s.trials if t.info.confirms == fresh):
+        return f"{untested}, since not all of their trials ran to the end ({figures}).{advice}"
+    if min(len(first.values), len(second.values)) < 2:
+        return f"{untested}, since one seed cannot show that noise ({figures}).{advice}"
+    folds = sound[0].trials[0].info.fold is not None
+    seeds = f"folds{' of fresh seeds' * fresh}" if folds else f"{'fresh ' * fresh}seeds"
+    noise = "the noise between folds" if folds else "seed noise"
+    if len((gaps := _gaps_by_seed(first, second)).values) >= 2:
+        gap, margin = gaps.mean, gaps.margin or 0.0
+        basis = f"{figures}, paired over {len(gaps.values)} {seeds}"
+    else:
+        gap, margin = first.mean - second.mean, _welch_margin(first, second)
+        basis = f"{figures}, over {len(first.values)} {seeds}"
+    if objective.sign * gap > margin:
+        return f"The leader beats the runner-up by more than {noise}, at 95% ({basis})."
+    return f"The leader cannot be told from the runner-up: the gap is within {noise} ({basis})."
+
+
+def _gaps_by_seed(first: Estimate, second: Estimate) -> Estimate:
+    """What a seed does to both configurations alike cancels out."""
+    other = dict(zip(second.draws, second.values, strict=True))
+    own = zip(first.draws, first.values, strict=True)
+    return Estimate([value - other[draw] for draw, value in own if draw in other])
+
+
+def _welch_margin(first: Estimate, second: Estimate) -> float:
+    variance = first.variance_of_mean + second.variance_of_mean
+    if variance == 0:
+        return 0.0
+    spread = sum(
+        (e.variance_of_mean / variance) ** 2 / (len(e.values) - 1) for e in (first, second)
+    )
+    return t95(1 / spread) * math.sqrt(variance)
+
+
+def _swept_seeds(sound: list[Standing], objective: Objective) -> str | None:
+    """`seed=1,2,3` makes a row of each seed, so the first row is merely the luckiest."""
+    by_setting: dict[str, list[float]] = {}
+    for standing in sound:
+        params = dict(standing.trials[0].info.params)
+        if params.pop("seed", None) is not None and standing.search:
+            setting = " ".join(f"{key}={as_text(value)}" for key, value in params.items())
+            by_setting.setdefault(setting, []).append(standing.search.mean)
+    if all(len(values) < 2 for values in by_setting.values()):
+        return None
+    best = max(by_setting, key=lambda s: objective.sign * statistics.fmean(by_setting[s]))
+    return (
+        "seed is swept, so the first row is the luckiest seed. The best mean over seeds is "
+        f"{objective.metric} {Estimate(by_setting[best])}{f', for {best}' * bool(best)}. "
+        "sweep.seeds=N ranks by that mean."
+    )
+
+
+def _idle_keys(sound: list[Standing]) -> str | None:
+    idle = keys_without_effect([trial for standing in sound for trial in standing.trials])
+    if not idle:
+        return None
+    return (
+        f"{', '.join(idle)} changed nothing: trials that differ there recorded the very same "
+        "numbers. Check the spelling, and that the training reads it."
+    )
+
+
+def _reversed_direction(sound: list[Standing], objective: Objective) -> str | None:
+    objective = objective.of_epochs
+    if objective.mode != "auto" or in_format_1(objective.metric) == objective.direction:
+        return None
+    for trial in (trial for standing in sound for trial in standing.trials):
+        best = objective.score(trial.history[(trial.best_epoch or 1) - 1])
+        if not trial.info.adoptions and any(objective.score(e) > best for e in trial.history):
+            return (
+                f"WARNING: this sweep was stored by a release that was not {objective.describe()}, "
+                "so its trials kept their worst epochs. Run it again."
+            )
+    return None

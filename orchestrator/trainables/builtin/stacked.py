@@ -1,0 +1,40 @@
+"""Fused trials: several runs train as one stacked model. Each keeps a folder of its own."""
+
+from collections.abc import Generator
+
+from orchestrator.nets.fitted import completed
+from orchestrator.run.events import Event, WorkerResources
+from orchestrator.run.recorder import Epoch, Recorder
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.trainables.builtin.build import initial_network
+from orchestrator.trainables.builtin.trainable import BuiltIn, timed
+from orchestrator.trainables.pytorch import config_of
+from orchestrator.training.fused.engine import Member, train_stacked_epoch
+
+
+class Stacked(BuiltIn):
+    """The engine only evaluates, one run at a time, so that `eval` gives the same metrics."""
+
+    def __init__(self, runs: list[Recorder], resources: WorkerResources, device: str) -> None:
+        super().__init__(runs, resources, device)
+        self._members: dict[Recorder, Member] = {}
+
+    def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
+        config = config_of(run)
+        if source := checkpoint or run.start:
+            weights = completed(self.engine.model, source.weights())
+        else:
+            weights = initial_network(config, self.dataset).module.state_dict()
+        state = checkpoint.training_state() if checkpoint else {}
+        self._members[run] = Member(config.seed, config.optim, config.schedule, weights, state)
+
+    def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
+        members = [self._members[run] for run in runs]
+        steps = train_stacked_epoch(self.setup, members, runs[0].epoch + 1)
+        trained, seconds = yield from timed(steps, runs[0])
+        epochs = {}
+        for run, member, own in zip(runs, members, trained, strict=True):
+            self.engine.restore(member.weights)
+            metrics = self.validated(own, seconds / len(runs))
+            epochs[run] = Epoch(metrics, member.weights, member.training_state)
+        return epochs

@@ -1,0 +1,173 @@
+"""The built-in kind of trial: an engine trains the config's model on the config's data."""
+
+import math
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from orchestrator.config.run import RunConfig
+from orchestrator.nets.fitted import completed
+from orchestrator.optim.schedules import NO_CURVE, Curve
+from orchestrator.run.events import Event, Notice, Progress, WorkerResources
+from orchestrator.run.recorder import End, Epoch, Recorder
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.files import replace_file
+from orchestrator.store.runs import STEP, steps_done
+from orchestrator.tables.baseline import baseline_metrics
+from orchestrator.trainables.builtin.build import build_setup, load_dataset
+from orchestrator.trainables.builtin.mid_epoch import MidEpochSaver
+from orchestrator.trainables.builtin.reloading import reloaded
+from orchestrator.trainables.pytorch import PyTorchTrainable
+from orchestrator.training.engine import Engine, Metrics, Past, Setup, Step
+from orchestrator.training.hardware import claim
+from orchestrator.training.timeline import Timeline
+from orchestrator.trees import Tree
+from orchestrator.usercode.bundle import Code
+from orchestrator.usercode.importing import activate, in_code_directory
+
+ResultT = TypeVar("ResultT")
+
+_PROGRESS_SECONDS = 0.25
+
+
+class BuiltIn(PyTorchTrainable):
+    def __init__(self, runs: list[Recorder], resources: WorkerResources, device: str) -> None:
+        super().__init__(runs, resources, device)
+        self.setup = build_setup(self.config, self.dataset, self.device, self.run.start)
+        self.engine = self._build_engine()
+
+    def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
+        if self.config.train.log_every:
+            run.folder.forget_steps_after(run.epoch)
+        if checkpoint:
+            self.engine.restore(checkpoint.weights(), checkpoint.training_state())
+        elif run.start:
+            self.engine.restore(reloaded(self.engine.model, run.start, self.config).weights)
+
+    def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
+        run, engine = self.run, self.engine
+        saver = MidEpochSaver(run, engine, self.config.train)
+        yield from saver.recover()
+        engine.recall(Past(steps_done(run.history), self._curve()))
+        yield from map(Notice, engine.take_notices())
+        trained, seconds = yield from timed(saver.train_epoch(), run)
+        metrics = self.validated(trained, seconds + saver.correction)
+        if self.config.steps:
+            timeline = Timeline(self.config.train, self.dataset.train)
+            steps = timeline.before_report(run.epoch + 1, steps_done(run.history))
+            metrics["samples_per_second"] *= timeline.examples(steps) / len(self.dataset.train)
+            metrics[STEP] = steps.stop
+        if self.config.train.log_every:
+            run.save_steps(engine.take_step_metrics())
+        return {run: Epoch(metrics, engine.weights(), engine.training_state())}
+
+    def validated(self, trained: Metrics, seconds: float) -> Metrics:
+        """All of an epoch's metrics, given those of its training."""
+        began = time.perf_counter()
+        wanted = self.config.validates and math.isfinite(trained["train_loss"])
+        validation = self._validation() if wanted else {}
+        return {
+            **trained,
+            **validation,
+            "epoch_seconds": seconds + time.perf_counter() - began,
+            "samples_per_second": len(self.dataset.train) / seconds,
+        }
+
+    def conclude(self, run: Recorder, end: End) -> Generator[Event, None, End]:
+        """Tests the best checkpoint, as it is on disk."""
+        engine, dataset, config = self.engine, self.dataset, self.config
+        best, metrics = run.best_checkpoint(), {}
+        if best is None or end.status == "diverged":
+            return end
+        if best is run.start and not config.eval_only:
+            engine.restore(reloaded(engine.model, best, config).weights)
+        else:
+            engine.restore(completed(engine.model, best.weights()))
+        # A model that trained on the validation split has no honest score there.
+        has_seen_it = (best.manifest.config.get("train") or {}).get("all_data")
+        has_seen_it = has_seen_it and best.manifest.data_fingerprint == dataset.fingerprint
+        if config.eval_only and dataset.val is not dataset.test and not has_seen_it:
+            metrics = self._validation()
+        if dataset.test is not None:
+            metrics |= {f"test_{name}": v for name, v in engine.evaluate(dataset.test).items()}
+        # These take longer than a small trial does; `eval` draws a trial's pictures.
+        if run.record.trial is None:
+            yield from self._save_artifacts()
+            metrics |= baseline_metrics(config, self.setup.task, dataset, self.resources.threads)
+        return replace(end, metrics=metrics)
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _curve(self) -> Curve:
+        objective = self.config.objective
+        watched = self.config.schedule.watched(
+            objective.metric, "max" if objective.sign > 0 else "min"
+        )
+        if watched is None:
+            return NO_CURVE
+        values = (line.get(watched[0]) for line in self.run.history)
+        return Curve(tuple(math.nan if value is None else value for value in values), watched[1])
+
+    def _validation(self) -> Metrics:
+        metrics = {f"val_{name}": v for name, v in self.engine.evaluate(self.dataset.val).items()}
+        return {**metrics, "neg_loss": -metrics["val_loss"]}
+
+    def _save_artifacts(self) -> Iterator[Event]:
+        try:
+            files = self.engine.artifacts()
+        except ImportError as error:
+            yield Notice(f"No pictures were drawn: {error}.")
+            return
+        for name, content in files.items():
+            replace_file(self.run.folder.artifacts / name, content)
+
+    def _build_engine(self) -> Engine:
+        """The config's own, or the same on several workers."""
+        config, resources, run = self.config, self.resources, self.run
+        if resources.workers == 1:
+            return config.engine.build(self.setup)
+        from orchestrator.training.data_parallel.engine import ParallelEngine
+        from orchestrator.training.data_parallel.worker_group import WorkerGroup
+
+        order = (config.to_tree(), run.code, run.start, self.dataset.fingerprint, resources)
+        return ParallelEngine(
+            self.setup,
+            WorkerGroup(resources.workers, resources.cpus, resources.gpus),
+            partial(_worker_setup, *order),
+            pause_seconds=60 * (config.checkpoint.every_minutes or math.inf),
+        )
+
+
+def _worker_setup(
+    tree: Tree,
+    code: Tree | None,
+    start: Checkpoint | None,
+    fingerprint: str,
+    resources: WorkerResources,
+) -> Setup:
+    """Runs in each of several workers, which reads the data but never the run's folder."""
+    device, config = claim(resources.threads, resources.gpus), RunConfig.parse(tree)
+    if code:  # The driver has trusted it.
+        activate(Code.parse(code))
+    with in_code_directory():
+        return build_setup(config, load_dataset(config, start, fingerprint), device, start)
+
+
+def timed(
+    steps: Generator[Step, None, ResultT], run: Recorder
+) -> Generator[Event, None, tuple[ResultT, float]]:
+    """Runs an epoch, reporting progress now and then. The clock starts at its first `Step`."""
+    began = reported = None
+    while True:
+        try:
+            step = next(steps)
+        except StopIteration as end:
+            return end.value, max(time.perf_counter() - (began or 0), 1e-9)
+        now = time.perf_counter()
+        began = began or now
+        if now - (reported or began) > _PROGRESS_SECONDS:
+            reported = now
+            yield Progress(run.folder, run.epoch + 1, *step)

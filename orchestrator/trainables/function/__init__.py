@@ -1,0 +1,1 @@
+"""A training function of the user, which reports its own epochs."""

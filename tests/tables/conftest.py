@@ -1,0 +1,1 @@
+from tests.data.conftest import cache, table  # noqa: F401
