@@ -16,7 +16,6 @@ from orchestrator.pretrained.data.raw_text import RawTextInputs
 from orchestrator.pretrained.export import write_hub_folder
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import run_of
-from orchestrator.store.records import FORMAT_VERSION
 from orchestrator.surgery import programs, specs
 from orchestrator.surgery.agreement import TOLERANCE, outputs_of, require_agreement
 from orchestrator.surgery.batch_norm import Rewrite, fold_batch_norms, freeze_batch_norms
@@ -32,6 +31,7 @@ Format = Literal["checkpoint", "onnx", "pt2", "hub"]
 _PROGRAMS = {"onnx": programs.to_onnx, "pt2": programs.to_pt2}
 # A file is traced at one batch size and checked at others.
 _EXAMPLES, _CHECKED_SIZES = 8, (1, 5)
+_DESCRIPTION_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ class _Job:
             vouch_for(output, Code.parse(manifest.code))
 
     def write_program(self, output: Path, format: str) -> None:
-        description = json.dumps({"format_version": FORMAT_VERSION, **self._info.to_tree()})
+        description = json.dumps({"format_version": _DESCRIPTION_VERSION, **self._info.to_tree()})
         example = example_input(self._network, _EXAMPLES)
         content, run = _PROGRAMS[format](self._network.module, example, description)
         self._check(format, run)

@@ -11,14 +11,8 @@ from orchestrator.tracking.target import Target, without_credentials
 from orchestrator.tracking.tracker import Tracker, sync_command
 
 
-def sync(
-    store: Store,
-    target: Target,
-    notify: Callable[[str], None],
-    everything: bool,
-    again: Stored | None = None,
-) -> int:
-    """Returns how many folders were looked at. Without `everything`, `again` and those behind.
+def sync(store: Store, target: Target, notify: Callable[[str], None], everything: bool) -> int:
+    """Returns how many folders were looked at. Without `everything`, only those that are behind.
 
     Folders that a driver is working on are left to it, and those of another MLflow store alone.
     """
@@ -30,8 +24,7 @@ def sync(
             if not is_tracked_at(owner, target):
                 elsewhere[_uri_of(owner)] += 1
             elif not owner.is_owned():
-                whole = redo or (again is not None and again.owner.path == owner.path)
-                due += [m for m in members if whole or not m.is_tracked_in_full(target.view)]
+                due += [m for m in members if redo or not m.is_tracked_in_full(target.view)]
         except BadInput as error:
             notify(str(error))
     for uri, count in elsewhere.items() if everything else ():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import CorruptCheckpoint, DamagedRecord
 from orchestrator.store.files import share_file, staged_folder, write_synced
+from orchestrator.store.migrations import FORMAT_VERSION, migrate_training_state
 from orchestrator.store.paths import AnyPath, local_copy
 from orchestrator.store.records import Record
 
@@ -63,7 +64,8 @@ class Checkpoint:
             for name, tensors in ((WEIGHTS, weights), (TRAINING_STATE, training_state)):
                 if tensors is not None:
                     checksums[name] = _write_tensors(aside / name, tensors)
-            manifest = manifest.model_copy(update={"checksums": checksums})
+            update = {"checksums": checksums, "format_version": FORMAT_VERSION}
+            manifest = manifest.model_copy(update=update)
             own = {Manifest.FILE: _own_checksum(manifest.encode())}
             manifest = manifest.model_copy(update={"checksums": checksums | own})
             write_synced(aside / Manifest.FILE, manifest.encode())
@@ -73,7 +75,7 @@ class Checkpoint:
         return self._tensors(WEIGHTS)
 
     def training_state(self) -> dict[str, "Tensor"]:
-        return self._tensors(TRAINING_STATE)
+        return migrate_training_state(self.manifest.format_version, self._tensors(TRAINING_STATE))
 
     def verify(self) -> None:
         """Only this checks the manifest, so that one may be edited to export or reload it."""

@@ -20,7 +20,7 @@ from typing import Self
 from orchestrator.errors import BadInput, Locked, StorageError
 from orchestrator.store.files import guarded
 from orchestrator.store.paths import AnyPath
-from orchestrator.store.records import FORMAT_VERSION, Part
+from orchestrator.store.records import Part
 from orchestrator.store.s3 import impatient
 
 _DEFAULT_SECONDS = 30.0
@@ -63,7 +63,6 @@ def is_leased(lock: AnyPath) -> bool:
 class _Holder(Part):
     """What a lease's file says of the process that holds it."""
 
-    format_version: int = FORMAT_VERSION
     seconds: float
     host: str = "an unknown host"
     pid: int = 0

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -11,9 +11,8 @@ from orchestrator.errors import BadInput, DamagedRecord
 from orchestrator.redact import redact
 from orchestrator.store import damage
 from orchestrator.store.files import read_if_present, remove_file, replace_file
+from orchestrator.store.migrations import FORMAT_VERSION, migrate_record
 from orchestrator.store.paths import AnyPath
-
-FORMAT_VERSION = 1
 
 
 class Part(BaseModel):
@@ -31,6 +30,7 @@ class Record(Part):
     # What follows if a damaged one is taken to be absent. None: it cannot be done without.
     IF_LOST: ClassVar[str | None] = None
 
+    # That of the file which it was read from.
     format_version: int = FORMAT_VERSION
 
     @classmethod
@@ -84,14 +84,14 @@ class Record(Part):
                     f"{path} has format version {content['format_version']}, which is newer than "
                     f"this release reads (up to {FORMAT_VERSION}). Upgrade orchestrator."
                 )
-            _mark_first_data_rules(content)
+            migrate_record(cls.FILE, content)
             return cls.model_validate(content)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ValueError(str(error).splitlines()[0]) from None
 
     def encode(self) -> bytes:
         # The user's source must run again as it was, whatever in it looks like a URI.
-        fields = self.model_dump(mode="json").items()
+        fields = (self.model_dump(mode="json") | {"format_version": FORMAT_VERSION}).items()
         content = {key: value if key == "code" else redact(value) for key, value in fields}
         return json.dumps(content).encode() + b"\n"
 
@@ -104,17 +104,3 @@ class Record(Part):
         if self.wants_spare and (spare := self._spare(folder)):
             # A spare that a crash cuts short does no harm, so it costs no wait for the disk.
             spare.write_bytes(content)
-
-
-def _mark_first_data_rules(content: dict[str, Any]) -> None:
-    """Release 0.1.0 stored no `data.version`. Its runs go on reading their files as they did."""
-
-    def unmarked(tree: Any) -> bool:
-        data = tree.get("data") if isinstance(tree, dict) else None
-        versioned = isinstance(data, dict) and data.get("name") in ("table", "image_folder")
-        return versioned and "version" not in tree["data"]
-
-    if unmarked(content.get("config")):
-        variants = [v["tree"] for v in content.get("template", {}).get("variants", [])]
-        for tree in filter(unmarked, [content["config"], *variants]):
-            tree["data"]["version"] = 1

@@ -44,9 +44,7 @@ def run(call: Call) -> int:
         announce(without_credentials(target.uri) + ((folder and page_of(folder)) or ""))
         return 0
     with suppress(OrchestratorError):  # It has warned, and what is there can still be shown.
-        # The first release gave a sweep no page.
-        again = folder if folder and not page_of(folder) else None
-        sync(store, target, call.warn, everything=False, again=again)
+        sync(store, target, call.warn, everything=False)
 
     from orchestrator.tracking.ui import serve_ui
 

@@ -1,0 +1,72 @@
+"""Turns whatever an earlier release stored into today's form, as it is read.
+
+No file is changed by that, so checksums hold. A run that is resumed then has files of several
+versions, each of which names its own.
+
+Format 1 is that of release 0.1.0. Its earlier form has the same number, and lacks some keys.
+"""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
+
+from orchestrator.trees import Tree, lookup
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSION = 2
+
+
+def migrate_record(file: str, content: Tree) -> None:
+    """In place. `format_version` stays as it was stored, and a record is written as today's."""
+    if content["format_version"] == 1:
+        for migrate in _RECORDS_FROM_1.get(file, ()):
+            migrate(content)
+
+
+def migrate_training_state(version: int, state: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
+    """`version` is that of the checkpoint's manifest."""
+    if version == 1:
+        for migrate in _TRAINING_STATE_FROM_1:
+            migrate(state)
+    return state
+
+
+def first_direction(metric: str) -> Literal["min", "max"]:
+    """What chose the best epochs in the earlier form of format 1. No migration can undo that."""
+    lower = re.search("loss|err|perplexity|seconds|mae|mse", metric)
+    return "min" if lower and not metric.startswith("neg_") else "max"
+
+
+def _keep_first_data_rules(record: Tree) -> None:
+    """What was stored without `data.version` goes on reading its files as it did."""
+
+    def is_unmarked(config: Tree) -> bool:
+        is_versioned = lookup(config, "data.name") in ("table", "image_folder")
+        return is_versioned and "version" not in config["data"]
+
+    if is_unmarked(record["config"]):
+        variants = [variant["tree"] for variant in record.get("template", {}).get("variants", [])]
+        for config in filter(is_unmarked, [record["config"], *variants]):
+            config["data"]["version"] = 1
+
+
+def _mark_evolving_trial(run: Tree) -> None:
+    if run.get("trial") and "evolves" not in run["trial"]:
+        run["trial"]["evolves"] = lookup(run, "config.sweep.scheduler") == "pbt"
+
+
+def _track_again_without_page(link: Tree) -> None:
+    """The next sync then adds the experiment's id, and a sweep's table of trials."""
+    if link.get("experiment_id") is None:
+        link["settled"] = None
+
+
+_RECORDS_FROM_1: dict[str, list[Callable[[Tree], None]]] = {
+    "run.json": [_keep_first_data_rules, _mark_evolving_trial],
+    "sweep.json": [_keep_first_data_rules],
+    "manifest.json": [_keep_first_data_rules],
+    "mlflow.json": [_track_again_without_page],
+}
+_TRAINING_STATE_FROM_1: list[Callable[[dict[str, "Tensor"]], None]] = []
