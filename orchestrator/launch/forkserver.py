@@ -2,10 +2,12 @@
 
 The first is a fresh Python, since a process that has used CUDA, OpenMP or Ray cannot be forked.
 Every one ends, with all that it has started, when its connection closes.
+
+`multiprocessing`'s fork server cannot take its place. That one preloads only a fixed list of
+modules (`templates` says what that costs), and runs the caller's main script again in each process.
 """
 
 import atexit
-import ctypes
 import gc
 import math
 import os
@@ -21,14 +23,12 @@ from multiprocessing.reduction import recv_handle, send_handle
 from types import FrameType
 from typing import Any, NoReturn, Self, TypeVar
 
-import psutil
-
+from orchestrator import supervisor
 from orchestrator.launch.interpreter import collect_seldom
 
 ResultT = TypeVar("ResultT")
 
 _STANDARD_STREAMS = (0, 1, 2)
-_PR_SET_CHILD_SUBREAPER = 36
 # In a served process: its end of the connection, and whether a function is running.
 _connection: Connection
 _is_working = False
@@ -55,14 +55,16 @@ class Process:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
+                # It outlives a kill of the caller's group, and ends what had left that group.
+                process_group=0,
             )
         return cls(ours, child.pid, lambda seconds: child.kill() or child.wait())  # type: ignore[func-returns-value]
 
     def fork(self) -> "Process":
-        """The copy reads and prints where the caller does."""
+        """The copy reads and prints where the caller does, and is in its process group."""
         ours, theirs = Pipe()
         with theirs:
-            pid = self.call(_fork, descriptors=(theirs.fileno(), *_STANDARD_STREAMS))
+            pid = self.call(_fork, os.getpgrp(), descriptors=(theirs.fileno(), *_STANDARD_STREAMS))
         return Process(ours, pid, lambda seconds: self.call(_reap, pid, seconds))
 
     def call(
@@ -140,20 +142,20 @@ def _leave(status: int) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
-        _kill_leftovers()
+        supervisor.kill_all({})
         if status < 0:
             signal.signal(-status, signal.SIG_DFL)
             signal.raise_signal(-status)
         os._exit(status)
 
 
-def _fork() -> int:
+def _fork(group: int) -> int:
     own, *streams = (recv_handle(_connection) for _ in range(1 + len(_STANDARD_STREAMS)))
-    if sys.platform == "linux":  # What the copy leaves running then becomes a child of this one.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    supervisor.adopt_orphans()
     sys.stdout.flush()
     gc.freeze()  # Or else the copy's collector would touch, and so copy, every page.
     if not (pid := os.fork()):
+        os.setpgid(0, group)
         for stream, number in zip(streams, _STANDARD_STREAMS, strict=True):
             os.dup2(stream, number)
     for descriptor in streams:
@@ -168,25 +170,11 @@ def _fork() -> int:
 
 def _reap(pid: int, seconds: float) -> int:
     deadline = time.monotonic() + seconds
-    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-        if time.monotonic() > deadline:
-            _kill_descendants()
+    statuses: dict[int, int] = {}
+    while supervisor.reap(statuses) and pid not in statuses and time.monotonic() < deadline:
         time.sleep(0.001)
-    _kill_leftovers()
-    return os.waitstatus_to_exitcode(ended[1])
-
-
-def _kill_leftovers() -> None:
-    with suppress(ChildProcessError):  # There are none, which this tells without a search.
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-        _kill_descendants()
-
-
-def _kill_descendants() -> None:
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-            process.kill()
+    supervisor.kill_all(statuses)
+    return statuses.get(pid, -signal.SIGKILL)
 
 
 def _close_connection() -> None:

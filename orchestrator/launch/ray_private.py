@@ -31,7 +31,7 @@ _LOOPBACK_SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
-    # Workers stay in the janitor's process group, with whatever they start.
+    # Workers stay in the supervisor's process group, with whatever they start.
     "RAY_process_group_cleanup_enabled": "0",
 }
 _EAGER_SECONDS = 5

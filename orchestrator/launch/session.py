@@ -3,23 +3,28 @@
 import logging
 import os
 import socket
+import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import ray
 
+from orchestrator import supervisor
 from orchestrator.errors import BadInput
 from orchestrator.launch import ray_private
 from orchestrator.launch.interrupts import abortable, handlers_kept, uninterrupted
-from orchestrator.launch.janitor import Janitor
 from orchestrator.launch.resources import Machine, this_machine
 
 # Jobs and events are small, and datasets are memory-mapped files.
 _OBJECT_STORE_BYTES = 512 << 20
 # Ray adds 67 bytes to this path for its sockets, whose paths can have 107.
 _LONGEST_TEMP_ROOT = 20
+# Ray cannot go on without these, and would wait for them for ever.
+_VITAL = ("raylet", "gcs_server")
 _ANSWER_SECONDS = 10
 _GRPC_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _ABOUT_TOKENS = (
@@ -47,14 +52,53 @@ def ray_session(
         yield False
 
 
-def _shut_down(janitor: Janitor | None = None) -> None:
+class _RayProcesses:
+    """Those of a private Ray, under a supervisor that ends them and removes their folder.
+
+    `ray.shutdown` returns while workers are still alive, and after a SIGKILL of the driver Ray's
+    agents linger for a minute.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._supervisor = subprocess.Popen(
+            supervisor.command_line("group", folder), stdin=subprocess.PIPE, process_group=0
+        )
+        self._vital: dict[str, subprocess.Popen[bytes]] = {}
+        self._over = threading.Event()
+
+    def start(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+        """Takes the place of `Popen` for Ray."""
+        process = subprocess.Popen(command, process_group=self._supervisor.pid, **options)
+        if (name := os.path.basename(command[0])) in _VITAL:
+            self._vital[name] = process
+        return process
+
+    def watch(self, on_death: Callable[[str], None]) -> None:
+        """`on_death` is called from another thread, with what to tell the user."""
+
+        def keep_watch() -> None:
+            while not self._over.wait(0.2):
+                for name, process in list(self._vital.items()):
+                    if (status := process.poll()) is not None:
+                        how = f"by signal {-status}" if status < 0 else f"with status {status}"
+                        on_death(f"Ray cannot go on: its {name} was ended {how}.")
+                        return
+
+        threading.Thread(target=keep_watch, name="ray-watch", daemon=True).start()
+
+    def end(self) -> None:
+        self._over.set()
+        self._supervisor.communicate()
+
+
+def _shut_down(processes: _RayProcesses | None = None) -> None:
     """A Ray that is left half shut down would hold up the exit for a minute."""
     with uninterrupted():
         try:
             ray.shutdown()
         finally:
-            if janitor:
-                janitor.clean_up()
+            if processes:
+                processes.end()
 
 
 def _trusted_folder() -> Path:
@@ -73,12 +117,12 @@ def _start_private(stack: ExitStack, machine: Machine) -> None:
     root = tempfile.gettempdir()
     short = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
     temp_dir = tempfile.mkdtemp(prefix="ray-", dir=root if short else "/tmp")
-    janitor = Janitor(temp_dir)
-    stack.callback(_shut_down, janitor)
-    janitor.watch(stack.enter_context(abortable()))
+    processes = _RayProcesses(temp_dir)
+    stack.callback(_shut_down, processes)
+    processes.watch(stack.enter_context(abortable()))
     ray_private.init_local(
         temp_dir,
-        janitor.start_process,
+        processes.start,
         num_cpus=int(machine.cpus),
         num_gpus=int(machine.gpus),
         include_dashboard=False,

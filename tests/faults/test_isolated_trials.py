@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from orchestrator.launch.templates import THREAD_VARIABLES
-from tests.support import QUICK, assert_same_run, is_alive
+from tests.faults.support import assert_all_end
+from tests.support import QUICK, assert_same_run, is_alive, wait_until
 
 pytestmark = pytest.mark.usefixtures("without_charts")
 
@@ -106,6 +107,18 @@ def test_a_function_harms_only_its_own_trial(cli, launcher):
     assert Path("calls").read_text().split().count("crash") == 2
     child = int(Path("child").read_text())
     assert not (psutil.pid_exists(child) and is_alive(psutil.Process(child)))
+
+
+@pytest.mark.parametrize("where", ["local", pytest.param("ray", marks=pytest.mark.long)])
+def test_killing_the_driver_ends_a_deaf_trial_and_its_daemon(shell, where):
+    child = shell.folder / "child"
+    (shell.folder / "rude.py").write_text(SOURCE)
+    driver = shell.start("-m", *FUNCTION, f"launcher={where}", "trainer.mode=deaf,a")
+    wait_until(lambda: child.exists() and child.read_text(), driver)
+    family = driver.children(recursive=True)
+    assert int(child.read_text()) in [process.pid for process in family]
+    driver.kill()
+    assert_all_end(family)
 
 
 @pytest.mark.parametrize("when", ["built", "training"])

@@ -1,11 +1,10 @@
-"""A running command: its guard, and a thread that reads whatever it writes."""
+"""A running command: its supervisor, and a thread that reads whatever it writes."""
 
 import errno
 import os
 import selectors
 import signal
 import subprocess
-import sys
 import termios
 import threading
 import tty
@@ -13,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.trainables.script import guard
+from orchestrator import supervisor
 
 # Between SIGTERM and SIGKILL.
 _GRACE_SECONDS = 3
@@ -49,8 +48,8 @@ class Process:
             # Wide, so that nothing wraps a line that a pattern is to match.
             termios.tcsetwinsize(terminal, (50, 200))
             os.set_blocking(output, False)
-            self._guard = subprocess.Popen(
-                [sys.executable, "-I", "-S", guard.__file__, *words],
+            self._supervisor = subprocess.Popen(
+                supervisor.command_line("run", *words),
                 stdin=subprocess.PIPE,
                 stdout=terminal,
                 stderr=terminal,
@@ -70,31 +69,31 @@ class Process:
 
     def end(self) -> None:
         """Asks every process of the command to end, and soon makes them."""
-        assert self._guard.stdin is not None
+        assert self._supervisor.stdin is not None
         try:
             with suppress(BrokenPipeError, ValueError):  # It has ended.
-                self._guard.stdin.write(b"!")
+                self._supervisor.stdin.write(b"!")
             self._thread.join(_GRACE_SECONDS)
         finally:
-            self._guard.stdin.close()
+            self._supervisor.stdin.close()
         self._thread.join()
 
     @property
     def ending(self) -> str:
         if self.status is not None and self.status - 128 in signal.valid_signals():
             number = self.status - 128
-            memory = ", perhaps for want of memory" * (number == signal.SIGKILL)
+            memory = ", perhaps for want of memory" if number == signal.SIGKILL else ""
             return f"was ended by signal {number} ({signal.strsignal(number)}{memory})"
         return f"ended with status {self.status}"
 
     def _read(self, output: int) -> None:
-        assert self._guard.stdin is not None
+        assert self._supervisor.stdin is not None
         try:
             with selectors.DefaultSelector() as selector:
                 for descriptor in self._readers:
                     selector.register(descriptor, selectors.EVENT_READ)
-                # The guard holds the terminal until everything below it has ended.
-                while output in selector.get_map() and self._guard.poll() is None:
+                # The supervisor holds the terminal until everything below it has ended.
+                while output in selector.get_map() and self._supervisor.poll() is None:
                     for key, _ in selector.select(0.2):
                         if self._relay(key.fd) == b"":
                             selector.unregister(key.fd)
@@ -103,11 +102,11 @@ class Process:
                     pass
         except Exception as error:  # The worker raises it.
             self.error = error
-            self._guard.stdin.close()
+            self._supervisor.stdin.close()
         finally:
             self._close_readers()
-            status = self._guard.wait()
-            self.status = status if status >= 0 else guard.INTERRUPTED
+            status = self._supervisor.wait()
+            self.status = status if status >= 0 else supervisor.INTERRUPTED
             self._on_end()
 
     def _relay(self, descriptor: int) -> bytes | None:

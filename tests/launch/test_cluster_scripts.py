@@ -12,7 +12,7 @@ import yaml
 
 from tests.support import ROOT, saved_epochs, wait_until
 
-TEMPLATES = ROOT / "scripts" / "cluster"
+SCRIPTS = ROOT / "scripts" / "cluster"
 STAND_INS = {
     "orchestrator": f'exec {shlex.quote(sys.executable)} -m orchestrator "$@"',
     "scontrol": """case "$1 $2" in
@@ -47,7 +47,7 @@ def test_a_requeued_slurm_job_resumes_its_run(environment, puppet, tmp_path):
 
     def start(restarts, *more):
         return subprocess.Popen(
-            [TEMPLATES / "slurm.sbatch", *puppet.words, "launcher=local", "--json", *more],
+            [SCRIPTS / "slurm.sbatch", *puppet.words, "launcher=local", "--json", *more],
             cwd=tmp_path,
             env=environment | job | {"SLURM_RESTART_COUNT": str(restarts)},
             stdout=subprocess.PIPE,
@@ -78,7 +78,7 @@ def test_a_requeued_slurm_job_resumes_its_run(environment, puppet, tmp_path):
 
 
 def test_a_retried_rayjob_resumes_the_users_code_on_a_fresh_pod(cli, environment, puppet, tmp_path):
-    files, job = yaml.safe_load_all((TEMPLATES / "rayjob.yaml").read_text())
+    files, job = yaml.safe_load_all((SCRIPTS / "rayjob.yaml").read_text())
     assert job["spec"]["entrypoint"].endswith("/job.sh")
     script = files["data"]["job.sh"].replace("/shared/outputs/first-sweep", "outputs")
     run = cli.ok(*puppet.words, "launcher=local")
