@@ -15,6 +15,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from orchestrator.errors import BadInput, nearest, suggest
+from orchestrator.features import REGISTRATIONS
 from orchestrator.trees import TARGET, Tree, flatten
 
 Count = Annotated[int, Field(ge=1)]
@@ -74,11 +75,11 @@ class Registry(Generic[ItemT]):
     """Classes chosen by a short name.
 
     One registers itself with `@REGISTRY.register(name)`. Each of `packages` is a module that
-    does so, or a package with such modules directly in it.
+    does so, or a package with such modules directly in it. `features.py` lists more.
     """
 
     def __init__(self, noun: str, *packages: str) -> None:
-        self._noun, self._packages = noun, packages
+        self._noun, self._packages = noun, (*packages, *REGISTRATIONS.get(noun, ()))
         self._classes: dict[str, type[ItemT]] = {}
         self._discovered = False
 

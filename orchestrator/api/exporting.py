@@ -5,15 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from orchestrator.api.destinations import free_destination, write_output
+from orchestrator.config.model import section_class
 from orchestrator.errors import BadInput
 from orchestrator.importers.class_lists import read_class_list, read_class_mapping
 from orchestrator.nets.network import ModelConfig, Network
-from orchestrator.pretrained.data.inputs import PretrainedInputs
-from orchestrator.pretrained.data.raw_text import RawTextInputs
-from orchestrator.pretrained.export import write_hub_folder
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import run_of
 from orchestrator.surgery import programs, specs
@@ -27,7 +25,6 @@ from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import in_code_directory
 from orchestrator.usercode.trust import vouch_for
 
-Format = Literal["checkpoint", "onnx", "pt2", "hub"]
 _PROGRAMS = {"onnx": programs.to_onnx, "pt2": programs.to_pt2}
 # A file is traced at one batch size and checked at others.
 _EXAMPLES, _CHECKED_SIZES = 8, (1, 5)
@@ -47,14 +44,14 @@ class Step:
 @dataclass(frozen=True)
 class Exported:
     output: Path
-    format: Format
+    format: str
     steps: list[Step]
 
 
 def export_model(
     checkpoint: Checkpoint,
     output: Path,
-    format: Format = "checkpoint",
+    format: str = "checkpoint",
     *,
     fold_bn: bool = False,
     freeze_bn: bool = False,
@@ -70,23 +67,11 @@ def export_model(
     if class_map and not classes:
         raise BadInput("--class-map: name the list of new classes too, with --classes FILE.")
 
-    inputs = data_info(checkpoint).preprocessing
-    if isinstance(inputs, PretrainedInputs):
-        surgery = {"--classes": classes, "--fold-bn": fold_bn, "--freeze-bn": freeze_bn}
-        if flag := next((flag for flag, given in surgery.items() if given), None):
-            raise BadInput(f"{flag}: a model from model.hub keeps its architecture. Leave it out.")
-        if format == "hub":
-            difference = write_hub_folder(checkpoint, output, tolerance)
-            return Exported(output, format, [Step(format, difference)])
-        if format == "checkpoint":
-            # With the base's weights too, it needs nothing else.
-            weights = load_network(checkpoint).module.state_dict()
-            Checkpoint.save(output, checkpoint.manifest, weights)
-            return Exported(output, format, [])
-        if isinstance(inputs, RawTextInputs):
-            raise BadInput(f"--format {format}: it has no room for a tokenizer. Use --format hub.")
-    elif format == "hub":
-        raise BadInput("--format hub: only a model that began as model.hub can be written so.")
+    flags = {"--classes": classes, "--fold-bn": fold_bn, "--freeze-bn": freeze_bn}
+    surgery = [flag for flag, given in flags.items() if given]
+    section = section_class(checkpoint.manifest.config.get("model"))
+    if (moved := section.export(checkpoint, output, format, surgery, tolerance)) is not None:
+        return Exported(output, format, [Step(*step) for step in moved.items()])
 
     job = _Job(checkpoint, tolerance)
     if classes:

@@ -6,15 +6,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from orchestrator.api.predicting import Answerer, load_predictor
+from orchestrator.api.predicting import load_predictor
 from orchestrator.api.request import Request
 from orchestrator.data.preprocessing import Standardise
 from orchestrator.errors import BadInput
-from orchestrator.pretrained.data.inputs import PretrainedInputs
-from orchestrator.pretrained.data.raw_text import RawTextInputs
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import run_of
-from orchestrator.tables.columns.inputs import TableInputs
 from orchestrator.tracking.target import Target
 from orchestrator.usercode.importing import activate, active_code
 from orchestrator.usercode.randomness import generators_kept
@@ -32,11 +29,8 @@ def log_checkpoint(checkpoint: Checkpoint, request: Request) -> str:
         )
     preprocessing, output = predictor.info.preprocessing, predictor.network.output_shape
     assert isinstance(output, tuple)
-    if isinstance(preprocessing, TableInputs):
-        signature = Signature(output, columns=preprocessing.names)
-    elif isinstance(preprocessing, RawTextInputs):
-        texts = isinstance(predictor, Answerer)
-        signature = Signature(None if texts else output, columns=preprocessing.text_columns())
+    if columns := preprocessing.input_columns():
+        signature = Signature(None if preprocessing.PREDICTS_TEXT else output, columns=columns)
     elif isinstance(preprocessing, Standardise):
         dtype = "int64" if getattr(preprocessing, "integers", False) else "float32"
         signature = Signature(output, shape=predictor.info.shape, dtype=dtype)
@@ -45,11 +39,10 @@ def log_checkpoint(checkpoint: Checkpoint, request: Request) -> str:
     uri = request.target().chosen or run.record().config["tracking"]["uri"]
     target = Target.of(run.output_dir or request.store().path, uri)
     with tempfile.TemporaryDirectory() as aside:
-        # Without the optimiser's state, which is as large again, but with a pretrained base.
+        # Without the optimiser's state, which is as large again, but with every weight.
         copy = Path(aside, "checkpoint")
         Checkpoint.save(copy, checkpoint.manifest, predictor.network.module.state_dict())
-        libraries = ("transformers", "peft") if isinstance(preprocessing, PretrainedInputs) else ()
-        return log_model(target, run, copy, __name__, signature, libraries)
+        return log_model(target, run, copy, __name__, signature, preprocessing.LIBRARIES)
 
 
 class _LoadedModel:

@@ -6,26 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from orchestrator.api.destinations import write_output
-from orchestrator.clicks.task import without_sigmoid
 from orchestrator.data.image_files import images_under
 from orchestrator.data.preprocessing import Inputs
 from orchestrator.errors import BadInput
-from orchestrator.nets.outputs import scores_of
 from orchestrator.nets.shapes import describe
-from orchestrator.pretrained.data.language import LanguageInputs
-from orchestrator.pretrained.data.sampler import PretrainedSampler
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.sweeps.analysis.report.spreadsheet import to_csv
 from orchestrator.tasks.classification import scorer
 from orchestrator.trainables.builtin.build import data_info, load_network
 
 _BATCH_SIZE = 256
-_ANSWER_TOKENS = 256
 
 
 class Predictor:
@@ -40,12 +34,12 @@ class Predictor:
         task = checkpoint.manifest.config.get("task", {})
         if not isinstance(task, dict):
             raise BadInput(f"{checkpoint.path}: task should be a mapping, found {task!r}.")
-        self._task = task.get("name", "classification")
+        classifies = task.get("name", "classification") in ("classification", "auto")
         if isinstance(shape := self.network.output_shape, list):
             raise BadInput(
                 f"The model gives a list of outputs, {describe(shape)}, and predict takes one."
             )
-        self._scores_classes = len(shape) == 1 and self._task in ("classification", "auto")
+        self._scores_classes = len(shape) == 1 and classifies
         if self._scores_classes and (classes := self.info.classes) and shape != (len(classes),):
             raise BadInput(
                 f"{checkpoint.path}: data.classes has {len(classes)} name(s), but the model's "
@@ -53,24 +47,20 @@ class Predictor:
             )
 
     def outputs(self, inputs: Any) -> NDArray[Any]:
-        """Each example's output: for regression in the label's units, for clicks as a chance."""
-        return self._outputs(self._read(inputs)).contiguous().numpy()
+        """Each example's output: a regression's in the label's units, a chance, or scores."""
+        outputs = self.info.preprocessing.outputs(self.network.module, self._read(inputs))
+        return outputs.contiguous().numpy()
 
     def rows(self, inputs: Any, top_k: int = 5) -> list[dict[str, object]]:
         """For each example, the likeliest labels and their probabilities, or else its values."""
-        label = self.info.preprocessing.label
-        if not (label or self._task == "click" or self._scores_classes):
+        preprocessing, model = self.info.preprocessing, self.network.module
+        if not (preprocessing.gives_values or self._scores_classes):
             raise BadInput("--output: this model gives no class scores. Use a .npy file.")
         examples = self._read(inputs)
-        if label:
-            columns = ["input", *(f"predicted_{name}" for name in label.names)]
-            found = zip(examples.names, self._outputs(examples).tolist(), strict=True)
-            return [dict(zip(columns, [name, *values], strict=True)) for name, values in found]
-        if self._task == "click":
-            pairs = zip(examples.names, self._outputs(examples)[:, 0].tolist(), strict=True)
-            return [{"input": name, "probability": round(chance, 6)} for name, chance in pairs]
-        scores = self._apply(scorer(self.network.module), examples)
-        return _top_labels(scores, examples.names, self.info.classes, top_k)
+        if preprocessing.gives_values:
+            rows = preprocessing.output_rows(preprocessing.outputs(model, examples))
+            return [{"input": name, **row} for name, row in zip(examples.names, rows, strict=True)]
+        return _top_labels(examples.fed_to(scorer(model)), examples.names, self.info.classes, top_k)
 
     def _read(self, inputs: Any) -> Inputs:
         preprocessing, shape = self.info.preprocessing, self.info.shape
@@ -83,34 +73,27 @@ class Predictor:
         values = given if isinstance(shape, list) else [inputs]
         return preprocessing.take(values, shape, _BATCH_SIZE)
 
-    def _outputs(self, examples: Inputs) -> Tensor:
-        if self._task == "click":
-            return self._apply(without_sigmoid(self.network.module), examples).sigmoid()
-        outputs, label = self._apply(self.network.module, examples), self.info.preprocessing.label
-        return label.restore(outputs) if label else outputs
 
-    def _apply(self, model: nn.Module, examples: Inputs) -> Tensor:
-        with torch.no_grad():
-            return torch.cat([scores_of(model(batch)) for batch in examples.batches])
-
-
-class Answerer(Predictor):
-    """A pretrained language model, whose output for a prompt is the likeliest text after it."""
+class TextPredictor(Predictor):
+    """The output for a prompt is the likeliest text after it."""
 
     def outputs(self, inputs: Any) -> NDArray[Any]:
         return np.array([row["answer"] for row in self.rows(inputs)])
 
     def rows(self, inputs: Any, top_k: int = 5) -> list[dict[str, object]]:
-        sampler, prompts = PretrainedSampler.of(self.network.module, self.info), self._read(inputs)
+        answerer, prompts = (
+            self.info.preprocessing.answerer(self.network.module),
+            self._read(inputs),
+        )
         return [
-            {"input": name, "answer": sampler.added(prompt, _ANSWER_TOKENS, temperature=0, seed=0)}
+            {"input": name, "answer": answerer.answer(prompt)}
             for name, prompt in zip(prompts.names, prompts.batches, strict=True)
         ]
 
 
 def load_predictor(checkpoint: Checkpoint) -> Predictor:
-    answers = isinstance(data_info(checkpoint).preprocessing, LanguageInputs)
-    return Answerer(checkpoint) if answers else Predictor(checkpoint)
+    texts = data_info(checkpoint).preprocessing.PREDICTS_TEXT
+    return TextPredictor(checkpoint) if texts else Predictor(checkpoint)
 
 
 def predict_to_file(

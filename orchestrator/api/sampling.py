@@ -11,12 +11,10 @@ from PIL import Image
 from torch import Tensor
 
 from orchestrator.api.destinations import write_output
+from orchestrator.data.preprocessing import Sampler, Standardise
 from orchestrator.data.text.vocabulary import Vocabulary
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
-from orchestrator.pretrained.data.inputs import PretrainedInputs
-from orchestrator.pretrained.data.language import LanguageInputs
-from orchestrator.pretrained.data.sampler import PretrainedSampler
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.tasks.text_sampling import TextSampler
@@ -26,10 +24,10 @@ _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg"}
 _MAX_PIXELS, _PIXELS_PER_BATCH = 1 << 27, 1 << 18
 
 
-def load_text_sampler(checkpoint: Checkpoint) -> TextSampler | PretrainedSampler:
+def load_text_sampler(checkpoint: Checkpoint) -> Sampler:
     info = data_info(checkpoint)
-    if isinstance(info.preprocessing, LanguageInputs):
-        return PretrainedSampler.of(load_network(checkpoint).module, info)
+    if info.preprocessing.PREDICTS_TEXT:
+        return info.preprocessing.answerer(load_network(checkpoint).module)
     if not isinstance(info.preprocessing, Vocabulary):
         raise BadInput(
             f"{checkpoint.path} is neither a language model nor a generator of images. "
@@ -42,7 +40,7 @@ def load_text_sampler(checkpoint: Checkpoint) -> TextSampler | PretrainedSampler
 def is_generator(checkpoint: Checkpoint) -> bool:
     """Whether it makes a grey or colour image of a vector, or of a vector and a label."""
     info = data_info(checkpoint)
-    if isinstance(info.preprocessing, PretrainedInputs):
+    if not isinstance(info.preprocessing, Standardise):
         return False
     shape = info.shape
     parts = shape if isinstance(shape, list) and len(shape) == 2 else [shape]

@@ -1,10 +1,11 @@
 """Layers that look slots of ids up in tables with no fixed vocabulary."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor, nn
@@ -19,7 +20,9 @@ from orchestrator.clicks.sparse_table import (
     Update,
 )
 from orchestrator.errors import BadInput
-from orchestrator.nets.shapes import Shape, describe
+from orchestrator.nets.growing import GrowingModule
+from orchestrator.nets.network import Network
+from orchestrator.nets.shapes import Dims, Shape, describe
 from orchestrator.nets.spec import LAYERS, Built, Layer, Site, Size
 from orchestrator.schema import Natural, NonNegative
 from orchestrator.seeds import derive_seed
@@ -72,10 +75,11 @@ class Lookup:
         return Update(gradients.numpy(force=True) * self.examples, shows, clicks)
 
 
-class TableModule(nn.Module):
+class TableModule(GrowingModule):
     """Gives N,slots,width. Its rows are in its state dict, but are not parameters."""
 
     grows = True
+    why_untraceable = "sparse tables look ids up outside PyTorch"
 
     def __init__(self, spec: TableSpec, slots: tuple[int, ...], mean: bool) -> None:
         super().__init__()
@@ -100,6 +104,17 @@ class TableModule(nn.Module):
             if self.mean:
                 pooled = pooled / bags.bincount(minlength=count).clamp(min=1)[:, None]
         return pooled.view(lookup.examples, lookup.slots, -1).to(inputs.floats.device)
+
+    def example_input(self, network: Network, count: int, generator: torch.Generator) -> SlotInputs:
+        """Ids that the model has learnt, since every other id gives zeros."""
+        (slots,), (floats,) = cast(list[Dims], network.input_shape)
+        known = torch.cat([table.state_dict()["ids"] for table in tables_of(network.module)])
+        known = F.pad(known, (0, 1))  # Id 0 is padding, which even an empty table takes.
+        ids = known[torch.randint(len(known), (count * slots,), generator=generator)]
+        sizes = np.ones((count, slots), np.uint16)
+        return SlotInputs(
+            ids.numpy().view(np.uint64), sizes, torch.randn(count, floats, generator=generator)
+        )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         ids, records = self.table.export(self.table.rows_by_id())
@@ -134,6 +149,12 @@ def require_tables_fit(model: nn.Module, weights: dict[str, Tensor]) -> None:
     for name, module in model.named_modules():
         if isinstance(module, TableModule):
             module.require_fit(weights, f"{name}.")
+
+
+def without_sigmoid(model: nn.Module) -> nn.Module:
+    if type(model) is nn.Sequential and len(model):
+        return nn.Sequential(*list(model)[:-1], without_sigmoid(model[-1]))
+    return nn.Identity() if isinstance(model, nn.Sigmoid) else model
 
 
 def lookups_for(tables: list[TableModule], inputs: SlotInputs) -> list[Lookup]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from orchestrator.clicks.data.log import ClickPreprocessing
 from orchestrator.clicks.id_index import Rows
-from orchestrator.clicks.layers import Lookup, lookups_for, tables_of
+from orchestrator.clicks.layers import Lookup, lookups_for, tables_of, without_sigmoid
 from orchestrator.clicks.sparse_table import Floats, SparseTable
 from orchestrator.data.dataset import Batch, DataInfo
 from orchestrator.errors import BadInput
@@ -50,12 +50,6 @@ def click_metrics(clicked: Floats, passed: Floats) -> dict[str, float]:
         "loss": float(total) / (len(clicked) + len(passed)),
         "auc": int(below) / (2 * pairs) if pairs else math.nan,
     }
-
-
-def without_sigmoid(model: nn.Module) -> nn.Module:
-    if type(model) is nn.Sequential and len(model):
-        return nn.Sequential(*list(model)[:-1], without_sigmoid(model[-1]))
-    return nn.Identity() if isinstance(model, nn.Sigmoid) else model
 
 
 class ClickMeter(Meter):

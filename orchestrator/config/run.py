@@ -1,17 +1,17 @@
 """The config of a run that trains with PyTorch. Each section is defined beside its code."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pydantic import model_validator
 
+from orchestrator.config.model import AnyModel, section_class
 from orchestrator.config.objective import PARAMETERS
 from orchestrator.config.trial import TrialConfig
 from orchestrator.data.dataset import AnyData
+from orchestrator.data.preprocessing import Preprocessing
 from orchestrator.errors import suggest
 from orchestrator.optim.optimisers import AnyOptim
 from orchestrator.optim.schedules import AnySchedule
-from orchestrator.pretrained.model import AnyModel, HubModel
-from orchestrator.pretrained.pinning import names_hub_model, pinned
 from orchestrator.tasks.task import AnyTask
 from orchestrator.training.engine import AnyEngine, TrainConfig
 from orchestrator.usercode.targets import Call
@@ -35,14 +35,12 @@ class RunConfig(TrialConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _pretrained_model_is_pinned(cls, tree: Any) -> Any:
-        from_hub = isinstance(tree, dict) and names_hub_model(tree.get("model"))
-        return pinned(tree) if from_hub else tree
+    def _model_is_pinned(cls, tree: Any) -> Any:
+        return section_class(tree.get("model")).pinned(tree) if isinstance(tree, dict) else tree
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if isinstance(self.model, HubModel) and not self.engine.EXTENDED:
-            raise ValueError(f"engine={self.engine.name} cannot train model.hub. Use engine=local.")
+        self.model.check(self)
         if self.eval_only and self.reload is None:
             raise ValueError("eval_only: there is no model to evaluate. Add reload=RUN.")
         if self.eval_only and self.trainer:
@@ -80,11 +78,9 @@ class RunConfig(TrialConfig):
                     f"{key}: engine={self.engine.name} is asynchronous, and has engine.workers "
                     f"of its own that stop only between epochs. Set {key}={default}."
                 )
-        if workers > 1 and self.data.name == "clicks":
-            raise ValueError(
-                "resources.workers: sparse tables cannot be copied to every worker. Use "
-                f"engine=paramserver engine.workers={workers}."
-            )
+        inputs = cast(type[Preprocessing], self.data.PREPROCESSING)
+        if workers > 1 and inputs.WHY_ONE_WORKER:
+            raise ValueError(f"resources.workers: {inputs.WHY_ONE_WORKER.format(workers=workers)}")
         if workers > self.train.batch_size and not self.eval_only:
             raise ValueError(
                 f"resources.workers: {workers} workers cannot share a batch of "

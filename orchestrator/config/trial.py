@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from orchestrator.config.model import ready_made_key, section_class
 from orchestrator.config.objective import Objective
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, Processes, Text
 from orchestrator.store.tags import checked_tags
-from orchestrator.trees import TARGET, Tree, flatten
+from orchestrator.trees import Tree, flatten
 
 OUT_OF_TIME = "It was ended after trial.max_minutes"
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -178,13 +179,7 @@ def with_absolute_paths(tree: Tree, base: str) -> Tree:
     anchored: Tree = absolute(tree, lambda key: key == "output_dir")
     if "data" in tree:
         anchored["data"] = absolute(tree["data"], is_path_key)
-    if isinstance(model := tree.get("model"), dict) and _is_folder(model.get("hub"), base):
-        anchored["model"] = absolute(model, lambda key: key == "hub" and TARGET not in model)
+    model: Any = tree.get("model")
+    if (named := ready_made_key(model)) and section_class(model).names_path(model[named], base):
+        anchored["model"] = absolute(model, lambda key: key == named)
     return anchored
-
-
-def _is_folder(hub: object, base: str) -> bool:
-    """Whether `model.hub` is a path, not a name on the hub."""
-    if type(hub) not in (str, int) or hub == "":
-        return False
-    return str(hub).startswith((".", "~")) or os.path.exists(os.path.join(base, str(hub)))

@@ -5,18 +5,19 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import Field, PlainValidator, SerializeAsAny
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.data import PACKAGES
 from orchestrator.data.image_files import Levels, read_image
 from orchestrator.data.npy import conform_batch, read_npy
 from orchestrator.errors import BadInput
+from orchestrator.nets.outputs import scores_of
 from orchestrator.nets.shapes import Shape, describe
 from orchestrator.schema import Config, ConfigRegistry
 
@@ -34,6 +35,10 @@ class Inputs:
     def sliced(cls, names: list[str], batch: Callable[[slice], Any], batch_size: int) -> Self:
         starts = range(0, len(names), batch_size)
         return cls(names, (batch(slice(start, start + batch_size)) for start in starts))
+
+    @torch.no_grad()
+    def fed_to(self, model: nn.Module) -> Tensor:
+        return torch.cat([scores_of(model(batch)) for batch in self.batches])
 
 
 class LabelScale(Config):
@@ -71,7 +76,30 @@ class LabelScale(Config):
         return outputs * outputs.new_tensor(self.std) + outputs.new_tensor(self.mean)
 
 
+class Sampler(Protocol):
+    """Draws text from a language model."""
+
+    def unknown(self, prompt: str) -> list[str]:
+        """The prompt's tokens that the model does not know."""
+
+    def sample(self, prompt: str, length: int, temperature: float, seed: int) -> str: ...
+
+
+class Answerer(Sampler, Protocol):
+    def answer(self, prompt: Any) -> str:
+        """The likeliest text after one of the prompts in `Inputs.batches`."""
+
+
 class Preprocessing(Config):
+    """A kind of data also says here how a stored model of it is used."""
+
+    # What a stored model needs installed, besides this project's own dependencies.
+    LIBRARIES: ClassVar[tuple[str, ...]] = ()
+    # Whether a prediction is a text, which the `answerer` writes.
+    PREDICTS_TEXT: ClassVar[bool] = False
+    # If resources.workers cannot share the training: why, and what does. It may name {workers}.
+    WHY_ONE_WORKER: ClassVar[str | None] = None
+
     name: str
     # Only a regression model has one.
     label: LabelScale | None = None
@@ -88,6 +116,28 @@ class Preprocessing(Config):
     def take(self, values: list[Any], shape: Shape, batch_size: int) -> Inputs:
         """The same for arrays or data frames in memory, one for each of the network's inputs."""
         raise BadInput(f"A model with {self.name} preprocessing predicts from files. Give a path.")
+
+    def input_columns(self) -> list[str]:
+        """Those that `take` needs, if it takes a table."""
+        return []
+
+    def outputs(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        """What `predict` gives, in the label's own units."""
+        outputs = inputs.fed_to(model)
+        return self.label.restore(outputs) if self.label else outputs
+
+    @property
+    def gives_values(self) -> bool:
+        """Whether `output_rows` presents the outputs. Otherwise they may be class scores."""
+        return self.label is not None
+
+    def output_rows(self, outputs: Tensor) -> list[dict[str, float]]:
+        assert self.label
+        columns = [f"predicted_{name}" for name in self.label.names]
+        return [dict(zip(columns, values, strict=True)) for values in outputs.tolist()]
+
+    def answerer(self, model: nn.Module) -> Answerer:
+        raise NotImplementedError
 
 
 PREPROCESSINGS: ConfigRegistry[Preprocessing] = ConfigRegistry("preprocessing", "name", *PACKAGES)

@@ -21,6 +21,8 @@ class MinibatchStddevModule(nn.Module):
     def __init__(self, group: int | None) -> None:
         super().__init__()
         self.group = group
+        if group:
+            self.why_untraceable = "the groups of minibatch_stddev depend on the batch size"
 
     def forward(self, x: Tensor) -> Tensor:
         count, _, height, width = x.shape

@@ -26,9 +26,7 @@ class Layer(Config):
         """The module for an input of this shape, and the shape of its output."""
 
 
-LAYERS: ConfigRegistry[Layer] = ConfigRegistry(
-    "layer", "type", __package__, "orchestrator.tables.layers", "orchestrator.clicks.layers"
-)
+LAYERS: ConfigRegistry[Layer] = ConfigRegistry("layer", "type", __package__)
 # A plain list stays a list, so that paths in messages are the paths that the user wrote.
 Node: TypeAlias = "Layer | list[Node]"
 

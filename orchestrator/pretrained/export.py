@@ -1,4 +1,4 @@
-"""`export --format hub`: a folder that `transformers` loads by itself."""
+"""`export` of a pretrained model. `--format hub` is a folder that `transformers` loads alone."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from orchestrator.data.preprocessing import LabelScale
 from orchestrator.errors import BadInput
 from orchestrator.pretrained.base import last_layer, load_exported
 from orchestrator.pretrained.data.inputs import PretrainedInputs
+from orchestrator.pretrained.data.raw_text import RawTextInputs
 from orchestrator.pretrained.files import content
 from orchestrator.pretrained.loading import reading
 from orchestrator.pretrained.lora import merge_adapters
@@ -19,7 +20,26 @@ from orchestrator.surgery.agreement import outputs_of, require_agreement
 from orchestrator.trainables.builtin.build import data_info, load_network
 
 
-def write_hub_folder(checkpoint: Checkpoint, output: Path, tolerance: float) -> float:
+def export(
+    checkpoint: Checkpoint, output: Path, format: str, surgery: list[str], tolerance: float
+) -> dict[str, float] | None:
+    """See `ModelSection.export`."""
+    if surgery:
+        raise BadInput(
+            f"{surgery[0]}: a model from model.hub keeps its architecture. Leave it out."
+        )
+    if format == "hub":
+        return {format: _write_hub_folder(checkpoint, output, tolerance)}
+    if format == "checkpoint":
+        # With the base's weights too, it needs nothing else.
+        Checkpoint.save(output, checkpoint.manifest, load_network(checkpoint).module.state_dict())
+        return {}
+    if isinstance(data_info(checkpoint).preprocessing, RawTextInputs):
+        raise BadInput(f"--format {format}: it has no room for a tokenizer. Use --format hub.")
+    return None
+
+
+def _write_hub_folder(checkpoint: Checkpoint, output: Path, tolerance: float) -> float:
     """Returns the largest difference between the run's outputs and those of the written model."""
     info = data_info(checkpoint)
     inputs, module = info.preprocessing, load_network(checkpoint).module

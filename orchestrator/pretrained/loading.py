@@ -65,7 +65,7 @@ def load_config(folder: Path, name: str, new_run: bool = False) -> tuple[Any, bo
             )
         paths = [folder / CONFIG, *sorted(folder.glob("*.py"))]
         code = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
-        require_trusted_model(name, code, new_run)
+        require_trusted_model(f"model.hub: {name}", code, new_run)
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True), True
 
 

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Collection
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import PlainValidator, SerializeAsAny, model_validator
+from pydantic import model_validator
 
+from orchestrator.config.model import section_class
 from orchestrator.errors import BadInput
-from orchestrator.nets.network import ModelConfig
 from orchestrator.pretrained.base import (
     Base,
     Head,
@@ -22,7 +22,6 @@ from orchestrator.pretrained.files import Files, unpacked
 from orchestrator.pretrained.loading import load_config
 from orchestrator.pretrained.lora import Lora
 from orchestrator.pretrained.module import Pretrained, PretrainedForText
-from orchestrator.pretrained.pinning import names_hub_model
 from orchestrator.pretrained.source import Source
 from orchestrator.schema import Positive
 
@@ -94,15 +93,5 @@ class HubModel(Source):
         return load_base(self.folder(), self.hub, head, dtype)
 
 
-def parse_model(given: Any, prefix: str = "") -> ModelConfig | HubModel:
-    return _kind_of(given).parse(given, prefix)
-
-
-def _kind_of(given: Any) -> type[ModelConfig] | type[HubModel]:
-    return HubModel if names_hub_model(given) or isinstance(given, HubModel) else ModelConfig
-
-
-AnyModel = Annotated[
-    SerializeAsAny[ModelConfig | HubModel],
-    PlainValidator(lambda given: _kind_of(given).model_validate(given)),
-]
+def parse_model(given: Any, prefix: str = "") -> Any:
+    return section_class(given).parse(given, prefix)

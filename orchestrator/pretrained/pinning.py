@@ -5,11 +5,7 @@ import os
 from orchestrator.errors import BadInput
 from orchestrator.pretrained.loading import load_config
 from orchestrator.pretrained.source import CONFIG, Source, digest, require_extra
-from orchestrator.trees import TARGET, Tree
-
-
-def names_hub_model(model: object) -> bool:
-    return isinstance(model, dict) and "hub" in model and TARGET not in model
+from orchestrator.trees import Tree
 
 
 def pinned(tree: Tree) -> Tree:

@@ -1,25 +1,23 @@
 """Made-up inputs on which to compare a network with its rewritten or exported self."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orchestrator.clicks.layers import SlotInputs, tables_of
 from orchestrator.errors import BadInput
+from orchestrator.nets.growing import growing
 from orchestrator.nets.network import Network
-from orchestrator.nets.shapes import Dims, Shape, describe
+from orchestrator.nets.shapes import Shape, describe
 from orchestrator.surgery.agreement import outputs_of
 
 
 def example_input(network: Network, count: int) -> Any:
     """The first of these that it takes: token ids, standard normal values, or ones and twos."""
     generator = torch.Generator().manual_seed(count)
-    if tables_of(network.module):
-        return _slots(network, count, generator)
+    for module in growing(network.module).values():
+        return module.example_input(network, count, generator)
     embeddings = [part for part in network.module.modules() if isinstance(part, nn.Embedding)]
     tokens = min((embedding.num_embeddings for embedding in embeddings), default=0)
     makers: list[Callable[[tuple[int, ...]], Tensor]] = [
@@ -40,18 +38,6 @@ def example_input(network: Network, count: int) -> Any:
     raise BadInput(
         f"The model does not run on made-up inputs shaped Nx{describe(network.input_shape)} "
         f"({problem}), so no change to it can be checked. Export it as a plain checkpoint."
-    )
-
-
-def _slots(network: Network, count: int, generator: torch.Generator) -> SlotInputs:
-    """Ids that the model has learnt, since every other id gives zeros."""
-    (slots,), (floats,) = cast(list[Dims], network.input_shape)
-    known = torch.cat([table.state_dict()["ids"] for table in tables_of(network.module)])
-    known = F.pad(known, (0, 1))  # Id 0 is padding, which even an empty table takes.
-    ids = known[torch.randint(len(known), (count * slots,), generator=generator)]
-    sizes = np.ones((count, slots), np.uint16)
-    return SlotInputs(
-        ids.numpy().view(np.uint64), sizes, torch.randn(count, floats, generator=generator)
     )
 
 

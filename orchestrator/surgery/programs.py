@@ -12,9 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from orchestrator.clicks.layers import tables_of
 from orchestrator.errors import BadInput
-from orchestrator.nets.gan import MinibatchStddevModule
 from orchestrator.surgery.agreement import tensors_in
 
 # The metadata key in an ONNX file, and the extra file in a torch.export archive.
@@ -67,10 +65,9 @@ def _numbered(word: str, value: Any) -> list[str]:
 
 
 def _traced(model: nn.Module, example: Any) -> torch.export.ExportedProgram:
-    if tables_of(model):
-        raise ValueError("sparse tables look ids up outside PyTorch")
-    if any(isinstance(part, MinibatchStddevModule) and part.group for part in model.modules()):
-        raise ValueError("the groups of minibatch_stddev depend on the batch size")
+    for part in model.modules():
+        if reason := getattr(part, "why_untraceable", None):
+            raise ValueError(reason)
     # A named Dim would also refuse conditions that always hold but that PyTorch cannot prove.
     batch = torch.export.Dim.DYNAMIC
     return torch.export.export(

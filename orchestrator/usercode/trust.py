@@ -82,8 +82,8 @@ def trusted_code(path: AnyPath, config: Tree, stored: Tree | None) -> Code:
 
 
 def require_trusted_model(name: str, digest: str, new_run: bool) -> None:
-    """For the code of a pretrained model. A new run needs the flag, and leaves a mark by which
-    its workers and later commands run exactly that code."""
+    """For code that came with a downloaded model. A new run needs the flag, and leaves a mark by
+    which its workers and later commands run exactly that code."""
     mark = cache_dir() / "trusted" / f"model-{digest}"
     if _session.trusts_all:
         with suppress(OSError):
@@ -91,7 +91,7 @@ def require_trusted_model(name: str, digest: str, new_run: bool) -> None:
             mark.touch()
     elif new_run or not mark.exists():
         raise BadInput(
-            f"model.hub: {name} comes with Python code, which loading it would run. If you trust "
+            f"{name} comes with Python code, which loading it would run. If you trust "
             "its source, add --trust-code (in Python, trust_code=True)."
         )
 

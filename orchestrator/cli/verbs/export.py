@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.cli.call import Call
 from orchestrator.errors import BadInput
+from orchestrator.features import READY_MADE_MODELS
 
 _BY_SUFFIX: dict[str, Any] = {".onnx": "onnx", ".pt2": "pt2"}
 _DONE = {
@@ -17,7 +18,7 @@ _DONE = {
     "checkpoint": "Ran the new spec",
     "onnx": "Ran the file in ONNX Runtime",
     "pt2": "Ran the file",
-    "hub": "Ran the folder in transformers",
+    **dict.fromkeys(READY_MADE_MODELS, "Loaded and ran the folder"),
 }
 
 
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, required=True, metavar="PATH", help="a new folder, or a file")
     add(
         "--format",
-        choices=["checkpoint", "onnx", "pt2", "hub"],
+        choices=["checkpoint", "onnx", "pt2", *READY_MADE_MODELS],
         help="default: checkpoint, unless PATH ends in .onnx or .pt2",
     )
     add("--fold-bn", action="store_true", help="merge batch norms into the layers before them")

@@ -7,12 +7,13 @@ from typing import Literal
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from orchestrator.clicks.data.layout import Layout, LayoutOptions
 from orchestrator.clicks.data.lines import read_lines
 from orchestrator.clicks.data.parsing import parse
 from orchestrator.clicks.data.split import ClickLog, ClickSplit, Selection, slot_inputs
-from orchestrator.clicks.layers import SlotInputs
+from orchestrator.clicks.layers import SlotInputs, without_sigmoid
 from orchestrator.data.dataset import DATASETS, DataConfig, DataInfo, Dataset
 from orchestrator.data.preprocessing import PREPROCESSINGS, Inputs, Preprocessing, Standardise
 from orchestrator.errors import BadInput
@@ -24,6 +25,11 @@ _BLOCKS_TO_FIT_ON = 64
 
 @PREPROCESSINGS.register("clicks")
 class ClickPreprocessing(Preprocessing):
+    WHY_ONE_WORKER = (
+        "sparse tables cannot be copied to every worker. Use "
+        "engine=paramserver engine.workers={workers}."
+    )
+
     name: str = "clicks"
     # Of the way in which cells become ids.
     version: Literal[1] = 1
@@ -45,6 +51,17 @@ class ClickPreprocessing(Preprocessing):
 
         count = sum(len(block.labels) for block in blocks)
         return Inputs([str(row) for row in range(count)], batches())
+
+    def outputs(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        """The chance of a click, whether or not the network ends in a sigmoid."""
+        return inputs.fed_to(without_sigmoid(model)).sigmoid()
+
+    @property
+    def gives_values(self) -> bool:
+        return True
+
+    def output_rows(self, outputs: Tensor) -> list[dict[str, float]]:
+        return [{"probability": round(chance, 6)} for chance in outputs[:, 0].tolist()]
 
 
 @DATASETS.register("clicks")

@@ -20,6 +20,8 @@ _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 class PretrainedInputs(Preprocessing):
     """With these files, a checkpoint that has all the weights needs nothing else."""
 
+    LIBRARIES = ("transformers", "peft")
+
     files: Files
 
     @abstractmethod
@@ -40,7 +42,7 @@ class PretrainedInputs(Preprocessing):
 
 
 class PretrainedData(DataConfig):
-    # Set from the `model` section as a run begins: see `hub.pinning.pinned`.
+    # Set from the `model` section as a run begins: see `pinning.pinned`.
     model: Source | None = None
 
     def model_files(self, fitted: PretrainedInputs | None) -> Files:

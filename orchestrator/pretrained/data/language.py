@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from pydantic import Field
+from torch import nn
 
 from orchestrator.data.cache import Decoded, decode_once
 from orchestrator.data.dataset import DATASETS, Batch, DataInfo, Dataset
@@ -33,11 +34,13 @@ from orchestrator.pretrained.data.chats import (
     read_records,
     tokenised,
 )
-from orchestrator.pretrained.data.inputs import PretrainedData, most_tokens, settings
+from orchestrator.pretrained.data.inputs import PretrainedData, most_tokens
 from orchestrator.pretrained.data.raw_text import RawTextInputs, Texts, texts_in_sheet
+from orchestrator.pretrained.data.sampler import PretrainedSampler
 from orchestrator.pretrained.data.sequences import Sequences, SequenceSplit
 from orchestrator.pretrained.files import Files
 from orchestrator.pretrained.loading import load_tokenizer
+from orchestrator.pretrained.module import Pretrained
 from orchestrator.schema import Text
 
 if TYPE_CHECKING:
@@ -50,6 +53,8 @@ _USUAL_TEXT_TOKENS, _USUAL_CHAT_TOKENS = 128, 512
 
 @PREPROCESSINGS.register("hub_language")
 class LanguageInputs(RawTextInputs):
+    PREDICTS_TEXT = True
+
     name: str = "hub_language"
     # Whether the model learnt to answer prompts, or to go on with a text.
     chat: bool
@@ -68,15 +73,11 @@ class LanguageInputs(RawTextInputs):
     def example(self, shape: Shape) -> Any:
         return torch.tensor([[1, 2]])
 
-    def end_ids(self) -> set[int]:
-        """The tokens that end a text. In a chat, the one that closes a turn may be another."""
-        ends = {load_tokenizer(self.files).eos_token_id}
-        if "generation_config.json" in self.files:
-            named = settings(self.files, "generation_config.json").get("eos_token_id")
-            ends.update(named if isinstance(named, list) else [named])
-        return ends - {None}
+    def answerer(self, model: nn.Module) -> PretrainedSampler:
+        assert isinstance(model, Pretrained)
+        return PretrainedSampler(model, self.files, self.chat)
 
-    def text_columns(self) -> list[str]:
+    def input_columns(self) -> list[str]:
         return [self.prompt or "prompt"]
 
     def of_sheet(self, sheet: "Sheet") -> Inputs:

@@ -32,13 +32,13 @@ class RawTextInputs(PretrainedInputs):
     encoding: str | None = None
 
     @abstractmethod
-    def text_columns(self) -> list[str]: ...
+    def input_columns(self) -> list[str]: ...
 
     @abstractmethod
     def prepared(self, texts: Texts) -> Inputs: ...
 
     def of_sheet(self, sheet: "Sheet") -> Inputs:
-        return self.prepared(texts_in_sheet(sheet, self.text_columns()))
+        return self.prepared(texts_in_sheet(sheet, self.input_columns()))
 
     def names_files(self, inputs: Any) -> bool:
         """A string is a text, unless it stands alone and ends as the name of a table does."""
@@ -53,7 +53,7 @@ class RawTextInputs(PretrainedInputs):
 
         if len(paths) != 1:
             raise BadInput(f"--input: the model takes one table, but {len(paths)} were given.")
-        columns = self.text_columns()
+        columns = self.input_columns()
         if paths[0].suffix.lower() != ".txt" or len(columns) > 1:
             sheet = read_sheet(paths[0], columns, self.encoding, predicting=True)
             for remark in sheet.remarks:
@@ -69,7 +69,7 @@ class RawTextInputs(PretrainedInputs):
 
         value, columns = (
             [values[0]] if isinstance(values[0], str) else values[0],
-            self.text_columns(),
+            self.input_columns(),
         )
         if isinstance(value, list | tuple | np.ndarray) or getattr(value, "ndim", 0) == 1:
             rows = [row if isinstance(row, _ROWS) else [row] for row in value]

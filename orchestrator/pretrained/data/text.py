@@ -51,7 +51,7 @@ class TextInputs(RawTextInputs):
         tokenizer.model_max_length = self.max_length
         return tokenizer
 
-    def text_columns(self) -> list[str]:
+    def input_columns(self) -> list[str]:
         return self.columns
 
     def example(self, shape: Shape) -> Any:

@@ -45,6 +45,9 @@ class TableInputs(FittedColumns, Preprocessing):
 
         return self._inputs(sheet_of(values[0]), batch_size)
 
+    def input_columns(self) -> list[str]:
+        return self.names
+
     def _inputs(self, sheet: "Sheet", batch_size: int) -> Inputs:
         from orchestrator.tables.columns import cells, features
 
