@@ -1,5 +1,6 @@
 """An S3-compatible server on loopback."""
 
+import math
 import os
 import secrets
 import select
@@ -70,6 +71,8 @@ class Relay:
         url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.environment = {"AWS_ENDPOINT_URL": url, "AWS_ENDPOINT_URL_S3": url}
         self.cut, self.dropped = False, 0
+        # In bytes.
+        self.drop_once_after = math.inf
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
@@ -86,7 +89,9 @@ class Relay:
             while ready := select.select([client, server], [], [])[0]:
                 if not (data := ready[0].recv(1 << 16)):
                     return
-                if self.cut:
+                self.drop_once_after -= len(data)
+                if self.cut or self.drop_once_after < 0:
+                    self.drop_once_after = math.inf
                     self.dropped += 1
                     return
                 (server if ready[0] is client else client).sendall(data)

@@ -1,11 +1,10 @@
 """`show`: all that is known about one run or sweep."""
 
-import os
 from collections import deque
-from pathlib import Path
 
 from orchestrator.api.summaries import summary_of
 from orchestrator.config.space import Dimension
+from orchestrator.store.files import read_end
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath, parse_path
 from orchestrator.store.runs import RunFolder
@@ -59,12 +58,7 @@ def describe(folder: Stored) -> Tree:
 def _last_lines(log: AnyPath) -> list[str]:
     if not log.is_file():
         return []
-    if isinstance(log, Path):
-        with log.open("rb") as file:
-            file.seek(max(os.fstat(file.fileno()).st_size - _LOG_BYTES, 0))
-            end = file.read()
-    else:
-        end = log.read_bytes()[-_LOG_BYTES:]
+    end = read_end(log, _LOG_BYTES)
     # A progress bar draws itself again after a carriage return.
     lines = (
         line.rstrip("\r").rpartition("\r")[2] for line in end.decode(errors="replace").split("\n")

@@ -13,8 +13,7 @@ from orchestrator.config.objective import Objective
 from orchestrator.config.parameters import value_at
 from orchestrator.errors import BadInput, nearest, suggest
 from orchestrator.store.lookup import Store, stored_at
-from orchestrator.store.paths import parse_path
-from orchestrator.store.s3_path import read_many
+from orchestrator.store.paths import parse_path, read_many
 from orchestrator.sweeps.analysis.leaderboard import has_seeds, mean_columns
 from orchestrator.trees import ABSENT, Tree, as_text, flatten
 

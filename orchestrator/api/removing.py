@@ -1,10 +1,8 @@
 """`rm` and `gc`. Each says first what would go, and looks again under the lock before it goes."""
 
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from orchestrator.api.request import Request
 from orchestrator.api.results import SweepResult
@@ -14,7 +12,7 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput, Locked
 from orchestrator.run.summary import Trial
 from orchestrator.store.checkpoints import TRAINING_STATE
-from orchestrator.store.files import leftovers_in, remove_file, remove_folder, write_synced
+from orchestrator.store.files import clear, leftovers_in, remove_folder, withdraw, withdrawn_in
 from orchestrator.store.locks import exclusive, is_held
 from orchestrator.store.lookup import Store, Stored
 from orchestrator.store.paths import AnyPath
@@ -24,9 +22,6 @@ from orchestrator.store.tags import tags_of
 from orchestrator.sweeps.analysis.leaderboard import was_pruned
 from orchestrator.tracking.target import Target
 from orchestrator.trees import flatten
-
-# What is left of a folder whose removal was cut short has this name, or in S3 this file.
-_REMOVED = ".removed"
 
 
 class Needs:
@@ -75,19 +70,6 @@ def _texts(folder: Stored) -> Iterator[tuple[str, str]]:
                 yield key, item
 
 
-def size_of(paths: Iterable[AnyPath]) -> int:
-    """The bytes that removing them frees. A file that is also linked from elsewhere frees none."""
-    total, links = 0, dict[int, int]()
-    for path in paths:
-        if not isinstance(path, Path):
-            total += sum(file.stat().st_size for file in path.files_below())
-            continue
-        for found in (file.lstat() for file in path.rglob("*") if file.is_file()):
-            links[found.st_ino] = links.get(found.st_ino, 0) + 1
-            total += found.st_size * (links[found.st_ino] == found.st_nlink)
-    return total
-
-
 def _members(folder: Stored) -> list[Stored]:
     return [*(folder.trials() if isinstance(folder, SweepFolder) else ()), folder]
 
@@ -122,15 +104,10 @@ def remove(folder: Stored, request: Request, from_mlflow: bool) -> None:
             from orchestrator.tracking.removal import delete_runs
 
             delete_runs(_members(folder), target)
-        if isinstance(folder.path, Path):
-            remains: AnyPath = folder.path.rename(folder.path.with_name(f"{_REMOVED}-{folder.id}"))
-        else:
-            write_synced((remains := folder.path) / _REMOVED, b"")
-            remove_file(
-                remains / (RunRecord if isinstance(folder, RunFolder) else SweepRecord).FILE
-            )
+        record = RunRecord if isinstance(folder, RunFolder) else SweepRecord
+        remains = withdraw(folder.path, record.FILE)
     forget_summary(folder)
-    _clear(remains)
+    clear(remains)
 
 
 def _target_with(folder: Stored, request: Request) -> Target | None:
@@ -142,13 +119,6 @@ def _target_with(folder: Stored, request: Request) -> Target | None:
     except BadInput as error:
         raise BadInput(f"{error} --keep-mlflow removes only the folder.") from None
     return None if target.sqlite_file and not target.sqlite_file.exists() else target
-
-
-def _clear(remains: AnyPath) -> None:
-    if isinstance(remains, Path):
-        shutil.rmtree(remains, ignore_errors=True)  # NFS keeps a file that someone has open.
-    else:
-        remains.remove_tree(lambda: None)
 
 
 @dataclass(frozen=True)
@@ -169,23 +139,16 @@ def find_garbage(
                 found.append(Garbage(folder, _unneeded(folder, needs)))
         except BadInput as error:
             notify(f"{folder.id} is left as it is: {error}")
-    remains: list[AnyPath] = []
-    for parent in (store.runs_path, store.sweeps_path):
-        remains += parent.glob(f"{_REMOVED}-*")
-        marked = (mark.parent for mark in parent.glob(f"*/{_REMOVED}"))
-        remains += [path for path in marked if not any(map(_is_a_record, path.glob("*.json")))]
+    remains = withdrawn_in(store.runs_path, RunRecord.FILE)
+    remains += withdrawn_in(store.sweeps_path, SweepRecord.FILE)
     return [garbage for garbage in (*found, Garbage(None, remains)) if garbage.paths]
-
-
-def _is_a_record(file: AnyPath) -> bool:
-    return file.name in (RunRecord.FILE, SweepRecord.FILE)
 
 
 def collect(garbage: Garbage, store: Store) -> list[AnyPath]:
     """Returns what went, which is less if a run was resumed or tagged while the user read."""
     if garbage.folder is None:
         for path in garbage.paths:
-            _clear(path)
+            clear(path)
         return garbage.paths
     with suppress(Locked), garbage.folder.owned():
         still = set(_unneeded(garbage.folder, Needs(store)))

@@ -12,23 +12,23 @@ from pathlib import Path
 
 from orchestrator.api.results import result_of
 from orchestrator.locations import cache_dir
-from orchestrator.store.files import read_if_present, replace_file
+from orchestrator.store.files import read_if_present, replace_file, stamp_of
 from orchestrator.store.lookup import Stored
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.trees import Tree
 
 # Raise it when a summary's content changes.
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _FEWEST_TRIALS_KEPT = 20
 # A folder's own time shows whatever appears in it or goes. These can also change in place.
 _TRIAL_FILES = ("", "/run.json", "/metrics.jsonl", "/outcome.json", "/mlflow.json", "/checkpoints")
 
 
 def summary_of(folder: Stored) -> Tree:
-    if not isinstance(folder, SweepFolder) or not isinstance(folder.path, Path):
+    if not isinstance(folder, SweepFolder):
         return result_of(folder).to_json()
     # The stamp comes first, so that a change during the reading makes the copy stale.
-    stamp, file = None if folder.is_owned() else _stamp(folder.path), _cache_file(folder)
+    stamp, file = stamp_of(folder.path, _sources), _cache_file(folder)
     if stamp:
         with suppress(OSError, ValueError):  # A copy that cannot be read is made again.
             kept_stamp, _, kept = (read_if_present(file) or b"").partition(b"\n")
@@ -47,21 +47,14 @@ def forget_summary(folder: Stored) -> None:
 
 
 def _cache_file(folder: Stored) -> Path:
-    return cache_dir() / "summaries" / hashlib.sha256(os.fsencode(str(folder.path))).hexdigest()
+    name = hashlib.sha256(os.fsencode(str(folder.path))).hexdigest()
+    return cache_dir() / f"summaries-{_FORMAT_VERSION}" / name
 
 
-def _stamp(sweep: Path) -> bytes | None:
-    """Changes with any file that the summary is made from. None for a small sweep."""
+def _sources(sweep: Path) -> list[str]:
+    """The files that the summary is made from. None if the sweep is small, or running."""
     trials = sorted(os.listdir(sweep / "trials")) if (sweep / "trials").is_dir() else []
-    if len(trials) < _FEWEST_TRIALS_KEPT:
-        return None
-    names = sorted(os.listdir(sweep))
-    names += [f"trials/{trial}{file}" for trial in trials for file in _TRIAL_FILES]
-    states: list[object] = [_FORMAT_VERSION, trials]
-    for name in names:
-        try:
-            found = os.stat(f"{sweep}/{name}")
-            states.append((found.st_ctime_ns, found.st_size))
-        except (FileNotFoundError, NotADirectoryError):
-            states.append(None)
-    return hashlib.sha256(repr(states).encode()).hexdigest().encode()
+    if len(trials) < _FEWEST_TRIALS_KEPT or SweepFolder(sweep).is_owned():
+        return []
+    of_trials = (f"trials/{trial}{file}" for trial in trials for file in _TRIAL_FILES)
+    return [*sorted(os.listdir(sweep)), *of_trials]

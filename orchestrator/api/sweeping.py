@@ -13,8 +13,8 @@ from orchestrator.errors import Locked
 from orchestrator.launch.launcher import Launcher
 from orchestrator.run.events import Notice
 from orchestrator.store.lookup import Store
+from orchestrator.store.outages import impatient
 from orchestrator.store.paths import parse_path
-from orchestrator.store.s3 import impatient
 from orchestrator.store.sweeps import SweepFolder, SweepOutcome, SweepRecord
 from orchestrator.sweeps.design import Design, design_sweep
 from orchestrator.sweeps.fusion import decide_fusion

@@ -15,8 +15,8 @@ from orchestrator.store.files import write_synced
 from orchestrator.store.folders import new_id
 from orchestrator.store.locks import mark_if_mounted
 from orchestrator.store.lookup import Store
+from orchestrator.store.outages import impatient
 from orchestrator.store.paths import AnyPath
-from orchestrator.store.s3 import impatient
 
 _INSTALLATION_SECONDS, _ACCESS_SECONDS = 60, 120
 _LISTED_NODES = 5

@@ -128,14 +128,12 @@ def _write_tensors(path: AnyPath, tensors: Mapping[str, "Tensor"]) -> str:
     """Returns the file's checksum."""
     from orchestrator.store.tensor_files import pieces_of
 
-    checksums = []
+    checksum = hashlib.sha256()
 
     def hashed() -> Iterator[bytes | memoryview]:
-        checksum = hashlib.sha256()
         for piece in pieces_of(tensors):
             checksum.update(piece)
             yield piece
-        checksums.append(checksum.hexdigest())
 
-    write_synced(path, hashed)
-    return checksums[-1]
+    write_synced(path, hashed())
+    return checksum.hexdigest()

@@ -1,9 +1,11 @@
-"""Writes that survive a crash: a reader sees the old content or the new, never a part.
+"""Every operation that differs between a disk and S3. A write survives a crash: a reader sees the
+old content or the new, never a part.
 
 A local folder appears and goes by a rename. S3 has none, so there a folder counts only while it
 has its JSON record, which is written last and removed first.
 """
 
+import hashlib
 import os
 import secrets
 import shutil
@@ -11,14 +13,17 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import BadInput, OrchestratorError, StorageError
+from orchestrator.store.outages import impatient
 from orchestrator.store.paths import AnyPath
-from orchestrator.store.s3 import impatient
 from orchestrator.store.s3_path import Content, S3Path
 
 _STAGING_PREFIX = ".partial-"
 _BEING_REMOVED = ".being-removed"
+# What is left of a withdrawn folder has a name that begins so, or in S3 this file.
+_WITHDRAWN = ".removed"
 _guards: list[tuple[str, Callable[[], None]]] = []
 
 
@@ -41,12 +46,12 @@ def before_changing(path: AnyPath) -> None:
 
 def write_synced(path: AnyPath, content: Content, mode: str = "wb") -> None:
     if isinstance(path, S3Path):
-        if mode == "ab" and not callable(content):
+        if mode == "ab" and isinstance(content, bytes):
             content = (read_if_present(path) or b"") + content
         return path.write_bytes(content, lambda: before_changing(path))
     before_changing(path)
     with path.open(mode) as file:
-        file.writelines(content() if callable(content) else [content])
+        file.writelines([content] if isinstance(content, bytes) else content)
         file.flush()
         return os.fsync(file.fileno())
 
@@ -59,6 +64,14 @@ def read_if_present(path: AnyPath) -> bytes | None:
         with suppress(FileNotFoundError, NotADirectoryError):
             return path.read_bytes()
     return None
+
+
+def read_end(path: AnyPath, size: int) -> bytes:
+    if isinstance(path, S3Path):
+        return path.read_bytes()[-size:]
+    with path.open("rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - size, 0))
+        return file.read()
 
 
 def _forget_misses(folder: Path) -> None:
@@ -87,9 +100,44 @@ def replace_file(path: AnyPath, content: bytes) -> None:
         aside.unlink(missing_ok=True)
 
 
+def spare_of(path: AnyPath) -> Path | None:
+    """Where a second copy goes. S3 never cuts an object short, and needs none."""
+    return path.with_name(f".{path.name}.spare") if isinstance(path, Path) else None
+
+
+def open_log(path: AnyPath) -> tuple[IO[bytes], Callable[[], None]]:
+    """A local file to append to, and a function that stores it at `path`."""
+    if isinstance(path, Path):
+        return path.open("a+b", buffering=0), lambda: None
+    file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+    file.write(read_if_present(path) or b"")
+
+    def store() -> None:
+        replace_file(path, os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0))
+
+    return file, store
+
+
+def require_writable(folder: AnyPath) -> None:
+    """It need not exist. Nothing is left behind."""
+    if isinstance(folder, Path):
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise BadInput(f"{existing} is not a folder that can be written to.")
+        return
+    probe = folder / f".probe-{secrets.token_hex(6)}"
+    try:
+        with impatient():
+            probe.write_bytes(b"?")
+            probe.unlink()
+    except StorageError as error:
+        reason = str(error).removeprefix(f"{probe}: ")
+        raise BadInput(f"{folder} cannot be written: {reason}") from None
+
+
 def remove_file(path: AnyPath) -> None:
     if isinstance(path, S3Path):
-        return path.unlink(True, lambda: before_changing(path))
+        return path.unlink(fence=lambda: before_changing(path))
     before_changing(path)
     return path.unlink(missing_ok=True)
 
@@ -142,6 +190,63 @@ def remove_folder(path: AnyPath) -> None:
         return
     # NFS keeps a file that someone has open. `remove_leftovers` gets it later.
     shutil.rmtree(aside, ignore_errors=True)
+
+
+def move_away(folder: AnyPath, record: str, to: AnyPath) -> None:
+    """It stops counting, and keeps its content. In S3 it stays where it is, without `record`."""
+    if isinstance(folder, Path) and isinstance(to, Path):
+        to.parent.mkdir(exist_ok=True)
+        folder.rename(to)
+    else:
+        remove_file(folder / record)
+
+
+def withdraw(folder: AnyPath, record: str) -> AnyPath:
+    """The first step in removing a run or a sweep. Returns what is left for `clear`."""
+    if isinstance(folder, Path):
+        return folder.rename(folder.with_name(f"{_WITHDRAWN}-{folder.name}"))
+    write_synced(folder / _WITHDRAWN, b"")
+    remove_file(folder / record)
+    return folder
+
+
+def withdrawn_in(parent: AnyPath, record: str) -> list[AnyPath]:
+    if isinstance(parent, Path):
+        return list(parent.glob(f"{_WITHDRAWN}-*"))
+    marked = (mark.parent for mark in parent.glob(f"*/{_WITHDRAWN}"))
+    return [folder for folder in marked if not (folder / record).is_file()]
+
+
+def clear(withdrawn: AnyPath) -> None:
+    if isinstance(withdrawn, Path):
+        shutil.rmtree(withdrawn, ignore_errors=True)  # NFS keeps a file that someone has open.
+    else:
+        withdrawn.remove_tree()
+
+
+def size_of(folders: Iterable[AnyPath]) -> int:
+    """The bytes that removing them frees. A file that is also linked from elsewhere frees none."""
+    total, links = 0, dict[int, int]()
+    for folder in folders:
+        if isinstance(folder, S3Path):
+            total += sum(file.stat().st_size for file in folder.files_below())
+            continue
+        for found in (file.lstat() for file in folder.rglob("*") if file.is_file()):
+            links[found.st_ino] = links.get(found.st_ino, 0) + 1
+            total += found.st_size * (links[found.st_ino] == found.st_nlink)
+    return total
+
+
+def folders_with(parent: AnyPath, record: str, counts: Callable[[Path], bool]) -> list[AnyPath]:
+    """On a disk a folder appears whole, so one that has lost its record may still count."""
+    if isinstance(parent, Path):
+        return [folder for folder in parent.glob("[!.]*") if counts(folder)]
+    return [file.parent for file in parent.glob(f"[!.]*/{record}")]
+
+
+def has_folders(parent: AnyPath) -> bool:
+    """Whether any was written there, and `parent` has not been removed since."""
+    return parent.is_dir() if isinstance(parent, Path) else bool(whole_folders(parent))
 
 
 def whole_folders(parent: AnyPath, prefix: str = "") -> list[AnyPath]:
@@ -228,6 +333,20 @@ def working_copy(folder: AnyPath) -> Iterator[tuple[Path, Callable[[], None]]]:
                 error.add_note(f"Its files could not be stored either: {second}")
             raise
         store()
+
+
+def stamp_of(folder: AnyPath, names_in: Callable[[Path], list[str]]) -> bytes | None:
+    """Changes with any of the named files. None if there are none, or a look at each is dear."""
+    if isinstance(folder, S3Path) or not (names := names_in(folder)):
+        return None
+    states: list[object] = [names]
+    for name in names:
+        try:
+            found = os.stat(f"{folder}/{name}")
+            states.append((found.st_ctime_ns, found.st_size))
+        except (FileNotFoundError, NotADirectoryError):
+            states.append(None)
+    return hashlib.sha256(repr(states).encode()).hexdigest().encode()
 
 
 def _versions(folder: Path) -> dict[str, tuple[int, int]]:

@@ -5,11 +5,10 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
 from orchestrator.redact import redact_text
-from orchestrator.store.files import remove_file, staged_folder
+from orchestrator.store.files import folders_with, remove_file, staged_folder
 from orchestrator.store.locks import exclusive, is_held, mark_if_mounted
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part, Record
@@ -52,12 +51,7 @@ class FolderRecord(Record):
 
     @classmethod
     def folders_in(cls, parent: AnyPath) -> list[AnyPath]:
-        """On a disk a folder appears whole, so one that has lost its record counts too."""
-        if not isinstance(parent, Path):
-            return [file.parent for file in parent.glob(f"[!.]*/{cls.FILE}")]
-        return [
-            path for path in parent.glob("[!.]*") if _ID.fullmatch(path.name) or cls.is_in(path)
-        ]
+        return folders_with(parent, cls.FILE, lambda f: bool(_ID.fullmatch(f.name)) or cls.is_in(f))
 
 
 class FolderOutcome(Record):

@@ -2,6 +2,10 @@
 
 A contender writes a file of its own and then lists the folder, so of two at least one sees the
 other. That needs no atomic operation, only a listing that shows finished writes.
+
+filelock's `SoftFileLease` cannot serve S3, and was tried for folders. It waits out a whole lease
+even for a holder that died long ago, raises if two machines set different lengths, and told a
+woken holder of its loss only a third of a lease later.
 """
 
 import errno
@@ -19,9 +23,9 @@ from typing import Self
 
 from orchestrator.errors import BadInput, Locked, StorageError
 from orchestrator.store.files import guarded
+from orchestrator.store.outages import impatient
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part
-from orchestrator.store.s3 import impatient
 
 _DEFAULT_SECONDS = 30.0
 # S3 gives times in whole seconds.

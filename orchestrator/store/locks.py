@@ -11,9 +11,10 @@ from filelock import FileLock, Timeout
 
 from orchestrator.errors import Locked
 from orchestrator.store.leases import is_leased, leased
-from orchestrator.store.paths import AnyPath, is_remote
+from orchestrator.store.paths import AnyPath, is_local
 
 # In an output_dir that other machines mount. It makes the machine that exports it take leases too.
+# They are not taken everywhere, since one cannot be written on a full disk, where `rm` must work.
 SHARED_MARK = ".shared"
 # From a trial's lock up to its output_dir.
 _LEVELS_TO_OUTPUT_DIR = 5
@@ -28,7 +29,7 @@ def exclusive(
     notify: Callable[[str], None] = lambda text: None,
 ) -> Iterator[None]:
     """Holds `path`, or raises `refusal` once it has been taken for `wait_seconds`."""
-    remote = is_remote(path)
+    remote = not is_local(path)
     with ExitStack() as stack:
         if isinstance(path, Path) and not remote:
             path.open("ab").close()  # FileLock would make a missing folder anew.
@@ -66,13 +67,13 @@ def _leased_once_marked(path: AnyPath) -> Iterator[None]:
 
 
 def is_held(path: AnyPath) -> bool:
-    if not isinstance(path, Path) or is_remote(path):
+    if not isinstance(path, Path) or not is_local(path):
         return is_leased(path)
     return _is_locked(path) or (_is_marked(path) and is_leased(path))
 
 
 def mark_if_mounted(output_dir: AnyPath) -> None:
-    if isinstance(output_dir, Path) and is_remote(output_dir):
+    if isinstance(output_dir, Path) and not is_local(output_dir):
         output_dir.mkdir(parents=True, exist_ok=True)
         if not (output_dir / SHARED_MARK).exists():
             in_use = any(output_dir.glob("*/*/driver.lock"))

@@ -1,17 +1,16 @@
 """Finds what the user means by RUN."""
 
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
-from orchestrator.errors import BadInput, StorageError, nearest
+from orchestrator.errors import BadInput, nearest
 from orchestrator.store.checkpoints import Checkpoint, Manifest
-from orchestrator.store.folders import ID_LENGTH, new_id
+from orchestrator.store.files import require_writable
+from orchestrator.store.folders import ID_LENGTH
+from orchestrator.store.outages import impatient
 from orchestrator.store.paths import AnyPath, parse_path
 from orchestrator.store.runs import RunFolder, RunRecord
-from orchestrator.store.s3 import impatient
-from orchestrator.store.s3_path import S3Path
 from orchestrator.store.sweeps import SweepFolder, SweepRecord
 
 Stored: TypeAlias = RunFolder | SweepFolder
@@ -39,20 +38,10 @@ class Store:
         return self.path / "sweeps"
 
     def require_writable(self) -> None:
-        """Leaves nothing behind."""
-        if isinstance(self.path, S3Path):
-            probe = self.path / f".probe-{new_id()}"
-            try:
-                with impatient():
-                    probe.write_bytes(b"?")
-                    probe.unlink()
-            except StorageError as error:
-                reason = str(error).removeprefix(f"{probe}: ")
-                raise BadInput(f"output_dir: {self.path} cannot be written: {reason}") from None
-            return
-        existing = next(path for path in (self.path, *self.path.parents) if path.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise BadInput(f"output_dir: {existing} is not a folder that can be written to.")
+        try:
+            require_writable(self.path)
+        except BadInput as error:
+            raise BadInput(f"output_dir: {error}") from None
 
     def top_level(self) -> list[Stored]:
         """Runs and sweeps, without the sweeps' trials."""
@@ -60,10 +49,7 @@ class Store:
         with impatient():
             runs = RunRecord.folders_in(self.runs_path)
         sweeps = SweepRecord.folders_in(self.sweeps_path)
-        found: list[Stored] = [*map(RunFolder, runs), *map(SweepFolder, sweeps)]
-        if not found and isinstance(self.path, S3Path):
-            self.path.require_bucket()
-        return found
+        return [*map(RunFolder, runs), *map(SweepFolder, sweeps)]
 
     def find(self, reference: str) -> Stored | Checkpoint:
         if reference == "last":

@@ -3,15 +3,17 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard, TypeVar
 
-from orchestrator.store.s3_path import S3Path
+from orchestrator.store.s3_path import S3Path, overlapped
 
 AnyPath: TypeAlias = Path | S3Path
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
 
 # Most FUSE file systems are remote, and treating a local one as such is merely slower.
 _NETWORK_KINDS = re.compile(
@@ -38,12 +40,19 @@ def local_copy(file: AnyPath) -> Iterator[Path]:
         yield Path(aside, file.name)
 
 
-def is_remote(path: AnyPath) -> bool:
-    """Whether the kernel's locks, and so SQLite, cannot be relied on there. It need not exist."""
+def read_many(
+    read: Callable[[ItemT], ResultT], items: Sequence[ItemT], folder: AnyPath
+) -> list[ResultT]:
+    """In the order of `items`, as fast as `folder`, where `read` reads, allows."""
+    return overlapped(read, items) if isinstance(folder, S3Path) else list(map(read, items))
+
+
+def is_local(path: AnyPath) -> TypeGuard[Path]:
+    """Whether the kernel's locks, and so SQLite, can be relied on there. It need not exist."""
     if isinstance(path, S3Path):
-        return True
+        return False
     existing = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
-    return _is_network_mount(_mount_point(os.path.realpath(existing)))
+    return not _is_network_mount(_mount_point(os.path.realpath(existing)))
 
 
 def _mount_point(path: str) -> str:

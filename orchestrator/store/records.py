@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from orchestrator.errors import BadInput, DamagedRecord
 from orchestrator.redact import redact
 from orchestrator.store import damage
-from orchestrator.store.files import read_if_present, remove_file, replace_file
+from orchestrator.store.files import read_if_present, remove_file, replace_file, spare_of
 from orchestrator.store.migrations import FORMAT_VERSION, migrate_record
 from orchestrator.store.paths import AnyPath
 
@@ -25,7 +25,7 @@ class Part(BaseModel):
 
 class Record(Part):
     FILE: ClassVar[str]
-    # Nothing else could replace it, so a disk holds a second copy. S3 never cuts an object short.
+    # Nothing else could replace it, so a second copy is kept.
     HAS_SPARE: ClassVar[bool] = False
     # What follows if a damaged one is taken to be absent. None: it cannot be done without.
     IF_LOST: ClassVar[str | None] = None
@@ -47,15 +47,11 @@ class Record(Part):
     @classmethod
     def read_if_present(cls, folder: AnyPath) -> Self | None:
         path, fault = folder / cls.FILE, None
-        # S3 is asked for the size and then the content, and a writer may have come between.
-        for _ in range(2):
-            try:
-                if record := cls._read(path):
-                    return record
-                fault = None
-                break
-            except ValueError as error:
-                fault = f"is damaged ({error})"
+        try:
+            if record := cls._read(path):
+                return record
+        except ValueError as error:
+            fault = f"is damaged ({error})"
         if (spare := cls._spare(folder)) and spare.is_file():
             with suppress(ValueError):  # Then the first is reported, below.
                 if copy := cls._read(spare):
@@ -70,7 +66,7 @@ class Record(Part):
 
     @classmethod
     def _spare(cls, folder: AnyPath) -> Path | None:
-        return folder / f".{cls.FILE}.spare" if cls.HAS_SPARE and isinstance(folder, Path) else None
+        return spare_of(folder / cls.FILE) if cls.HAS_SPARE else None
 
     @classmethod
     def _read(cls, path: AnyPath) -> Self | None:

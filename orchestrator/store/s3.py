@@ -1,131 +1,132 @@
-"""Calls S3 through pyarrow, and waits out short outages."""
+"""The S3 client: its settings, its patience with outages, and its errors.
 
-import configparser
+It is boto3 itself, and not fsspec. s3fs pins an older botocore, and so pip breaks a current boto3
+to install it. pyarrow's file system cannot check a lease between two tries of a write.
+"""
+
+import errno
+import io
 import os
-import re
-import threading
+import ssl
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
-from orchestrator.errors import StorageError
+from orchestrator.errors import BadInput, StorageError
+from orchestrator.store.outages import impatient as impatient
+from orchestrator.store.outages import patience
 
-ResultT = TypeVar("ResultT")
-
-PATIENCE_SECONDS = 120.0
-_patience: ContextVar[float | None] = ContextVar("patience", default=None)
-_NO_METADATA = "AWS_EC2_METADATA_DISABLED"
-_environment_lock = threading.Lock()
-_PASSING = re.compile(
-    r"NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT"
-    r"|HTTP status (5\d\d|429)"
+_CHANGES = ("PutObject", "CompleteMultipartUpload", "DeleteObject")
+_CREDENTIALS = (
+    "Check the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE)."
 )
-_UNTRUSTED = "curlCode: (60|77)"
-_ADVICE = {
-    _UNTRUSTED: "Set AWS_CA_BUNDLE to the file of certificates that the server's is signed by.",
-    "ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE|HTTP status 40[01]": (
-        "Check the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE)."
-    ),
-    "NO_SUCH_BUCKET|Bucket .* not found": "Create the bucket first.",
-    "NETWORK_CONNECTION": "For a server other than AWS's, set AWS_ENDPOINT_URL.",
-}
+# By key, since a large upload runs in boto3's threads.
+_fences: dict[str, Callable[[], None]] = {}
+
+
+class NoBucket(BadInput, StorageError):
+    pass
 
 
 @contextmanager
-def impatient() -> Iterator[None]:
-    """In this block and thread, an outage is an error at once."""
-    token = _patience.set(0)
+def client_for(key: str, fence: Callable[[], None] | None = None) -> Iterator[Any]:
+    """`key` begins with its bucket. `fence` is called before each try at changing it."""
+    from botocore import exceptions
+
+    if fence:
+        _fences[key] = fence
+    settings = tuple((n, os.environ.get(n)) for n in list(os.environ) if n.startswith("AWS_"))
     try:
-        yield
+        yield _client(os.getpid(), settings)
+    except exceptions.ClientError as error:
+        code, status = error.response["Error"].get("Code"), _status(error.response)
+        if code == "NoSuchBucket":
+            text = f"there is no bucket '{key.partition('/')[0]}'. Create the bucket first."
+            raise NoBucket(f"s3://{key}: {text}") from None
+        if status == 404 and code != "NoSuchUpload":
+            raise FileNotFoundError(errno.ENOENT, "No such object", f"s3://{key}") from None
+        raise _failure(key, error, _CREDENTIALS if status in (400, 401, 403) else "") from None
+    except exceptions.SSLError as error:
+        advice = "Set AWS_CA_BUNDLE to the file of certificates that the server's is signed by."
+        raise _failure(key, error, advice) from None
+    except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+        raise _failure(key, error, "For a server other than AWS's, set AWS_ENDPOINT_URL.") from None
+    except exceptions.BotoCoreError as error:
+        raise _failure(key, error) from None
     finally:
-        _patience.reset(token)
+        if fence:
+            _fences.pop(key, None)
 
 
-def call(key: str, action: Callable[[Any], ResultT]) -> ResultT:
-    """Gives `action` the file system of the bucket in `key`. It must be safe to repeat."""
-    patience = _patience.get()
-    deadline, pause = time.monotonic() + (PATIENCE_SECONDS if patience is None else patience), 0.5
-    settings = _settings()
-    while True:
-        try:
-            return _in_a_thread(lambda: action(_file_system(key.partition("/")[0], settings)))
-        except FileNotFoundError:
-            raise
-        except OSError as error:
-            passing = _PASSING.search(str(error)) and not re.search(_UNTRUSTED, str(error))
-            if not passing or time.monotonic() + pause > deadline:
-                advice = (text for kind, text in _ADVICE.items() if re.search(kind, str(error)))
-                reason = re.sub(r"^.*?(?=AWS Error)", "", str(error)).strip().rstrip(".")
-                raise StorageError(f"s3://{key}: {reason}. {next(advice, '')}".strip()) from None
-        time.sleep(pause)
-        pause = min(2 * pause, 4)
+def _failure(key: str, error: Exception, advice: str = "") -> StorageError:
+    return StorageError(f"s3://{key}: {str(error).rstrip('.')}. {advice}".strip())
 
 
-def _settings() -> tuple[tuple[str, str], ...]:
-    names = sorted(name for name in list(os.environ) if name.startswith("AWS_"))
-    return tuple((name, os.environ.get(name, "")) for name in names if name != _NO_METADATA)
-
-
-def _in_a_thread(action: Callable[[], ResultT]) -> ResultT:
-    """Ctrl-C gets through at once, and cannot close a stream early, which would store it empty."""
-    future: Future[ResultT] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(action())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="s3", daemon=True).start()
-    return future.result()
-
-
-@contextmanager
-def _metadata_address_off() -> Iterator[None]:
-    """AWS's library may ask it for a region. Only a machine's own credentials need it."""
-    with _environment_lock:
-        added = _NO_METADATA not in os.environ
-        os.environ.setdefault(_NO_METADATA, "true")
-        try:
-            yield
-        finally:
-            if added:
-                del os.environ[_NO_METADATA]
-
-
-def _from_profile(given: dict[str, str]) -> dict[str, str]:
-    """The keys of AWS's config file that pyarrow does not read, named as their variables are."""
-    file, name = configparser.RawConfigParser(strict=False), given.get("AWS_PROFILE") or "default"
-    try:
-        file.read(os.path.expanduser(given.get("AWS_CONFIG_FILE") or "~/.aws/config"), "utf-8-sig")
-    except (configparser.Error, UnicodeError) as error:
-        raise StorageError(f"AWS's config file cannot be read: {error}") from None
-    profile = next((file[s] for s in (f"profile {name}", name) if s in file), dict[str, str]())
-    keys = ("endpoint_url", "ca_bundle", "region")
-    names = ("AWS_ENDPOINT_URL", "AWS_CA_BUNDLE", "AWS_DEFAULT_REGION")
-    return {name: profile[key] for name, key in zip(names, keys, strict=True) if profile.get(key)}
+def _status(response: dict[str, Any]) -> int:
+    return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
 @lru_cache(maxsize=16)
-def _file_system(bucket: str, settings: tuple[tuple[str, str], ...]) -> Any:
-    from pyarrow import fs
+def _client(pid: int, settings: object) -> Any:
+    """One for each process, since a fork must not share connections, and each set of settings."""
+    import boto3
+    import botocore.config
 
-    given = _from_profile(dict(settings)) | {name: value for name, value in settings if value}
-    endpoint = given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL") or None
-    region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION")
-    with _metadata_address_off() if given.get("AWS_ACCESS_KEY_ID") else nullcontext():
-        return fs.S3FileSystem(
-            endpoint_override=endpoint,
-            # pyarrow does not follow AWS's redirect to a bucket in another region.
-            region=(region or "us-east-1") if endpoint else fs.resolve_s3_region(bucket),
-            tls_ca_file_path=given.get("AWS_CA_BUNDLE"),
-            connect_timeout=5,
-            request_timeout=20,
-            retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),
-            # A small file then takes one request in place of three.
-            allow_delayed_open=True,
-        )
+    session = boto3.Session()
+    config = botocore.config.Config(
+        signature_version=None if session.get_credentials() else botocore.UNSIGNED,
+        connect_timeout=5,
+        read_timeout=20,
+        max_pool_connections=32,
+        # Its own pauses draw on Python's global generator, which is the user's, and seeded.
+        retries={"mode": "standard", "total_max_attempts": 1},
+        # Not every server other than AWS's takes the newer checksums.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+    )
+    try:
+        client = session.client("s3", config=config)
+    except ValueError as error:
+        raise StorageError(f"AWS's settings cannot be used: {error}") from None
+    client.meta.events.register("needs-retry.s3", _pause_before_retry)
+    for operation in _CHANGES:
+        client.meta.events.register_first(f"request-created.s3.{operation}", _check_fence)
+    return client
+
+
+def _check_fence(request: Any, **_: Any) -> None:
+    if fence := _fences.get("{Bucket}/{Key}".format_map(request.context["input_params"])):
+        fence()
+
+
+def _pause_before_retry(
+    response: Any, caught_exception: Exception | None, attempts: int, request_dict: Any, **_: Any
+) -> float | None:
+    """Tells the client how long to wait before it tries again. None: it is not to."""
+    from botocore.exceptions import BotoCoreError
+
+    deadline = request_dict["context"].setdefault("deadline", time.monotonic() + patience())
+    pause = min(2.0 ** (attempts - 2), 4)
+    may_wait = time.monotonic() + pause < deadline
+    if caught_exception:
+        return pause if may_wait and _is_outage(caught_exception) else None
+    answer = response[1]
+    if "Body" in answer:  # Read here, so that a download which breaks off is tried again too.
+        try:
+            answer["Body"] = io.BytesIO(answer["Body"].read())
+        except BotoCoreError:
+            if not may_wait:
+                raise
+            return pause
+    is_busy = _status(answer) == 429 or answer.get("Error", {}).get("Code") == "RequestTimeout"
+    return pause if may_wait and (is_busy or _status(answer) >= 500) else None
+
+
+def _is_outage(error: Exception) -> bool:
+    from botocore import exceptions
+
+    if isinstance(error, exceptions.SSLError):
+        return isinstance(error.kwargs["error"].args[0], ssl.SSLEOFError)
+    return isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)

@@ -3,26 +3,29 @@
 It is no `os.PathLike`, so that code which expects a local file fails instead of writing to "s3:".
 """
 
-import errno
+import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from datetime import datetime
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
-from orchestrator.errors import BadInput, StorageError
-from orchestrator.store import s3
+from orchestrator.errors import BadInput
+from orchestrator.store.s3 import client_for
 
 _ADDRESS = re.compile(r"s3://([A-Za-z0-9][\w.-]*)(/.*)?", re.DOTALL)
-_READER_THREADS = 16
+_THREADS = 16
+_MOST_BYTES_IN_ONE_REQUEST = 8 << 20
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
-Guard: TypeAlias = Callable[[], None] | None
-# A large file is a function that gives its pieces, from the start each time it is called.
-Content: TypeAlias = bytes | Callable[[], Iterable[bytes | memoryview]]
+Fence: TypeAlias = Callable[[], None] | None
+# A large file comes in pieces.
+Content: TypeAlias = bytes | Iterable[bytes | memoryview]
 
 
 class ObjectStat(NamedTuple):
@@ -77,11 +80,8 @@ class S3Path:
         """A folder exists as soon as it has a file."""
 
     def is_file(self) -> bool:
-        if "/" in self.key:
-            with suppress(FileNotFoundError):
-                # One request, where get_file_info would go on to look for a folder.
-                s3.call(self.key, lambda files: files.open_input_file(self.key).close())
-                return True
+        with suppress(FileNotFoundError):
+            return "/" in self.key and bool(self._head())
         return False
 
     def is_dir(self) -> bool:
@@ -92,65 +92,40 @@ class S3Path:
 
     def stat(self) -> ObjectStat:
         """For a path that came from a listing, as of that listing."""
-        if self._listed:
-            return self._listed
-        info = s3.call(self.key, lambda files: files.get_file_info(self.key))
-        if not info.is_file:
-            raise self._missing()
-        return ObjectStat(info.size, info.mtime_ns)
+        return self._listed or self._head()
 
     def read_bytes(self) -> bytes:
-        def read(files: Any) -> bytes:
-            with files.open_input_file(self.key) as file:
-                return bytes(file.read())
+        with client_for(self.key) as client:
+            return bytes(client.get_object(**self._object)["Body"].getvalue())
 
-        try:
-            return s3.call(self.key, read)
-        except FileNotFoundError:
-            raise self._missing() from None
-
-    def write_bytes(self, content: Content, before_each_try: Guard = None) -> None:
+    def write_bytes(self, content: Content, fence: Fence = None) -> None:
         """A reader sees the old content or the new."""
+        pieces, size = iter([content] if isinstance(content, bytes) else content), 0
+        first: list[bytes | memoryview] = []
+        with client_for(self.key, fence) as client:
+            for piece in pieces:
+                first.append(piece)
+                if (size := size + len(piece)) > _MOST_BYTES_IN_ONE_REQUEST:
+                    stream = io.BufferedReader(_Stream(chain(first, pieces)))
+                    client.upload_fileobj(stream, **self._object)
+                    return
+            client.put_object(Body=b"".join(first), **self._object)
 
-        def write(files: Any) -> None:
-            with files.open_output_stream(self.key, compression=None) as file:
-                for piece in content() if callable(content) else [content]:
-                    file.write(piece)
+    def unlink(self, missing_ok: bool = True, fence: Fence = None) -> None:
+        """S3 does not say whether it was there."""
+        with suppress(FileNotFoundError), client_for(self.key, fence) as client:
+            client.delete_object(**self._object)
 
-        self._change(write, before_each_try)
-
-    def unlink(self, missing_ok: bool = False, before_each_try: Guard = None) -> None:
-        try:
-            self._change(lambda files: files.delete_file(self.key), before_each_try)
-        except FileNotFoundError:
-            if not missing_ok:
-                raise self._missing() from None
-
-    def remove_tree(self, before_each_try: Guard = None) -> None:
-        with suppress(FileNotFoundError):
-            self._change(lambda files: files.delete_dir(self.key), before_each_try)
-
-    def _change(self, action: Callable[[Any], None], before_each_try: Guard) -> None:
-        def attempt(files: Any) -> None:
-            if before_each_try:
-                before_each_try()
-            action(files)
-
-        s3.call(self.key, attempt)
-
-    def require_bucket(self) -> None:
-        """Listing a bucket that does not exist finds nothing, as in an empty one."""
-        bucket = self.key.partition("/")[0]
-        with suppress(StorageError):  # A policy may allow only a part of the bucket.
-            if s3.call(bucket, lambda files: files.get_file_info(bucket)).type.name == "NotFound":
-                raise BadInput(f"{self}: there is no bucket '{bucket}'.")
+    def remove_tree(self, fence: Fence = None) -> None:
+        overlapped(lambda path: path.unlink(fence=fence), self._list())
 
     def files_below(self) -> list["S3Path"]:
-        return [path for path in self._list(recursive=True) if path._listed]
+        """Some tools mark a folder by an empty object whose name ends in a slash."""
+        return [path for path in self._list() if path.name]
 
     def glob(self, pattern: str) -> Iterator["S3Path"]:
         first, _, rest = pattern.partition("/")
-        found = [path for path in self._list() if fnmatchcase(path.name, first)]
+        found = [p for p in self._list(Delimiter="/") if p.name and fnmatchcase(p.name, first)]
         if not rest:
             yield from found
         elif re.search(r"[*?[/]", rest):
@@ -158,31 +133,62 @@ class S3Path:
                 yield from folder.glob(rest)
         else:
             wanted = [folder / rest for folder in found if not folder._listed]
-            present = read_many(S3Path.is_file, wanted, self)
+            present = overlapped(S3Path.is_file, wanted)
             yield from (path for path, is_there in zip(wanted, present, strict=True) if is_there)
 
-    def _list(self, recursive: bool = False) -> list["S3Path"]:
-        from pyarrow.fs import FileSelector
+    @property
+    def _object(self) -> dict[str, str]:
+        bucket, _, name = self.key.partition("/")
+        return {"Bucket": bucket, "Key": name}
 
-        selector = FileSelector(self.key, allow_not_found=True, recursive=recursive)
-        return [
-            S3Path(info.path, ObjectStat(info.size, info.mtime_ns) if info.is_file else None)
-            for info in s3.call(self.key, lambda files: files.get_file_info(selector))
-        ]
+    def _head(self) -> ObjectStat:
+        with client_for(self.key) as client:
+            found = client.head_object(**self._object)
+        return ObjectStat(found["ContentLength"], _nanoseconds(found["LastModified"]))
 
-    def _missing(self) -> FileNotFoundError:
-        return FileNotFoundError(errno.ENOENT, "No such object", str(self))
+    def _list(self, **options: str) -> list["S3Path"]:
+        bucket, _, prefix = f"{self.key}/".partition("/")
+        found = []
+        with client_for(self.key) as client:
+            paginator = client.get_paginator("list_objects_v2")
+            for page in paginator.paginate(Bucket=bucket, Prefix=prefix, **options):
+                for item in page.get("CommonPrefixes", ()):
+                    found.append(S3Path(f"{bucket}/{item['Prefix'].removesuffix('/')}"))
+                for item in page.get("Contents", ()):
+                    stat = ObjectStat(item["Size"], _nanoseconds(item["LastModified"]))
+                    found.append(S3Path(f"{bucket}/{item['Key']}", stat))
+        return found
+
+
+def _nanoseconds(moment: datetime) -> int:
+    return round(moment.timestamp() * 1000) * 1_000_000
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes | memoryview]) -> None:
+        self._pieces, self._rest = filter(None, pieces), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._pieces, b""))
+        size = min(len(buffer), len(rest))
+        buffer[:size], self._rest = rest[:size], rest[size:]
+        return size
+
+
+def overlapped(ask: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> list[ResultT]:
+    """Many round trips at once."""
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        futures = [pool.submit(copy_context().run, ask, item) for item in items]
+        return [future.result() for future in futures]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def read_many(
     read: Callable[[ItemT], ResultT], items: Sequence[ItemT], folder: object
 ) -> list[ResultT]:
-    """Overlaps the round trips if `folder`, where `read` reads, is in S3."""
-    if not isinstance(folder, S3Path):
-        return [read(item) for item in items]
-    pool = ThreadPoolExecutor(_READER_THREADS)
-    try:
-        futures = [pool.submit(copy_context().run, read, item) for item in items]
-        return [future.result() for future in futures]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    return overlapped(read, items) if isinstance(folder, S3Path) else list(map(read, items))

@@ -2,11 +2,10 @@
 
 import hashlib
 import os
-from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.store.files import remove_file
+from orchestrator.store.files import move_away, remove_file
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part, Record
@@ -110,8 +109,4 @@ class SweepFolder(Folder):
 
     def set_aside(self, trial: RunFolder) -> None:
         """Takes a trial that cannot be read out of the sweep, and keeps what is left of it."""
-        if isinstance(trial.path, Path) and isinstance(self.path, Path):
-            (self.path / "damaged").mkdir(exist_ok=True)
-            trial.path.rename(self.path / "damaged" / trial.id)
-        else:
-            remove_file(trial.path / RunRecord.FILE)
+        move_away(trial.path, RunRecord.FILE, self.path / "damaged" / trial.id)

@@ -1,4 +1,8 @@
-"""Writes safetensors files one piece at a time. The library would first copy every tensor."""
+"""Writes safetensors files one piece at a time.
+
+The library's `save_file` needs contiguous copies of all tensors at once. For 216 MiB of
+channels-last weights it added 212 MiB to the peak, against 12, and took twice the processor time.
+"""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -15,7 +15,7 @@ from filelock import FileLock
 from orchestrator.errors import OrchestratorError
 from orchestrator.locations import cache_dir
 from orchestrator.store.files import replace_file
-from orchestrator.tracking.target import QUIET_MLFLOW, Target, with_escaped_password
+from orchestrator.tracking.target import ARTIFACTS, QUIET_MLFLOW, Target, with_escaped_password
 
 # MLflow reads these when it is imported.
 os.environ.update(QUIET_MLFLOW)
@@ -38,8 +38,8 @@ _ARTIFACT_COLUMNS = {
 
 
 def connect(target: Target) -> MlflowClient:
-    database, root = target.sqlite_file, target.artifact_root
-    if database and isinstance(root, Path):
+    if database := target.sqlite_file:
+        root = database.with_name(ARTIFACTS)
         database.parent.mkdir(parents=True, exist_ok=True)
         with _lock(database):
             if not database.exists():

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Callable
-from pathlib import Path
 
 from orchestrator.store.folders import TrackingLink
 from orchestrator.store.lookup import Stored
@@ -28,8 +27,8 @@ def delete_runs(folders: list[Stored], target: Target) -> None:
                     view = SAVED_VIEW_TAG + folder.id
                     _unless_gone(client.delete_experiment_tag, link.experiment_id, view)
                 # Only an id can be part of a path.
-                if isinstance(root := target.artifact_root, Path) and link.run_id.isalnum():
-                    shutil.rmtree(root / link.run_id, ignore_errors=True)
+                if (root := target.artifact_root) and link.run_id.isalnum():
+                    shutil.rmtree(str(root / link.run_id), ignore_errors=True)
     except (MlflowException, SQLAlchemyError) as error:
         raise OrchestratorError(
             f"MLflow at {target.uri} cannot be written: {reason_for(error)}\n"

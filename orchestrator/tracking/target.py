@@ -15,12 +15,13 @@ from orchestrator.config.tracking_uri import chosen_uri
 from orchestrator.errors import BadInput
 from orchestrator.locations import cache_dir
 from orchestrator.redact import MASK, redact_text
-from orchestrator.store.paths import AnyPath, is_remote
+from orchestrator.store.paths import AnyPath, is_local
 
 # Digits and a slash are a port and a path. A database's query may have an '@' of its own.
 _SERVER_PASSWORD = re.compile(r"(https?://[^:/\[]*:)(?!\d+/)(.*)@")
 _DATABASE_PASSWORD = re.compile(r"([\w+]+://[^:/\[]*:)(?!\d+/)([^?]*)@")
 # Unlike /tmp, it outlasts a reboot.
+ARTIFACTS = "mlartifacts"
 _LOCAL_DISK = Path("/var/tmp")
 
 QUIET_MLFLOW = {
@@ -54,7 +55,7 @@ class Target:
     @cached_property
     def _own_folder(self) -> Path:
         """SQLite needs a local disk, so on shared storage each machine has a store of its own."""
-        if isinstance(self.output_dir, Path) and not is_remote(self.output_dir):
+        if is_local(self.output_dir):
             return self.output_dir
         shared = self.output_dir.resolve()
         digest = hashlib.sha256(os.fsencode(str(shared))).hexdigest()[:12]
@@ -94,12 +95,12 @@ class Target:
         """None where a server decides."""
         if self.is_server:
             return None
-        return (self.sqlite_file.parent if self.sqlite_file else self.output_dir) / "mlartifacts"
+        return (self.sqlite_file.parent if self.sqlite_file else self.output_dir) / ARTIFACTS
 
 
 def _local_cache() -> Path:
     """On a cluster, the home folder is often on the network too."""
-    if not is_remote(cache_dir()):
+    if is_local(cache_dir()):
         return cache_dir()
     folder = _LOCAL_DISK / f"orchestrator-{os.getuid()}"
     try:

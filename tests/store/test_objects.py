@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import threading
 from unittest import mock
 
@@ -10,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import BadInput, Locked, StorageError
-from orchestrator.store import s3
 from orchestrator.store.files import (
     files_below,
     guarded,
@@ -19,6 +19,7 @@ from orchestrator.store.files import (
     whole_folders,
     write_synced,
 )
+from orchestrator.store.outages import impatient
 from orchestrator.store.paths import parse_path
 from orchestrator.store.s3_path import S3Path
 from tests.support import wait_until
@@ -64,7 +65,7 @@ def test_the_same_steps_leave_the_same_files(bucket, tmp_path):
 
 def test_a_file_that_takes_several_parts_comes_back_whole(bucket):
     file, content = parse_path(f"{bucket}/large"), os.urandom(21 << 20)
-    file.write_bytes(content)
+    file.write_bytes(content[start : start + 3_000_001] for start in range(0, 21 << 20, 3_000_001))
     assert file.read_bytes() == content
 
 
@@ -84,13 +85,44 @@ def test_other_addresses_are_refused(address):
 def test_a_short_outage_is_waited_out_and_appends_once(bucket, relay):
     file = parse_path(f"{bucket}/lines")
     write_synced(file, b"1", "ab")
-    relay.cut = True
+    relay.cut, seeded = True, random.getstate()
     writer = threading.Thread(target=write_synced, args=[file, b"2", "ab"])
     writer.start()
     wait_until(lambda: relay.dropped >= 2)
     relay.cut = False
     writer.join()
     assert file.read_bytes() == b"12"
+    assert random.getstate() == seeded
+
+
+def test_a_download_that_breaks_off_is_made_again(bucket, relay):
+    file, content = parse_path(f"{bucket}/large"), os.urandom(1 << 20)
+    file.write_bytes(content)
+    relay.drop_once_after = 1 << 19
+    assert file.read_bytes() == content
+    assert relay.dropped == 1
+
+
+def test_a_large_file_whose_lease_is_lost_on_the_way_is_not_stored(bucket):
+    file, lost = parse_path(f"{bucket}/run/large"), []
+
+    def pieces():
+        yield from [bytes(9 << 20)] * 2
+        lost.append(True)
+
+    def require():
+        if lost:
+            raise Locked("taken over")
+
+    with guarded(file.parent, require), pytest.raises(Locked):
+        write_synced(file, pieces())
+    assert not file.is_file()
+
+
+def test_the_marks_that_other_tools_leave_for_folders_are_no_files(bucket, s3_server):
+    s3_server.client().put_object(Bucket=bucket.removeprefix("s3://"), Key="run/checkpoints/")
+    run = parse_path(f"{bucket}/run")
+    assert files_below(run) == {} and list(run.glob("checkpoints/*")) == []
 
 
 @pytest.mark.parametrize("change", [remove_file, lambda file: write_synced(file, b"old")])
@@ -123,5 +155,5 @@ def test_checkpoints_that_are_removed_together_stop_counting_together(bucket):
 def test_an_outage_is_never_taken_for_a_missing_file(bucket, relay):
     relay.cut, file = True, parse_path(f"{bucket}/a/b")
     for ask in (file.is_file, file.is_dir, file.read_bytes, lambda: list(file.glob("*"))):
-        with s3.impatient(), pytest.raises(StorageError, match="AWS_ENDPOINT_URL"):
+        with impatient(), pytest.raises(StorageError, match="AWS_ENDPOINT_URL"):
             ask()

@@ -1,5 +1,7 @@
 import os
+import select
 import shutil
+import socket
 import ssl
 import subprocess
 import threading
@@ -14,6 +16,11 @@ from orchestrator.store.s3_path import S3Path
 class Empty(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.send_error(404)
+
+
+def only_loopback(host, *others, resolve=socket.getaddrinfo):
+    assert host == "127.0.0.1"
+    return resolve(host, *others)
 
 
 @pytest.fixture
@@ -31,9 +38,9 @@ def private_server(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_EC2_METADATA_DISABLED"):
         monkeypatch.setenv(name, "true")
-    monkeypatch.setenv("AWS_CONFIG_FILE", os.devnull)
     # Whatever goes wrong, nothing is asked of AWS itself.
-    monkeypatch.setattr("pyarrow.fs.resolve_s3_region", lambda _: pytest.fail("no endpoint"))
+    monkeypatch.setattr("socket.getaddrinfo", only_loopback)
+    monkeypatch.setenv("AWS_CONFIG_FILE", os.devnull)
     with ThreadingHTTPServer(("127.0.0.1", 0), Empty) as server:
         server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -56,3 +63,23 @@ def test_a_profile_can_name_the_server_and_its_authority(private_server, monkeyp
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.setenv("AWS_PROFILE", "lab")
     assert not S3Path("bucket/file").is_file()
+
+
+def test_with_keys_no_metadata_service_is_asked(bucket, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as stand_in:
+        address = f"http://127.0.0.1:{stand_in.getsockname()[1]}"
+        monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", address)
+        monkeypatch.setattr("socket.getaddrinfo", only_loopback)
+        for name in ("AWS_EC2_METADATA_DISABLED", "AWS_DEFAULT_REGION"):
+            monkeypatch.delenv(name)
+        assert not S3Path.parse(f"{bucket}/file").is_file()
+        assert select.select([stand_in], [], [], 0)[0] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("AWS_PROFILE", "mistyped"), ("AWS_ENDPOINT_URL_S3", "no address")]
+)
+def test_a_senseless_setting_is_named(bucket, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(StorageError, match=value):
+        S3Path.parse(f"{bucket}/file").is_file()

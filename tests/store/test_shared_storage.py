@@ -13,7 +13,7 @@ import pytest
 
 import orchestrator
 from orchestrator.api.syncing import sync
-from orchestrator.store import paths, s3
+from orchestrator.store import outages, paths
 from orchestrator.store.files import files_below
 from orchestrator.store.locks import SHARED_MARK
 from orchestrator.store.lookup import Store
@@ -196,7 +196,7 @@ def test_a_long_outage_stops_the_run_and_names_the_resume(cli, in_s3, relay, mon
         write(path, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(s3, "PATIENCE_SECONDS", 1)
+        patch.setattr(outages, "PATIENCE_SECONDS", 1)
         patch.setattr(S3Path, "write_bytes", cut_in_epoch_3)
         patch.setenv("ORCHESTRATOR_LEASE_SECONDS", "1")
         done = cli(*SMALL, in_s3)
@@ -211,7 +211,7 @@ def test_ctrl_c_does_not_wait_for_an_outage(cli, in_s3, relay, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("orchestrator.api.sweeping.drive", cut_and_interrupt)
-    monkeypatch.setattr(s3, "time", mock.Mock(wraps=time, sleep=pytest.fail))
+    monkeypatch.setattr("botocore.endpoint.time", mock.Mock(wraps=time, sleep=pytest.fail))
     assert cli("-m", *QUICK, "seed=1,2", in_s3).status == 130
 
 

@@ -9,8 +9,9 @@ add_arguments = add_yes
 
 
 def run(call: Call) -> int:
-    from orchestrator.api.removing import collect, find_garbage, size_of
+    from orchestrator.api.removing import collect, find_garbage
     from orchestrator.cli.tables import print_table
+    from orchestrator.store.files import size_of
     from orchestrator.store.lookup import Store, stored_at
 
     store = call.location().store()

@@ -16,10 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(call: Call) -> int:
     from orchestrator.api.listing import Listed
-    from orchestrator.api.removing import remove, require_removable, size_of
+    from orchestrator.api.removing import remove, require_removable
     from orchestrator.api.summaries import summary_of
     from orchestrator.cli.run_list import run_row
     from orchestrator.cli.tables import print_table
+    from orchestrator.store.files import size_of
     from orchestrator.store.lookup import Store
 
     request = call.location()
