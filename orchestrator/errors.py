@@ -59,6 +59,10 @@ class UserCodeError(OrchestratorError):
         self.add_note(traceback)
 
 
+class OutOfTime(UserCodeError):
+    """A trial has taken longer than trial.max_minutes."""
+
+
 class WorkerLost(OrchestratorError):
     """A process that an engine relies on has died. The run goes on from its last checkpoint."""
 

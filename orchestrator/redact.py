@@ -1,4 +1,4 @@
-"""Removes credentials from URIs before they are stored or shown."""
+"""Removes what must not be stored or shown: credentials in URIs, and control characters."""
 
 import re
 from typing import Any
@@ -29,3 +29,8 @@ def redact(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [redact(item) for item in value]
     return value
+
+
+def printable(text: str) -> str:
+    """Control characters in users' text must not reach the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)

@@ -16,7 +16,6 @@ import yaml
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from orchestrator.config.run import RunConfig
 from orchestrator.config.trial import with_absolute_paths
 from orchestrator.errors import BadInput
 from orchestrator.launch.resources import choose_allocation, this_machine
@@ -27,14 +26,13 @@ from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Provenance, new_id
 from orchestrator.store.lookup import Store
 from orchestrator.store.runs import RunFolder, RunRecord
-from orchestrator.trainables.builtin.build import check_run, load_dataset
+from orchestrator.trainables import parse_config, trainable_of
 
 
 def main(path: Path) -> int:
-    config = RunConfig.parse(with_absolute_paths(yaml.safe_load(path.read_bytes()), os.getcwd()))
+    config = parse_config(with_absolute_paths(yaml.safe_load(path.read_bytes()), os.getcwd()))
     start = Checkpoint.open(Path(config.reload)) if config.reload else None
-    dataset = load_dataset(config, start)
-    check_run(config, dataset, start)
+    fingerprint = trainable_of(config).check(config, start).fingerprint
     allocation = choose_allocation(config, [this_machine()])
     record = RunRecord(
         id=new_id(),
@@ -43,7 +41,7 @@ def main(path: Path) -> int:
         config=config.to_tree(),
         provenance=Provenance(command=" ".join(sys.argv)),
         threads=allocation.threads,
-        data_fingerprint=dataset.fingerprint,
+        data_fingerprint=fingerprint,
     )
     folder = RunFolder.create(Store(Path(config.output_dir)).runs_path, record, {}, start)
     with folder.owned():

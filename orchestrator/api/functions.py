@@ -26,8 +26,8 @@ from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.run.events import EpochSaved, Event, Notice
 from orchestrator.store.runs import metrics_of
 from orchestrator.store.s3_path import S3Path
+from orchestrator.trainables import trainable_of
 from orchestrator.trainables.builtin.build import load_network
-from orchestrator.trainables.function.trainable import saved_state
 from orchestrator.trees import TARGET, Tree
 from orchestrator.usercode.randomness import generators_kept
 from orchestrator.usercode.trust import code_session
@@ -130,7 +130,8 @@ def load_model(run: Run, *overrides: Overrides, trust_code: bool = False) -> nn.
 def load_state(run: Run, *overrides: Overrides) -> Any:
     """What a training function of your own saved with its best epoch. It runs no code."""
     with _session("load_state", overrides, None, False) as request:
-        return saved_state(request.model(_reference(run), "load_state"))
+        checkpoint = request.model(_reference(run), "load_state")
+        return trainable_of(checkpoint.manifest.config).saved_state(checkpoint)
 
 
 def predict(run: Run, inputs: Any, *overrides: Overrides, trust_code: bool = False) -> NDArray[Any]:

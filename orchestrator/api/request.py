@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.api.results import model_checkpoint
-from orchestrator.config.command_composer import CommandComposer, composer_for
 from orchestrator.config.composer import OPERATIONAL_KEYS, Composer
 from orchestrator.config.interpolation import resolve
 from orchestrator.config.overrides import Override
@@ -16,6 +15,8 @@ from orchestrator.redact import MASK
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import Store, run_of
 from orchestrator.tracking.target import Target
+from orchestrator.trainables import trainable_asked_for, trainable_of
+from orchestrator.trainables.interface import Trainable
 from orchestrator.trees import Tree
 from orchestrator.usercode.bundle import Code
 
@@ -36,10 +37,15 @@ class Request:
     code: Code | None = None
 
     @cached_property
+    def trainable(self) -> Trainable:
+        """As far as that is known before the config is composed."""
+        if self.saved:
+            return trainable_of(self.saved)
+        return trainable_asked_for(self.given, self.config_dirs)
+
+    @cached_property
     def composer(self) -> Composer:
-        if self.saved and "command" in self.saved:
-            return CommandComposer(self.config_dirs)
-        return composer_for(self.given, self.config_dirs)
+        return self.trainable.composer(self.config_dirs)
 
     @cached_property
     def overrides(self) -> list[Override]:
@@ -50,10 +56,6 @@ class Request:
             for d in composer.parse_space(self.space)
         ]
         return [*composer.parse(self.given), *swept]
-
-    @property
-    def is_command(self) -> bool:
-        return isinstance(self.composer, CommandComposer)
 
     @property
     def fixed(self) -> list[Override]:

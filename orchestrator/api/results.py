@@ -18,7 +18,7 @@ from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Status
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath
-from orchestrator.store.runs import FILES, EpochLine, RunFolder, metrics_of, steps_done
+from orchestrator.store.runs import EpochLine, RunFolder, metrics_of, steps_done
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.store.tags import tags_of
@@ -43,6 +43,7 @@ from orchestrator.sweeps.analysis.ranking import (
 from orchestrator.sweeps.analysis.verdict import verdict
 from orchestrator.sweeps.growth import edge_advice
 from orchestrator.sweeps.schedulers import SCHEDULERS
+from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree
 
 if TYPE_CHECKING:
@@ -324,11 +325,8 @@ def model_checkpoint(found: Stored | Checkpoint) -> Checkpoint:
     run = result.best if isinstance(result, SweepResult) else result
     if run is None:
         raise BadInput(f"Sweep {found.id} has no trial with a result, and so no model.")
-    if "command" in run.config:
-        raise BadInput(
-            f"Run {run.run} is a command, and only that can read the models that it saved. Those "
-            f"that it wrote to {{dir}} are in {run.dir / FILES}."
-        )
+    if not (trainable := trainable_of(run.config)).SAVES_CHECKPOINTS:
+        raise BadInput(trainable.why_no_model(run.dir))
     if run.best_checkpoint is None:
         why = "it was removed (see sweep.max_disk_gb)" if run.epochs else "no epoch was finished"
         raise BadInput(f"Run {run.run} has no best checkpoint: {why}.")

@@ -8,23 +8,19 @@ from orchestrator.api.results import RunResult, SweepResult, result_of
 from orchestrator.api.run_resuming import resume_run
 from orchestrator.api.sweep_resuming import resume_sweep
 from orchestrator.api.training import Listener
-from orchestrator.config.command import CommandConfig
 from orchestrator.config.interpolation import resolve
 from orchestrator.config.overrides import Override
 from orchestrator.config.sweep import SPENDING_KEYS
 from orchestrator.config.trial import with_absolute_paths
 from orchestrator.errors import BadInput, nearest
-from orchestrator.run.code import activate_for_resume
 from orchestrator.run.events import Notice
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.damage import mend_below
-from orchestrator.store.lookup import Stored, run_of, stored_at
+from orchestrator.store.lookup import Stored, run_of
 from orchestrator.store.runs import RunFolder, StopRequest
 from orchestrator.store.sweeps import SweepFolder
-from orchestrator.tracking.provenance import git_commit
-from orchestrator.trainables.script.scripts import changes_since
+from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree, assign
-from orchestrator.usercode.trust import trusted_code, vouch_for
 
 _MOVES = (
     "resources",
@@ -59,7 +55,8 @@ def resume(
     changes["output_dir"] = str(folder.output_dir or store.path)
     with folder.owned(lambda text: listener(Notice(text))):
         _mend(folder)
-        _take_up_code(folder, update_code, listener)
+        for text in trainable_of(folder.record().config).resume_code(folder, update_code):
+            listener(Notice(text))
         if isinstance(folder, RunFolder):
             return resume_run(folder, changes, listener)
         return resume_sweep(folder, changes, swept, listener)
@@ -78,44 +75,13 @@ def _mend(folder: Stored) -> None:
     mend_below(folder.path)
 
 
-def _take_up_code(folder: Stored, update: bool, listener: Listener) -> None:
-    if "command" in folder.record().config:
-        _compare_scripts(folder, listener)
-        return
-    if (code := activate_for_resume(folder, folder.record().config, update)) is None:
-        return
-    if code.to_tree() != folder.code():
-        vouch_for(folder.owner.path, code)
-        folder.keep_code(code.to_tree())
-    if edited := code.edited_files():
-        text = (
-            f"{', '.join(map(str, edited[:5]))} changed after {folder.id} began. It goes on with "
-            "its own copy; --update-code takes up the changes."
-        )
-        listener(Notice(text))
-
-
-def _compare_scripts(folder: Stored, listener: Listener) -> None:
-    """A command runs the user's files themselves, so a resume can only say what has changed."""
-    record = stored_at(folder.owner.path).record()
-    config, origin = CommandConfig.parse(record.config), record.provenance
-    code = trusted_code(folder.owner.path, record.config, folder.code())
-    changed = changes_since(code, config.words({})[0], origin.versions)
-    if origin.git_commit and (commit := git_commit(code.directory)) != origin.git_commit:
-        changed.append(f"the commit ({origin.git_commit[:8]}, now {(commit or 'none')[:8]})")
-    if changed:
-        named = ", ".join(changed[:5]) + f" and {len(changed) - 5} more" * (len(changed) > 5)
-        text = f"{named} changed after {record.id} began. The command runs with the changes."
-        listener(Notice(text))
-
-
 def _changes(overrides: list[Override], folder: Stored) -> Tree:
     allowed = (
         *_EXTENSIONS,
         *(_SWEEP_EXTENSIONS if isinstance(folder, SweepFolder) else ()),
         *_MOVES,
     )
-    ranges = ", and new values to sweep, as in KEY=a,b" * isinstance(folder, SweepFolder)
+    ranges = ", and new values to sweep, as in KEY=a,b" if isinstance(folder, SweepFolder) else ""
     changes: Tree = {}
     for override in overrides:
         key = override.key

@@ -11,9 +11,8 @@ from orchestrator.redact import MASK
 from orchestrator.run.events import Notice
 from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.runs import RunFolder, steps_done
+from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree, merged
-from orchestrator.usercode.bundle import targets_in
-from orchestrator.usercode.trust import trusted_code
 
 
 def retrain(reference: str, request: Request, listener: Listener, all_data: bool) -> RunResult:
@@ -37,9 +36,7 @@ def retrain(reference: str, request: Request, listener: Listener, all_data: bool
     elif not saved["resources"]["cpus"]:  # Results on a CPU depend on the threads.
         resources["cpus"] = record.threads
     saved = merged(saved, {"resources": resources})
-    code = None
-    if "command" in saved or targets_in(saved):
-        code = trusted_code(folder.owner.path, saved, folder.code())
+    code = trainable_of(saved).stored_code(folder, saved)
     if record.trial and record.trial.adoptions:
         listener(Notice(f"The values of {folder.id} changed as it trained. It gets the last ones."))
     return train(replace(request, saved=saved, code=code), listener)
@@ -57,7 +54,7 @@ def _runs_behind(folder: Stored) -> list[RunResult]:
 
 
 def _on_all_data(saved: Tree, runs: list[RunResult]) -> Tree:
-    if "command" in saved or saved.get("trainer"):
+    if not trainable_of(saved).HAS_MODEL:
         raise BadInput(
             f"--all-data: run {runs[0].run} has a training loop of its own, which decides what it "
             "trains on and for how long."

@@ -6,7 +6,7 @@ from orchestrator.api.results import RunResult
 from orchestrator.api.sweeping import conclude_sweep
 from orchestrator.api.training import Listener, Started, check_here, run_to_end, tracked, validated
 from orchestrator.config.composer import to_yaml
-from orchestrator.config.trial import OUT_OF_TIME, TrialConfig
+from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.resources import Allocation, choose_allocation
@@ -15,7 +15,7 @@ from orchestrator.run.events import Notice
 from orchestrator.run.summary import Trial
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import FolderRecord
-from orchestrator.store.runs import RunFolder, steps_done
+from orchestrator.store.runs import Cause, RunFolder, steps_done
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.trainables import parse_config, trainable_of
 from orchestrator.trees import ABSENT, Tree, escaped, lookup, merged
@@ -94,25 +94,24 @@ def has_work_left(run: Trial, config: TrialConfig) -> bool:
 
 def _ran_out_of_time(run: Trial, config: TrialConfig) -> bool:
     """And would again, under the same limit."""
-    reason, limit = run.outcome and run.outcome.reason, config.trial.max_minutes
-    before = lookup(run.record.config, "trial.max_minutes")
-    return (reason or "").startswith(OUT_OF_TIME) and limit is not None and limit <= before
+    limit, before = config.trial.max_minutes, lookup(run.record.config, "trial.max_minutes")
+    return run.cause == Cause.TRIAL_MINUTES and limit is not None and limit <= before
 
 
 def check_resumable(run: Trial, config: TrialConfig) -> Iterable[str]:
     """Returns what the user should know about how it goes on."""
-    folder = run.folder
+    folder, trainable = run.folder, trainable_of(config)
     if run.record.data_fingerprint is None:
         raise BadInput(
             f"Trial {folder.id} has an invalid config: {run.outcome and run.outcome.reason}"
         )
     checkpoint, faults = folder.resume_point()
-    if checkpoint is None and (run.history or faults) and not run.is_command:
+    if checkpoint is None and (run.history or faults) and trainable.SAVES_CHECKPOINTS:
         raise CorruptCheckpoint(
             f"Run {folder.id} has no whole checkpoint to go on from. "
             + (faults[0] if faults else "They were removed (see sweep.max_disk_gb).")
         )
-    return trainable_of(run.record.config).check_resume(run, config)
+    return trainable.check_resume(run, config)
 
 
 def warn_of_other_threads(record: FolderRecord, allocation: Allocation, listener: Listener) -> None:

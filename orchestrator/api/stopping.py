@@ -1,7 +1,7 @@
 """`stop`: a word left in a folder, which its driver and its workers read between epochs."""
 
 from orchestrator.store.lookup import Stored
-from orchestrator.store.runs import SWEEP_STOPPED, TRIAL_STOPPED, StopRequest
+from orchestrator.store.runs import Cause, StopRequest
 from orchestrator.store.sweeps import SweepFolder
 
 
@@ -10,9 +10,11 @@ def stop(folder: Stored) -> bool:
     if folder.status() != "running":
         return False
     if not isinstance(folder, SweepFolder):
-        StopRequest(reason=TRIAL_STOPPED).write(folder.path)
+        reason = "stopped by the user (orchestrator stop)"
+        StopRequest(reason=reason, cause=Cause.RUN_STOPPED).write(folder.path)
         return True
-    request = StopRequest(reason=SWEEP_STOPPED)
+    reason = "the sweep was stopped (orchestrator stop)"
+    request = StopRequest(reason=reason, cause=Cause.SWEEP_STOPPED)
     request.write(folder.path)
     # The driver would pass it on only when it next hears from a worker, an epoch too late.
     for trial in folder.trials():

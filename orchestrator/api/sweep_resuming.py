@@ -19,18 +19,30 @@ from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.launch.launcher import Launcher
 from orchestrator.run.events import Notice
-from orchestrator.run.loop import Checked
 from orchestrator.run.summary import Trial
 from orchestrator.store.files import replace_file
-from orchestrator.store.runs import SWEEP_STOPPED, StopRequest
+from orchestrator.store.runs import Cause, StopRequest
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.analysis.ranking import budget_to_confirm
 from orchestrator.sweeps.design import changed_space
 from orchestrator.sweeps.packing import sweep_allocation
-from orchestrator.sweeps.plan import LIMITS
 from orchestrator.sweeps.points import PointChecker
 from orchestrator.trainables import parse_config, trainable_of
+from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.trees import ABSENT, Tree, lookup, merged
+
+_LIMITS = {
+    Cause.SWEEP_MINUTES: "sweep.max_minutes",
+    Cause.SWEEP_EPOCHS: "sweep.budget_epochs",
+    Cause.SWEEP_TARGET: "sweep.target",
+}
+# For each cause of a stop, the keys whose change in a resume takes the trial up again.
+_LIFTED_BY = {
+    **{cause: [key] for cause, key in _LIMITS.items()},
+    Cause.NOT_PROMOTED: [*_LIMITS.values(), "sweep.trials"],
+    Cause.PATIENCE: ["train.patience"],
+    Cause.PAST_EPOCHS: ["train.patience"],
+}
 
 
 def resume_sweep(
@@ -56,7 +68,7 @@ def resume_sweep(
             replace_file(folder.artifacts / "space.yaml", space_yaml(space).encode())
         for trial, trial_config in going_on:
             request = StopRequest.read_if_present(trial.folder.path)
-            if trial.outcome or (request and request.reason in (*LIMITS, SWEEP_STOPPED)):
+            if trial.outcome or (request and request.cause in (*_LIFTED_BY, Cause.SWEEP_STOPPED)):
                 trial.folder.reopen()
             save_config(trial, trial_config.to_tree(), allocation)
         record.model_copy(update={"pending_changes": {}}).write(folder.path)
@@ -71,7 +83,7 @@ def resume_sweep(
     return result
 
 
-def _candidates(folder: SweepFolder, space: Space) -> list[Checked]:
+def _candidates(folder: SweepFolder, space: Space) -> list[CheckedConfig]:
     points = [trial.info.params for trial in Trial.read_all(folder)]
     return PointChecker(space, folder.start_path).check_all(points)[0] if points else []
 
@@ -127,15 +139,15 @@ def _trials_that_go_on(
 
 
 def _was_removed(trial: Trial) -> bool:
-    had_some = trial.outcome and trial.history and not trial.is_command
+    had_some = (
+        trial.outcome and trial.history and trainable_of(trial.record.config).SAVES_CHECKPOINTS
+    )
     return bool(had_some) and not trial.folder.has_checkpoints()
 
 
 def _was_lifted(trial: Trial, changes: Tree) -> bool:
     """Whether the limit that stopped the trial is among those that this resume sets anew."""
-    if trial.outcome is None or trial.outcome.status != "stopped":
-        return False
-    if trial.outcome.reason == SWEEP_STOPPED:
+    if trial.cause == Cause.SWEEP_STOPPED:
         return True
-    keys = LIMITS.get(trial.outcome.reason or "", []) if trial.cut_short else ["train.patience"]
+    keys = _LIFTED_BY.get(trial.cause, []) if trial.cause else []
     return any(lookup(changes, key) is not ABSENT for key in keys)

@@ -9,7 +9,6 @@ from typing import TypeAlias
 
 from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult
-from orchestrator.config.command import CommandConfig
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.interpolation import resolve
 from orchestrator.config.tracking_uri import chosen_uri
@@ -19,18 +18,17 @@ from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.resources import Allocation, choose_allocation
 from orchestrator.run.code import activate_for_new
 from orchestrator.run.events import Assignment, EpochSaved, Event, Job, Notice, RunEnded
-from orchestrator.run.loop import Checked
+from orchestrator.run.provenance import gather_provenance
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import new_id
 from orchestrator.store.lookup import Store, Stored
 from orchestrator.store.paths import parse_path
 from orchestrator.store.runs import RunFolder, RunRecord
 from orchestrator.sweeps.study import Study
-from orchestrator.tracking.provenance import gather_provenance
 from orchestrator.tracking.target import Target
 from orchestrator.tracking.tracker import Tracker
 from orchestrator.trainables import parse_config, trainable_of
-from orchestrator.trainables.script.scripts import packages_of
+from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.trees import Tree
 from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import active_code
@@ -65,7 +63,7 @@ def check_here(config: TrialConfig) -> None:
         choose_allocation(config, launcher.machines())
 
 
-def check(request: Request) -> Checked:
+def check(request: Request) -> CheckedConfig:
     """Refuses bad input. Starts neither Ray nor MLflow, and writes no run."""
     config = validated(request.single_tree())
     check_here(config)
@@ -76,7 +74,7 @@ def check(request: Request) -> Checked:
 
 def train(request: Request, listener: Listener) -> RunResult:
     checked = check(request)
-    code = checked.scripts or active_code()
+    code = checked.code or active_code()
     config, fingerprint, start = checked.config, checked.fingerprint, checked.start
     for text in filter(None, [config.objective.warning(), checked.warning, checked.partial_reload]):
         listener(Notice(text))
@@ -85,7 +83,8 @@ def train(request: Request, listener: Listener) -> RunResult:
     runs = Store.at(config.output_dir).runs_path
     with Launcher(config) as launcher:
         allocation = choose_allocation(config, launcher.machines())
-        fields, files = new_record(request, config, allocation, "eval-" * config.eval_only, code)
+        prefix = "eval-" if config.eval_only else ""
+        fields, files = new_record(request, config, allocation, prefix, code)
         record = RunRecord(**fields, data_fingerprint=fingerprint, parameters=parameters)
         files["config.yaml"] = to_yaml(record.config)
         if code:
@@ -101,8 +100,7 @@ def new_record(
 ) -> tuple[Tree, dict[str, str]]:
     """The fields that a run's record shares with a sweep's, and the files to keep with it."""
     (provenance, files), id_ = gather_provenance(list(request.command)), new_id()
-    if isinstance(config, CommandConfig) and code:
-        versions = packages_of(config.words({})[0], code)
+    if (versions := trainable_of(config).versions(config, code)) is not None:
         provenance = provenance.model_copy(update={"versions": versions})
     fields: Tree = {"id": id_, "name": f"{prefix}{config.name}-{id_}", "created": time.time()}
     fields |= {"config": config.to_tree(), "provenance": provenance, "threads": allocation.threads}

@@ -66,7 +66,7 @@ class Call:
         values = command_values(self.program, self.options)
         overrides: list[str | dict[str, Any]] = [*values, *self.overrides, *extra_overrides]
         request = Request(overrides, self.config_dirs, ["orchestrator", *self.argv])
-        if values and not request.is_command:
+        if values and not request.trainable.READS_OUTPUT:
             raise BadInput(
                 "--metric and --resume-with are for a command, which goes last, as in: "
                 "-- python train.py --lr {lr}. Otherwise, objective.metric names the objective."
@@ -100,5 +100,6 @@ class Call:
         program = os.environ.get("ORCHESTRATOR_COMMAND") or (
             "python -m orchestrator" if sys.argv[0].endswith("__main__.py") else "orchestrator"
         )
-        elsewhere = output_dir is not None and output_dir != Path("outputs").absolute()
-        return f"{program} {shlex.join([*words, *[f'output_dir={output_dir}'] * elsewhere])}"
+        if output_dir is not None and output_dir != Path("outputs").absolute():
+            words = (*words, f"output_dir={output_dir}")
+        return f"{program} {shlex.join(words)}"

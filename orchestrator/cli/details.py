@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterable
 
 from orchestrator.cli.call import Call
-from orchestrator.cli.tables import cell, print_table, printable, say_conclusion, say_leaderboard
+from orchestrator.cli.tables import cell, print_table, say_conclusion, say_leaderboard
 from orchestrator.config.composer import OPERATIONAL_KEYS
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import label
+from orchestrator.redact import printable
 from orchestrator.store.runs import metrics_of
 from orchestrator.sweeps.analysis.leaderboard import companions, tally
 from orchestrator.trees import Tree, flatten, typed

@@ -7,12 +7,11 @@ from rich.progress import Progress as ProgressBar
 
 from orchestrator.api.training import Started
 from orchestrator.cli.call import Call
-from orchestrator.cli.command_view import CommandView
 from orchestrator.cli.sweep_progress import SweepProgress
 from orchestrator.cli.tables import cell
-from orchestrator.config.command import CommandConfig
-from orchestrator.run.events import EpochSaved, Event, Notice, Progress, RunEnded
+from orchestrator.run.events import EpochSaved, Event, Notice, Output, Progress, RunEnded
 from orchestrator.store.runs import STEP, EpochLine, RunFolder, metrics_of
+from orchestrator.trainables import trainable_of
 
 _WIDE_ENOUGH_FOR_ALL = 110
 _NOT_ON_THE_LINE = (
@@ -28,7 +27,7 @@ class Display(ExitStack):
     def __init__(self, call: Call) -> None:
         super().__init__()
         self._call = call
-        self._view: _RunView | SweepProgress | CommandView | None = None
+        self._view: _RunView | SweepProgress | _OutputView | None = None
         self.started: Started | None = None
 
     def __call__(self, event: Event | Started) -> None:
@@ -39,8 +38,8 @@ class Display(ExitStack):
             self._announce(event)
             if event.study:
                 self._view = SweepProgress(self._call, event.study, self)
-            elif isinstance(event.config, CommandConfig):
-                self._view = CommandView(self._call)
+            elif trainable_of(event.config).READS_OUTPUT:
+                self._view = _OutputView(self._call)
             else:
                 self._view = _RunView(self._call, event, self)
         elif self._view:
@@ -68,6 +67,19 @@ class Display(ExitStack):
             self._call.say(f"Fusion: {fusion.reason}")
 
 
+class _OutputView:
+    """For a single run, which looks as the user's program itself would."""
+
+    def __init__(self, call: Call) -> None:
+        self._file = call.console.file
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, Output) and event.text:
+            encoding = getattr(self._file, "encoding", None) or "utf-8"
+            self._file.write(event.text.encode(encoding, "replace").decode(encoding))
+            self._file.flush()
+
+
 class _RunView:
     def __init__(self, call: Call, started: Started, stack: ExitStack) -> None:
         assert isinstance(started.folder, RunFolder)
@@ -84,8 +96,7 @@ class _RunView:
             refresh_per_second=4,
         )
         self._task = self._bar.add_task("starting", total=None)
-        # A training function has the terminal to itself.
-        if call.console.is_terminal and not getattr(started.config, "trainer", None):
+        if call.console.is_terminal and trainable_of(started.config).SHOWS_PROGRESS:
             stack.enter_context(self._bar)
 
     def show(self, event: Event) -> None:

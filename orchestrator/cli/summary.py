@@ -18,6 +18,7 @@ from orchestrator.sweeps.analysis.leaderboard import tally
 from orchestrator.tracking.pages import page_of
 from orchestrator.tracking.target import without_credentials
 from orchestrator.tracking.tracker import writer_started_early
+from orchestrator.trainables import trainable_of
 
 _LEADERS = 10
 
@@ -58,8 +59,7 @@ def _so_far(call: Call, folder: Stored) -> RunResult | SweepResult:
 
 
 def _summarise_run(call: Call, result: RunResult) -> None:
-    evaluated, is_command = result.config["eval_only"], "command" in result.config
-    own_loop = is_command or bool(result.config.get("trainer"))
+    evaluated, own_loop = result.config["eval_only"], not trainable_of(result.config).HAS_MODEL
     reason = f": {result.reason}" if result.reason else "."
     done = f"{result.steps} step(s)" if result.steps else f"{result.epochs} epoch(s)"
     length = "" if evaluated else f" after {done}"
@@ -81,7 +81,7 @@ def _summarise_run(call: Call, result: RunResult) -> None:
         steps["Retry"] = [f"reload={result.run}", f"optim.lr={result.config['optim']['lr'] / 10:g}"]
     elif result.status in ("interrupted", "failed"):
         steps["Resume"] = ["resume", result.run]
-    elif not (evaluated or is_command) and result.status != "diverged":
+    elif "train" in result.config and not evaluated and result.status != "diverged":
         key = "steps" if result.steps else "epochs"
         steps["Resume"] = ["resume", result.run, f"train.{key}={2 * result.config['train'][key]}"]
     if result.status == "failed" and result.traceback and stored_at(result.dir).code():
@@ -107,7 +107,7 @@ def _summarise_sweep(call: Call, result: SweepResult) -> None:
     cut_off = (t.status in ("interrupted", "failed") and t.epochs for t in result.trials)
     if result.status == "interrupted" or any(cut_off):
         steps["Resume"] = ["resume", result.sweep]
-    if result.best and result.best.best_checkpoint and not result.best.config.get("trainer"):
+    if result.best and result.best.best_checkpoint and trainable_of(result.best.config).HAS_MODEL:
         steps["Evaluate"] = ["eval", result.sweep]
     _say_next(call, result.dir, steps)
 

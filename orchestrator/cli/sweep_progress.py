@@ -11,8 +11,9 @@ from rich.live import Live
 from rich.text import Text
 
 from orchestrator.cli.call import Call
-from orchestrator.cli.tables import cell, printable, table
+from orchestrator.cli.tables import cell, table
 from orchestrator.config.space import label
+from orchestrator.redact import printable
 from orchestrator.run.events import EpochSaved, Event, Progress, RunEnded
 from orchestrator.run.summary import Trial
 from orchestrator.store.runs import RunFolder

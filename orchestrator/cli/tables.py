@@ -9,7 +9,7 @@ from rich.table import Table
 
 from orchestrator.cli.call import Call
 from orchestrator.config.space import label
-from orchestrator.redact import redact_text
+from orchestrator.redact import printable, redact_text
 from orchestrator.sweeps.analysis.leaderboard import (
     companions,
     estimate_text,
@@ -24,11 +24,6 @@ _LONGEST_UNBROKEN = 11
 _NUMERIC = re.compile(r"[-+\d.,e±% ]*")
 # Rich takes a millisecond to lay out a row.
 _MOST_ROWS_FOR_RICH = 100
-
-
-def printable(text: str) -> str:
-    """Control characters in users' text must not reach the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def cell(value: object) -> str:

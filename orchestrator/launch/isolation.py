@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from orchestrator.config.trial import TrialConfig, TrialSettings
-from orchestrator.errors import OrchestratorError, UserCodeError, WorkerLost
+from orchestrator.errors import OrchestratorError, OutOfTime, UserCodeError, WorkerLost
 from orchestrator.launch.forkserver import Died
 from orchestrator.launch.interrupts import alarm
 from orchestrator.launch.templates import THREAD_VARIABLES, Imports, Templates, begin_trial
@@ -29,7 +29,7 @@ from orchestrator.run.events import (
     RunEnded,
     WorkerResources,
 )
-from orchestrator.store.runs import Outcome
+from orchestrator.store.runs import Cause, Outcome
 from orchestrator.trainables import trainable_of
 from orchestrator.usercode.bundle import Code, targets_in
 from orchestrator.usercode.importing import activate, active_code
@@ -68,14 +68,14 @@ def contained(config: TrialConfig) -> Iterator[None]:
     except KeyboardInterrupt:
         if time.monotonic() < deadline:
             raise
-        raise UserCodeError(f"{config.trial.out_of_time}, while it was being checked") from None
+        raise OutOfTime(f"{config.trial.out_of_time}, while it was being checked") from None
     except SystemExit as error:
         raise UserCodeError(f"Its code raised SystemExit: {error}") from None
 
 
 def run_job(job: Job, resources: WorkerResources) -> _Events:
     """Raises WorkerLost if a signal ended the trial's process, so that it may be tried again."""
-    if job.runs[0].config.get("command"):  # It has a process of its own, and minds its own time.
+    if trainable_of(job.runs[0].config).STARTS_PROCESS:
         return (yield from work(job, resources))
     settings = TrialSettings.parse(job.runs[0].config.get("trial", {}))
     reported = set()
@@ -100,11 +100,11 @@ def _end(run: Assignment, cause: _OutOfTime | _Exited, settings: TrialSettings) 
     if folder.outcome():
         return RunEnded(folder)
     if isinstance(cause, _OutOfTime):
-        update = {"reason": settings.out_of_time}
+        update = {"reason": settings.out_of_time, "cause": Cause.TRIAL_MINUTES}
     elif cause.status < 0:
         name = signal.strsignal(-cause.status)
         raise WorkerLost(f"its process was ended by signal {-cause.status} ({name}).")
-    elif cause.status == 0 and run.config.get("trainer") and folder.history():
+    elif cause.status == 0 and trainable_of(run.config).MAY_EXIT and folder.history():
         update = {"status": "finished"}
     else:
         update = {"reason": f"Its code ended the process, with exit status {cause.status}."}
@@ -153,7 +153,7 @@ def _can_move(code: Code, resources: WorkerResources) -> bool:
 
 def _in_this_process(job: Job, resources: WorkerResources, seconds: float) -> _Events:
     try:
-        trainable_of(job.runs[0].config)  # Its imports are not the trial's time.
+        trainable_of(job.runs[0].config).runner_class()  # Its imports are not the trial's time.
     except ImportError as error:
         yield Halted(f"{socket.gethostname()} cannot train: {error}. Mend that, then `resume`.")
         return

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
-from orchestrator.config.command import CommandConfig
 from orchestrator.config.trial import ClusterConfig, TrialConfig
 from orchestrator.errors import BadInput, WorkerLost
 from orchestrator.launch.dispatch import Dispatcher
 from orchestrator.launch.isolation import run_job, templates
 from orchestrator.launch.resources import Allocation, Machine, this_machine
 from orchestrator.run.events import Job, WorkerResources
+from orchestrator.trainables import trainable_of
 
 _HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}", re.ASCII)
 ResultT = TypeVar("ResultT")
@@ -75,7 +75,7 @@ class Launcher(ExitStack):
         return result
 
     def _this_machine(self) -> Machine:
-        return this_machine(for_command=isinstance(self._config, CommandConfig))
+        return this_machine(trainable_of(self._config).NEEDS_PYTORCH)
 
     def _connect(self) -> None:
         if not self._connected:

@@ -9,10 +9,10 @@ from functools import cache
 from pathlib import Path
 
 from orchestrator.cards import find_cards
-from orchestrator.config.command import CommandConfig
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
 from orchestrator.run.events import WorkerResources
+from orchestrator.trainables import trainable_of
 
 # Beyond this, more threads no longer speed up one model.
 _MOST_AUTO_CPUS = 16
@@ -71,14 +71,14 @@ class Allocation:
         return room
 
 
-def this_machine(for_command: bool = False) -> Machine:
+def this_machine(for_pytorch: bool = True) -> Machine:
     affinity = getattr(os, "sched_getaffinity", None)
     cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
     if os.access(_CONTAINER_QUOTA, os.R_OK):
         quota, period = _CONTAINER_QUOTA.read_text().split()
         if quota != "max":
             cpus = min(cpus, max(int(quota) // int(period), 1))
-    if for_command:  # Its own libraries decide what it can do with them.
+    if not for_pytorch:  # The trial's own libraries decide what it can do with them.
         return Machine(cpus, _visible_cards())
     from orchestrator.training.gpus import usable_gpus
 
@@ -112,7 +112,7 @@ def choose_allocation(
         gpus = float(has_gpu) if asked.gpus in (None, "auto") else float(asked.gpus or 0)
         if asked.gpus == "auto" and has_gpu and workers == 1:
             gpus = _packed(machines, asked.cpus or 1, jobs, per_gpu)
-        if not (asked.gpus == 0 or machines[0].in_cluster or isinstance(config, CommandConfig)):
+        if asked.gpus != 0 and not machines[0].in_cluster and trainable_of(config).NEEDS_PYTORCH:
             _tell_of_unused_cards()
         cpus = asked.cpus or _cpus_for(machines, gpus, workers, jobs, earlier_threads)
         allocation = Allocation(cpus, gpus, 1, workers=workers, most_slots=jobs)
@@ -154,7 +154,7 @@ def _cpus_for(
 def listing(machines: list[Machine]) -> str:
     """Leaves out a head that takes no work."""
     counts = Counter([machine for machine in machines if machine.cpus or machine.gpus] or machines)
-    return "; ".join(f"{kind}" + f" on each of {n} nodes" * (n > 1) for kind, n in counts.items())
+    return "; ".join(f"{m} on each of {n} nodes" if n > 1 else str(m) for m, n in counts.items())
 
 
 def _room(machines: list[Machine], each: Machine) -> int:
@@ -173,11 +173,11 @@ def _room(machines: list[Machine], each: Machine) -> int:
 
 def _too_much(allocation: Allocation, machines: list[Machine]) -> BadInput:
     there = f"there is only {listing(machines)}"
-    wait = ", or set cluster.autoscales=true to wait for nodes" * machines[0].in_cluster
+    wait = ", or set cluster.autoscales=true to wait for nodes" if machines[0].in_cluster else ""
     if allocation.actors:
         return BadInput(
-            f"engine: its {len(allocation.actors)} processes need {sum(allocation.actors):g} CPU(s) "
-            f"together, but {there}. Lower engine.workers{wait}."
+            f"engine: its {len(allocation.actors)} processes need {sum(allocation.actors):g} "
+            f"CPU(s) together, but {there}. Lower engine.workers{wait}."
         )
     key = "gpus" if all(machine.gpus < allocation.gpus for machine in machines) else "cpus"
     key = "workers" if _room(machines, Machine(allocation.cpus, allocation.gpus)) else key

@@ -98,7 +98,7 @@ class Templates:
         if self._root is None or not self._root.is_idle or key != self._root_key:
             self.close()
             self._root, self._root_key = Process.spawn(), key
-            self._root.call(_import_kind, config)
+            self._root.call(_import_runner, config)
         if not self._chain:
             self._root.call(_import_libraries, list(self._ours), {})
         return self._root
@@ -158,10 +158,10 @@ def _forks_work(process: Process, resources: WorkerResources) -> bool:
 # What follows runs in the templates and their forks.
 
 
-def _import_kind(config: Tree) -> None:
+def _import_runner(config: Tree) -> None:
     import torch
 
-    trainable_of(config)
+    trainable_of(config).runner_class()
     torch.set_num_threads(1)  # So OpenMP starts no threads.
 
 
@@ -188,12 +188,9 @@ def _import_libraries(names: list[str], variables: dict[str, str | None]) -> boo
 
 
 def _load_data(config: Tree, start: Checkpoint | None, fingerprint: str | None, code: Code) -> bool:
-    from orchestrator.config.run import RunConfig
-    from orchestrator.trainables.pytorch import cached_dataset
-
     try:
         with in_code_directory():
-            cached_dataset(RunConfig.parse(config), start, fingerprint, code.to_tree())
+            trainable_of(config).runner_class().preload(config, start, fingerprint, code.to_tree())
     except (Exception, SystemExit):  # The trial meets it again, and records it.
         return False
     return True

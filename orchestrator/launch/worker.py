@@ -1,4 +1,4 @@
-"""What a worker does with a job: choose its kind, lock its runs, train them, record failures."""
+"""What a worker does with a job: lock its runs, train them, record failures."""
 
 import gc
 import socket
@@ -25,9 +25,10 @@ from orchestrator.run.events import (
     RunEnded,
     WorkerResources,
 )
-from orchestrator.run.loop import Trainable
 from orchestrator.run.recorder import Recorder, record_failure
+from orchestrator.run.runner import Runner
 from orchestrator.trainables import trainable_of
+from orchestrator.trainables.interface import Trainable
 from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import activate, in_code_directory
 
@@ -39,27 +40,31 @@ def work(job: Job, resources: WorkerResources) -> Generator[Event, None, None]:
     """Whatever goes wrong in a run becomes its outcome, or else halts the driver."""
     config = job.runs[0].config
     trainable = trainable_of(config)
-    with trainable.claim(resources) as device:
+    runner = trainable.runner_class()
+    with runner.claim(resources) as device:
         if resources.gpus and resources.workers == 1 and device == "cpu":
             yield from _no_cuda()
-        worker = _Worker(resources, device, job.until_epoch)
+        worker = _Worker(trainable, resources, device, job.until_epoch)
         # A resume may have added either setting to a sweep that began fused.
         saves_mid_epoch = config.get("checkpoint", {}).get("every_minutes")
-        if job.fused and resources.workers == 1 and not saves_mid_epoch:
-            from orchestrator.trainables.builtin.stacked import Stacked
-
-            if (yield from worker.see_through(Stacked, job.runs)):
-                return
+        is_stacked = job.fused and resources.workers == 1 and not saves_mid_epoch
+        if is_stacked and (
+            yield from worker.see_through(trainable.stacked_runner_class(), job.runs)
+        ):
+            return
         for run in job.runs:
-            yield from worker.see_through(trainable, [run])
+            yield from worker.see_through(runner, [run])
 
 
 class _Worker:
-    def __init__(self, resources: WorkerResources, device: str, until_epoch: int | None) -> None:
+    def __init__(
+        self, trainable: Trainable, resources: WorkerResources, device: str, until_epoch: int | None
+    ) -> None:
+        self._trainable = trainable
         self._resources, self._device, self._until_epoch = resources, device, until_epoch
 
     def see_through(
-        self, trainable: type[Trainable], runs: Sequence[Assignment]
+        self, runner: type[Runner], runs: Sequence[Assignment]
     ) -> Generator[Event, None, bool]:
         """Returns False if the runs have to go on one by one."""
         try:
@@ -70,7 +75,7 @@ class _Worker:
                 yield from (RunEnded(run.folder) for run in runs if run not in live)
                 try:
                     if live:
-                        yield from self._train_with_restarts(trainable, live)
+                        yield from self._train_with_restarts(runner, live)
                 except (Locked, StorageError):
                     raise
                 except (Exception, SystemExit) as error:
@@ -86,20 +91,19 @@ class _Worker:
             yield Halted(f"Run {runs[0].folder.id} cannot go on at {socket.gethostname()}: {error}")
         return True
 
-    def _train_with_restarts(
-        self, trainable: type[Trainable], runs: list[Assignment]
-    ) -> Iterator[Event]:
+    def _train_with_restarts(self, runner: type[Runner], runs: list[Assignment]) -> Iterator[Event]:
         """Gives up after `cluster.max_restarts` restarts in a row that saved nothing."""
         restarts, saved = 0, None
+        parse, saves = self._trainable.config_class().parse, self._trainable.SAVES_CHECKPOINTS
         while True:
-            recorders = [Recorder(run.folder, trainable.CONFIG.parse(run.config)) for run in runs]
+            recorders = [Recorder(run.folder, parse(run.config), saves) for run in runs]
             first = recorders[0]
             if first.code:  # The driver has trusted it.
                 activate(Code.parse(first.code))
             try:
                 with (
                     in_code_directory(),
-                    closing(trainable(recorders, self._resources, self._device)) as it,
+                    closing(runner(recorders, self._resources, self._device)) as it,
                 ):
                     return (yield from loop.train(it, recorders, self._until_epoch))
             except WorkerLost as error:

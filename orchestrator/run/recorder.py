@@ -10,6 +10,7 @@ from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import (
     CorruptCheckpoint,
     OrchestratorError,
+    OutOfTime,
     UserCodeError,
     is_out_of_memory,
     machine_failure,
@@ -20,7 +21,7 @@ from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import is_whole, remove_leftovers
 from orchestrator.store.folders import Ending
 from orchestrator.store.runs import (
-    NO_NEW_BEST,
+    Cause,
     EpochLine,
     Outcome,
     RunFolder,
@@ -51,6 +52,7 @@ class Epoch:
 class End:
     status: Ending
     reason: str | None = None
+    cause: Cause | None = None
     # Those that are computed once, after the last epoch.
     metrics: Metrics = field(default_factory=dict)
 
@@ -62,8 +64,10 @@ def finite_or_none(metrics: Metrics) -> dict[str, float | None]:
 class Recorder:
     """Writes a run's checkpoints, history and outcome. Only without a worker does the driver."""
 
-    def __init__(self, folder: RunFolder, config: TrialConfig) -> None:
-        self.folder, self.config = folder, config
+    def __init__(
+        self, folder: RunFolder, config: TrialConfig, saves_checkpoints: bool = True
+    ) -> None:
+        self.folder, self.config, self.saves_checkpoints = folder, config, saves_checkpoints
         self.record = folder.record()
         self.history: list[EpochLine] = []
         self.start = Checkpoint.open(folder.start_path) if config.reload else None
@@ -95,7 +99,7 @@ class Recorder:
         The text says so if that meant going back.
         """
         folder = self.folder
-        if not self.config.SAVES_CHECKPOINTS:
+        if not self.saves_checkpoints:
             self.history = folder.history()
             self.forget_from(self.epoch)  # A crash may have cut the last line short.
             return None, None
@@ -109,8 +113,8 @@ class Recorder:
             folder.keep_only(range(self.epoch + 1))
             folder.rewrite_history(self.history)
         self._keep_mid_epoch(folder.saved_steps(self.epoch + 1))
-        if is_whole(folder.adopted_path(self.epoch)):
-            checkpoint = Checkpoint.open(folder.adopted_path(self.epoch))
+        if is_whole(folder.exploit_path(self.epoch)):
+            checkpoint = Checkpoint.open(folder.exploit_path(self.epoch))
         if not faults:
             return checkpoint, None
         return checkpoint, f"{faults[0]}\nRun {folder.id} goes back to epoch {self.epoch + 1}."
@@ -118,7 +122,7 @@ class Recorder:
     def forget_from(self, kept: int) -> None:
         """Takes back every epoch but the first `kept`."""
         del self.history[kept:]
-        if self.config.SAVES_CHECKPOINTS:
+        if self.saves_checkpoints:
             self.folder.keep_only(range(kept + 1))
         if (self.folder.path / "metrics.jsonl").is_file():
             self.folder.rewrite_history(self.history)
@@ -170,9 +174,10 @@ class Recorder:
             return End("finished")
         if patience and self.epoch - self.best_epoch >= patience:
             unit = "report" if steps else "epoch"
-            return End("stopped", f"{NO_NEW_BEST} {patience} {unit}(s) (train.patience)")
+            reason = f"no new best for {patience} {unit}(s) (train.patience)"
+            return End("stopped", reason, Cause.PATIENCE)
         if request := StopRequest.read_if_present(self.folder.path):
-            return End("stopped", request.reason)
+            return End("stopped", request.reason, request.cause)
         return None
 
     def save_steps(self, steps: list[Metrics]) -> None:
@@ -187,7 +192,7 @@ class Recorder:
         has_rival = self.history and self.config.validates
         improved = not has_rival or score(line) > score(self.history[self.best_epoch - 1])
         line.update(best_epoch=epoch if improved else self.best_epoch, time=time.time())
-        if not self.config.SAVES_CHECKPOINTS:
+        if not self.saves_checkpoints:
             self.folder.append_history(line)
             self.history.append(line)
             return
@@ -203,7 +208,7 @@ class Recorder:
         self.forget_mid_epoch()
 
     def _evolving_values(self) -> Metrics:
-        """Population-based training changes these as the run goes, so they are logged per epoch."""
+        """Swept values that change as the run goes are logged with each epoch."""
         if self.record.trial is None or not self.record.trial.evolves:
             return {}
         values = {key: lookup(self._config_tree, key) for key in self.record.trial.params}
@@ -216,7 +221,9 @@ class Recorder:
 
     def end(self, end: End) -> None:
         metrics = finite_or_none(end.metrics)
-        outcome = Outcome(status=end.status, time=time.time(), reason=end.reason, metrics=metrics)
+        outcome = Outcome(
+            status=end.status, time=time.time(), reason=end.reason, cause=end.cause, metrics=metrics
+        )
         with_packages(outcome).after(self.history).write(self.folder.path)
         self.has_ended = True
         if end.status != "stopped":
@@ -238,7 +245,10 @@ def record_failure(folder: RunFolder, error: BaseException) -> None:
         trace = user_traceback(error)
     else:
         trace = "".join(traceback.format_exception(error))
-    outcome = Outcome(status="failed", time=time.time(), reason=reason, traceback=trace)
+    cause = Cause.TRIAL_MINUTES if isinstance(error, OutOfTime) else None
+    outcome = Outcome(
+        status="failed", time=time.time(), reason=reason, cause=cause, traceback=trace
+    )
     try:
         with_packages(outcome).write(folder.path)
     except OSError:

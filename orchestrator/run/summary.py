@@ -9,8 +9,7 @@ from orchestrator.config.space import Point
 from orchestrator.errors import DamagedRecord
 from orchestrator.store import damage
 from orchestrator.store.runs import (
-    NO_NEW_BEST,
-    PAST_ITS_EPOCHS,
+    Cause,
     EpochLine,
     Outcome,
     RunFolder,
@@ -83,9 +82,8 @@ class Trial:
         return (best and self.constants | best) | (self.outcome.metrics if self.outcome else {})
 
     @property
-    def is_command(self) -> bool:
-        """Then it has no checkpoints, and whatever it saves is its own."""
-        return "command" in self.record.config
+    def cause(self) -> Cause | None:
+        return self.outcome.cause if self.outcome else None
 
     @property
     def broken(self) -> bool:
@@ -96,7 +94,7 @@ class Trial:
         """It has not ended, or the sweep stopped it: its score is only a lower bound."""
         if self.outcome is None:
             return True
-        by_itself = (self.outcome.reason or "").startswith((NO_NEW_BEST, PAST_ITS_EPOCHS))
+        by_itself = self.cause in (Cause.PATIENCE, Cause.PAST_EPOCHS)
         return self.outcome.status == "stopped" and not by_itself
 
     def params_at(self, epoch: float) -> Point:

@@ -63,10 +63,41 @@ def _track_again_without_page(link: Tree) -> None:
         link["settled"] = None
 
 
+# How each reason that format 1 decided by begins.
+_CAUSES = {
+    "no new best for": "patience",
+    "it reported past train.epochs": "past_epochs",
+    "stopped by the user": "run_stopped",
+    "the sweep was stopped": "sweep_stopped",
+    "the sweep's time ran out": "sweep_minutes",
+    "the sweep's epochs ran out": "sweep_epochs",
+    "the sweep reached its target": "sweep_target",
+    "pruned: it was not promoted": "not_promoted",
+}
+
+
+def _name_cause_of_stop(stop: Tree) -> None:
+    """Any other reason was a scheduler's own."""
+    reason = str(stop.get("reason"))
+    stop["cause"] = next((c for text, c in _CAUSES.items() if reason.startswith(text)), "pruned")
+
+
+def _name_cause_of_end(outcome: Tree) -> None:
+    """A sweep's own outcome has no reason."""
+    if not (reason := outcome.get("reason")):
+        return
+    if outcome["status"] == "stopped":
+        _name_cause_of_stop(outcome)
+    elif str(reason).startswith("It was ended after trial.max_minutes"):
+        outcome["cause"] = "trial_minutes"
+
+
 _RECORDS_FROM_1: dict[str, list[Callable[[Tree], None]]] = {
     "run.json": [_keep_first_data_rules, _mark_evolving_trial],
     "sweep.json": [_keep_first_data_rules],
     "manifest.json": [_keep_first_data_rules],
+    "outcome.json": [_name_cause_of_end],
+    "stop.json": [_name_cause_of_stop],
     "mlflow.json": [_track_again_without_page],
 }
 _TRAINING_STATE_FROM_1: list[Callable[[dict[str, "Tensor"]], None]] = []

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -34,7 +35,7 @@ BOOKKEEPING = ("epoch", "time", "best_epoch", STEP)
 FILES = "files"
 
 
-class Adoption(Part):
+class Exploit(Part):
     """Population-based training gave a trial another's weights, and new values."""
 
     epoch: int
@@ -62,7 +63,7 @@ class TrialInfo(Part):
     fused: bool = False
     # Its scheduler changes its values as it trains.
     evolves: bool = False
-    adoptions: list[Adoption] = []
+    adoptions: list[Exploit] = []
 
 
 class RunRecord(FolderRecord):
@@ -79,10 +80,31 @@ class RunRecord(FolderRecord):
         return self.trial is not None
 
 
+class Cause(StrEnum):
+    """Why a run ended early. Decisions go by this, and never by the words of its `reason`."""
+
+    # By itself: train.patience, or a function that reported past train.epochs.
+    PATIENCE = "patience"
+    PAST_EPOCHS = "past_epochs"
+    # `orchestrator stop`, for the run or for its whole sweep.
+    RUN_STOPPED = "run_stopped"
+    SWEEP_STOPPED = "sweep_stopped"
+    # A limit of its sweep.
+    SWEEP_MINUTES = "sweep_minutes"
+    SWEEP_EPOCHS = "sweep_epochs"
+    SWEEP_TARGET = "sweep_target"
+    # Its scheduler stopped it, or left it paused.
+    PRUNED = "pruned"
+    NOT_PROMOTED = "not_promoted"
+    # It failed, past trial.max_minutes.
+    TRIAL_MINUTES = "trial_minutes"
+
+
 class Outcome(FolderOutcome):
     # Computed once, from the best checkpoint.
     metrics: dict[str, float | None] = {}
     reason: str | None = None
+    cause: Cause | None = None
     traceback: str | None = None
     # The version of each installed package that its process had imported.
     packages: dict[str, str] = {}
@@ -94,13 +116,6 @@ class Outcome(FolderOutcome):
         return self.model_copy(update={"lines": lines})
 
 
-# How the reasons begin for which a run stops by itself.
-NO_NEW_BEST, PAST_ITS_EPOCHS = "no new best for", "it reported past train.epochs"
-# The reasons that `orchestrator stop` gives.
-TRIAL_STOPPED = "stopped by the user (orchestrator stop)"
-SWEEP_STOPPED = "the sweep was stopped (orchestrator stop)"
-
-
 class StopRequest(Record):
     """The driver's or the user's word to the worker, read before each epoch."""
 
@@ -108,6 +123,7 @@ class StopRequest(Record):
     IF_LOST = "It is passed over."
 
     reason: str
+    cause: Cause
 
 
 def steps_done(history: list[EpochLine]) -> int | None:
@@ -218,7 +234,8 @@ class RunFolder(Folder):
     def epoch_path(self, epoch: int) -> AnyPath:
         return self.checkpoints / f"epoch-{epoch:04d}"
 
-    def adopted_path(self, epoch: int) -> AnyPath:
+    def exploit_path(self, epoch: int) -> AnyPath:
+        """Another trial's checkpoint, from which this one goes on after `epoch`."""
         return self.checkpoints / f"adopted-{epoch:04d}"
 
     def saved_epochs(self) -> list[int]:

@@ -16,7 +16,6 @@ from orchestrator.config.tracking_uri import chosen_uri
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
 from orchestrator.run.code import activate_for_new
-from orchestrator.run.loop import Checked
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import Store
 from orchestrator.store.paths import parse_path
@@ -29,6 +28,7 @@ from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.searchers import Observation, Search
 from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.sweeps.warm_start import read_warm_start
+from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.trees import ABSENT, TARGET, Tree, escaped, lookup, merged
 from orchestrator.usercode.bundle import Code
 
@@ -51,7 +51,7 @@ class Request(Protocol):
 class Design:
     space: Space
     # The valid ones among the points that were checked.
-    candidates: list[Checked]
+    candidates: list[CheckedConfig]
     # Names the others, where sweep.skip_invalid lets the sweep go on.
     faults: str | None
     code: Code | None
@@ -108,12 +108,11 @@ def design_sweep(request: Request) -> Design:
             "train.all_data: a sweep ranks by the validation split, so it cannot train on it. "
             "Sweep without it, and then run: orchestrator retrain SWEEP --all-data"
         )
-    if rule.EVOLVES:
-        _require_exchangeable(candidates)
+    rule.check_trials(candidates)
     _require_enough_budget(settings, candidates)
-    if scripts := [candidate.scripts for candidate in candidates if candidate.scripts]:
-        modules = {name: sources for each in scripts for name, sources in each.modules.items()}
-        code = scripts[0].model_copy(update={"modules": modules})
+    if own := [candidate.code for candidate in candidates if candidate.code]:
+        modules = {name: sources for each in own for name, sources in each.modules.items()}
+        code = own[0].model_copy(update={"modules": modules})
     repeats = repeats_foreseen(checker, candidates if searcher.EXHAUSTIVE else None)
     earlier = None
     if settings.warm_start:
@@ -143,14 +142,14 @@ def _points_to_check(space: Space, settings: SweepConfig) -> list[Point]:
 
 def _checked(
     checker: PointChecker, points: list[Point], settings: SweepConfig
-) -> tuple[list[Checked], str | None]:
+) -> tuple[list[CheckedConfig], str | None]:
     candidates, faults, invalid = checker.check_all(points)
     if not candidates or (invalid and not settings.skip_invalid):
         raise BadInput(f"{faults}\nMend the space, or let them fail alone: sweep.skip_invalid=true")
     return candidates, faults
 
 
-def _require_enough_budget(settings: SweepConfig, candidates: list[Checked]) -> None:
+def _require_enough_budget(settings: SweepConfig, candidates: list[CheckedConfig]) -> None:
     length = min(candidate.config.epochs or 1 for candidate in candidates)
     needed = length * (settings.repeats + settings.confirmations)
     if settings.budget_epochs and settings.budget_epochs < needed:
@@ -194,25 +193,6 @@ def changed_space(
     if not (any(limits) or searcher_of(settings).EXHAUSTIVE or space.finite):
         raise BadInput("sweep.trials: this search would never end. Give the total to stop at.")
     return space
-
-
-def _require_exchangeable(candidates: list[Checked]) -> None:
-    """Members pass on weights and optimiser state, which must therefore fit every member."""
-    from orchestrator.trainables.builtin.build import Built
-
-    def frame(candidate: Checked) -> object:
-        assert isinstance(candidate, Built)
-        config, state = candidate.config, candidate.network.module.state_dict()
-        shapes = [(name, tensor.shape) for name, tensor in state.items()]
-        data = config.data.model_dump(exclude={"augment"})
-        return shapes, data, config.optim.name, (config.epochs, config.steps), config.reload
-
-    if any(frame(candidate) != frame(candidates[0]) for candidate in candidates):
-        raise BadInput(
-            f"sweep.scheduler={candidates[0].config.sweep.scheduler}: members pass on their "
-            "weights, so they must share the network's shape, the data, the kind of optimiser and "
-            "the length. Take those out of the space."
-        )
 
 
 def _activate_code(space: Space, points: list[Point], settings: SweepConfig) -> Code | None:

@@ -1,10 +1,11 @@
-"""Notices a command that cannot work at all, before a whole sweep has tried it."""
+"""Notices a trainable that cannot work at all, before a whole sweep has tried it."""
 
 import re
 from collections.abc import Collection
 from itertools import islice
 
 from orchestrator.run.summary import Trial
+from orchestrator.trainables import trainable_of
 
 _FIRST_TRIALS = 5
 
@@ -15,7 +16,9 @@ def fail_alike(trials: Collection[Trial]) -> str | None:
     reasons = [t.outcome.reason or "" for t in first if t.outcome and t.outcome.status == "failed"]
     if len(reasons) < _FIRST_TRIALS or len(set(map(_gist, reasons))) > 1:
         return None
-    if not first[0].is_command or any(trial.history for trial in trials):
+    if not trainable_of(first[0].record.config).FAILS_FAST or any(
+        trial.history for trial in trials
+    ):
         return None
     return (
         f"The first {_FIRST_TRIALS} trials failed in the same way, so no more were started. "

@@ -3,13 +3,13 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from orchestrator.launch.resources import Allocation
-from orchestrator.run.loop import Checked
 from orchestrator.store.sweeps import Fusion
 from orchestrator.sweeps.points import identity
 from orchestrator.sweeps.searchers.choosing import searcher_of
+from orchestrator.trainables import trainable_of
+from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.trees import Tree
 
 _FEWEST_MEMBERS, _MOST_MEMBERS = 4, 32
@@ -23,17 +23,14 @@ def frame(config: Tree) -> str:
     return identity(config | own)
 
 
-def obstacle(candidate: Any, on_gpu: bool) -> str | None:
+def obstacle(candidate: CheckedConfig, on_gpu: bool) -> str | None:
     """Why a trial trains alone, if it must."""
-    if not hasattr(candidate, "network"):
-        return "only the built-in loop can be stacked"
-    # Imported here, since other kinds of trial need no PyTorch.
-    from orchestrator.trainables.builtin import stacking
-
-    return stacking.obstacle(candidate, on_gpu)
+    return trainable_of(candidate.config).stacking_obstacle(candidate, on_gpu)
 
 
-def decide_fusion(candidates: Sequence[Checked], points: int, allocation: Allocation) -> Fusion:
+def decide_fusion(
+    candidates: Sequence[CheckedConfig], points: int, allocation: Allocation
+) -> Fusion:
     """`candidates` are the grid, or a sample of the space, of a sweep of `points` points."""
     settings, sample, on_gpu = candidates[0].config.sweep, candidates[:1024], bool(allocation.gpus)
     if settings.fuse == "off":

@@ -1,13 +1,13 @@
 """`resources.gpus=auto`: how many of a sweep's trials fit on one card."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from orchestrator.config.trial import TrialConfig
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.resources import Allocation, choose_allocation
 from orchestrator.run.events import Notice
-from orchestrator.usercode.importing import active_code
+from orchestrator.trainables import trainable_of
+from orchestrator.trainables.interface import CheckedConfig
 
 # For longer batches than the ones that were tried, and for a fragmented allocator.
 _HEADROOM = 1.5
@@ -17,7 +17,7 @@ _CONTEXT_BYTES = 1 << 30
 
 def sweep_allocation(
     config: TrialConfig,
-    candidates: Callable[[], Sequence[Any]],
+    candidates: Callable[[], Sequence[CheckedConfig]],
     jobs: int,
     launcher: Launcher,
     tell: Callable[[Notice], None],
@@ -33,23 +33,16 @@ def sweep_allocation(
     return allocation
 
 
-def _trials_per_gpu(candidates: Sequence[Any], launcher: Launcher) -> tuple[int, str]:
-    if not candidates or not all(
-        hasattr(c, "network") and not c.config.trainer for c in candidates
-    ):
+def _trials_per_gpu(candidates: Sequence[CheckedConfig], launcher: Launcher) -> tuple[int, str]:
+    trainables = [trainable_of(candidate.config) for candidate in candidates]
+    if not trainables or not all(trainable.MEASURES_MEMORY for trainable in trainables):
         return 1, "only the built-in loop's memory can be measured beforehand"
-    # Imported here, since other kinds of trial need no PyTorch.
-    from orchestrator.trainables.builtin.footprint import largest, measure
-
-    trials, code = [(c.config.to_tree(), c.start) for c in largest(candidates)], active_code()
     try:
-        found = launcher.call_on_a_gpu(measure, trials, code and code.to_tree())
+        measured = trainables[0].measure_memory(candidates, launcher.call_on_a_gpu)
     except Exception as error:  # The trial will meet it too, and then record it in full.
         return 1, f"the largest trial failed when it was tried ({type(error).__name__})"
-    if found is None:
+    if measured is None:
         return 1, "memory can be measured only on a CUDA device"
-    fitting = int(found.free / (_HEADROOM * found.tensors + _CONTEXT_BYTES))
-    tensors, free = found.tensors / 2**30, found.free / 2**30
-    return max(
-        fitting, 1
-    ), f"the largest trial takes {tensors:.2f} GiB, and {free:.1f} GiB are free"
+    taken, free = measured
+    reason = f"the largest trial takes {taken / 2**30:.2f} GiB, and {free / 2**30:.1f} GiB are free"
+    return max(int(free / (_HEADROOM * taken + _CONTEXT_BYTES)), 1), reason

@@ -8,23 +8,22 @@ from collections.abc import Iterator
 from orchestrator.launch.dispatch import Plan
 from orchestrator.run.events import Assignment, EpochSaved, Event, Job, RunEnded
 from orchestrator.run.summary import Trial
-from orchestrator.store.runs import EpochLine, StopRequest
+from orchestrator.store.runs import Cause, EpochLine, StopRequest
 from orchestrator.sweeps.failures import fail_alike
 from orchestrator.sweeps.fusion import frame
 from orchestrator.sweeps.schedulers import Turn
 from orchestrator.sweeps.searchers import Curve
 from orchestrator.sweeps.study import NOT_PROMOTED, Study
 
-OUT_OF_TIME = "the sweep's time ran out (sweep.max_minutes)"
-OUT_OF_EPOCHS = "the sweep's epochs ran out (sweep.budget_epochs)"
-TARGET_REACHED = "the sweep reached its target (sweep.target)"
-# For each reason that a trial stops for, the keys whose change in a resume takes it up again.
-LIMITS = {
-    OUT_OF_TIME: ["sweep.max_minutes"],
-    OUT_OF_EPOCHS: ["sweep.budget_epochs"],
-    TARGET_REACHED: ["sweep.target"],
-    NOT_PROMOTED: [f"sweep.{key}" for key in ("max_minutes", "budget_epochs", "target", "trials")],
-}
+OUT_OF_TIME = StopRequest(
+    reason="the sweep's time ran out (sweep.max_minutes)", cause=Cause.SWEEP_MINUTES
+)
+OUT_OF_EPOCHS = StopRequest(
+    reason="the sweep's epochs ran out (sweep.budget_epochs)", cause=Cause.SWEEP_EPOCHS
+)
+TARGET_REACHED = StopRequest(
+    reason="the sweep reached its target (sweep.target)", cause=Cause.SWEEP_TARGET
+)
 _CLOCK_SAVE_SECONDS = 5
 _MOST_SET_ASIDE = 256
 # Configurations differ in speed, so the time that is left is reckoned with this margin.
@@ -37,11 +36,11 @@ class SweepPlan(Plan):
         self._record = study.folder.record()
         self._began = self._clock_saved = time.monotonic()
         self._pace = _Pace()
-        # Trials whose turn has come.
+        # Trials that train next.
         self._queue = deque[Curve]()
         # Trials whose next epoch has been set aside from sweep.budget_epochs.
-        self._granted: set[Curve] = set()
-        self.ended_by: str | None = None
+        self._reserved: set[Curve] = set()
+        self.ended_by: StopRequest | None = None
         self._is_resumed = bool(study.trials)
         self._replay(list(study.trials.values()))
         self._enqueue(Turn([c for c in self._live() if study.trial_of[c].info.confirms]))
@@ -50,7 +49,7 @@ class SweepPlan(Plan):
         study = self._study
         self._check_clock()
         if request := StopRequest.read_if_present(study.folder.path):
-            self._end(request.reason)
+            self._end(request)
         if not self._queue and self._given_up():
             return None
         if not self._queue and not running:
@@ -76,7 +75,7 @@ class SweepPlan(Plan):
             trial.outcome = event.run.outcome()
             trial.history = event.run.history(trial.outcome)
             self._study.update(trial)
-            self._granted.discard(self._study.curves[event.run])
+            self._reserved.discard(self._study.curves[event.run])
             self._study.keep_within_disk_limit()
         self._check_clock()
 
@@ -88,7 +87,7 @@ class SweepPlan(Plan):
         """What the user should know about how the sweep ended."""
         study, budget = self._study, self._settings.budget_epochs
         if self.ended_by:
-            yield f"Stopped: {self.ended_by}."
+            yield f"Stopped: {self.ended_by.reason}."
         elif text := self._given_up():
             yield text
         elif study.exhausted and self._settings.trials:
@@ -116,11 +115,11 @@ class SweepPlan(Plan):
         trial.history[epoch - 1 :] = [event.line]
         study.update(trial, unchanged=epoch - 1)
         curve.can_pause = event.resumable
-        self._granted.discard(curve)
+        self._reserved.discard(curve)
         if self._judge(trial, event.line) or epoch == (curve.length or study.length):
             return
         if not (curve.can_pause and curve.until and epoch >= curve.until):
-            self._grant(curve)
+            self._reserve_epoch(curve)
         elif study.scheduler.PAUSES and curve.state == "running":
             study.pause(trial)
 
@@ -140,15 +139,15 @@ class SweepPlan(Plan):
                 curve.state, curve.until = "running", turn.until
                 self._queue.append(curve)
                 if curve.epochs != curve.length:
-                    self._grant(curve)
+                    self._reserve_epoch(curve)
 
-    def _grant(self, curve: Curve) -> None:
+    def _reserve_epoch(self, curve: Curve) -> None:
         """Lets a trial train one more epoch, or stops it. No number of workers can overspend."""
         if (budget := self._settings.budget_epochs) is None:
             return
         confirms = self._study.trial_of[curve].info.confirms
-        if (budget - self._trained() if confirms else self._study.unspent()) > len(self._granted):
-            self._granted.add(curve)
+        if (budget - self._trained() if confirms else self._study.unspent()) > len(self._reserved):
+            self._reserved.add(curve)
         else:
             self._study.stop(curve, OUT_OF_EPOCHS)
 
@@ -165,7 +164,7 @@ class SweepPlan(Plan):
             for curve in paused:
                 study.stop(curve, NOT_PROMOTED, now=study.trial_of[curve].folder not in leaders)
             self._enqueue(Turn(paused))
-        if not self._queue and self.ended_by in (None, TARGET_REACHED):
+        if not self._queue and not self._is_cut_off:
             self._enqueue(Turn(study.add_confirmations()))
 
     def _stack_around(self, first: Curve) -> list[Curve]:
@@ -193,7 +192,7 @@ class SweepPlan(Plan):
     def _widest_stack(self, first: Curve) -> float:
         """Under a time limit it must finish, so the first trial trains alone and sets the pace."""
         study, width = self._study, self._record.fusion.width
-        if self._settings.max_minutes is None or study.scheduler.EVOLVES or self.ended_by:
+        if self._settings.max_minutes is None or study.scheduler.SYNCHRONOUS or self.ended_by:
             return width
         epochs = (first.until or first.length or 0) - first.epochs
         return min(width, study.epochs_in_time // max(epochs, 1)) if self._pace.seconds else 1
@@ -213,7 +212,7 @@ class SweepPlan(Plan):
         curve, epoch = self._study.curves[trial.folder], line["epoch"]
         reason = self._study.scheduler.stops(curve, epoch)
         if reason and epoch == curve.epochs and trial.outcome is None:
-            StopRequest(reason=reason).write(trial.folder.path)
+            StopRequest(reason=reason, cause=Cause.PRUNED).write(trial.folder.path)
         target, sign = self._settings.target, self._study.config.objective.sign
         if target is not None and not self.ended_by:
             best = curve.result(epoch)
@@ -234,13 +233,18 @@ class SweepPlan(Plan):
             if left < 0:
                 self._end(OUT_OF_TIME)
 
-    def _end(self, reason: str) -> None:
-        if self.ended_by not in (None, TARGET_REACHED):
+    @property
+    def _is_cut_off(self) -> bool:
+        """A sweep that has only reached its target still confirms its leaders."""
+        return self.ended_by is not None and self.ended_by.cause != Cause.SWEEP_TARGET
+
+    def _end(self, request: StopRequest) -> None:
+        if self._is_cut_off:
             return
-        self.ended_by, self._study.closed = reason, True
+        self.ended_by, self._study.closed = request, True
         for curve in self._live():
-            if not (self._study.trial_of[curve].info.confirms and reason == TARGET_REACHED):
-                self._study.stop(curve, reason)
+            if self._is_cut_off or not self._study.trial_of[curve].info.confirms:
+                self._study.stop(curve, request)
 
 
 class _Pace:

@@ -10,27 +10,28 @@ from orchestrator.config.space import Point, Space, label
 from orchestrator.config.trial import TrialConfig, with_absolute_paths
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.launch.isolation import contained
-from orchestrator.run.loop import Checked
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.paths import AnyPath, parse_path
 from orchestrator.trainables import parse_config, trainable_of
+from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.trees import Tree, assign
 
 _LISTED_FAULTS = 20
 
 
 def identity(config: Tree) -> str:
-    """Equal for configs that train the same. A training function may read any key."""
-    ignored = OPERATIONAL_KEYS if config.get("trainer") else (*OPERATIONAL_KEYS, "name", "vars")
+    """Equal for configs that train the same."""
+    unread = () if trainable_of(config).READS_ANY_KEY else ("name", "vars")
+    ignored = (*OPERATIONAL_KEYS, *unread)
     decisive = {key: value for key, value in config.items() if key not in ignored}
     return json.dumps(decisive, sort_keys=True)
 
 
 def _choose_fold(tree: Tree, folds: int, fold: int) -> None:
-    if "data" not in tree:
+    if not (trainable := trainable_of(tree)).CAN_FOLD:
         raise BadInput(
-            "sweep.folds: a command loads its own data, which the sweep cannot cut into folds. "
-            "Let the command cross-validate, and report the mean."
+            f"sweep.folds: {trainable.NOUN} loads its own data, which the sweep cannot cut into "
+            "folds. Let it cross-validate, and report the mean."
         )
     assign(tree, "data.folds", folds)
     assign(tree, "data.fold", fold)
@@ -55,20 +56,20 @@ class PointChecker:
             self._latest = repr((params, fold or 0)), parse_config(tree)
         return self._latest[1]
 
-    def check(self, params: Point, fold: int | None = None) -> Checked:
+    def check(self, params: Point, fold: int | None = None) -> CheckedConfig:
         config = self.config(params, fold)
         start = Checkpoint.open(self._locate_start(config.reload)) if config.reload else None
+        trainable = trainable_of(config)
+        trainable.runner_class()  # Its imports are not the check's time, nor the user's doing.
         with contained(config):
-            return trainable_of(self.space.template.variants[0].tree).check(
-                config, start, self._memo
-            )
+            return trainable.check(config, start, self._memo)
 
-    def check_all(self, points: Iterable[Point]) -> tuple[list[Checked], str | None, bool]:
+    def check_all(self, points: Iterable[Point]) -> tuple[list[CheckedConfig], str | None, bool]:
         """The valid points, a text that names the others, and whether any is bad input.
 
         A point at which the user's code raises is not: it fails alone, as it would in training.
         """
-        valid: list[Checked] = []
+        valid: list[CheckedConfig] = []
         faults: dict[str, OrchestratorError] = {}
         for params in {repr(point): point for point in points}.values():
             try:

@@ -4,16 +4,15 @@ import time
 from collections.abc import Callable
 from itertools import product
 
-from orchestrator.config.command import STEP
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.objective import PARAMETERS
 from orchestrator.config.space import Point, label
 from orchestrator.config.trial import TrialConfig
-from orchestrator.errors import BadInput, UserCodeError
+from orchestrator.errors import BadInput, OutOfTime, UserCodeError
 from orchestrator.run.summary import Trial
 from orchestrator.store.files import remove_folder
 from orchestrator.store.folders import new_id
-from orchestrator.store.runs import Outcome, RunFolder, RunRecord, StopRequest, TrialInfo
+from orchestrator.store.runs import Cause, Outcome, RunFolder, RunRecord, StopRequest, TrialInfo
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.analysis.ranking import Standing, rank
 from orchestrator.sweeps.fusion import obstacle
@@ -22,9 +21,9 @@ from orchestrator.sweeps.points import PointChecker, identity
 from orchestrator.sweeps.schedulers import SCHEDULERS, Pool, Scheduler
 from orchestrator.sweeps.searchers import Curve, Result
 from orchestrator.sweeps.warm_start import Twins, observations_in
-from orchestrator.trainables import parse_config
+from orchestrator.trainables import parse_config, trainable_of
 
-NOT_PROMOTED = "pruned: it was not promoted"
+NOT_PROMOTED = StopRequest(reason="pruned: it was not promoted", cause=Cause.NOT_PROMOTED)
 
 
 class Study(Pool):
@@ -41,7 +40,7 @@ class Study(Pool):
         self._record, self.on_changed = folder.record(), on_changed
         self.search.objectives = len(config.objective.each)
         self.search.earlier = observations_in(folder)
-        self._twins = Twins(folder)
+        self._trainable, self._twins = trainable_of(config), Twins(folder)
         self._reused: list[Trial] = []
         self._length_was_seen, self._next_number = False, 0
         self.scheduler = SCHEDULERS.named(config.sweep.scheduler, "sweep.scheduler")(self)
@@ -71,7 +70,7 @@ class Study(Pool):
         search = self.settings.search
         name = search["_target_"] if isinstance(search, dict) else search
         plain = type(self.scheduler) is Scheduler
-        return f"{name} search" + f" with {self.settings.scheduler}" * (not plain)
+        return f"{name} search" if plain else f"{name} search with {self.settings.scheduler}"
 
     def standings(self) -> list[Standing]:
         return rank(self.trials.values(), self.config.objective, self.config.sweep.confirm)
@@ -83,12 +82,12 @@ class Study(Pool):
         constants, lines = trial.constants, trial.history[unchanged:]
         curve.scores[unchanged:] = [objective.score(constants | line) for line in lines]
         curve.best = trial.score(objective)
-        if trial.is_command and trial.history:
-            curve.starts_untrained = trial.history[0].get(STEP) == 0 or None
+        if trial.history:
+            curve.starts_untrained = self._trainable.starts_untrained(trial.history[0])
         if objective.require or objective.others:
             for epoch, line in enumerate(lines, unchanged + 1):
                 metrics = constants | trial.history[line["best_epoch"] - 1]
-                if trial.outcome:  # A command may report some only at its end.
+                if trial.outcome:  # Some may be reported only at its end.
                     metrics = trial.outcome.metrics | metrics
                 score, *others = (part.score(metrics) for part in objective.each)
                 curve.results[epoch] = Result(not objective.unmet(metrics), score, tuple(others))
@@ -107,15 +106,22 @@ class Study(Pool):
         self._weigh(trial)
         self.keep_within_disk_limit()
 
-    def stop(self, curve: Curve, reason: str, now: bool = False) -> None:
+    def stop(self, curve: Curve, request: StopRequest, now: bool = False) -> None:
         """A worker ends the trial before its next epoch. With `now`, a paused one ends untested."""
         trial = self.trial_of[curve]
-        if (request := StopRequest.read_if_present(trial.folder.path)) is None:
-            (request := StopRequest(reason=reason)).write(trial.folder.path)
+        if earlier := StopRequest.read_if_present(trial.folder.path):
+            request = earlier
+        else:
+            request.write(trial.folder.path)
         if now:
             with trial.folder.writing():
                 if trial.folder.outcome() is None:
-                    stopped = Outcome(status="stopped", time=time.time(), reason=request.reason)
+                    stopped = Outcome(
+                        status="stopped",
+                        time=time.time(),
+                        reason=request.reason,
+                        cause=request.cause,
+                    )
                     stopped.after(trial.history).write(trial.folder.path)
             trial.outcome = trial.folder.outcome()
             self.update(trial, unchanged=curve.epochs)
@@ -226,7 +232,10 @@ class Study(Pool):
         except (BadInput, UserCodeError) as error:
             config = self.config.to_tree()
             trace = error.traceback if isinstance(error, UserCodeError) else None
-            outcome = Outcome(status="failed", time=time.time(), reason=str(error), traceback=trace)
+            cause = Cause.TRIAL_MINUTES if isinstance(error, OutOfTime) else None
+            outcome = Outcome(
+                status="failed", time=time.time(), reason=str(error), cause=cause, traceback=trace
+            )
         config["seed"] += seed_offset
         named = params | ({"seed": config["seed"]} if confirms or self.settings.seeds > 1 else {})
         info = TrialInfo(

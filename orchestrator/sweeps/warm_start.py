@@ -23,6 +23,7 @@ from orchestrator.store.sweeps import (
 from orchestrator.sweeps.growth import with_added_keys
 from orchestrator.sweeps.points import identity
 from orchestrator.sweeps.searchers import Curve, Observation
+from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree
 
 
@@ -135,10 +136,9 @@ def _code(folder: SweepFolder) -> object:
 
 
 def _is_reusable(trial: Trial) -> bool:
-    """A training function or a command may read any file, so its data cannot be compared."""
     config, outcome = trial.record.config, trial.outcome
     ended = outcome is not None and outcome.status != "failed"
-    return ended and not (trial.info.evolves or config.get("trainer") or config.get("command"))
+    return ended and not trial.info.evolves and trainable_of(config).IS_REUSABLE
 
 
 def _whole_epochs(trial: Trial) -> list[int] | None:

@@ -10,6 +10,7 @@ from orchestrator.store.folders import Folder, TrackingLink
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath, local_copy
 from orchestrator.store.sweeps import SweepFolder
+from orchestrator.trainables import trainable_of
 
 from orchestrator.tracking.connection import connect  # isort: skip  (first: it quiets MLflow)
 from mlflow.entities import Metric, Param, RunTag
@@ -98,7 +99,7 @@ class Mirror:
             tags["mlflow.parentRunId"] = self._parent_id(SweepFolder(folder.owner.path))
         # Put back only on success: after a failure, MLflow is asked what it has.
         logged = self._logged.pop(folder.path, None) or self._open(folder, view, tags, new)
-        if view.record.config.get("command") and _was_rewritten(logged, view):
+        if not trainable_of(view.record.config).SAVES_CHECKPOINTS and _was_rewritten(logged, view):
             self._client.delete_run(logged.run_id)
             logged = self._open(folder, view, tags, new=False)
         self._log(logged, view, tags, _final_points(logged, view) if status != "running" else [])
@@ -238,7 +239,7 @@ class Mirror:
 
 
 def _was_rewritten(logged: _Logged, view: View) -> bool:
-    """A command that is started again reports again, and MLflow cannot forget a point."""
+    """A run that starts over reports again, and MLflow cannot forget a point."""
     points = {(point.name, point.step, repr(float(point.value))) for point in view.epochs}
     names = {point.name for point in view.epochs} - {point.name for point in view.summary}
     return any(

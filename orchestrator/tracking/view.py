@@ -31,6 +31,7 @@ from orchestrator.sweeps.analysis.leaderboard import (
     trials_behind,
 )
 from orchestrator.sweeps.analysis.ranking import rank, winner
+from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree, as_text, flatten, typed
 
 ID_TAG, NAME_TAG, NOTE_TAG = "orchestrator.id", "mlflow.runName", "mlflow.note.content"
@@ -95,7 +96,7 @@ def _run_view(folder: RunFolder) -> View:
     ]
     if record.config.get("train", {}).get("log_every"):
         epochs += _step_points(run)
-    if logged := run.is_command and Logged.read_if_present(folder.path):
+    if logged := Logged.read_if_present(folder.path):
         params |= {
             _apart(key, params): v for key, v in logged.params.items() if _is_new(key, v, params)
         }
@@ -114,7 +115,7 @@ def _run_view(folder: RunFolder) -> View:
 
 
 def _params(config: dict[str, Any]) -> dict[str, Any]:
-    """A command's parameters keep the names that were typed."""
+    """Parameters keep the names that were typed."""
     settings = {k: v for k, v in config.items() if k not in ("sweep", "params", "as_typed")}
     typed = {parameter_key(name): value for name, value in config.get("params", {}).items()}
     return flatten(settings) | typed
@@ -161,7 +162,7 @@ def _checkpoint_tags(run: Trial) -> Tree:
     best, last = folder.best_and_last(run.history) if run.outcome else (None, None)
     places = {"folder": folder.path, "best checkpoint": best, "last checkpoint": last}
     commands = {"show": ["show", str(folder.path)], "resume": ["resume", str(folder.path)]}
-    if not (config.get("command") or config.get("trainer")) and (best or not run.outcome):
+    if trainable_of(config).HAS_MODEL and (best or not run.outcome):
         commands["evaluate"] = ["eval", str(folder.path)]
         commands["reload"] = [f"reload={typed(str(folder.path))}"]
     lines = {name: str(path) for name, path in places.items() if path}
@@ -245,7 +246,7 @@ def _saved_view(
         f"tags.`{_key(f'swept.{d.key}')}`" if evolved else f"params.`{_key(d.key)}`"
         for d in dimensions[:_MOST_COLUMNS]
     ]
-    seed = ["params.`seed`"] * (has_seeds(ranking) or record.config["sweep"]["seeds"] > 1)
+    seed = ["params.`seed`"] if has_seeds(ranking) or record.config["sweep"]["seeds"] > 1 else []
     scores = [f"metrics.`{_key(name)}`" for name in (*metrics, best)]
     own = [f"tags.`{ID_TAG}`", "tags.`orchestrator.status`"]
     state = {

@@ -6,7 +6,7 @@ import torch
 from orchestrator.launch.worker import work
 from orchestrator.run.events import Assignment, Job, Notice, WorkerResources
 from orchestrator.run.recorder import Recorder
-from orchestrator.store.runs import RunFolder, StopRequest
+from orchestrator.store.runs import Cause, RunFolder, StopRequest
 from tests.recipes import (
     EVERY_STEP,
     LEARNED_STATE,
@@ -136,7 +136,7 @@ def test_a_stopped_run_keeps_its_steps_for_a_resume(cli, tmp_path):
     with cuts(tmp_path / "cuts") as states:
         whole = cli.ok(*SHORT, *LOCAL, EVERY_STEP)
     folder = run_in(states[5])
-    StopRequest(reason="enough").write(folder.path)
+    StopRequest(reason="enough", cause=Cause.RUN_STOPPED).write(folder.path)
     run = Assignment(folder, folder.record().config)
     events = list(work(Job((run,)), WorkerResources(1, 0, 1)))
     assert folder.outcome().status == "stopped"

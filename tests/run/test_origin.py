@@ -13,7 +13,7 @@ from orchestrator.config.run import RunConfig
 from orchestrator.run.recorder import Recorder
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.runs import RunFolder
-from orchestrator.trainables.pytorch import dataset_of
+from orchestrator.trainables.pytorch.runner import dataset_of
 from tests.data.tables import houses, save
 
 LOCAL = ("launcher=local", "resources.cpus=1")

@@ -109,7 +109,9 @@ def test_fresh_seeds_that_were_cut_short_decide_nothing(cli):
     confirmed = cli.ok("resume", "last", "sweep.confirm=2")
     leaders = [t for t in confirmed["trials"][2:] if t["params"] == searched["best_params"]]
     for trial in leaders:
-        stopped = Outcome(status="stopped", time=0, reason=OUT_OF_TIME)
+        stopped = Outcome(
+            status="stopped", time=0, reason=OUT_OF_TIME.reason, cause=OUT_OF_TIME.cause
+        )
         Path(trial["dir"], Outcome.FILE).unlink()
         stopped.after(RunFolder(Path(trial["dir"])).history()).write(Path(trial["dir"]))
 

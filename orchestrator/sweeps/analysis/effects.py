@@ -5,10 +5,10 @@ from itertools import islice
 
 from orchestrator.config.space import Dimension, Point
 from orchestrator.errors import BadInput
-from orchestrator.run.loop import Checked
 from orchestrator.run.summary import Trial
 from orchestrator.store.runs import metrics_of
 from orchestrator.sweeps.points import PointChecker, identity
+from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.trees import as_text
 
 _TIMINGS = ("epoch_seconds", "samples_per_second")
@@ -16,7 +16,7 @@ _TIMINGS = ("epoch_seconds", "samples_per_second")
 _PROBES = 32
 
 
-def repeats_foreseen(checker: PointChecker, grid: Sequence[Checked] | None) -> str | None:
+def repeats_foreseen(checker: PointChecker, grid: Sequence[CheckedConfig] | None) -> str | None:
     """Before training: the keys that never reach a config, and the points that repeat another."""
     idle = [d.key for d in checker.space.dimensions if _never_reaches_config(d, checker)]
     repeats = len(grid) - len({identity(c.config.to_tree()) for c in grid}) if grid else 0

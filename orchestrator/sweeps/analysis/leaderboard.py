@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator.config.space import Point, label
 from orchestrator.run.summary import Trial
-from orchestrator.store.runs import TRIAL_STOPPED
+from orchestrator.store.runs import Cause
 from orchestrator.sweeps.analysis.ranking import Estimate, Standing
 from orchestrator.trees import Tree, as_text
 
@@ -23,8 +23,7 @@ _SHORT_LABEL, _SHORT_VALUE = 24, 16
 
 def was_pruned(trial: Trial) -> bool:
     """Its scheduler stopped it, and neither the user nor a limit of the whole sweep."""
-    reason = (trial.outcome and trial.outcome.reason) or ""
-    return bool(reason) and trial.cut_short and not reason.startswith(("the sweep", TRIAL_STOPPED))
+    return trial.cause in (Cause.PRUNED, Cause.NOT_PROMOTED)
 
 
 def fate(trial: Trial, unended: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, filterfalse, islice
@@ -14,6 +14,7 @@ from orchestrator.schema import Registry
 from orchestrator.sweeps.searchers import Curve, Observation, Search
 from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.sweeps.searchers.starts import starting_points
+from orchestrator.trainables.interface import CheckedConfig
 
 _MOST_HOPELESS = 50
 _WITNESSES = 8
@@ -153,6 +154,8 @@ class Scheduler:
     STOPS: ClassVar[bool] = False
     # Trials take over each other's weights and change their values as they train.
     EVOLVES: ClassVar[bool] = False
+    # All trials wait for each other at the same epochs, so none can train first and set the pace.
+    SYNCHRONOUS: ClassVar[bool] = False
     # It leaves trials paused, and those that it never takes up again are stopped at the end.
     PAUSES: ClassVar[bool] = False
     # How many configurations it needs, whatever other limit there is, unless the user says.
@@ -164,6 +167,10 @@ class Scheduler:
     @classmethod
     def check(cls, settings: SweepConfig, objectives: int) -> None:
         """Raises BadInput for settings that it cannot be combined with."""
+
+    @classmethod
+    def check_trials(cls, candidates: Sequence[CheckedConfig]) -> None:
+        """Raises BadInput for trials that it cannot schedule together."""
 
     @classmethod
     def fitted(cls, settings: SweepConfig, length: int | None) -> SweepConfig:

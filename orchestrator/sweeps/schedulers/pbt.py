@@ -6,6 +6,7 @@ This one decides from the folders and a seed, so it resumes exactly and keeps a 
 
 import math
 import random
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,11 @@ from orchestrator.run.summary import Trial
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import remove_folder
-from orchestrator.store.runs import Adoption
+from orchestrator.store.runs import Exploit
 from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler, Turn
 from orchestrator.sweeps.searchers.choosing import searcher_of
+from orchestrator.trainables import trainable_of
+from orchestrator.trainables.interface import CheckedConfig
 
 if TYPE_CHECKING:
     from orchestrator.sweeps.study import Study
@@ -29,7 +32,7 @@ _TRIES = 20
 
 @SCHEDULERS.register("pbt")
 class Pbt(Scheduler):
-    EVOLVES = True
+    EVOLVES = SYNCHRONOUS = True
     POPULATION = 8
 
     # Members exchange checkpoints, so their curves are not enough.
@@ -55,6 +58,22 @@ class Pbt(Scheduler):
             )
         if (settings.trials or 0) > MAX_GRID_POINTS:
             raise BadInput(f"sweep.trials: a population has at most {MAX_GRID_POINTS:,} members.")
+
+    @classmethod
+    def check_trials(cls, candidates: Sequence[CheckedConfig]) -> None:
+        """Members pass on weights and optimiser state, which must therefore fit every member."""
+        if not (trainable := trainable_of(candidates[0].config)).SAVES_CHECKPOINTS:
+            raise BadInput(
+                f"sweep.scheduler=pbt passes weights between trials, and only {trainable.NOUN} "
+                "itself can read its own. Use sweep.scheduler=asha."
+            )
+        first, *others = (trainable_of(c.config).state_layout(c) for c in candidates)
+        if any(layout != first for layout in others):
+            raise BadInput(
+                "sweep.scheduler=pbt: members pass on their weights, so they must share the "
+                "network's shape, the data, the kind of optimiser and the length. Take those out "
+                "of the space."
+            )
 
     def next_turn(self) -> Turn | None:
         study = self.pool
@@ -116,12 +135,12 @@ def _adopt(study: "Study", member: Trial, donor: Trial, epoch: int, params: Poin
     except BadInput:
         return False
     folder = member.folder
-    Checkpoint.open(donor.folder.epoch_path(epoch)).copy_to(folder.adopted_path(epoch))
+    Checkpoint.open(donor.folder.epoch_path(epoch)).copy_to(folder.exploit_path(epoch))
     earlier = member.info.adoptions
-    adoptions = [*earlier, Adoption(epoch=epoch, donor=donor.folder.id, params=params)]
+    adoptions = [*earlier, Exploit(epoch=epoch, donor=donor.folder.id, params=params)]
     info = member.info.model_copy(update={"adoptions": adoptions})
     member.record = member.record.model_copy(update={"trial": info, "config": config})
     member.record.write(folder.path)
     for adoption in earlier:
-        remove_folder(folder.adopted_path(adoption.epoch))
+        remove_folder(folder.exploit_path(adoption.epoch))
     return True

@@ -1,1 +1,77 @@
-"""The built-in loop: it trains the model of a config on the data of that config."""
+"""The built-in loop, which trains the config's model on the config's data."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from orchestrator.config.trial import TrialConfig
+from orchestrator.run.runner import Runner
+from orchestrator.run.summary import Trial
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.trainables import DEFAULT, TRAINABLES
+from orchestrator.trainables.interface import CheckedConfig, Show
+from orchestrator.trainables.pytorch import PyTorchTrainable, unchanged_dataset
+from orchestrator.trees import TARGET, Tree
+from orchestrator.usercode.importing import active_code
+
+
+@TRAINABLES.register(DEFAULT)
+class BuiltInLoop(PyTorchTrainable):
+    NOUN = "the built-in loop"
+    HAS_MODEL = MEASURES_MEMORY = IS_REUSABLE = SHOWS_PROGRESS = True
+
+    def config_class(self) -> type[TrialConfig]:
+        from orchestrator.config.run import RunConfig
+
+        return RunConfig
+
+    def runner_class(self) -> type[Runner]:
+        from orchestrator.trainables.builtin.trainable import BuiltIn
+
+        return BuiltIn
+
+    def check(
+        self, config: Any, start: Checkpoint | None, memo: dict[str, Any] | None = None
+    ) -> CheckedConfig:
+        from orchestrator.trainables.builtin.build import check_config
+
+        return check_config(config, start, memo)
+
+    def describe(self, checked: Any, configs: Callable[[], Sequence[Any]], show: Show) -> Tree:
+        from orchestrator.trainables.builtin.describing import describe_network
+
+        return describe_network(checked, show)
+
+    def stacking_obstacle(self, checked: Any, on_gpu: bool) -> str | None:
+        from orchestrator.trainables.builtin.stacking import obstacle
+
+        return obstacle(checked, on_gpu)
+
+    def stacked_runner_class(self) -> type[Runner]:
+        from orchestrator.trainables.builtin.stacked import Stacked
+
+        return Stacked
+
+    def measure_memory(
+        self, candidates: Sequence[Any], call_on_a_gpu: Callable[..., Any]
+    ) -> tuple[int, int] | None:
+        from orchestrator.trainables.builtin.footprint import largest, measure
+
+        trials, code = [(c.config.to_tree(), c.start) for c in largest(candidates)], active_code()
+        found = call_on_a_gpu(measure, trials, code and code.to_tree())
+        return (found.tensors, found.free) if found else None
+
+    def state_layout(self, checked: Any) -> object:
+        weights = checked.network.module.state_dict()
+        return super().state_layout(checked), [(name, w.shape) for name, w in weights.items()]
+
+    def check_resume(self, run: Trial, config: Any) -> Iterable[str]:
+        from orchestrator.trainables.builtin.extending import what_extension_does
+
+        return what_extension_does(run, config, unchanged_dataset(run, config).train)
+
+    def own_facts(self, config: Tree) -> dict[str, str]:
+        model = config.get("model") or {}
+        if model.get(TARGET) or model.get("hub") or not (layers := model.get("layers")):
+            return {}
+        types = (str(layer.get("type")) for layer in layers if isinstance(layer, dict))
+        return {"Model": ", ".join(types)}

@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from orchestrator.clicks.layers import require_tables_fit
-from orchestrator.config.run import ONLY_THE_TRAINER_KNOWS, RunConfig
+from orchestrator.config.run import RunConfig
 from orchestrator.data.dataset import DataConfig, DataInfo, Dataset
 from orchestrator.data.own import AsGiven, OwnData
 from orchestrator.errors import BadInput
@@ -19,11 +18,11 @@ from orchestrator.optim.selection import require_matches, trained_weights
 from orchestrator.pretrained.model import HubModel, parse_model
 from orchestrator.pretrained.network import network_to_run, stored_network, with_new_head
 from orchestrator.run.code import activate_for_model
-from orchestrator.run.loop import Checked
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.tasks.auto import Auto
 from orchestrator.tasks.own import Supervised
+from orchestrator.trainables import trainable_of
 from orchestrator.trainables.builtin.first_batch import try_first_batch
 from orchestrator.trainables.builtin.reloading import (
     describe_reload,
@@ -32,6 +31,7 @@ from orchestrator.trainables.builtin.reloading import (
     reloaded,
     require_fit,
 )
+from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.training.engine import Setup
 from orchestrator.training.local import NO_CLOSURE_IN_FP16, channels_last
 from orchestrator.training.timeline import Timeline
@@ -46,15 +46,15 @@ _SPLITS = ("train", "val", "test")
 _DENSE_ONLY = ("train.ema", "train.accumulate", "train.freeze", "train.trainable")
 
 
-@dataclass(frozen=True)
-class Built(Checked):
+@dataclass(frozen=True, kw_only=True)
+class Built(CheckedConfig):
     config: RunConfig
     dataset: Dataset
     network: Network
 
     @property
     def parameters(self) -> int | None:
-        return None if self.config.trainer else self.network.parameters
+        return self.network.parameters
 
 
 def data_info(checkpoint: Checkpoint) -> DataInfo:
@@ -84,7 +84,7 @@ def load_dataset(
 
 def _data_for_task(config: RunConfig) -> DataConfig:
     """Whether labels such as 0.0 and 1.0 of the user's Dataset are classes depends on the task."""
-    if isinstance(config.data, OwnData) and not config.trainer:
+    if isinstance(config.data, OwnData) and trainable_of(config).HAS_MODEL:
         return config.data.model_copy(update={"task": config.task.name})
     return config.data
 
@@ -131,19 +131,25 @@ def build_network(config: RunConfig, info: DataInfo, start: Checkpoint | None = 
     return network
 
 
+def remembered_dataset(
+    config: RunConfig, start: Checkpoint | None, memo: dict[str, Any]
+) -> tuple[str, Dataset]:
+    """With its key in the `memo`."""
+    if len(memo) > _REMEMBERED:
+        memo.clear()
+    if (key := repr((_data_for_task(config), config.reload, config.eval_only))) not in memo:
+        memo[key] = load_dataset(config, start)
+    return key, memo[key]
+
+
 def check_config(
     config: RunConfig, start: Checkpoint | None, memo: dict[str, Any] | None = None
 ) -> Built:
     """With a `memo`, loads each dataset and builds each network once, however many share it."""
-    known, train, trainer = {} if memo is None else memo, config.train, config.trainer
-    data_key = repr((_data_for_task(config), config.reload, config.eval_only))
+    known, train = {} if memo is None else memo, config.train
+    data_key, dataset = remembered_dataset(config, start, known)
     shaping = (config.model, config.task, config.engine, train.batch_size, train.reinit)
-    network_key = repr((data_key, shaping, trainer and trainer.target))
-    if len(known) > _REMEMBERED:
-        known.clear()
-    if data_key not in known:
-        known[data_key] = load_dataset(config, start)
-    dataset = known[data_key]
+    network_key = repr((data_key, shaping))
     if network_key not in known:
         network = check_run(config, dataset, start)
         known[network_key] = network, describe_reload(network.module, start, config)
@@ -152,14 +158,19 @@ def check_config(
     network, partial_reload = known[network_key]
     check_settings(config, network, dataset)
     return Built(
-        _with_directions(config), start, dataset.fingerprint, partial_reload, dataset, network
+        config=_with_directions(config),
+        start=start,
+        fingerprint=dataset.fingerprint,
+        partial_reload=partial_reload,
+        dataset=dataset,
+        network=network,
     )
 
 
 def _with_directions(config: RunConfig) -> RunConfig:
     """Notes in the objective which way is better for each metric that says so itself."""
     with in_code_directory():
-        said = {} if config.trainer else config.task.declared_directions()
+        said = config.task.declared_directions()
     declared = {f"{split}_{name}": said[name] for name in said for split in _SPLITS}
     objective = config.objective.model_copy(update={"declared": declared})
     return config.model_copy(update={"objective": objective})
@@ -171,9 +182,6 @@ def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> 
         # The objective must be a metric of the task that the labels chose.
         RunConfig.parse(config.to_tree() | {"task": config.task.chosen(dataset.info).to_tree()})
     with in_code_directory():
-        if config.trainer:
-            config.trainer.model_copy(update={"arguments": {}}).bind("trainer", 2)
-            return Network(nn.Identity(), dataset.info.shape, (), [])
         network = build_network(config, dataset.info, start)
         config.task.check_model(network.module, dataset.info)
         if active_code() or isinstance(config.task, Supervised):
@@ -205,16 +213,19 @@ def check_settings(config: RunConfig, network: Network, dataset: Dataset) -> Non
             f"train.batch_size: batch norm needs 2 examples on each of the {workers} workers, and "
             f"they share a batch of {train.batch_size}. Use at least {2 * workers}."
         )
-    keys = [*train.extensions, *["optim.groups"] * bool(optim.groups)]
-    keys += ["schedule"] * (config.schedule.name == "plateau")
-    if config.trainer or config.eval_only or not (keys or active_code()):
+    keys = list(train.extensions)
+    if optim.groups:
+        keys.append("optim.groups")
+    if config.schedule.name == "plateau":
+        keys.append("schedule")
+    if config.eval_only or not (keys or active_code()):
         return
     if not config.engine.EXTENDED:
         key = keys[0] if keys else TARGET
         raise BadInput(f"{key}: engine={config.engine.name} does not support it. Use engine=local.")
     optim.check()
     closure = optim.needs_closure()
-    dense = [key for key in keys if key in _DENSE_ONLY] + ["optim"] * closure
+    dense = [key for key in keys if key in _DENSE_ONLY] + (["optim"] if closure else [])
     if growing(network.module) and dense:
         raise BadInput(f"{dense[0]}: a sparse table updates itself, so it would not apply there.")
     if closure and train.precision == "fp16":
@@ -277,8 +288,8 @@ def build_setup(
 def load_network(checkpoint: Checkpoint) -> Network:
     """A checkpoint's model, on the CPU and in evaluation mode."""
     manifest = checkpoint.manifest
-    if manifest.config.get("trainer"):
-        raise BadInput(f"{checkpoint.path}: {ONLY_THE_TRAINER_KNOWS}")
+    if not (trainable := trainable_of(manifest.config)).HAS_MODEL:
+        raise BadInput(trainable.why_no_model(checkpoint.path))
     activate_for_model(checkpoint)
     spec = parse_model(manifest.config.get("model"), f"{checkpoint.path}: model")
     info = data_info(checkpoint)

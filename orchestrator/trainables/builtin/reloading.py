@@ -77,7 +77,7 @@ def reloaded(model: nn.Module, checkpoint: Checkpoint, config: RunConfig) -> Rel
 
 def describe_reload(model: nn.Module, start: Checkpoint | None, config: RunConfig) -> str | None:
     """What was loaded and what was not, unless it was everything."""
-    if start is None or config.trainer or config.eval_only:
+    if start is None or config.eval_only:
         return None
     result = reloaded(model, start, config)
     return str(result) if result.fresh or result.unused else None

@@ -1,4 +1,4 @@
-"""The built-in kind of trial: an engine trains the config's model on the config's data."""
+"""The built-in loop's runner: an engine trains the config's model on the config's data."""
 
 import math
 import time
@@ -19,7 +19,7 @@ from orchestrator.tables.baseline import baseline_metrics
 from orchestrator.trainables.builtin.build import build_setup, load_dataset
 from orchestrator.trainables.builtin.mid_epoch import MidEpochSaver
 from orchestrator.trainables.builtin.reloading import reloaded
-from orchestrator.trainables.pytorch import PyTorchTrainable
+from orchestrator.trainables.pytorch.runner import PyTorchRunner
 from orchestrator.training.engine import Engine, Metrics, Past, Setup, Step
 from orchestrator.training.hardware import claim
 from orchestrator.training.timeline import Timeline
@@ -32,7 +32,7 @@ ResultT = TypeVar("ResultT")
 _PROGRESS_SECONDS = 0.25
 
 
-class BuiltIn(PyTorchTrainable):
+class BuiltIn(PyTorchRunner):
     def __init__(self, runs: list[Recorder], resources: WorkerResources, device: str) -> None:
         super().__init__(runs, resources, device)
         self.setup = build_setup(self.config, self.dataset, self.device, self.run.start)

@@ -6,9 +6,9 @@ import threading
 import time
 from collections import deque
 
-from orchestrator.config.command import STEP
 from orchestrator.errors import OrchestratorError
 from orchestrator.run.recorder import Metrics
+from orchestrator.trainables.script.config import STEP
 
 MAX_REPORTS = 100_000
 _MAX_NAMES = 1000

@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.config.command import STEP, CommandConfig
 from orchestrator.errors import OrchestratorError, suggest
 from orchestrator.run.output import plain
 from orchestrator.run.recorder import Metrics
 from orchestrator.store.runs import BOOKKEEPING
+from orchestrator.trainables.script.config import STEP, ScriptConfig
 from orchestrator.trainables.script.gathering import Gathering
 
 _MAX_LINE_BYTES = 1 << 14
@@ -28,7 +28,7 @@ _VALIDATION_LOSSES = (
 class Reports:
     """The thread that reads the command feeds it, and the worker takes from `waiting`."""
 
-    def __init__(self, config: CommandConfig) -> None:
+    def __init__(self, config: ScriptConfig) -> None:
         self._objective = config.objective.metric
         self._patterns = {name: re.compile(text) for name, text in config.trial.metrics.items()}
         self.gathering = Gathering(self._objective, set(self._patterns))

@@ -9,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.config.parameters import expanded
+from orchestrator.trainables.script.placeholders import expanded
 from tests.support import write_experiment
 from tests.trainables.script.support import LOSS, log_of, succeeds
 

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import shlex
 import time
 from collections.abc import Sequence
 from importlib import resources
@@ -27,7 +26,8 @@ from orchestrator.sweeps.analysis.report.importance import (
     parameter_importance,
 )
 from orchestrator.sweeps.analysis.report.reproducing import winning_command
-from orchestrator.trees import TARGET, Tree, as_text
+from orchestrator.trainables import trainable_of
+from orchestrator.trees import Tree, as_text
 
 _MOST_ROWS = 1000
 _DRAW = """
@@ -100,22 +100,12 @@ def _hash_source(script: str) -> str:
 def _subject(record: SweepRecord, standings: Sequence[Standing]) -> dict[str, str]:
     """What was trained, and on what."""
     config = standings[0].trials[0].record.config if standings else record.config
-    if command := config.get("command"):
-        words = command.get("words", command) if isinstance(command, dict) else command
-        return {"Program": shlex.join(words) if isinstance(words, list) else as_text(words)}
-    data, facts = config.get("data") or {}, {}
-    for section, name in (("model", "Model"), ("trainer", "Training function")):
-        given = config.get(section) or {}
-        if named := given.get(TARGET) or given.get("hub"):
-            facts[name] = str(named)
-        elif (layers := given.get("layers")) and not config.get("trainer"):
-            facts[name] = ", ".join(
-                str(layer.get("type")) for layer in layers if isinstance(layer, dict)
-            )
-    options = {key: data[key] for key in ("path", "test_path", "label", "limit") if data.get(key)}
-    facts["Data"] = f"{data.get(TARGET) or data.get('name')} {label(options)}".strip()
+    facts = trainable_of(config).facts(config)
     prints = {trial.record.data_fingerprint for standing in standings for trial in standing.trials}
-    if len(known := [fingerprint for fingerprint in prints if fingerprint]) == 1:
+    if (
+        "Data" in facts
+        and len(known := [fingerprint for fingerprint in prints if fingerprint]) == 1
+    ):
         facts["Data"] += f" (fingerprint {known[0][:12]})"
     return facts
 

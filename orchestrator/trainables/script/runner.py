@@ -2,91 +2,40 @@
 
 import json
 import math
-import re
 import shlex
 import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from orchestrator.config.command import STEP, CommandConfig
-from orchestrator.config.parameters import check_placeholders, placeholders
-from orchestrator.errors import BadInput, OrchestratorError, WorkerLost, suggest
-from orchestrator.redact import MASK
+from orchestrator.errors import OrchestratorError, OutOfTime, WorkerLost
 from orchestrator.run.events import Event, Notice, Output, WorkerResources
-from orchestrator.run.loop import Checked, Trainable
 from orchestrator.run.output import LOG_FILE, OutputLog
 from orchestrator.run.recorder import End, Epoch, Metrics, Recorder
-from orchestrator.run.summary import Trial
+from orchestrator.run.runner import Runner
 from orchestrator.script import channel
-from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import working_copy
 from orchestrator.store.runs import FILES, StopRequest
 from orchestrator.trainables.script import guard
+from orchestrator.trainables.script.config import STEP, ScriptConfig
 from orchestrator.trainables.script.environment import environment_for
 from orchestrator.trainables.script.logged import MLFLOW_STORE, keep_logged
+from orchestrator.trainables.script.placeholders import placeholders
 from orchestrator.trainables.script.process import Process
 from orchestrator.trainables.script.reports import Reports
-from orchestrator.trainables.script.scripts import named_files, require_program, script_code
 
 _TICK_SECONDS = 0.2
 _QUOTED_LINES = 15
-_READS_PARAMS = re.compile(
-    r"orchestrator\.params\b|from orchestrator import[^\n]*\bparams\b"
-    r"|import orchestrator as (\w+)(?s:.*?)\b\1\.params\b"
-)
-_REPORTS_BY_ITSELF = re.compile(r"\b(import|from) +(orchestrator|\w*lightning|transformers|trl)\b")
 
 
-class Command(Trainable):
-    CONFIG = CommandConfig
-
-    @staticmethod
-    def check(
-        config: CommandConfig, start: Checkpoint | None, memo: dict[str, Any] | None = None
-    ) -> Checked:
-        settings, known = config.trial, {} if memo is None else memo
-        if config.sweep.scheduler == "pbt":
-            raise BadInput(
-                "sweep.scheduler=pbt passes weights between trials, and only a command itself can "
-                "read its own. Use sweep.scheduler=asha."
-            )
-        words = config.words({})
-        files = named_files(words, settings.directory)
-        if (key := repr((config.command, files))) not in known:
-            code = script_code(config.command, files, settings.directory)
-            texts = [text for sources in code.modules.values() for text in sources.files.values()]
-            source = "\n".join([*config.command, *texts])
-            known[key] = code, bool(_READS_PARAMS.search(source)), _REPORTS_BY_ITSELF.search(source)
-        code, reads_params, reports_by_itself = known[key]
-        check_placeholders(config.command, config.params, reads_params)
-        check_placeholders(settings.resume_with, config.params, reads_all=True)
-        require_program(words, settings.directory)
-        names = settings.metrics.keys() - {STEP}
-        for metric, key in config.objective.keys_by_metric.items():
-            if names and metric not in {*names, "epoch_seconds"} and not reports_by_itself:
-                raise BadInput(f"{key}: no --metric is named '{metric}'. {suggest(metric, names)}")
-        return Checked(config, None, "none", None, warning=_about_seeds(config), scripts=code)
-
-    @staticmethod
-    def check_resume(run: Trial, config: CommandConfig) -> Iterable[str]:
-        words = config.words({}, resuming=True)
-        if any(MASK in word and "://" in word for word in words):
-            raise BadInput(
-                "command: an address in it held credentials, which are never stored, so it cannot "
-                "be run again. Pass them to the script in an environment variable."
-            )
-        require_program(words, config.trial.directory)
-        return ()
-
+class ScriptRunner(Runner):
     def __init__(self, runs: list[Recorder], resources: WorkerResources, device: str) -> None:
         super().__init__(runs, resources, device)
-        assert isinstance(self.run.config, CommandConfig)
+        assert isinstance(self.run.config, ScriptConfig)
         self._config = self.run.config
         self.vital_metrics = (self._config.objective.metric,)
         self._reports = Reports(self._config)
@@ -97,13 +46,6 @@ class Command(Trainable):
         self._resumed = self._starts_afresh = self._has_reported = False
         # The report that the loop has been given, and how many epochs came before it.
         self._handed_over: tuple[Metrics, int] | None = None
-
-    def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
-        """The command restores itself."""
-
-    def can_pause(self, run: Recorder) -> bool:
-        """It would have to be ended just after a report, which is when most scripts save."""
-        return False
 
     def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
         self._handed_over = None
@@ -203,7 +145,7 @@ class Command(Trainable):
         if self._process.error:
             raise self._process.error
         if time.monotonic() > self._deadline and self._process.status is None:
-            raise OrchestratorError(self._config.trial.out_of_time)
+            raise OutOfTime(self._config.trial.out_of_time)
         self._reports.gathering.release_if_due()
         self._log.store()
         alone = self.run.record.trial is None
@@ -272,15 +214,3 @@ class Command(Trainable):
         last = "".join(f"\n  {line}" for line in lines[-_QUOTED_LINES:])
         where = f"\nIts last lines, of {self._log.path}:{last}" if last else " It wrote nothing."
         raise OrchestratorError(reason + where)
-
-
-def _about_seeds(config: CommandConfig) -> str | None:
-    sweep, default = config.sweep, CommandConfig.model_fields["seed"].default
-    if "seed" in placeholders(config.command):
-        return None
-    if sweep.seeds > 1 or sweep.confirm or config.seed != default:
-        return (
-            "The command has no {seed}, so the seed does not reach it. Unless it draws its own, "
-            "trials that differ only in their seed will be the same."
-        )
-    return None

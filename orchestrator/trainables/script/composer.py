@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.command import STEP
 from orchestrator.config.composer import Composed, Composer
 from orchestrator.config.overrides import Override
 from orchestrator.config.parameters import parameter_key, parameter_name
@@ -15,6 +14,7 @@ from orchestrator.config.sources import users_file
 from orchestrator.config.space import Dimension
 from orchestrator.config.yaml_files import read_yaml
 from orchestrator.errors import BadInput
+from orchestrator.trainables.script.config import STEP
 from orchestrator.trees import Tree, as_text, escaped, flatten, lookup, merged
 
 # What cannot be parsed, and has none of these, is meant as text.
@@ -22,19 +22,13 @@ _LOOKS_LIKE_GRAMMAR = re.compile(r".*,.*|\s*\[.*|(range|choice|interval|tag|glob
 _SCRIPT = re.compile(r"[\w./-]+\.(py|sh|R|jl|pl|rb|js)")
 
 
-def composer_for(given: Sequence[str | Tree], config_dirs: Sequence[Path]) -> Composer:
+def names_command(given: Sequence[str | Tree], config_dirs: Sequence[Path]) -> bool:
     """A command is typed, or named by the user's experiment or config.yaml."""
     pairs = [pair for item in given for pair in _pairs(item)]
-    if any(head.lstrip("+") == "command" for head, _ in pairs):
-        return CommandComposer(config_dirs)
-    if _root_with_command(config_dirs):
-        return CommandComposer(config_dirs)
-    chosen = [value for head, value in pairs if _is_experiment(head, value, config_dirs)]
-    if chosen:
-        composer = CommandComposer(config_dirs)
-        if composer.names_command(str(chosen[-1]).split(",")[0]):
-            return composer
-    return Composer(config_dirs)
+    if any(head.lstrip("+") == "command" for head, _ in pairs) or _root_with_command(config_dirs):
+        return True
+    chosen = [str(value) for head, value in pairs if _is_experiment(head, value, config_dirs)]
+    return bool(chosen) and ScriptComposer(config_dirs).names_command(chosen[-1].split(",")[0])
 
 
 def _pairs(item: str | Tree) -> list[tuple[str, Any]]:
@@ -52,7 +46,7 @@ def _root_with_command(config_dirs: Sequence[Path]) -> bool:
     return root is not None and "command" in read_yaml(root)[1]
 
 
-class CommandComposer(Composer):
+class ScriptComposer(Composer):
     def __init__(self, config_dirs: Sequence[Path] = ()) -> None:
         super().__init__(config_dirs)
         self._config_dirs, self._groups = config_dirs, {"exp"}

@@ -12,16 +12,18 @@ from typing import Any, TypeAlias
 
 import torch
 
-from orchestrator.errors import BadInput, suggest
+from orchestrator.errors import BadInput, OrchestratorError, suggest
 from orchestrator.run.events import EpochSaved, Event, Notice, WorkerResources
 from orchestrator.run.recorder import End, Epoch, Recorder
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import TRAINING_STATE, Checkpoint
 from orchestrator.store.files import working_copy
-from orchestrator.store.runs import BOOKKEEPING, PAST_ITS_EPOCHS
+from orchestrator.store.runs import BOOKKEEPING, Cause
+from orchestrator.trainables import trainable_of
 from orchestrator.trainables.function.capture import Capture
+from orchestrator.trainables.function.config import FunctionConfig
 from orchestrator.trainables.function.context import Context
-from orchestrator.trainables.pytorch import PyTorchTrainable
+from orchestrator.trainables.pytorch.runner import PyTorchRunner
 from orchestrator.training.engine import Metrics
 from orchestrator.usercode.packing import pack, unpack
 from orchestrator.usercode.randomness import seed_everything
@@ -37,10 +39,7 @@ _SAY_WHICH = "If it resumes from its own files, call context.report(metrics, epo
 _Report: TypeAlias = tuple[Any, Any]
 
 
-def saved_state(checkpoint: Checkpoint) -> Any:
-    """What the function reported with this epoch. Of any other checkpoint, the weights."""
-    if not checkpoint.manifest.config.get("trainer"):
-        return checkpoint.weights()
+def reported_state(checkpoint: Checkpoint) -> Any:
     if not _has_state(checkpoint):
         raise BadInput(f"{checkpoint.path} holds no state: the function reported none with it.")
     return unpack(checkpoint.weights(), checkpoint.training_state()[_LAYOUT])
@@ -50,7 +49,9 @@ def _has_state(checkpoint: Checkpoint) -> bool:
     return TRAINING_STATE in checkpoint.manifest.checksums
 
 
-class Function(PyTorchTrainable):
+class FunctionRunner(PyTorchRunner):
+    config: FunctionConfig
+
     def __init__(self, runs: list[Recorder], resources: WorkerResources, device: str) -> None:
         super().__init__(runs, resources, device)
         self.vital_metrics = (*self.vital_metrics, self.config.objective.metric)
@@ -96,10 +97,18 @@ class Function(PyTorchTrainable):
     def can_pause(self, run: Recorder) -> bool:
         return run.kept_epoch == run.epoch
 
+    def pause(self, run: Recorder) -> bool:
+        if not self.can_pause(run) and run.record.trial and run.record.trial.evolves:
+            raise OrchestratorError(
+                f"sweep.scheduler={self.config.sweep.scheduler} passes state between trials, and "
+                "the function reported none. Use context.report(metrics, state)."
+            )
+        return self.can_pause(run)
+
     def conclude(self, run: Recorder, end: End) -> Generator[Event, None, End]:
         # After its last epoch the function goes on, to whatever it does at its end.
         if end.status == "finished" and not self.is_exhausted and self._next_report():
-            end = End("stopped", PAST_ITS_EPOCHS)
+            end = End("stopped", "it reported past train.epochs", Cause.PAST_EPOCHS)
         if self._differing:
             yield Notice(
                 f"Run {run.folder.id}: {self._differing} report(s) were taken for repeats and "
@@ -131,13 +140,14 @@ class Function(PyTorchTrainable):
     def _call(self) -> Generator[_Report, None, None]:
         """Runs the function, which waits at each report until the next one is asked for."""
         run, config, trainer = self.run, self.config, self.config.trainer
-        assert trainer is not None
         first = run.kept_epoch
 
         def load() -> Any:
             if run.kept_epoch > first:
-                return saved_state(Checkpoint.open(run.folder.epoch_path(run.kept_epoch)))
-            return self._source and saved_state(self._source)
+                return reported_state(Checkpoint.open(run.folder.epoch_path(run.kept_epoch)))
+            # A run that is reloaded may have been another trainable's.
+            source = self._source
+            return source and trainable_of(source.manifest.config).saved_state(source)
 
         def function(hand_over: Callable[[Any], None]) -> None:
             context: Context = Context(

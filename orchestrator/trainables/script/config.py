@@ -2,14 +2,14 @@
 
 import re
 import shlex
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from orchestrator.config.parameters import Spelling, expanded
 from orchestrator.config.trial import ResourcesConfig, TrialConfig, TrialSettings
 from orchestrator.schema import Text
 from orchestrator.store.runs import BOOKKEEPING
+from orchestrator.trainables.script.placeholders import Spelling, expanded
 from orchestrator.trees import as_text
 
 # The metric that numbers a command's reports.
@@ -33,7 +33,7 @@ def _words(given: Any) -> Any:
 Words = Annotated[list[str], BeforeValidator(_words)]
 
 
-class CommandSettings(TrialSettings):
+class ScriptSettings(TrialSettings):
     # For each metric, the regular expression whose first group is its value in a line of output.
     metrics: dict[str, str] = {}
     resume_with: Words = []
@@ -65,7 +65,7 @@ class CommandSettings(TrialSettings):
         return metrics
 
 
-class CommandResources(ResourcesConfig):
+class ScriptResources(ResourcesConfig):
     @field_validator("gpus")
     @classmethod
     def _whole_or_fraction(cls, gpus: Any) -> Any:
@@ -74,15 +74,13 @@ class CommandResources(ResourcesConfig):
         return gpus
 
 
-class CommandConfig(TrialConfig):
-    SAVES_CHECKPOINTS: ClassVar[bool] = False
-
+class ScriptConfig(TrialConfig):
     command: Words = Field(min_length=1)
     # Flat, so that `model` and `model.lr` can both be given.
     params: dict[str, Any] = {}
     as_typed: dict[str, Spelling] = {}
-    trial: CommandSettings
-    resources: CommandResources = Field(default_factory=CommandResources)
+    trial: ScriptSettings
+    resources: ScriptResources = Field(default_factory=ScriptResources)
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
@@ -99,7 +97,7 @@ class CommandConfig(TrialConfig):
 
     def words(self, built_in: dict[str, str], resuming: bool = False) -> list[str]:
         """`built_in` has the paths for `{dir}` and `{params}`."""
-        words = self.command + self.trial.resume_with * resuming
+        words = self.command + self.trial.resume_with if resuming else self.command
         return expanded(words, self.params, self.as_typed, {"seed": str(self.seed), **built_in})
 
     @property

@@ -1,0 +1,64 @@
+"""What the runners that train in this process share: a device, and the dataset."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+
+from orchestrator.config.run import RunConfig
+from orchestrator.data.dataset import Dataset
+from orchestrator.run.events import WorkerResources
+from orchestrator.run.recorder import Recorder
+from orchestrator.run.runner import Runner
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.trainables import parse_config, trainable_of
+from orchestrator.trainables.builtin.build import dataset_identity, load_dataset
+from orchestrator.trainables.pytorch import config_of
+from orchestrator.training.hardware import claimed
+from orchestrator.trees import Tree
+
+# A reused worker keeps the last dataset for its next trial.
+_loaded: dict[str, Dataset] = {}
+
+
+class PyTorchRunner(Runner):
+    def __init__(self, runs: list[Recorder], resources: WorkerResources, device: str) -> None:
+        super().__init__(runs, resources, device)
+        self.config, self.device = config_of(self.run), torch.device(device)
+        self.dataset = dataset = dataset_of(self.run)
+        has_model = trainable_of(self.config).HAS_MODEL
+        auto_size = self.config.task.auto_size(dataset.info) if has_model else None
+        for run in runs:
+            run.describe_model(
+                data=dataset.info.to_tree(),
+                auto_size=auto_size,
+                data_fingerprint=dataset.fingerprint,
+            )
+
+    @staticmethod
+    def preload(
+        config: Tree, start: Checkpoint | None, fingerprint: str | None, code: Tree | None
+    ) -> None:
+        cached_dataset(cast(RunConfig, parse_config(config)), start, fingerprint, code)
+
+    @staticmethod
+    @contextmanager
+    def claim(resources: WorkerResources) -> Iterator[str]:
+        # With several workers, the GPUs are theirs.
+        with claimed(resources.threads, resources.gpus if resources.workers == 1 else 0) as device:
+            yield str(device)
+
+
+def dataset_of(run: Recorder) -> Dataset:
+    return cached_dataset(config_of(run), run.start, run.record.data_fingerprint, run.code)
+
+
+def cached_dataset(
+    config: RunConfig, start: Checkpoint | None, fingerprint: str | None, code: Tree | None
+) -> Dataset:
+    key = repr((dataset_identity(config, start), fingerprint, code))
+    if key not in _loaded:
+        _loaded.clear()
+        _loaded[key] = load_dataset(config, start, fingerprint)
+    return _loaded[key]
