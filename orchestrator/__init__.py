@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from orchestrator.script.channel import params, report
     from orchestrator.trainables.function.context import Context
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "BadInput",
     "Context",

@@ -42,7 +42,7 @@ spec:
           containers:
             - name: head
               # EDIT: an image with orchestrator and ray[default] installed.
-              image: &image orchestrator:0.1.0
+              image: &image orchestrator:0.3.0
               resources:
                 requests: {cpu: "2", memory: 8Gi}
                 limits: {cpu: "2", memory: 8Gi}
