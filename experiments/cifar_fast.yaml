@@ -1,5 +1,5 @@
 # @package _global_
-# For a GPU. docs/how-to/train-images-quickly.md explains each part.
+# For a GPU. docs/reference/training.md explains each part.
 defaults:
   - override /data: cifar10
   - override /model: whitened_convnet

@@ -1,4 +1,4 @@
-"""How deep and how large a network may be. docs/reference/own-code.md states these."""
+"""How deep and how large a network may be. docs/reference/networks.md states these."""
 
 import os
 from collections.abc import Callable, Iterator
