@@ -38,7 +38,7 @@ class Died(Exception):
     """The process ended before it answered."""
 
 
-class Process:
+class ForkServer:
     def __init__(self, connection: Connection, pid: int, reap: Callable[[float], int]) -> None:
         self._connection, self._pid, self._reap = connection, pid, reap
         self._status: int | None = None
@@ -60,12 +60,12 @@ class Process:
             )
         return cls(ours, child.pid, lambda seconds: child.kill() or child.wait())  # type: ignore[func-returns-value]
 
-    def fork(self) -> "Process":
+    def fork(self) -> "ForkServer":
         """The copy reads and prints where the caller does, and is in its process group."""
         ours, theirs = Pipe()
         with theirs:
             pid = self.call(_fork, os.getpgrp(), descriptors=(theirs.fileno(), *_STANDARD_STREAMS))
-        return Process(ours, pid, lambda seconds: self.call(_reap, pid, seconds))
+        return ForkServer(ours, pid, lambda seconds: self.call(_reap, pid, seconds))
 
     def call(
         self,

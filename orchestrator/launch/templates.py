@@ -1,8 +1,13 @@
-"""The process of which each isolated trial is a fork. It has done what all trials would repeat.
+"""Does once what all isolated trials would repeat, in the process of which each is a fork.
 
-It is built in steps, each a fork of the one before: the user's modules, the libraries that earlier
-trials went on to import, and the dataset. A step is done again only when it, or one before it, has
-changed. One that fails, or leaves a process that cannot be forked, is left to each trial.
+That process is built in stages, each a fork of the one before: the user's modules, the libraries
+that earlier trials went on to import, and the dataset. A stage is done again only when it, or one
+before it, has changed. One that fails, or leaves a process that cannot be forked, is left to each
+trial.
+
+A fixed list of modules to preload is not enough. Short trials that read Fashion-MNIST took 280 ms
+each in place of 75 without the dataset's stage. Those of a function that makes an optimiser took
+700 ms in place of 57 without the libraries' stages, since PyTorch imports much on first use.
 """
 
 import importlib
@@ -21,7 +26,7 @@ from pathlib import Path
 import psutil
 
 from orchestrator.errors import OrchestratorError
-from orchestrator.launch.forkserver import Died, Process
+from orchestrator.launch.forkserver import Died, ForkServer
 from orchestrator.run.events import Assignment, WorkerResources
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.runs import RunFolder
@@ -40,7 +45,7 @@ _OURS = ("torch", "orchestrator")
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Stage:
     key: object
     # Returns whether it worked.
     action: Callable[[], bool] = field(compare=False)
@@ -56,23 +61,23 @@ class Imports:
 
 class Templates:
     def __init__(self) -> None:
-        self._root: Process | None = None
+        self._root: ForkServer | None = None
         self._root_key: object = None
-        # The process is None where the step was left out.
-        self._chain: list[tuple[_Step, Process | None]] = []
+        # The process is None where the stage was left out.
+        self._chain: list[tuple[_Stage, ForkServer | None]] = []
         self._ours: dict[str, None] = {}
         self._theirs: dict[str, None] = {}
         self._variables: dict[str, str | None] = {}
 
     def fork(
         self, run: Assignment, code: Code, resources: WorkerResources, seconds: float
-    ) -> Process:
-        """Raises TimeoutError if a step takes longer than `seconds`."""
+    ) -> ForkServer:
+        """Raises TimeoutError if a stage takes longer than `seconds`."""
         process = self._started_root(run.config)
-        for depth, step in enumerate(self._steps(run, code)):
-            if [earlier for earlier, _ in self._chain[depth : depth + 1]] != [step]:
+        for depth, stage in enumerate(self._stages(run, code)):
+            if [earlier for earlier, _ in self._chain[depth : depth + 1]] != [stage]:
                 self._cut(depth)
-                self._chain.append((step, _after(step, process, resources, seconds)))
+                self._chain.append((stage, _after(stage, process, resources, seconds)))
             process = self._chain[depth][1] or process
         return process.fork()
 
@@ -93,28 +98,28 @@ class Templates:
             self._root.end(0)
             self._root = None
 
-    def _started_root(self, config: Tree) -> Process:
+    def _started_root(self, config: Tree) -> ForkServer:
         key = [os.environ.get(name) for name in (*THREAD_VARIABLES, "CUDA_VISIBLE_DEVICES")]
         if self._root is None or not self._root.is_idle or key != self._root_key:
             self.close()
-            self._root, self._root_key = Process.spawn(), key
+            self._root, self._root_key = ForkServer.spawn(), key
             self._root.call(_import_runner, config)
         if not self._chain:
             self._root.call(_import_libraries, list(self._ours), {})
         return self._root
 
-    def _steps(self, run: Assignment, code: Code) -> list[_Step]:
+    def _stages(self, run: Assignment, code: Code) -> list[_Stage]:
         config, place = run.config, (os.environ.copy(), os.getcwd(), sys.path.copy())
-        steps = [
-            _Step(place, partial(_move, *place)),
-            _Step((code.digest, targets_in(config)), partial(_import_code, code, config)),
+        stages = [
+            _Stage(place, partial(_move, *place)),
+            _Stage((code.digest, targets_in(config)), partial(_import_code, code, config)),
         ]
         # A library may read a variable as it is imported, such as Keras does its backend.
         for names, variables in ((self._ours, {}), (self._theirs, self._variables)):
             if names:
-                steps.append(_Step(len(names), partial(_import_libraries, [*names], variables)))
+                stages.append(_Stage(len(names), partial(_import_libraries, [*names], variables)))
         data = [config.get(key) for key in ("data", "reload", "eval_only")]
-        return [*steps, _Step(data, partial(_load_data, config, *_data_source(run), code))]
+        return [*stages, _Stage(data, partial(_load_data, config, *_data_source(run), code))]
 
     def _cut(self, depth: int) -> None:
         while len(self._chain) > depth:
@@ -132,12 +137,12 @@ def _data_source(run: Assignment) -> tuple[Checkpoint | None, str | None]:
 
 
 def _after(
-    step: _Step, parent: Process, resources: WorkerResources, seconds: float
-) -> Process | None:
+    stage: _Stage, parent: ForkServer, resources: WorkerResources, seconds: float
+) -> ForkServer | None:
     process, is_kept = parent.fork(), False
     try:
         with suppress(Died):  # So will the trial, which says how.
-            worked = process.call(step.action, deadline=time.monotonic() + seconds)
+            worked = process.call(stage.action, deadline=time.monotonic() + seconds)
             is_kept = worked and process.call(_is_alone) and _forks_work(process, resources)
     finally:
         if not is_kept:
@@ -145,7 +150,7 @@ def _after(
     return process if is_kept else None
 
 
-def _forks_work(process: Process, resources: WorkerResources) -> bool:
+def _forks_work(process: ForkServer, resources: WorkerResources) -> bool:
     probe = process.fork()
     try:
         return probe.call(_can_train, resources, deadline=time.monotonic() + _PROBE_SECONDS)
@@ -155,7 +160,7 @@ def _forks_work(process: Process, resources: WorkerResources) -> bool:
         probe.end(0)
 
 
-# What follows runs in the templates and their forks.
+# What follows runs in the fork servers.
 
 
 def _import_runner(config: Tree) -> None:

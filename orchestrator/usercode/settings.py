@@ -1,4 +1,8 @@
-"""The settings of a process that the user's code may change, and that can be put back."""
+"""Puts back the settings of a process that the user's code may change, where it is not forked.
+
+A fork server has neither a notebook's classes nor a connection to Ray. For a single run or the
+driver's check, starting one would import PyTorch a second time, which added 1.7 s to a run of 4.3.
+"""
 
 import os
 import sys
