@@ -44,7 +44,11 @@ def fetch(name: str, revision: str | None, download: bool) -> Path:
 
 
 def _is_whole(folder: Path) -> bool:
-    """A download may have been cut short, or another program may have wanted only some files."""
+    """A download may have been cut short, or another program may have wanted only some files.
+
+    `snapshot_download` alone asks the hub at every new run, and with `local_files_only` it returns
+    a snapshot that holds nothing but the config.
+    """
     shards = list(folder.glob(WEIGHTS[1]))
     sharded = shards and len(shards) == int(shards[0].stem.rpartition("-")[2])
     weights = (folder / WEIGHTS[0]).exists() or (sharded and (folder / WEIGHT_INDEX).exists())

@@ -68,16 +68,18 @@ def test_mirrors_are_tried_in_turn_and_the_file_is_fetched_once(server, refusing
         assert len(load("cifar10", mirrors=mirrors).test) == PER_BATCH
     assert server.requests == kinds
     assert (cache / "downloads/cifar10" / ARCHIVE).read_bytes() == server.content
+    (plain := cache / "plain").touch()
+    assert (cache / "downloads/cifar10" / ARCHIVE).stat().st_mode == plain.stat().st_mode
 
 
 def test_a_wrong_checksum_leaves_no_file(server, cache):
-    assert "wrong checksum" in refusal("cifar10", mirrors=[f"{server.url}/wrong"])
+    assert "does not match the known hash" in refusal("cifar10", mirrors=[f"{server.url}/wrong"])
     assert [p for p in (cache / "downloads/cifar10").iterdir() if p.suffix != ".lock"] == []
 
 
 def test_a_mirror_that_never_answers_is_given_up(server, monkeypatch):
-    monkeypatch.setattr(published, "_CONNECT_SECONDS", 0.2)
-    assert "no answer" in refusal("cifar10", mirrors=[f"{server.url}/silent"])
+    monkeypatch.setattr(published, "_STALL_SECONDS", 0.2)
+    assert "timed out" in refusal("cifar10", mirrors=[f"{server.url}/silent"])
 
 
 def test_a_folder_can_be_a_mirror(server, tmp_path):
@@ -92,12 +94,13 @@ def test_callers_at_the_same_time_share_one_download(server, tmp_path):
     assert (tmp_path / "into" / ARCHIVE).read_bytes() == server.content
 
 
-def test_credentials_are_sent_and_never_shown(server, tmp_path):
+def test_credentials_are_sent_and_never_shown(server, tmp_path, capfd):
     url = server.url.replace("//", "//me:s3cret@")
     with pytest.raises(OSError, match="absent") as caught:
         published.fetch(tmp_path / "into" / ARCHIVE, "0", [f"{url}/absent"])
     assert "s3cret" not in str(caught.value)
     assert len(load("cifar10", mirrors=[f"{url}/private"]).test) == PER_BATCH
+    assert "s3cret" not in str(capfd.readouterr())
 
 
 def test_nothing_is_fetched_without_leave(server, tmp_path):

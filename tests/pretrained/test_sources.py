@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
+from orchestrator.pretrained.download import fetch
 from tests.pretrained.tiny import edit_config
 
 COMMIT = "c" * 40
@@ -97,6 +98,13 @@ def test_a_name_is_downloaded_once_and_pinned(cli, text, hub):
     cli.ok("check", *text, "model.hub=ours/bert")
     cli.ok("eval", "last")
     assert not hub
+
+
+def test_a_snapshot_that_another_program_began_is_completed(hub):
+    hf_hub_download("ours/bert", "config.json")
+    partial = Path(snapshot_download("ours/bert", local_files_only=True))
+    assert not (partial / "model.safetensors").exists()
+    assert (fetch("ours/bert", None, download=True) / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize(

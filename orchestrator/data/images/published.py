@@ -1,27 +1,25 @@
 """Datasets with official files, which the user points to or which are downloaded."""
 
-import hashlib
-import http.client
-import multiprocessing.pool
+import logging
+import shutil
+import sys
 import urllib.parse
 import urllib.request
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from filelock import FileLock
 
 from orchestrator.data.cache import Decoded, decode_once
 from orchestrator.data.dataset import DataInfo
 from orchestrator.data.in_memory import InMemoryData
-from orchestrator.data.limits import MAX_UNPACKED_BYTES
 from orchestrator.errors import BadInput
 from orchestrator.locations import cache_dir
 from orchestrator.redact import redact_text
 
-# Long enough for a name lookup that loses two packets, which costs 5 s each.
 _CONNECT_SECONDS = 15
 _STALL_SECONDS = 30
 
@@ -82,49 +80,37 @@ class PublishedData(InMemoryData):
 
 def fetch(target: Path, sha256: str, mirrors: Sequence[str]) -> None:
     """The file appears only once its checksum is right. An `OSError` has a line for each mirror."""
+    import pooch
+
+    pooch.get_logger().setLevel(logging.WARNING)  # It would show a mirror's password.
+    download = pooch.HTTPDownloader(
+        progressbar=sys.stderr.isatty(),
+        chunk_size=1 << 18,
+        timeout=(_CONNECT_SECONDS, _STALL_SECONDS),
+    )
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial, failures = target.with_name(f".{target.name}.partial"), []
+    failures = []
     with FileLock(target.with_name(f".{target.name}.lock")):
         if target.exists():
             return
         for url in (f"{mirror.rstrip('/')}/{target.name}" for mirror in mirrors):
+            getter = _copy if url.startswith("file:") else download
             try:
-                _save(url, partial, sha256)
-                partial.replace(target)
+                pooch.retrieve(url, sha256, target.name, target.parent, downloader=getter)
+            except (OSError, ValueError) as error:
+                failures.append(redact_text(f"  {url}: {_reason(error)}"))
+            else:
+                # pooch makes it private, and several users may share the cache.
+                target.chmod(target.parent.stat().st_mode & 0o666)
                 return
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                failures.append(redact_text(f"  {url}: {getattr(error, 'reason', error)}"))
-            finally:
-                partial.unlink(missing_ok=True)
         raise OSError("\n".join(failures) or "  data.mirrors is empty")
 
 
-def _save(url: str, path: Path, sha256: str) -> None:
-    from rich.console import Console
-    from rich.progress import wrap_file
-
-    with _open(url) as response, path.open("w+b") as file:
-        size, name = int(response.headers["Content-Length"] or 0), url.rpartition("/")[2]
-        with wrap_file(response, size, description=name, console=Console(stderr=True)) as shown:
-            while file.tell() <= MAX_UNPACKED_BYTES and file.write(shown.read(1 << 18)):
-                pass
-        file.seek(0)
-        if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
-            raise ValueError("the download is cut or has the wrong checksum")
+def _copy(url: str, into: str, _: object) -> None:
+    shutil.copyfile(urllib.request.url2pathname(urllib.parse.urlsplit(url).path), into)
 
 
-def _open(url: str) -> Any:
-    """Gives up within seconds. A socket timeout would not cover a name lookup that hangs."""
-    parts = urllib.parse.urlsplit(url)
-    passwords = urllib.request.HTTPPasswordMgrWithPriorAuth()
-    url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    if parts.username:
-        user, password = map(urllib.parse.unquote, (parts.username, parts.password or ""))
-        passwords.add_password(None, url, user, password, is_authenticated=True)
-    opener = urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(passwords))
-    with multiprocessing.pool.ThreadPool(1) as pool:  # Its thread does not hold up the exit.
-        answer = pool.apply_async(opener.open, (url, None, _STALL_SECONDS))
-        answer.wait(_CONNECT_SECONDS)
-        if not answer.ready():
-            raise TimeoutError(f"no answer in {_CONNECT_SECONDS} s")
-        return answer.get()
+def _reason(error: BaseException) -> BaseException:
+    """requests wraps the cause in several layers of its own and urllib3's."""
+    cause = error.__cause__ or error.__context__
+    return _reason(cause) if cause else error
