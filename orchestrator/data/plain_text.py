@@ -26,9 +26,14 @@ NAME_THE_ENCODING = (
     "Save it as UTF-8 or name its encoding, as in data.encoding=cp1252 (Western), cp1251 "
     "(Cyrillic), cp932 (Japanese) or cp949 (Korean)."
 )
-# Statistics cannot tell code pages apart by a table's few words, so only the user names another.
-_WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_CANDIDATES = ("ascii", "cp1252", "utf-8", "utf-8-sig", *_WIDE)
+# As `data.encoding` in a run that 0.1.0 stored: it took any file but Unicode for Windows-1252.
+UNCHECKED = "unchecked"
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_CODE_PAGES = (
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp850", "cp874"),
+    *("cp932", "cp949", "gb18030", "big5", "mac-roman"),
+)
+_JUDGED_BYTES = 1 << 18
 _SNIFFED_CHARACTERS = 1 << 13
 _CHECKED_BYTES = 1 << 20
 _PACKED: dict[bytes, Any] = {
@@ -42,7 +47,7 @@ UNPACKING_ERRORS = (EOFError, zlib.error, lzma.LZMAError)
 
 def _known(encoding: str) -> str:
     try:
-        "a".encode(encoding)
+        "a".encode("ascii" if encoding == UNCHECKED else encoding)
     except (LookupError, UnicodeError):
         raise ValueError(f"'{encoding}' is no text encoding, as utf-8 and cp1252 are.") from None
     return encoding
@@ -51,14 +56,20 @@ def _known(encoding: str) -> str:
 Encoding = Annotated[Text, AfterValidator(_known)]
 
 
-def encoding_of(content: bytes, otherwise: str) -> str:
-    """The form of Unicode that the content is in, or `otherwise` if it shows none."""
+def _likeliest(content: bytes, among: Sequence[str]) -> str:
     import chardet
 
     found = chardet.detect(
-        content, max_bytes=len(content) + 1, include_encodings=_CANDIDATES, compat_names=False
-    )["encoding"]
-    return found if found and found.startswith("utf") else otherwise
+        content, max_bytes=len(content) + 1, include_encodings=among, compat_names=False
+    )
+    return found["encoding"] or ""
+
+
+def encoding_of(content: bytes, named: str | None, otherwise: str = "utf-8") -> str:
+    """The form of Unicode that the content is in, or else the encoding that the user named."""
+    if (found := _likeliest(content, ("ascii", "cp1252", *_UNICODE))).startswith("utf"):
+        return found
+    return named if named and named != UNCHECKED else otherwise
 
 
 def decode(
@@ -68,8 +79,8 @@ def decode(
     advice: str = NAME_THE_ENCODING,
     warn: Callable[[str], None] = _log.warning,
 ) -> str:
-    """Text that is not Unicode is in `encoding`. Without one, the user is told what is assumed."""
-    codec = encoding_of(content, encoding or "cp1252")
+    """Text that is not Unicode is in `encoding`. Without one it is Western, or it is refused."""
+    codec = encoding_of(content, encoding, "cp1252")
     try:
         text = content.decode(codec)
     except UnicodeError as error:
@@ -80,20 +91,29 @@ def decode(
     if "\0" in text:
         raise BadInput(f"{source} is not text.")
     if codec == "cp1252" and not encoding and not text.isascii():
-        start = re.search(r"[^\0-\x7f]", text).start()  # type: ignore[union-attr]
-        word = text[max(start - 10, 0) : start + 20]
-        warn(
-            f"{source} is not UTF-8, and is read as Windows-1252, which gives {word!r}. "
-            f"Is that garbled? {advice}",
-        )
+        words = _telling_words(text)
+        raw, shown = words.encode(codec), repr(words[:30])
+        # chardet has no confident answer for a table: on 102 small ones its confidence stayed below
+        # 0.3, and its guess garbled 32. So it only confirms Windows-1252, and picks no other.
+        if raw.decode(_likeliest(raw, ("utf-8", *_CODE_PAGES)) or "ascii", "replace") != words:
+            raise BadInput(f"{source} is not UTF-8, and may be misread, as in {shown}. {advice}")
+        warn(f"{source} is read as Windows-1252, which gives {shown}. Is that garbled? {advice}")
     return text
+
+
+def _telling_words(text: str) -> str:
+    """The first distinct words that are not ASCII. A table's numbers would drown them."""
+    start = max(re.search(r"[^\0-\x7f]", text).start() - 30, 0)  # type: ignore[union-attr]
+    words = re.split(r"[\s,;|]", text[start : start + _JUDGED_BYTES], flags=re.ASCII)
+    return " ".join(word for word in dict.fromkeys(words) if not word.isascii())
 
 
 def as_utf8(
     content: bytes, source: object, encoding: str | None, warn: Callable[[str], None]
 ) -> bytes:
-    """`decode` for a reader of bytes. A large file that is plain UTF-8 is not copied."""
-    if not encoding and b"\0" not in content and (content.isascii() or _is_utf8(content)):
+    """`decode` for a reader of bytes. Plain UTF-8 is not copied, and takes a third of the time."""
+    unnamed = encoding in (None, UNCHECKED)
+    if unnamed and b"\0" not in content and (content.isascii() or _is_utf8(content)):
         return content.removeprefix(codecs.BOM_UTF8)
     return decode(content, source, encoding, warn=warn).encode()
 

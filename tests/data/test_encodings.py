@@ -38,12 +38,23 @@ def test_a_code_page_is_named_or_asked_for(tmp_path, caplog, reader, encoding):
     assert "a.csv" in said and "data.encoding" in said
 
 
-def test_mixed_encodings_are_shown_and_then_located(tmp_path, caplog):
-    path = tmp_path / "a.csv"
-    path.write_bytes("x,y\n1,é\n".encode() + "2,é\n3,é\n".encode("cp1252"))
-    load("table", path, label="y")
+@pytest.mark.parametrize("encoding", ["cp1251", "cp932", "cp949"])
+def test_a_table_in_another_code_page_is_not_garbled(tmp_path, encoding):
+    path = saved(tmp_path / "a.csv", CITIES[encoding], encoding)
+    assert "data.encoding" in refusal("table", path, label="city")
+
+
+def test_a_western_table_is_read_and_shown(tmp_path, caplog):
+    path = saved(tmp_path / "a.csv", CITIES["cp1252"], "cp1252")
+    assert load("table", path, label="city").info.classes == CITIES["cp1252"]
     caplog.clear()
     tell.cache_clear()
-    load("table", path, label="y")  # From the cache, as a later command would.
-    assert "Ã©" in caplog.text and "data.encoding" in caplog.text
+    load("table", path, label="city")  # From the cache, as a later command would.
+    assert "Köln" in caplog.text and "data.encoding" in caplog.text
+
+
+def test_mixed_encodings_are_refused_and_then_located(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_bytes("x,y\n1,é\n".encode() + "2,é\n3,é\n".encode("cp1252"))
+    assert "Ã©" in refusal("table", path, label="y")
     assert "line 3: the file is cut, mixes" in refusal("table", path, label="y", encoding="utf-8")

@@ -8,7 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.data.remarks import tell
+from orchestrator.errors import BadInput
 from orchestrator.tables.columns.dates import PARTS, by_order
+from orchestrator.tables.data import TableData
 from tests.data.reading import load, refusal, whole
 
 TIMES = pd.date_range("2021-01-13 07:30", periods=90, freq="151h")
@@ -123,6 +126,26 @@ def test_a_doubtful_year_of_two_digits_is_refused(table):
     assert "four digits" in refusal("table", table(when=births, y=LABELS), label="y")
 
 
+@pytest.mark.parametrize("form", ["%y/%m/%d", "%d%m%Y", "%Y-%d-%m", "day %j of %Y"])
+def test_a_stated_format_settles_any_spelling(table, form):
+    days = pd.date_range("2023-01-01", periods=90)
+    assert torch.equal(inputs(table, days.strftime(form), date_format=form), inputs(table, days))
+
+
+def test_a_stated_format_leaves_other_forms_alone_and_names_an_odd_cell(table):
+    assert torch.equal(inputs(table, TIMES, date_format="%y/%m/%d"), inputs(table, TIMES))
+    path = table(when=["23/02/30", "today", *TIMES.strftime("%y/%m/%d")[2:]], y=LABELS)
+    message = refusal("table", path, label="y", date_format="%y/%m/%d")
+    assert "line 2, column 'when': '23/02/30' is not of the form %y/%m/%d" in message
+    assert "'today'" in message
+
+
+@pytest.mark.parametrize("form", ["dd/mm/yyyy", "%Q", "%d/%m", "%Y%Y", "%Y-%m-%d %z"])
+def test_a_format_that_cannot_work_is_refused(form):
+    with pytest.raises(BadInput, match=r"data\.date_format: (should be|it cannot)"):
+        TableData.parse({"name": "table", "date_format": form}, "data")
+
+
 def test_a_short_test_file_takes_the_training_files_order(table):
     path = table(when=TIMES.strftime("%m/%d/%Y"), y=LABELS)
     found = [
@@ -152,6 +175,7 @@ def test_a_part_needs_a_span_that_can_show_it(table):
 
 
 def test_a_split_in_time_validates_on_the_latest_rows(table, caplog):
+    tell.cache_clear()
     load("table", table(when=TIMES, y=LABELS), label="y")
     assert "data.time='when'" in caplog.text
     order = np.random.default_rng(0).permutation(90)

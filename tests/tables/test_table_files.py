@@ -144,6 +144,18 @@ def test_the_same_as_a_clean_file(tmp_path, form):
     assert_same_data(written(tmp_path, FORMS[form]), tmp_path)
 
 
+@pytest.mark.parametrize(("mark", "named"), [(":", ":"), ("\t", "tab"), ("\x01", "\x01")])
+def test_a_delimiter_may_be_named(tmp_path, mark, named):
+    clean = load("table", save(tmp_path / "clean.csv", ROWS), label="price")
+    path = written(tmp_path, as_csv(ROWS, delimiter=mark))
+    found = load("table", path, label="price", delimiter=named)
+    torch.testing.assert_close(whole(found.train), whole(clean.train), rtol=0, atol=0)
+    if mark != "\t":
+        assert "data.delimiter" in refusal("table", path, label="price")
+    with pytest.raises(ValueError, match="one ASCII character"):
+        load("table", path, label="price", delimiter=named * 2)
+
+
 def test_parquet_is_the_same_as_a_clean_file(tmp_path):
     frame = pd.read_csv(written(tmp_path, CLEAN))
     frame = frame.astype({"city": "category", "rooms": "Int8"})

@@ -56,7 +56,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[Lines]:
     done, empty = 0, True
     try:
         with open_unpacked(path) as raw:
-            codec = encoding_of(raw.peek(_SAMPLE_BYTES), encoding or "utf-8")
+            codec = encoding_of(raw.peek(_SAMPLE_BYTES), encoding)
             # Bytes of another encoding are escaped, so that categories stay distinct.
             text = io.TextIOWrapper(raw, codec, "backslashreplace")
             while block := text.readlines(_BLOCK_CHARACTERS):

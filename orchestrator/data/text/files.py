@@ -33,7 +33,7 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """The normalised text, in pieces that never end inside a word."""
     try:
         with path.open("rb") as raw:
-            encoding = encoding_of(raw.peek(), encoding or "utf-8")
+            encoding = encoding_of(raw.peek(), encoding)
             file, tail = io.TextIOWrapper(raw, encoding), ""
             while chunk := file.read(_CHUNK):
                 if "\0" in chunk:

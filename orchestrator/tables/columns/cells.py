@@ -57,7 +57,8 @@ class Cells:
         self._numeric_gaps = []
         for mark in spelling.missing:
             with suppress(ValueError):
-                self._numeric_gaps += [float(mark)] * bool(np.isfinite(float(mark)))
+                if np.isfinite(float(mark)):
+                    self._numeric_gaps.append(float(mark))
 
     def only(self, keep: NDArray[Any]) -> "Cells":
         return Cells(self.sheet.only(keep), self._spelling)
@@ -165,7 +166,7 @@ class Cells:
         if may_be_text and self._is_text(name, texts, present, odd):
             return None
         if odd.any():
-            kind = f"a number{f' in {unit}' * bool(unit)}", "numbers"
+            kind = f"a number in {unit}" if unit else "a number", "numbers"
             raise self._odd_cells(name, texts, odd, kind, may_be_text)
         self._units |= {name: unit} if unit else {}
         values = self._settled(name, texts, readings, present)
@@ -204,10 +205,10 @@ class Cells:
         )
         return BadInput(
             f"{self.sheet.at(row, name)}: {text} is not {kind[0]}"
-            + f", nor are {others:,} more cell(s)" * bool(others)
-            + f" such as {', '.join(words)}" * bool(words)
+            + (f", nor are {others:,} more cell(s)" if others else "")
+            + (f" such as {', '.join(words)}" if words else "")
             + f", but the column holds {kind[1]}. Correct it, or leave the cell empty."
-            + options * fitting
+            + (options if fitting else "")
         )
 
     def _settled(
@@ -264,11 +265,22 @@ class Cells:
             return _is_date(kind) or bool(pa.types.is_time(kind))
         texts = self.sample.texts(name, self._no_number).drop_null()
         texts = texts[:: len(texts) // 100 + 1]
+        if (stated := self._by_stated_format(texts)) is not None and np.isfinite(
+            stated
+        ).mean() >= 0.9:
+            return True
         # Every spelling has a digit, and then a mark or a word that no number has.
         likely = pc.match_substring_regex(texts, r"\d.*[-/: \pL]|\pL.*\d|\d\.\d+\.\d")
         if not len(texts) or pc.mean(likely).as_py() < 0.9:
             return False
         return bool(np.isfinite(np.fmax(*dates.by_order(texts).values())).mean() >= 0.9)
+
+    def _by_stated_format(self, texts: pa.Array) -> Floats | None:
+        """None if no cell has the form of `data.date_format`."""
+        if not self._spelling.date_format:
+            return None
+        seconds = dates.by_format(texts, self._spelling.date_format)
+        return seconds if np.isfinite(seconds).any() else None
 
     def dates(
         self, name: str, order: DateOrder | None = None, counting: Counting | None = None
@@ -283,6 +295,11 @@ class Cells:
             texts = self.texts(name, self._no_number)
         else:
             texts = self.texts(name, (*self._no_number, "nat", "0000-00-00", "0000-00-00 00:00:00"))
+            if (stated := self._by_stated_format(texts)) is not None:
+                if (odd := np.asarray(texts.is_valid()) & np.isnan(stated)).any():
+                    kind = f"of the form {self._spelling.date_format} (data.date_format)", "dates"
+                    raise self._odd_cells(name, texts, odd, kind, fitting=True)
+                return Dates(stated)
             readings = dates.by_order(texts)
         present = np.asarray(texts.is_valid())
         if (odd := present & np.isnan(np.fmax(*readings.values()))).any():
@@ -305,7 +322,8 @@ class Cells:
         if not is_text(self.sheet.chunks(name).type):
             return
         texts = self.sample.texts(name, self._no_number).drop_null()
-        if doubt := dates.doubt_about_years(texts, seconds, bool(self._spelling.dates)):
+        stated = bool(self._spelling.dates) or self._by_stated_format(texts) is not None
+        if doubt := dates.doubt_about_years(texts, seconds, stated):
             raise BadInput(
                 f"{self.sheet.source}, column '{name}': {doubt} Write years with four digits, or "
                 f"leave the column out with \"data.ignore=['{name}']\"."
@@ -326,7 +344,7 @@ class Cells:
         raise BadInput(
             f"{self.sheet.at(row, name)}: '{texts[row]}' may have the day or the month first, and "
             "no other cell tells which. Write dates as 2024-01-31, or train with "
-            "data.dates=day_first or data.dates=month_first."
+            "data.dates=day_first, data.dates=month_first or data.date_format."
         )
 
 

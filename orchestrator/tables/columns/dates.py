@@ -1,4 +1,9 @@
-"""Dates and times as people write them, and the parts that a network learns from."""
+"""Dates and times as people write them, and the parts that a network learns from.
+
+pandas reads only a stated format. Left to infer, it lost 5 of the 25 spellings under test, refused
+offsets that change with summer time, took sizes such as 10-20 for dates, and gave a time of day or
+a year of two digits a value that depends on today's date.
+"""
 
 import datetime
 import re
@@ -94,6 +99,14 @@ def by_order(texts: pa.Array) -> dict[DateOrder, Floats]:
     return dict(zip(orders, found[np.asarray(encoded.indices)].T, strict=True))
 
 
+def by_format(texts: pa.Array, date_format: str) -> Floats:
+    """The cells' seconds, with NaN for a cell of another form."""
+    import pandas
+
+    cells = texts.to_pandas().replace(["now", "today"], "")  # pandas takes these in any format.
+    return seconds_of(pa.array(pandas.to_datetime(cells, format=date_format, errors="coerce")))
+
+
 def doubt_about_years(texts: pa.Array, seconds: Floats, order_is_stated: bool) -> str | None:
     """Why dates with years of two digits may not be the `seconds` that they were read as."""
     if not len(texts) or pc.any(pc.match_substring_regex(texts, r"\d{4}")).as_py():
@@ -104,8 +117,8 @@ def doubt_about_years(texts: pa.Array, seconds: Floats, order_is_stated: bool) -
         # Days that are taken for years spread a few weeks over decades.
         if np.ptp(by_order(spelt)["day_first"]) < (last - first) / 2 and spelt != texts:
             return (
-                f"'{texts[0]}' may have the year first. If it is last, set data.dates=day_first or "
-                "data.dates=month_first."
+                f"'{texts[0]}' may have the year first. Give its form, as in "
+                "\"data.date_format='%y/%m/%d'\", or set data.dates=day_first or month_first."
             )
     if first < _midnight(2000, 1, 1) and last >= _midnight(2050, 1, 1):
         return "years from 69 on are read as 19xx and earlier ones as 20xx, and it has both."

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from orchestrator.data.plain_text import UNCHECKED
 from orchestrator.schema import Config
 
 DateOrder = Literal["day_first", "month_first"]
@@ -30,7 +31,9 @@ class Spelling(Config):
     # The training file's unit of each column that had one.
     units: dict[str, str] = _unless({})
     dates: DateOrder | None = _unless(None)
-    encoding: str | None = _unless(None)
+    date_format: str | None = _unless(None)
+    encoding: str | None = Field(default=None, exclude_if=lambda name: name in (None, UNCHECKED))
+    delimiter: str | None = _unless(None)
     sheet: str | None = _unless(None)
     columns: list[str] = _unless([])
     quotes: bool | None = _unless(None)

@@ -22,10 +22,11 @@ from orchestrator.tables.sheets.sheet import Sheet, folded
 from orchestrator.tables.sheets.sources import read_sheet
 
 _TASKS = ("classification", "regression")
+_FILE_KEYS = ("encoding", "delimiter", "sheet", "columns", "quotes")
 
 
 def read_spelt(path: Path, names: Sequence[str], spelling: Spelling, **wanted: Any) -> Sheet:
-    given = spelling.model_dump(include={"encoding", "sheet", "columns", "quotes"})
+    given = {key: getattr(spelling, key) for key in _FILE_KEYS}
     return read_sheet(path, names, **given, **wanted)
 
 
@@ -72,7 +73,7 @@ class LabelledRows:
         """Reads `data.path` for `train`, or `data.test_path` for `test`."""
         options, training = self.options, source == "train"
         key = "path" if training else "test_path"
-        names = [self._label] * bool(self._label) + list(self.needed)
+        names = [self._label, *self.needed] if self._label else self.needed
         sheet = read_spelt(
             Path(getattr(options, key)),
             names,

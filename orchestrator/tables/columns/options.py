@@ -1,9 +1,11 @@
 """What the user may say about a table."""
 
+import re
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from orchestrator.data.dataset import DataConfig
 from orchestrator.data.plain_text import Encoding
@@ -16,6 +18,27 @@ def _as_list(given: Any) -> Any:
     return [given] if type(given) in (str, int) else given
 
 
+def _as_delimiter(given: str) -> str:
+    mark = "\t" if given in ("tab", "\\t") else given
+    if len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0':
+        raise ValueError(f"should be tab or one ASCII character, such as ';', found {given!r}.")
+    return mark
+
+
+def _checked_date_format(given: str) -> str:
+    if re.search("%:?[zZ]", given):
+        raise ValueError("it cannot hold a time zone. Times that have one are read without it.")
+    example = datetime(2024, 1, 31)
+    try:
+        if datetime.strptime(example.strftime(given), given).year == example.year:
+            return given
+    except (ValueError, re.error):
+        pass
+    raise ValueError(f"should be a strftime format with a year, as %y/%m/%d is, found {given!r}.")
+
+
+Delimiter = Annotated[str, AfterValidator(_as_delimiter)]
+DateFormat = Annotated[str, AfterValidator(_checked_date_format)]
 Names = Annotated[list[Text], BeforeValidator(_as_list)]
 _GIVE_A_TABLE = "Give a table, such as a CSV, Excel, JSON Lines or Parquet file."
 
@@ -35,6 +58,9 @@ class LabelledTable(DataConfig):
     missing: Names = ["NA", "N/A", "#N/A", "NaN", "NULL", "?"]
     decimal: Literal["point", "comma"] | None = None
     dates: DateOrder | None = None
+    # While unset, these two are not stored, so that earlier runs keep their cached data.
+    date_format: DateFormat | None = Field(default=None, exclude_if=lambda given: given is None)
+    delimiter: Delimiter | None = Field(default=None, exclude_if=lambda given: given is None)
     match_case: bool = False
     encoding: Encoding | None = None
     sheet: Text | None = None

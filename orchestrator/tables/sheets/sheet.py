@@ -37,6 +37,7 @@ class Wanted:
     # Columns that the header should have. They tell it from titles, and its sheet from others.
     names: Sequence[str] = ()
     encoding: str | None = None
+    delimiter: str | None = None
     sheet: str | None = None
     columns: Sequence[str] = ()
     quotes: bool | None = None
@@ -95,6 +96,8 @@ class Sheet:
             hint = f"Did you mean '{guess}'? " if guess else ""
             if any(cell.replace(".", "", 1).isdecimal() for cell in self.names):
                 hint += "If it has no header, name its columns with data.columns=[a,b,c]. "
+            if len(self.names) == 1 and self.delimiter:
+                hint += "If it has several columns, name the mark between them in data.delimiter. "
             raise BadInput(
                 f"{wanted_by} needs the column '{name}', which {self.source} lacks. {hint}"
                 + " ".join([f"Its header has: {listed(self.names, 30)}.", *self.remarks])

@@ -53,7 +53,9 @@ def read_workbook(source: str, content: bytes, wanted: Wanted) -> Sheet:
     csv.writer(text := io.StringIO()).writerows(map(_written, row) for row in rows)
     content = text.getvalue().encode()
     source = f"{source}, sheet '{best}'" if len(book.sheet_names) > 1 else source
-    sheet = read_delimited(source, content, replace(wanted, quotes=True), lambda: content, ",")
+    sheet = read_delimited(
+        source, content, replace(wanted, quotes=True, delimiter=","), lambda: content
+    )
     if others := [title for title in found if title != best and found[title][1]]:
         return sheet.remarking(f"{source} is read. data.sheet chooses another: {listed(others)}.")
     return sheet
