@@ -1,4 +1,4 @@
-"""Both promises, against the first release's own code, which comes from this repository's history.
+"""Both promises, against each release's own code, which comes from this repository's history.
 
 1. A program written against it keeps working, with the same results.
 2. What it stored opens whole, and resumes as it would have there.
@@ -9,16 +9,17 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from orchestrator.store.sweeps import SweepFolder
 from orchestrator.trees import flatten
-from tests.promises import first_release as program
+from tests.promises import program
 from tests.support import ROOT, TIMINGS, history, mlflow_client, mlflow_runs, weights
 
-COMMIT = "0c55718"
 pytestmark = pytest.mark.usefixtures("without_charts", "without_pictures")
 
 
@@ -27,26 +28,37 @@ def copy_inputs(folder):
         shutil.copytree(ROOT / "docs" / "tutorials" / tutorial, folder, dirs_exist_ok=True)
     for name in ("rows.csv", "words.txt", "clicks.csv"):
         shutil.copy(Path(__file__).parent / "format-1" / name, folder)
+    (folder / "falling.sh").write_text(program.SCRIPT)
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
+@pytest.fixture(scope="module", params=program.COMMANDS)
+def released(request, tmp_path_factory):
     """What the program printed under the release, and the folder in which it ran."""
     code, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("stored")
-    archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this checkout's history lacks {COMMIT}")
+        pytest.skip(f"this checkout's history lacks {request.param}")
     subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
     copy_inputs(folder)
     done = subprocess.run(
-        [sys.executable, "-P", program.__file__, code],
+        [sys.executable, "-P", program.__file__, code, request.param],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": str(code)},
         stderr=subprocess.PIPE,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    return json.loads((folder / "record.json").read_text()) | {"folder": folder}
+    record = json.loads((folder / "record.json").read_text())
+    return record | {"folder": folder, "commit": request.param}
+
+
+@pytest.fixture
+def run(cli):
+    def status_and_output(*words):
+        done = cli(*words)
+        return done.status, done.err if done.status else done.out
+
+    return partial(program.run_with, status_and_output)
 
 
 def lost(then, now):
@@ -62,14 +74,16 @@ def lost(then, now):
 
 def assert_trained_alike(then, now):
     """Today's may record more metrics."""
+    assert then.get("status") == now.get("status")
     for old, new in zip(then.get("trials", [then]), now.get("trials", [now]), strict=True):
-        same = ("status", "epochs", "best_epoch", "params")
+        same = ("status", "epochs", "best_epoch", "params", "reason")
         assert [old.get(key) for key in same] == [new.get(key) for key in same]
         recorded = [{k: v for k, v in old["metrics"].items() if k not in TIMINGS}, *history(old)]
         for line, new_line in zip(recorded, [new["metrics"], *history(new)], strict=True):
             assert {key: new_line[key] for key in line} == pytest.approx(line, rel=1e-5, abs=1e-7)
-        new_weights = weights(new)
-        assert all(tensor.equal(new_weights[name]) for name, tensor in weights(old).items())
+        if old["checkpoints"]["last"]:
+            new_weights = weights(new)
+            assert all(tensor.equal(new_weights[name]) for name, tensor in weights(old).items())
 
 
 def by_id(sweep):
@@ -87,23 +101,22 @@ def test_every_flag_function_and_default_is_still_offered(cli, released):
         assert set(flags) <= set(now["flags"][verb])
     for name, members in released["python"].items():
         assert members.items() <= now["python"][name].items(), name
-    for name, config in program.configs(cli.ok).items():
+    # The second release changed this one default, and gave the old model a name.
+    added = {"table": ["model=table_mlp"]} if released["commit"] == program.FIRST else {}
+    for name, config in program.configs(cli.ok, **added).items():
         config, then = flatten(config), flatten(released["configs"][name])
-        if name == "table":
-            # It takes the same keys and checkpoints, and `model=table_mlp` has the old one.
-            then["model.layers.0.type"] = "binned_fc"
         # A suggested sweep is advice, which may improve.
         defaults = {k: v for k, v in then.items() if not k.startswith("sweep.suggested")}
         assert {key: config.get(key) for key in defaults} == defaults, name
 
 
-def test_the_same_commands_train_the_same_weights_and_print_the_same_keys(cli, released):
+def test_the_same_commands_train_the_same_weights_and_print_the_same_keys(run, released):
     copy_inputs(Path.cwd())
-    made = program.train_all(cli.ok)
+    made = program.train_all(run, released["commit"])
     for name, then in released["made"].items():
         assert lost(then, made[name]) == [], name
         assert_trained_alike(then, made[name])
-    assert lost(released["read"], program.read_all(cli.ok, made)) == []
+    assert lost(released["read"], program.read_all(run, made)) == []
 
 
 def test_a_logged_model_and_an_export_give_the_same_outputs(cli, released):
@@ -117,21 +130,40 @@ def test_a_logged_model_and_an_export_give_the_same_outputs(cli, released):
     np.testing.assert_allclose(exported, released["outputs"], atol=1e-4)
 
 
+def assert_it_has_each_state(stored):
+    """Or the resumes would prove less than they seem to."""
+    trials = [trial for result in stored.values() for trial in result.get("trials", ())]
+    reasons = " ".join(trial["reason"] or "" for trial in trials)
+    for words in ("ASHA", "no new best", "not promoted", "budget_epochs", "target", "stop)"):
+        assert words in reasons
+    assert ("interrupted", 1) in {(t["status"], t["epochs"]) for t in stored["paused"]["trials"]}
+    assert list(Path(stored["evolving"]["dir"]).glob("trials/*/checkpoints/adopted-*"))
+    assert list(Path(stored["mid-epoch"]["dir"]).glob("checkpoints/midway-0002-*"))
+
+
 def test_its_store_opens_and_resumes_as_it_did_there(cli, released, monkeypatch):
-    folder, made = released["folder"], released["made"]
+    folder, made = released["folder"], released["made"] | released["cut short"]
     monkeypatch.chdir(folder)
+    if released["commit"] == program.SECOND:
+        assert_it_has_each_state(made)
+    for name in ("pbt", "grid"):
+        trials = SweepFolder(Path(made[name]["dir"])).trials()
+        assert {trial.record().trial.evolves for trial in trials} == {name == "pbt"}
     for name, then in made.items():
         if "sweep" in then:
             now = cli.ok("runs", then["dir"])
-            assert now["best"] == then["best"], name
+            assert (now["status"], now["best"]) == (then["status"], then["best"]), name
             assert lost(by_id(then), by_id(now)) == [], name
+            assert now["damage"] == [], name
     evaluated = cli.ok("eval", made["conv"]["dir"])["metrics"]
     assert evaluated["val_loss"] == pytest.approx(released["read"]["eval"]["metrics"]["val_loss"])
-    table = (f"reload={made['table']['dir']}", "eval_only=true", *program.SHARED.split())
-    evaluated = cli.ok(*program.COMMANDS["table"].replace("model=table_mlp", "").split(), *table)
+    table = (f"reload={made['table']['dir']}", "eval_only=true")
+    evaluated = cli.ok(*program.words_of(program.TABLE), *table)
     assert evaluated["metrics"]["val_loss"] == pytest.approx(made["table"]["metrics"]["val_loss"])
     for name, now in program.resume_all(cli.ok, made).items():
         assert_trained_alike(moved(released["resumed"][name], folder, "resumed"), now)
+    saved = sorted(Path(made["digits"]["dir"]).glob("checkpoints/*/manifest.json"))
+    assert [json.loads(path.read_text())["format_version"] for path in saved[-2:]] == [1, 2]
 
     client = mlflow_client(folder / "outputs")
     (logged,) = mlflow_runs(client)
