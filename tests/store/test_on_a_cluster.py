@@ -42,8 +42,9 @@ def test_nodes_that_cannot_read_the_data_are_named_first(cli, cluster, bucket, t
     assert "cannot read /proc/self/cwd/rows.csv" in cli.refused(*words, f"output_dir={bucket}")
 
 
-@pytest.mark.long
-def test_a_sweep_in_s3_survives_a_node(cli, shell, cluster, bucket, without_charts):
+def test_a_sweep_in_s3_survives_a_node_and_then_its_driver(
+    cli, shell, cluster, bucket, without_charts
+):
     words = ("-m", *SMALL, "optim.lr=0.01,0.02")
     whole = cli.ok(*words, "launcher=local")
     driver, store = shell.start(*words, f"output_dir={bucket}", "--json"), Store.at(bucket)
@@ -57,7 +58,14 @@ def test_a_sweep_in_s3_survives_a_node(cli, shell, cluster, bucket, without_char
     (lease,) = busy.path.glob("worker.lock-*")
     pid = json.loads(lease.read_bytes())["pid"]
     next(node for node in cluster.nodes if pid in [p.pid for p in node.workers()]).kill()
-    done = shell.finish(driver)
-    assert done.status == 0 and busy.id in done.err.partition("died")[0], done.err
-    for first, second in zip(done.json["trials"], whole["trials"], strict=True):
+    said = shell.log_of(driver).with_suffix(".err")
+    wait_until(lambda: f"{busy.id} died" in said.read_text(), driver)
+    saved = busy.progress()
+    wait_until(lambda: busy.progress() > saved, driver)
+    driver.kill()
+    driver.wait()
+
+    assert busy.owner.status() != "finished"
+    resumed = cli.ok("resume", "last", f"output_dir={bucket}", "launcher=local")
+    for first, second in zip(resumed["trials"], whole["trials"], strict=True):
         assert_same_run(first, second)

@@ -1,9 +1,10 @@
 """Runs and sweeps whose output_dir is in S3, or on a network file system."""
 
-import itertools
 import os
+import random
 import shutil
 import time
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -70,36 +71,56 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.long
-def test_a_kill_before_any_request_of_an_epoch_resumes_exactly(cli, bucket):
-    whole = cli.ok(*SMALL)
+@contextmanager
+def changes_in_s3(after, killed_at=None):
+    """Yields the changes from the first whose key has `after`. None lands from `killed_at` on."""
+    keys = []
 
-    def killed_at(number):
-        """Whether the run was killed, before that change after its second epoch."""
-        changes, began = itertools.count(), []
+    def counted(method):
+        def change(path, *arguments, **options):
+            if ".lock" not in path.name and (keys or after in path.key):
+                keys.append(path.key)
+                if killed_at is not None and len(keys) > killed_at:
+                    raise Killed
+            return method(path, *arguments, **options)
 
-        def counted(method):
-            def change(path, *arguments, **options):
-                if ".lock" not in path.name:
-                    began.extend(["epoch-0003"] * ("epoch-0003" in path.key))
-                    if began and next(changes) >= number:
-                        raise Killed
-                return method(path, *arguments, **options)
+        return change
 
-            return change
+    methods = {name: counted(getattr(S3Path, name)) for name in ("write_bytes", "unlink")}
+    ending = nullcontext() if killed_at is None else pytest.raises(Killed)
+    with mock.patch.multiple(S3Path, **methods), ending:
+        yield keys
 
-        methods = {n: counted(getattr(S3Path, n)) for n in ("write_bytes", "unlink", "remove_tree")}
-        with mock.patch.multiple(S3Path, **methods), pytest.raises(Killed):
+
+def test_a_kill_before_any_request_of_an_epoch_resumes_exactly(cli, bucket, without_pictures):
+    with changes_in_s3("epoch-0003") as changes:
+        whole = cli.ok(*SMALL, f"output_dir={bucket}/whole")
+    # Two files, the manifest and the history are written, and an older checkpoint goes.
+    count = next(number for number, key in enumerate(changes) if "epoch-0004" in key)
+    assert count >= 7
+    for number in range(count + 1):
+        with changes_in_s3("epoch-0003", number):
             cli(*SMALL, f"output_dir={bucket}/{number}")
-
-    # Two files, the manifest and the history are written; then a manifest and its folder go.
-    for number in range(7):
-        killed_at(number)
         done = cli("resume", "last", f"output_dir={bucket}/{number}", "--json")
         assert "goes back" not in done.err
         assert_same_run(done.json, whole)
         kept = files_below(parse_path(done.json["dir"]) / "checkpoints")
-        assert kept.keys() == files_below(Path(whole["dir"], "checkpoints")).keys()
+        assert kept.keys() == files_below(parse_path(whole["dir"]) / "checkpoints").keys()
+
+
+@pytest.mark.parametrize("kills", [4, pytest.param(30, marks=pytest.mark.long)])
+def test_a_sweep_that_is_killed_between_two_requests_resumes_exactly(
+    cli, bucket, without_charts, kills
+):
+    words = ("-m", *SMALL, "train.epochs=2", "optim.lr=0.01,0.02", "sweep.max_concurrent=1")
+    with changes_in_s3("/trials/") as changes:
+        whole = cli.ok(*words, f"output_dir={bucket}/whole")
+    for number in random.Random(0).sample(range(len(changes)), min(kills, len(changes))):
+        with changes_in_s3("/trials/", number):
+            cli(*words, f"output_dir={bucket}/{number}")
+        resumed = cli.ok("resume", "last", f"output_dir={bucket}/{number}")
+        for trial, expected in zip(resumed["trials"], whole["trials"], strict=True):
+            assert_same_run(trial, expected)
 
 
 @pytest.mark.parametrize(

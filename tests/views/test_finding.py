@@ -48,7 +48,7 @@ def test_show_has_all_that_is_known_and_every_imported_package(cli, tmp_path):
     assert shown["code"]["modules"] == ["made_up"]
     for package in ("sortedcontainers", "torch", "PyYAML"):
         assert f"{package}=={version(package)}" in text
-    assert "psycopg2-binary" not in shown["packages"] or "psycopg2" in sys.modules
+    assert version("ruff") and "ruff" not in shown["packages"], "installed, but never imported"
     assert all(part in text for part in ("optim.lr=0.1", run["checkpoints"]["best"], "-1.09 ▁"))
 
 
