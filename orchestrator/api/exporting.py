@@ -32,7 +32,7 @@ _DESCRIPTION_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Step:
+class Transformation:
     operation: str
     # The largest change in any output.
     difference: float
@@ -45,7 +45,7 @@ class Step:
 class Exported:
     output: Path
     format: str
-    steps: list[Step]
+    steps: list[Transformation]
 
 
 def export_model(
@@ -71,7 +71,7 @@ def export_model(
     surgery = [flag for flag, given in flags.items() if given]
     section = section_class(checkpoint.manifest.config.get("model"))
     if (moved := section.export(checkpoint, output, format, surgery, tolerance)) is not None:
-        return Exported(output, format, [Step(*step) for step in moved.items()])
+        return Exported(output, format, [Transformation(*step) for step in moved.items()])
 
     job = _Job(checkpoint, tolerance)
     if classes:
@@ -94,7 +94,7 @@ class _Job:
     def __init__(self, checkpoint: Checkpoint, tolerance: float) -> None:
         self._network, self._info = load_network(checkpoint), data_info(checkpoint)
         self._manifest, self._tolerance = checkpoint.manifest, tolerance
-        self.steps: list[Step] = []
+        self.steps: list[Transformation] = []
 
     @cached_property
     def spec(self) -> Any:
@@ -116,7 +116,7 @@ class _Job:
         self._manifest = self._manifest.model_copy(update={"metrics": {}})
         before, after = (outputs_of(scorer(m), inputs) for m in (source, self._network.module))
         difference = require_agreement(mapping.scores(before), after, "Remapping", self._tolerance)
-        self.steps.append(Step("remap", difference))
+        self.steps.append(Transformation("remap", difference))
 
     def rewrite(self, operation: str, function: Callable[..., Rewrite], skip: list[str]) -> None:
         example = example_input(self._network, _EXAMPLES)
@@ -124,7 +124,7 @@ class _Job:
         self._network = replace(self._network, module=done.module)
         changed = [specs.override_path(self.spec, name) for name in done.changed]
         kept = {specs.override_path(self.spec, name): why for name, why in done.kept.items()}
-        self.steps.append(Step(operation, done.difference, changed, kept))
+        self.steps.append(Transformation(operation, done.difference, changed, kept))
 
     def write_checkpoint(self, output: Path) -> None:
         model = specs.Part(self.spec, self._network.module.state_dict())
@@ -159,4 +159,4 @@ class _Job:
         expected = [outputs_of(self._network.module, (batch,)) for batch in batches]
         found = [run(batch) for batch in batches]
         difference = require_agreement(expected, found, f"Export as {format}", self._tolerance)
-        self.steps.append(Step(format, difference))
+        self.steps.append(Transformation(format, difference))

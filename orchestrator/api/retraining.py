@@ -11,6 +11,7 @@ from orchestrator.redact import MASK
 from orchestrator.run.events import Notice
 from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.runs import RunFolder, steps_done
+from orchestrator.sweeps.repeats import whole_data
 from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree, merged
 
@@ -43,7 +44,7 @@ def retrain(reference: str, request: Request, listener: Listener, all_data: bool
 
 
 def _runs_behind(folder: Stored) -> list[RunResult]:
-    """The run itself, or a sweep's winner and then its other seeds and folds."""
+    """The run itself, or a sweep's winner and then its other repeats."""
     result = result_of(folder)
     if not isinstance(result, SweepResult):
         return [result]
@@ -64,5 +65,5 @@ def _on_all_data(saved: Tree, runs: list[RunResult]) -> Tree:
         raise BadInput(f"--all-data: run {runs[0].run} finished no epoch, so none was best.")
     unit, count = ("steps", steps_done) if saved["train"].get("steps") else ("epochs", len)
     length = statistics.median_high(count(lines) or 0 for lines in until_best)
-    data = {key: value for key, value in saved["data"].items() if key not in ("folds", "fold")}
+    data = whole_data(saved["data"])
     return saved | {"data": data, "train": saved["train"] | {"all_data": True, unit: length}}

@@ -11,7 +11,7 @@ from orchestrator.config.objective import Objective
 from orchestrator.config.space import label
 from orchestrator.redact import printable
 from orchestrator.store.runs import metrics_of
-from orchestrator.sweeps.analysis.leaderboard import companions, tally
+from orchestrator.sweeps.analysis.leaderboard import companions, counts_text
 from orchestrator.trees import Tree, flatten, typed
 
 _LEADERS, _LAST_EPOCHS, _CURVE_WIDTH, _TEXT_WIDTH = 10, 5, 60, 100
@@ -25,7 +25,7 @@ def print_details(call: Call, found: Tree) -> None:
     own_id = found["sweep" if is_sweep else "run"]
     title = f"{'Sweep' if is_sweep else 'Run'} {own_id}: {found['name'].removesuffix(f'-{own_id}')}"
     call.say(printable(title), "bold")
-    reason = tally(found["counts"]) if is_sweep else found["reason"]
+    reason = counts_text(found["counts"]) if is_sweep else found["reason"]
     started = time.strftime("%Y-%m-%d %H:%M", time.localtime(found["created"]))
     _say_facts(
         call,

@@ -14,7 +14,7 @@ from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import BASELINE, steps_done
 from orchestrator.store.s3 import impatient
-from orchestrator.sweeps.analysis.leaderboard import tally
+from orchestrator.sweeps.analysis.leaderboard import counts_text
 from orchestrator.tracking.pages import page_of
 from orchestrator.tracking.target import without_credentials
 from orchestrator.tracking.tracker import writer_started_early
@@ -94,7 +94,8 @@ def _summarise_run(call: Call, result: RunResult) -> None:
 def _summarise_sweep(call: Call, result: SweepResult) -> None:
     summary = result.to_json()
     call.say(
-        f"\nSweep {result.sweep} {result.status}: {tally(result.counts) or 'no trials'}", "bold"
+        f"\nSweep {result.sweep} {result.status}: {counts_text(result.counts) or 'no trials'}",
+        "bold",
     )
     listing = call.command(stored_at(result.dir).output_dir, "runs", result.sweep)
     say_leaderboard(call, summary, _LEADERS, f"To see them: {listing}")

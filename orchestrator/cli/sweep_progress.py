@@ -17,7 +17,7 @@ from orchestrator.redact import printable
 from orchestrator.run.events import EpochSaved, Event, Progress, RunEnded
 from orchestrator.run.summary import Trial
 from orchestrator.store.runs import RunFolder
-from orchestrator.sweeps.analysis.leaderboard import entries, fate, table_rows, tally
+from orchestrator.sweeps.analysis.leaderboard import counts_text, entries, fate, table_rows
 from orchestrator.sweeps.analysis.ranking import Standing
 from orchestrator.sweeps.study import Study
 
@@ -104,7 +104,7 @@ class SweepProgress:
         total = f" of {max(self._total, len(trials)):,}" if self._total else ""
         parts = [f"{ended.total():,}{total} trials done"]
         if ended.keys() - {"finished"}:
-            parts[0] += f" ({tally(ended)})"
+            parts[0] += f" ({counts_text(ended)})"
         if (left := self._seconds_left()) is not None:
             parts.append(f"about {timedelta(seconds=round(left))} left")
         # Until all of its seeds are in, a configuration may lead by luck.

@@ -48,12 +48,6 @@ def assumed(metric: str) -> Direction:
     return "min" if like_a_loss and not metric.startswith("neg_") else "max"
 
 
-def in_format_1(metric: str) -> Direction:
-    """What chose the best epochs of the runs that the first release stored."""
-    lower = re.search("loss|err|perplexity|seconds|mae|mse", metric)
-    return "min" if lower and not metric.startswith("neg_") else "max"
-
-
 def _of_words(words: list[str]) -> Direction | None:
     if any(map(_DERIVED.fullmatch, words)):
         return None

@@ -24,6 +24,7 @@ from orchestrator.sweeps.analysis.effects import repeats_foreseen
 from orchestrator.sweeps.first import by_swept_key, first_points, outside_the_space
 from orchestrator.sweeps.growth import grown
 from orchestrator.sweeps.points import PointChecker
+from orchestrator.sweeps.repeats import refuse_sweeping
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.searchers import Observation, Search
 from orchestrator.sweeps.searchers.choosing import searcher_of
@@ -153,9 +154,10 @@ def _require_enough_budget(settings: SweepConfig, candidates: list[CheckedConfig
     length = min(candidate.config.epochs or 1 for candidate in candidates)
     needed = length * (settings.repeats + settings.confirmations)
     if settings.budget_epochs and settings.budget_epochs < needed:
+        confirming = " and confirming" if settings.confirm else ""
         raise BadInput(
             f"sweep.budget_epochs={settings.budget_epochs} counts the epochs of all trials, and "
-            f"training one configuration to its end{' and confirming' * bool(settings.confirm)} "
+            f"training one configuration to its end{confirming} "
             f"takes {needed}. Give at least that, and better ten times as many."
         )
 
@@ -235,10 +237,7 @@ def _refuse_unsweepable(dimensions: list[Dimension], settings: SweepConfig) -> N
                 f"{dimension.key}: a sweep's trials share it, so it cannot be swept. A list is "
                 "written [a,b]."
             )
-        if dimension.key in ("data.fold", "data.folds") and settings.folds:
-            raise BadInput(f"{dimension.key}: sweep.folds chooses the folds. Give just one.")
-        if dimension.key == "seed" and (settings.seeds > 1 or settings.confirm):
-            raise BadInput("seed: sweep.seeds and sweep.confirm choose the seeds. Give just one.")
+        refuse_sweeping(dimension.key, settings)
 
 
 def _with_defaults(settings: SweepConfig, dimensions: list[Dimension]) -> SweepConfig:
@@ -268,7 +267,7 @@ def _variants(
 ) -> list[Variant]:
     selectors = [dimension for dimension in dimensions if dimension.selects_files]
     # None stands for a condition that fails, which leaves the group at its default.
-    options = [[*dimension.extremes(), *[None] * bool(dimension.when)] for dimension in selectors]
+    options = [[*d.extremes(), None] if d.when else d.extremes() for d in selectors]
     combinations = list(itertools.islice(itertools.product(*options), _MOST_VARIANTS + 1))
     if len(combinations) > _MOST_VARIANTS:
         raise BadInput(f"The swept config groups make more than {_MOST_VARIANTS} combinations.")

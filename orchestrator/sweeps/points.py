@@ -12,9 +12,10 @@ from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.launch.isolation import contained
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.paths import AnyPath, parse_path
+from orchestrator.sweeps.repeats import FIRST, Repeat
 from orchestrator.trainables import parse_config, trainable_of
 from orchestrator.trainables.interface import CheckedConfig
-from orchestrator.trees import Tree, assign
+from orchestrator.trees import Tree
 
 _LISTED_FAULTS = 20
 
@@ -27,16 +28,6 @@ def identity(config: Tree) -> str:
     return json.dumps(decisive, sort_keys=True)
 
 
-def _choose_fold(tree: Tree, folds: int, fold: int) -> None:
-    if not (trainable := trainable_of(tree)).CAN_FOLD:
-        raise BadInput(
-            f"sweep.folds: {trainable.NOUN} loads its own data, which the sweep cannot cut into "
-            "folds. Let it cross-validate, and report the mean."
-        )
-    assign(tree, "data.folds", folds)
-    assign(tree, "data.fold", fold)
-
-
 class PointChecker:
     """Loads each dataset and builds each network once, however many points share it."""
 
@@ -45,19 +36,18 @@ class PointChecker:
         self._latest: tuple[str, TrialConfig] | None = None
         self._memo: dict[str, Any] = {}
 
-    def config(self, params: Point, fold: int | None = None) -> TrialConfig:
+    def config(self, params: Point, repeat: Repeat = FIRST) -> TrialConfig:
         # A new point is asked for several times in a row.
-        if self._latest is None or self._latest[0] != repr((params, fold or 0)):
+        if self._latest is None or self._latest[0] != repr((params, repeat.data)):
             tree = with_absolute_paths(
                 resolve(self.space.tree(params)), self.space.template.directory
             )
-            if folds := (tree.get("sweep") or {}).get("folds"):
-                _choose_fold(tree, folds, fold or 0)
-            self._latest = repr((params, fold or 0)), parse_config(tree)
+            repeat.choose_data(tree)
+            self._latest = repr((params, repeat.data)), parse_config(tree)
         return self._latest[1]
 
-    def check(self, params: Point, fold: int | None = None) -> CheckedConfig:
-        config = self.config(params, fold)
+    def check(self, params: Point, repeat: Repeat = FIRST) -> CheckedConfig:
+        config = self.config(params, repeat)
         start = Checkpoint.open(self._locate_start(config.reload)) if config.reload else None
         trainable = trainable_of(config)
         trainable.runner_class()  # Its imports are not the check's time, nor the user's doing.

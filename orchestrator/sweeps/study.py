@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from itertools import product
 
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.objective import PARAMETERS
@@ -18,6 +17,7 @@ from orchestrator.sweeps.analysis.ranking import Standing, rank
 from orchestrator.sweeps.fusion import obstacle
 from orchestrator.sweeps.growth import with_added_keys
 from orchestrator.sweeps.points import PointChecker, identity
+from orchestrator.sweeps.repeats import Repeat
 from orchestrator.sweeps.schedulers import SCHEDULERS, Pool, Scheduler
 from orchestrator.sweeps.searchers import Curve, Result
 from orchestrator.sweeps.warm_start import Twins, observations_in
@@ -62,7 +62,7 @@ class Study(Pool):
                 trial.record.write(trial.folder.path)
             self._index(trial)
         for point, group in list(self._by_point.items()):
-            # This also adds the seeds that a crash came between.
+            # This also adds the repeats that a crash came between.
             self._observe(group[0].info.params, self._search_trials(point, group[0].info.params))
 
     @property
@@ -166,14 +166,14 @@ class Study(Pool):
         for standing in self.standings()[: settings.confirm]:
             if standing.can_win:
                 info = standing.trials[0].info
-                added += self._add_seeds(info.point, info.params, confirms=True)
+                added += self._add_repeats(info.point, info.params, confirms=True)
         return [self.curves[trial.folder] for trial in added]
 
     def _create(self, params: Point) -> list[Curve]:
         return self._search_trials(max(self._by_point, default=-1) + 1, params)
 
     def _search_trials(self, point: int, params: Point) -> list[Curve]:
-        self._add_seeds(point, params, confirms=False)
+        self._add_repeats(point, params, confirms=False)
         return [self.curves[t.folder] for t in self._by_point[point] if not t.info.confirms]
 
     def _index(self, trial: Trial) -> None:
@@ -201,29 +201,23 @@ class Study(Pool):
             return False
         return size is not None and not all(r.is_met_by({PARAMETERS: size}) for r in on_size)
 
-    def _add_seeds(self, point: int, params: Point, confirms: bool) -> list[Trial]:
-        """Those that the configuration lacks, each on every fold."""
-        settings = self.settings
-        offsets = range(settings.seeds)
-        if confirms:
-            offsets = range(settings.seeds, settings.seeds + settings.confirm_seeds)
-        wanted = list(product(offsets, range(settings.folds) if settings.folds else [None]))
+    def _add_repeats(self, point: int, params: Point, confirms: bool) -> list[Trial]:
+        """Those that the configuration lacks."""
+        wanted = Repeat.all(self.settings, confirms)
         existing = [t for t in self._by_point.get(point, []) if t.info.confirms == confirms]
         if existing and len(existing) < len(wanted):
             valid = existing[0].record.data_fingerprint
             seed = (self.checker.config(params) if valid else self.config).seed
-            present = {(trial.record.config["seed"] - seed, trial.info.fold) for trial in existing}
-            wanted = [pair for pair in wanted if pair not in present]
+            present = {Repeat.of(trial, seed) for trial in existing}
+            wanted = [repeat for repeat in wanted if repeat not in present]
         elif existing:
             return []
-        return [self._add(point, params, offset, fold, confirms) for offset, fold in wanted]
+        return [self._add(point, params, repeat, confirms) for repeat in wanted]
 
-    def _add(
-        self, point: int, params: Point, seed_offset: int, fold: int | None, confirms: bool
-    ) -> Trial:
+    def _add(self, point: int, params: Point, repeat: Repeat, confirms: bool) -> Trial:
         fingerprint, start, outcome, fused, parameters = None, None, None, False, None
         try:
-            candidate = self.checker.check(params, fold)
+            candidate = self.checker.check(params, repeat)
             parameters = candidate.parameters
             fingerprint, start = candidate.fingerprint, candidate.start
             config = candidate.config.to_tree()
@@ -236,21 +230,21 @@ class Study(Pool):
             outcome = Outcome(
                 status="failed", time=time.time(), reason=str(error), cause=cause, traceback=trace
             )
-        config["seed"] += seed_offset
+        config["seed"] += repeat.seed_offset
         named = params | ({"seed": config["seed"]} if confirms or self.settings.seeds > 1 else {})
         info = TrialInfo(
             sweep=self.folder.id,
             number=self._next_number,
             point=point,
             params=params,
-            fold=fold,
             confirms=confirms,
             fused=fused,
             evolves=self.scheduler.EVOLVES,
+            **repeat.marks,
         )
         record = RunRecord(
             id=new_id(),
-            name=label(named if fold is None else named | {"fold": fold}) or config["name"],
+            name=label(named | repeat.marks) or config["name"],
             created=time.time(),
             config=config,
             # The sweep has the command and the versions, once for all of its trials.

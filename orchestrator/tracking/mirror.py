@@ -27,7 +27,7 @@ from orchestrator.tracking.view import (
     NOTE_MARK,
     NOTE_TAG,
     USER_TAG_PREFIX,
-    Point,
+    MetricPoint,
     View,
     view_of,
 )
@@ -175,7 +175,7 @@ class Mirror:
         logged.status = wanted
 
     def _log(
-        self, logged: _Logged, view: View, own_tags: dict[str, str], final: list[Point]
+        self, logged: _Logged, view: View, own_tags: dict[str, str], final: list[MetricPoint]
     ) -> None:
         params = {key: value for key, value in view.params.items() if key not in logged.params}
         # A param can never change, so a later value (train.epochs, say) becomes a tag.
@@ -249,7 +249,7 @@ def _was_rewritten(logged: _Logged, view: View) -> bool:
     )
 
 
-def _final_points(logged: _Logged, view: View) -> list[Point]:
+def _final_points(logged: _Logged, view: View) -> list[MetricPoint]:
     """MLflow shows the point with the highest step, and cannot forget one.
 
     So a score from before a resume that holds no longer, as after a failure, is ended with NaN.
@@ -257,7 +257,7 @@ def _final_points(logged: _Logged, view: View) -> list[Point]:
     ended = view.outcome.time if view.outcome else time.time()
     current = {point.name for point in (*view.summary, *view.epochs)}
     outdated = [
-        Point(name, math.nan, step, ended)
+        MetricPoint(name, math.nan, step, ended)
         for name, (step, _) in logged.latest.items()
         if name.startswith(_FINAL_METRICS) and name not in current
     ]
@@ -270,7 +270,7 @@ def _final_points(logged: _Logged, view: View) -> list[Point]:
     return due
 
 
-def _metrics(points: list[Point]) -> list[Metric]:
+def _metrics(points: list[MetricPoint]) -> list[Metric]:
     return [Metric(p.name, p.value, _milliseconds(p.time), p.step) for p in points]
 
 

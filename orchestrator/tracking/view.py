@@ -44,7 +44,7 @@ _MOST_COLUMNS = 12
 _MAX_KEY, _MAX_VALUE, _MAX_NAME = 240, 6000, 240
 
 
-class Point(NamedTuple):
+class MetricPoint(NamedTuple):
     name: str
     value: float
     step: int
@@ -58,11 +58,11 @@ class View:
     params: dict[str, str]
     tags: dict[str, str]
     # Logged once per step.
-    epochs: list[Point]
+    epochs: list[MetricPoint]
     # Logged when the run ends.
-    summary: list[Point]
+    summary: list[MetricPoint]
     # Of a sweep: each trial's rank and means, and the UI's saved view of the trials.
-    ranks: dict[RunFolder, list[Point]] = field(default_factory=dict)
+    ranks: dict[RunFolder, list[MetricPoint]] = field(default_factory=dict)
     saved_view: str | None = None
 
     @property
@@ -130,7 +130,7 @@ def _apart(name: str, taken: Collection[str]) -> str:
     return f"script.{name}" if name in taken else name
 
 
-def _logged_points(logged: Logged, run: Trial) -> list[Point]:
+def _logged_points(logged: Logged, run: Trial) -> list[MetricPoint]:
     taken = {name for line in run.history for name in metrics_of(line)} | run.metrics.keys()
     return [
         _points({_apart(name, taken): value}, step, time)[0]
@@ -181,7 +181,7 @@ def _note(sentence: str, lines: dict[str, str]) -> str:
     return "\n".join([NOTE_MARK, "", sentence, "", *block])
 
 
-def _step_points(run: Trial) -> list[Point]:
+def _step_points(run: Trial) -> list[MetricPoint]:
     """An epoch that was not saved will be trained again, unless the run diverged in it."""
     last_epoch = len(run.history) + (run.outcome is not None and run.outcome.status == "diverged")
     return [
@@ -209,7 +209,7 @@ def _sweep_view(folder: SweepFolder, live: bool) -> View:
     ranking = entries(standings, "interrupted")
     times = (t.outcome.time if t.outcome else t.history[-1]["time"] for t in trials if t.history)
     when = outcome.time if outcome else max(times, default=record.created)
-    seeded, ranks = has_seeds(ranking), dict[RunFolder, list[Point]]()
+    seeded, ranks = has_seeds(ranking), dict[RunFolder, list[MetricPoint]]()
     for standing, entry in zip(standings, ranking, strict=True):
         columns = mean_columns(entry, objective.metric) if seeded else {"rank": entry["rank"]}
         ranks |= {trial.folder: _points(columns, 0, when) for trial in standing.trials}
@@ -278,10 +278,10 @@ def _common_tags(folder: Folder, record: FolderRecord) -> dict[str, Any]:
     }
 
 
-def _points(metrics: dict[str, Any], step: int, time: float) -> list[Point]:
+def _points(metrics: dict[str, Any], step: int, time: float) -> list[MetricPoint]:
     keys = _distinct_keys(metrics)
     return [
-        Point(keys[name], float("nan") if value is None else value, step, time)
+        MetricPoint(keys[name], float("nan") if value is None else value, step, time)
         for name, value in metrics.items()
     ]
 

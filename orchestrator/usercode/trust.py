@@ -6,7 +6,6 @@ the user's cache, where nothing that was downloaded or copied can put one.
 
 import hashlib
 import os
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -59,8 +58,17 @@ def vouch_for(folder: AnyPath, code: Code) -> None:
         mark.touch()
 
 
-def trusted_code(path: AnyPath, config: Tree, stored: Tree | None) -> Code:
-    """The copy that came with a stored config. Refuses one from elsewhere."""
+def trusted_code(
+    path: AnyPath,
+    config: Tree,
+    stored: Tree | None,
+    what: str = "Python code",
+    shown: Sequence[str] = (),
+) -> Code:
+    """The copy that came with a stored config. Refuses one from elsewhere.
+
+    The refusal says `what` would run, and names the config's targets or else those `shown`.
+    """
     targets, path = targets_in(config), path.resolve()
     if stored is None:
         code = Code(directory=os.getcwd(), targets=sorted(targets))
@@ -70,9 +78,7 @@ def trusted_code(path: AnyPath, config: Tree, stored: Tree | None) -> Code:
         _mark(folder, code).exists() for folder in (path, *path.parents[:_LEVELS_TO_OWNER])
     )
     if not (made_here or _session.trusts_all):
-        what = "a command" if "command" in config else "Python code"
-        shown = [shlex.join(map(str, config["command"]))] if "command" in config else code.targets
-        names = ", ".join(map(ascii, sorted(targets or shown)[:10]))
+        names = ", ".join(map(ascii, sorted(targets or shown or code.targets)[:10]))
         raise BadInput(
             f"{path} names {what} ({names}), and was not made by you in this place. "
             "Loading it runs that code. If you trust its source, add --trust-code "

@@ -26,8 +26,8 @@ def run(call: Call) -> int:
     for garbage in found:
         whole = sum(path.name == "checkpoints" for path in garbage.paths)
         older = len(garbage.paths) - whole
-        parts = [f"all checkpoints of the {whole} worst trial(s)"] * bool(whole)
-        parts += [f"{older} older checkpoint(s)"] * bool(older)
+        parts = [f"all checkpoints of the {whole} worst trial(s)"] if whole else []
+        parts += [f"{older} older checkpoint(s)"] if older else []
         rows.append(
             {
                 "run": garbage.folder.id if garbage.folder else "",

@@ -30,7 +30,7 @@ def fate(trial: Trial, unended: str) -> str:
     return "pruned" if was_pruned(trial) else trial.outcome.status if trial.outcome else unended
 
 
-def tally(counts: Mapping[str, int]) -> str:
+def counts_text(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in Counter(counts).most_common())
 
 
@@ -158,7 +158,7 @@ def table_rows(ranking: Sequence[Tree], metric: str) -> tuple[list[Tree], str]:
 
 
 def _status_text(counts: dict[str, int]) -> str:
-    return tally(counts) if len(counts) > 1 else next(iter(counts))
+    return counts_text(counts) if len(counts) > 1 else next(iter(counts))
 
 
 def companions(metrics: Mapping[str, Any], objective: str, test: bool = False) -> Tree:

@@ -3,13 +3,14 @@
 import math
 import operator
 import statistics
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Point
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.run.summary import Trial
+from orchestrator.sweeps.repeats import Repeat, is_incomplete
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,8 @@ class Estimate:
     """The objective over seeds, in its own units."""
 
     values: list[float]
-    # The seed and the fold that gave each value.
-    draws: list[Hashable] = field(default_factory=list)
+    # The one that gave each value.
+    repeats: list[Repeat] = field(default_factory=list)
 
     @property
     def mean(self) -> float:
@@ -54,12 +55,12 @@ class Standing:
     others: dict[str, Estimate | None] = field(default_factory=dict)
     # Of several objectives: no other is as good in all of them, and better in one.
     on_front: bool = False
-    # A mean that lacks a fold is not comparable, since the folds differ in how hard they are.
-    lacks_folds: bool = False
+    # It lacks a repeat without which its mean is not comparable.
+    is_incomplete: bool = False
 
     @property
     def can_win(self) -> bool:
-        return self.search is not None and not (self.unmet or self.lacks_folds)
+        return self.search is not None and not (self.unmet or self.is_incomplete)
 
     @property
     def estimate(self) -> Estimate | None:
@@ -108,29 +109,25 @@ def rank(trials: Iterable[Trial], objective: Objective, confirm: int = 0) -> lis
 
 def _luck(estimate: Estimate | None, fullest: Estimate | None) -> float:
     """How far the seeds of one that lacks some lie above the mean, judged by one that has more."""
-    if not (estimate and fullest and set(estimate.draws) < set(fullest.draws)):
+    if not (estimate and fullest and set(estimate.repeats) < set(fullest.repeats)):
         return 0
-    by_draw = dict(zip(fullest.draws, fullest.values, strict=True))
-    return statistics.fmean(by_draw[draw] for draw in estimate.draws) - fullest.mean
+    by_repeat = dict(zip(fullest.repeats, fullest.values, strict=True))
+    return statistics.fmean(by_repeat[repeat] for repeat in estimate.repeats) - fullest.mean
 
 
 def _standing(trials: list[Trial], objective: Objective) -> Standing:
     searching = [trial for trial in trials if not trial.info.confirms]
     fresh = [trial for trial in trials if trial.info.confirms]
     judged = [t.metrics for t in trials if t.history and not t.broken] if objective.require else []
-    is_partial = _lacks_folds(fresh, objective) or any(trial.cut_short for trial in fresh)
+    is_partial = is_incomplete(fresh, objective) or any(trial.cut_short for trial in fresh)
     return Standing(
         sorted(trials, key=lambda trial: -trial.score(objective)),
         _estimate(searching, objective),
         None if is_partial else _estimate(fresh, objective),
         unmet=list(dict.fromkeys(text for metrics in judged for text in objective.unmet(metrics))),
         others={part.metric: _estimate(searching, part) for part in objective.each[1:]},
-        lacks_folds=_lacks_folds(searching, objective),
+        is_incomplete=is_incomplete(searching, objective),
     )
-
-
-def _lacks_folds(trials: list[Trial], objective: Objective) -> bool:
-    return any(t.info.fold is not None and not math.isfinite(t.score(objective)) for t in trials)
 
 
 def budget_to_confirm(trials: list[Trial], settings: SweepConfig) -> int:
@@ -151,7 +148,7 @@ def _estimate(trials: list[Trial], objective: Objective) -> Estimate | None:
     if not scored or any(trial.broken for trial in trials):
         return None
     values = [objective.sign * trial.score(objective) for trial in scored]
-    return Estimate(values, [(t.record.config["seed"], t.info.fold) for t in scored])
+    return Estimate(values, [Repeat.of(trial) for trial in scored])
 
 
 def t95(degrees_of_freedom: float) -> float:

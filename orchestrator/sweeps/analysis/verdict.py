@@ -3,10 +3,11 @@
 import math
 import statistics
 
-from orchestrator.config.directions import in_format_1
 from orchestrator.config.objective import Objective
+from orchestrator.store.migrations import first_direction
 from orchestrator.sweeps.analysis.effects import keys_without_effect
 from orchestrator.sweeps.analysis.ranking import Estimate, Standing, t95
+from orchestrator.sweeps.repeats import words_for
 from orchestrator.trees import as_text
 
 
@@ -19,7 +20,7 @@ def verdict(
     sound = [s for s in standings if s.estimate and not any(t.broken for t in s.trials)]
     ruled_out = _ruled_out(sound)
     sound = [standing for standing in sound if standing.can_win]
-    advice = f" To test it on fresh seeds: {resume_command} sweep.confirm=2" * can_confirm
+    advice = f" To test it on fresh seeds: {resume_command} sweep.confirm=2" if can_confirm else ""
     sentences = [
         objective.warning(),
         _reversed_direction(sound, objective),
@@ -62,9 +63,7 @@ def _lead(sound: list[Standing], objective: Objective, advice: str) -> str:
         return f"{untested}, since not all of their trials ran to the end ({figures}).{advice}"
     if min(len(first.values), len(second.values)) < 2:
         return f"{untested}, since one seed cannot show that noise ({figures}).{advice}"
-    folds = sound[0].trials[0].info.fold is not None
-    seeds = f"folds{' of fresh seeds' * fresh}" if folds else f"{'fresh ' * fresh}seeds"
-    noise = "the noise between folds" if folds else "seed noise"
+    seeds, noise = words_for(sound[0].trials[0], fresh)
     if len((gaps := _gaps_by_seed(first, second)).values) >= 2:
         gap, margin = gaps.mean, gaps.margin or 0.0
         basis = f"{figures}, paired over {len(gaps.values)} {seeds}"
@@ -78,9 +77,9 @@ def _lead(sound: list[Standing], objective: Objective, advice: str) -> str:
 
 def _gaps_by_seed(first: Estimate, second: Estimate) -> Estimate:
     """What a seed does to both configurations alike cancels out."""
-    other = dict(zip(second.draws, second.values, strict=True))
-    own = zip(first.draws, first.values, strict=True)
-    return Estimate([value - other[draw] for draw, value in own if draw in other])
+    other = dict(zip(second.repeats, second.values, strict=True))
+    own = zip(first.repeats, first.values, strict=True)
+    return Estimate([value - other[repeat] for repeat, value in own if repeat in other])
 
 
 def _welch_margin(first: Estimate, second: Estimate) -> float:
@@ -106,7 +105,7 @@ def _swept_seeds(sound: list[Standing], objective: Objective) -> str | None:
     best = max(by_setting, key=lambda s: objective.sign * statistics.fmean(by_setting[s]))
     return (
         "seed is swept, so the first row is the luckiest seed. The best mean over seeds is "
-        f"{objective.metric} {Estimate(by_setting[best])}{f', for {best}' * bool(best)}. "
+        f"{objective.metric} {Estimate(by_setting[best])}{f', for {best}' if best else ''}. "
         "sweep.seeds=N ranks by that mean."
     )
 
@@ -123,7 +122,7 @@ def _idle_keys(sound: list[Standing]) -> str | None:
 
 def _reversed_direction(sound: list[Standing], objective: Objective) -> str | None:
     objective = objective.of_epochs
-    if objective.mode != "auto" or in_format_1(objective.metric) == objective.direction:
+    if objective.mode != "auto" or first_direction(objective.metric) == objective.direction:
         return None
     for trial in (trial for standing in sound for trial in standing.trials):
         best = objective.score(trial.history[(trial.best_epoch or 1) - 1])

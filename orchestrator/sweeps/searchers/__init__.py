@@ -55,11 +55,11 @@ class Curve:
     scores: list[float] = field(default_factory=list)
     # What the trial ranks by: the score of its best epoch.
     best: float = -math.inf
-    # A trial waits before its first turn and while it is paused. A broken one diverged or failed.
+    # A trial waits before it first trains and while it is paused. A broken one diverged or failed.
     state: Literal["waiting", "running", "ended", "broken"] = "waiting"
     # The epochs of its whole training, if they are known.
     length: int | None = None
-    # The epoch at which its turn is over.
+    # The epoch at which it pauses next.
     until: int | None = None
     can_pause: bool = True
     # Whether its first report came before any training. Of a command, that may not be known.
@@ -82,7 +82,7 @@ class Curve:
 
 @dataclass(eq=False)
 class Observation:
-    """One configuration, with a curve for each of its seeds and folds."""
+    """One configuration, with a curve for each of its repeats."""
 
     params: Point
     curves: list[Curve] = field(default_factory=list)

@@ -19,7 +19,7 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.run.output import OutputLog
 from orchestrator.store.runs import RunFolder
 
-_FOLLOW_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 
 class Capture(ExitStack):
@@ -31,13 +31,13 @@ class Capture(ExitStack):
         self._log = self.enter_context(closing(OutputLog(folder)))
         self._screen = self._own_screen() if shown else None
         self._lock, over = threading.Lock(), threading.Event()
-        follower = threading.Thread(target=self._follow, args=[over], daemon=True)
-        follower.start()
-        self.callback(follower.join)
+        reader = threading.Thread(target=self._read_on, args=[over], daemon=True)
+        reader.start()
+        self.callback(reader.join)
         self.callback(over.set)
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def redirected(self) -> Iterator[None]:
         """Only while the function runs, since the driver may be in the same process."""
         with ExitStack() as stack:
             stack.callback(self._catch_up)
@@ -58,8 +58,8 @@ class Capture(ExitStack):
                 return self.enter_context(open(os.dup(1), "w", errors="replace"))
         return sys.stdout
 
-    def _follow(self, over: threading.Event) -> None:
-        while not over.wait(_FOLLOW_SECONDS):
+    def _read_on(self, over: threading.Event) -> None:
+        while not over.wait(_POLL_SECONDS):
             with suppress(OSError, OrchestratorError):  # The worker's next save meets it too.
                 self._catch_up()
                 self._log.store()

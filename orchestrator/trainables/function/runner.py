@@ -128,11 +128,11 @@ class FunctionRunner(PyTorchRunner):
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            with self._output, self._output.turn():
+            with self._output, self._output.redirected():
                 self._reports.close()
 
     def _next_report(self) -> _Report | None:
-        with self._output.turn():
+        with self._output.redirected():
             report = next(self._reports, None)
         self.is_exhausted = report is None
         return report

@@ -15,7 +15,7 @@ from orchestrator.store.runs import FILES, EpochLine
 from orchestrator.trainables import TRAINABLES
 from orchestrator.trainables.interface import CheckedConfig, Show, Trainable
 from orchestrator.trainables.script.checks import changes_to, check_script, require_resumable
-from orchestrator.trainables.script.config import STEP, ScriptConfig
+from orchestrator.trainables.script.config import REPORTED_STEP, ScriptConfig
 from orchestrator.trainables.script.scripts import packages_of
 from orchestrator.trees import Tree, as_text
 from orchestrator.usercode.bundle import Code
@@ -70,7 +70,7 @@ class Script(Trainable):
         return packages_of(config.words({})[0], code) if code else None
 
     def starts_untrained(self, first: EpochLine) -> bool | None:
-        return first.get(STEP) == 0 or None
+        return first.get(REPORTED_STEP) == 0 or None
 
     def check_resume(self, run: Trial, config: ScriptConfig) -> Iterable[str]:
         require_resumable(config)
@@ -81,7 +81,8 @@ class Script(Trainable):
         return changes_to(record, self.stored_code(folder, record.config))
 
     def stored_code(self, folder: Folder, config: Tree) -> Code:
-        return trusted_code(folder.owner.path, config, folder.code())
+        words = shlex.join(map(str, config["command"]))
+        return trusted_code(folder.owner.path, config, folder.code(), self.NOUN, [words])
 
     def why_no_model(self, path: AnyPath) -> str:
         return (

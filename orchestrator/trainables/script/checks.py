@@ -9,7 +9,7 @@ from orchestrator.redact import MASK
 from orchestrator.run.provenance import git_commit
 from orchestrator.store.folders import FolderRecord
 from orchestrator.trainables.interface import CheckedConfig
-from orchestrator.trainables.script.config import STEP, ScriptConfig
+from orchestrator.trainables.script.config import REPORTED_STEP, ScriptConfig
 from orchestrator.trainables.script.placeholders import check_placeholders, placeholders
 from orchestrator.trainables.script.scripts import (
     changes_since,
@@ -40,7 +40,7 @@ def check_script(config: ScriptConfig, known: dict[str, Any]) -> CheckedConfig:
     check_placeholders(config.command, config.params, reads_params)
     check_placeholders(settings.resume_with, config.params, reads_all=True)
     require_program(words, settings.directory)
-    names = settings.metrics.keys() - {STEP}
+    names = settings.metrics.keys() - {REPORTED_STEP}
     for metric, key in config.objective.keys_by_metric.items():
         if names and metric not in {*names, "epoch_seconds"} and not reports_by_itself:
             raise BadInput(f"{key}: no --metric is named '{metric}'. {suggest(metric, names)}")

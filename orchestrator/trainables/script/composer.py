@@ -14,7 +14,7 @@ from orchestrator.config.sources import users_file
 from orchestrator.config.space import Dimension
 from orchestrator.config.yaml_files import read_yaml
 from orchestrator.errors import BadInput
-from orchestrator.trainables.script.config import STEP
+from orchestrator.trainables.script.config import REPORTED_STEP
 from orchestrator.trees import Tree, as_text, escaped, flatten, lookup, merged
 
 # What cannot be parsed, and has none of these, is meant as text.
@@ -152,7 +152,7 @@ def _declared(tree: Tree) -> Iterator[tuple[str, Any]]:
 def _choose_defaults(tree: Tree) -> None:
     """The first pattern is the objective, and the script gives the run its name."""
     metrics = tree["trial"].get("metrics")
-    names = [name for name in metrics if name != STEP] if isinstance(metrics, dict) else []
+    names = [name for name in metrics if name != REPORTED_STEP] if isinstance(metrics, dict) else []
     if names and lookup(tree, "objective.metric") == "neg_loss" and "neg_loss" not in names:
         tree["objective"]["metric"] = names[0]
     if tree["name"] == "command" and (script := _SCRIPT.search(str(tree["command"]))):

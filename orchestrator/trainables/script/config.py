@@ -13,7 +13,7 @@ from orchestrator.trainables.script.placeholders import Spelling, expanded
 from orchestrator.trees import as_text
 
 # The metric that numbers a command's reports.
-STEP = "step"
+REPORTED_STEP = "step"
 
 
 def _words(given: Any) -> Any:
@@ -49,7 +49,8 @@ class ScriptSettings(TrialSettings):
             if name in BOOKKEEPING or not re.fullmatch(r"\w[\w./-]{0,200}", name):
                 raise ValueError(
                     f"--metric {name}=... needs another name: letters, digits, _ . / and -, and "
-                    f"none of {', '.join(BOOKKEEPING)}. The name {STEP} numbers the reports."
+                    f"none of {', '.join(BOOKKEEPING)}. The name {REPORTED_STEP} numbers the "
+                    "reports."
                 )
             try:
                 groups = re.compile(pattern).groups

@@ -11,8 +11,8 @@ from orchestrator.errors import OrchestratorError, suggest
 from orchestrator.run.output import plain
 from orchestrator.run.recorder import Metrics
 from orchestrator.store.runs import BOOKKEEPING
-from orchestrator.trainables.script.config import STEP, ScriptConfig
-from orchestrator.trainables.script.gathering import Gathering
+from orchestrator.trainables.script.config import REPORTED_STEP, ScriptConfig
+from orchestrator.trainables.script.metric_buffer import MetricBuffer
 
 _MAX_LINE_BYTES = 1 << 14
 # `(\S+)` takes the punctuation after a number with it, and `([\d.]+)` stops before its exponent.
@@ -31,8 +31,8 @@ class Reports:
     def __init__(self, config: ScriptConfig) -> None:
         self._objective = config.objective.metric
         self._patterns = {name: re.compile(text) for name, text in config.trial.metrics.items()}
-        self.gathering = Gathering(self._objective, set(self._patterns))
-        self.waiting = self.gathering.waiting
+        self.buffer = MetricBuffer(self._objective, set(self._patterns))
+        self.waiting = self.buffer.waiting
         self.remarks: deque[str] = deque()
         # The config that a Hydra application has composed.
         self.composed: Any = None
@@ -71,18 +71,18 @@ class Reports:
                 # The first counts: a later one under the same names may be of the test data.
                 self._evaluated = self._completed(values) | self._evaluated
             elif not self._gather(values) and message["kind"] == "validation":
-                self._refuse_second_validation(values[STEP])
+                self._refuse_second_validation(values[REPORTED_STEP])
 
     def finish(self) -> None:
         """After the command's end. An evaluation is its one report, if it made no other."""
         self.read_output(b"\n")
-        if not self.gathering.count and self._objective in self._evaluated:
+        if not self.buffer.count and self._objective in self._evaluated:
             self._gather(self._evaluated)
-        self.gathering.release()
+        self.buffer.release()
 
     def warnings(self) -> Iterator[str]:
         """After `finish`."""
-        for name in self.gathering.recorded_late:
+        for name in self.buffer.recorded_late:
             yield (
                 f"WARNING: {name} comes long after {self._wanted}, so each of its values was "
                 f"recorded one report late. Give it before {self._wanted}, or with the same step."
@@ -90,8 +90,8 @@ class Reports:
 
     def final(self, reported: Metrics) -> Metrics:
         """What came after the last report. Nothing takes the place of a `reported` value."""
-        later = self._evaluated | self.gathering.after_the_last
-        return {name: v for name, v in later.items() if name not in (*reported, STEP)}
+        later = self._evaluated | self.buffer.after_the_last
+        return {name: v for name, v in later.items() if name not in (*reported, REPORTED_STEP)}
 
     def why_none(self, lines: list[str]) -> str:
         """For a command that has ended well, but without a report."""
@@ -103,7 +103,7 @@ class Reports:
             return f"No line of the command's output matched --metric {name}={pattern.pattern}" + (
                 f"\nThe nearest lines:{near}" if near else ""
             )
-        if names := (self.gathering.values | self._evaluated).keys() - {STEP}:
+        if names := (self.buffer.values | self._evaluated).keys() - {REPORTED_STEP}:
             return (
                 f"objective.metric: the command reported no {self._wanted}, which trials are "
                 f"ranked by. Set objective.metric. {suggest(name, names)}"
@@ -138,11 +138,11 @@ class Reports:
         return values if loss is None else {**values, "neg_loss": -loss}
 
     def _gather(self, values: Metrics) -> bool:
-        return self.gathering.add(self._completed(values))
+        return self.buffer.add(self._completed(values))
 
     def _refuse_second_validation(self, step: float) -> None:
         """One validation may come in parts, but a whole one without the objective is enough."""
-        if not self.gathering.count and self._step_without_objective not in (None, step):
+        if not self.buffer.count and self._step_without_objective not in (None, step):
             raise OrchestratorError(self.why_none([]))
         self._step_without_objective = step
 

@@ -21,7 +21,7 @@ from orchestrator.script import channel
 from orchestrator.store.files import working_copy
 from orchestrator.store.runs import FILES, StopRequest
 from orchestrator.trainables.script import guard
-from orchestrator.trainables.script.config import STEP, ScriptConfig
+from orchestrator.trainables.script.config import REPORTED_STEP, ScriptConfig
 from orchestrator.trainables.script.environment import environment_for
 from orchestrator.trainables.script.logged import MLFLOW_STORE, keep_logged
 from orchestrator.trainables.script.placeholders import placeholders
@@ -73,7 +73,7 @@ class ScriptRunner(Runner):
         if run.record.trial is None:
             yield Output(run.folder, self._log.unshown())
         self._handed_over = None
-        self._reports.gathering.release()
+        self._reports.buffer.release()
         self._reports.waiting.clear()  # It ran on while the driver decided.
         self.close()
         if end.status != "finished":
@@ -91,7 +91,7 @@ class ScriptRunner(Runner):
         has_nothing = "dir" in placeholders(config.command) and not any(files.iterdir())
         self._resumed = may_resume and began and bool(settings.resume_with) and not has_nothing
         # With steps, the first report shows from where it goes on. The record stays until then.
-        has_steps = bool(run.history) and STEP in run.history[0]
+        has_steps = bool(run.history) and REPORTED_STEP in run.history[0]
         self._starts_afresh = began and not self._resumed and not has_steps
         if self._starts_afresh:
             shutil.rmtree(files / MLFLOW_STORE, ignore_errors=True)
@@ -146,7 +146,7 @@ class ScriptRunner(Runner):
             raise self._process.error
         if time.monotonic() > self._deadline and self._process.status is None:
             raise OutOfTime(self._config.trial.out_of_time)
-        self._reports.gathering.release_if_due()
+        self._reports.buffer.release_if_due()
         self._log.store()
         alone = self.run.record.trial is None
         while self._reports.remarks:
@@ -157,10 +157,10 @@ class ScriptRunner(Runner):
 
     def _next_report(self) -> Metrics:
         report, history = self._reports.waiting[0], self.run.history
-        if not self._has_reported and history and (STEP in report or not self._resumed):
+        if not self._has_reported and history and (REPORTED_STEP in report or not self._resumed):
             # What it trains again takes the place of what the interrupted one had reported.
-            step = report.get(STEP, -math.inf)
-            again = (n for n, line in enumerate(history) if (line.get(STEP) or 0) >= step)
+            step = report.get(REPORTED_STEP, -math.inf)
+            again = (n for n, line in enumerate(history) if (line.get(REPORTED_STEP) or 0) >= step)
             self.run.forget_from(next(again, len(history)))
         self._has_reported = True
         self._store_files()
@@ -169,7 +169,7 @@ class ScriptRunner(Runner):
 
     def _record_waiting(self) -> None:
         """After an interruption, the command will go on from behind these reports."""
-        self._reports.gathering.release()
+        self._reports.buffer.release()
         if self._handed_over:
             # It may have come while that report was being saved, so the folder decides.
             report, before = self._handed_over

@@ -95,7 +95,7 @@ def packages_of(program: str, code: Code) -> dict[str, str]:
         first = (_source(Path(python)) or "").partition("\n")[0].removeprefix("#!")
         named = [word for word in first.split() if _PYTHON.fullmatch(Path(word).name)]
         runs_python = any(name.endswith(".py") for s in code.modules.values() for name in s.files)
-        names = named or ["python", "python3"] * runs_python
+        names = named or (["python", "python3"] if runs_python else [])
         python = next(filter(None, (_program(name, code.directory) for name in names)), None)
     if python is None:
         return {}

@@ -8,7 +8,7 @@ import pytest
 
 import orchestrator
 from orchestrator.run import output
-from orchestrator.trainables.script import gathering
+from orchestrator.trainables.script import metric_buffer
 from tests.support import history, mlflow_client
 from tests.trainables.script.support import LOCAL, LOSS, curve, fails, log_of, succeeds
 
@@ -190,7 +190,7 @@ def test_training_after_a_first_validation_belongs_to_the_next_report(cli):
 
 
 def test_a_metric_that_follows_too_late_is_warned_of(cli, monkeypatch):
-    monkeypatch.setattr(gathering, "_GRACE_SECONDS", -1)
+    monkeypatch.setattr(metric_buffer, "_GRACE_SECONDS", -1)
     done = cli(*LOCAL, *LOSS, *ACCURACY, *printing(r"loss 2\nacc 5\nloss 1\nacc 6\n"))
     assert "val_acc comes long after val_loss" in done.err
 

@@ -59,7 +59,7 @@ def draw_charts(
     lines = lines[: len(_COLOURS)] + lines[len(_COLOURS) :: every]
     if not lines:
         return []
-    notes = [f"After the leaders, one configuration in {every} is drawn."] * (every > 1)
+    notes = [f"After the leaders, one configuration in {every} is drawn."] if every > 1 else []
     charts = [_learning_curves(lines, dimensions, objective, notes)]
     if dimensions:
         charts.append(_scores_by_key(lines, dimensions[:_MOST_KEYS], objective, notes))
@@ -154,9 +154,8 @@ def _learning_curves(
     if max(max(curve, default=0) for curve in curves) <= _MOST_TICKS:
         x["dtick"] = 1
     legend = {"orientation": "h", "y": 1, "yanchor": "bottom"}
-    means = ["Each is the mean over a configuration's seeds."] * any(
-        len(line.standing.trials) > 1 for line in lines
-    )
+    is_repeated = any(len(line.standing.trials) > 1 for line in lines)
+    means = ["Each is the mean over a configuration's seeds."] if is_repeated else []
     # What is drawn last lies on top.
     figure = _figure(traces[::-1], 440, x, y, showlegend=True, legend=legend)
     note = " ".join(["Point at a curve to see its values.", *means, *notes, *cut])

@@ -6,6 +6,7 @@ import shlex
 from orchestrator.config.space import Dimension
 from orchestrator.run.summary import Trial
 from orchestrator.store.sweeps import SweepRecord
+from orchestrator.sweeps.repeats import data_overrides
 from orchestrator.trees import typed
 
 _ONLY_FOR_THE_SWEEP = ("-m", "--multirun", "sweep", "--json")
@@ -27,8 +28,7 @@ def winning_command(record: SweepRecord, space: list[Dimension], winner: Trial) 
     length = "steps" if train.get("steps") else "epochs"
     fixed = {f"train.{length}": train[length]} if train.get(length) else {}
     fixed |= winner.info.params | {"seed": config["seed"], "resources.cpus": winner.record.threads}
-    if (fold := winner.info.fold) is not None:
-        fixed |= {"data.folds": config["data"]["folds"], "data.fold": fold}
+    fixed |= data_overrides(winner)
     replaced = {*fixed, *(dimension.key for dimension in space)}
     kept, prefixes = [], {}
     for word in words[:end]:

@@ -8,7 +8,7 @@ from collections import deque
 
 from orchestrator.errors import OrchestratorError
 from orchestrator.run.recorder import Metrics
-from orchestrator.trainables.script.config import STEP
+from orchestrator.trainables.script.config import REPORTED_STEP
 
 MAX_REPORTS = 100_000
 _MAX_NAMES = 1000
@@ -18,16 +18,18 @@ _GRACE_SECONDS = 2
 _OF_TRAINING = re.compile(r"(?i).*train.*|loss|lr|learning_rate|epoch_?")
 
 
-class Gathering:
-    """Values gather until the objective is among them. The report then waits for its followers.
+class MetricBuffer:
+    """Holds values until the objective is among them, and then waits for trailing metrics.
 
-    Followers are metrics that come just after the objective, as an accuracy on the next line does.
+    Those come just after the objective, as an accuracy on the next line does.
     """
 
     def __init__(self, objective: str, names: set[str]) -> None:
         """`names` has all the metrics that may come, or none if they are not known."""
         self._objective = objective
-        self._may_follow = {name for name in names - {STEP} if not _OF_TRAINING.fullmatch(name)}
+        self._may_trail = {
+            name for name in names - {REPORTED_STEP} if not _OF_TRAINING.fullmatch(name)
+        }
         self._names_are_known = objective in names
         self.waiting: deque[Metrics] = deque()
         self.count = 0
@@ -36,7 +38,7 @@ class Gathering:
         self._late: Metrics = {}
         self._first: Metrics = {}
         self._last: Metrics = {}
-        self._followers: set[str] = set()
+        self._trailing: set[str] = set()
         self._is_held = False
         self._since, self._deadline = time.monotonic(), math.inf
         # The command's reader adds, and the worker releases.
@@ -49,15 +51,15 @@ class Gathering:
     @property
     def recorded_late(self) -> list[str]:
         """At the end: metrics that each went to the report after their own."""
-        shifted = self.values.keys() & self._last.keys() - self._first.keys() - {STEP}
+        shifted = self.values.keys() & self._last.keys() - self._first.keys() - {REPORTED_STEP}
         return sorted(name for name in shifted if not _OF_TRAINING.fullmatch(name))
 
     def add(self, values: Metrics) -> bool:
         """Returns whether they had the objective."""
         with self._lock:
             self.release_if_due()
-            if self._follows(values):
-                self._followers |= values.keys() - self._last.keys()
+            if self._trails(values):
+                self._trailing |= values.keys() - self._last.keys()
                 (self._last if self._is_held else self._late).update(values)
             else:
                 self.release()
@@ -72,9 +74,9 @@ class Gathering:
     def release_if_due(self) -> None:
         with self._lock:
             if self.count == 1:
-                has_all = self._names_are_known and self._may_follow <= self._last.keys()
+                has_all = self._names_are_known and self._may_trail <= self._last.keys()
             else:
-                has_all = self._followers <= self._last.keys()
+                has_all = self._trailing <= self._last.keys()
             if has_all or time.monotonic() > self._deadline:
                 self.release()
 
@@ -84,16 +86,16 @@ class Gathering:
                 self._is_held = False
                 self.waiting.append(dict(self._last))
 
-    def _follows(self, values: Metrics) -> bool:
+    def _trails(self, values: Metrics) -> bool:
         if self._objective in values or not self.count:
             return False
-        if STEP in values:
-            return values[STEP] == self._last.get(STEP)
+        if REPORTED_STEP in values:
+            return values[REPORTED_STEP] == self._last.get(REPORTED_STEP)
         if not self._is_held or values.keys() & self._last.keys():
             return False
         if self.count == 1:
             return not all(map(_OF_TRAINING.fullmatch, values))
-        return bool(values.keys() & self._followers)
+        return bool(values.keys() & self._trailing)
 
     def _begin_report(self) -> None:
         if self.count == MAX_REPORTS:
