@@ -18,7 +18,7 @@ from orchestrator import supervisor
 _GRACE_SECONDS = 3
 
 
-class Process:
+class ScriptProcess:
     """Its output goes to a terminal, since most languages hold back what they write to a pipe.
 
     The thread never waits for the driver, so the command never waits for its output to be read.

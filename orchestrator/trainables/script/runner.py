@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+from orchestrator import supervisor
 from orchestrator.errors import OrchestratorError, OutOfTime, WorkerLost
 from orchestrator.run.events import Event, Notice, Output, WorkerResources
 from orchestrator.run.output import LOG_FILE, OutputLog
@@ -20,12 +21,11 @@ from orchestrator.run.runner import Runner
 from orchestrator.script import channel
 from orchestrator.store.files import working_copy
 from orchestrator.store.runs import FILES, StopRequest
-from orchestrator.trainables.script import guard
 from orchestrator.trainables.script.config import REPORTED_STEP, ScriptConfig
 from orchestrator.trainables.script.environment import environment_for
 from orchestrator.trainables.script.logged import MLFLOW_STORE, keep_logged
 from orchestrator.trainables.script.placeholders import placeholders
-from orchestrator.trainables.script.process import Process
+from orchestrator.trainables.script.process import ScriptProcess
 from orchestrator.trainables.script.reports import Reports
 
 _TICK_SECONDS = 0.2
@@ -41,7 +41,7 @@ class ScriptRunner(Runner):
         self._reports = Reports(self._config)
         self._news = threading.Event()
         self._opened = ExitStack()
-        self._process: Process | None = None
+        self._process: ScriptProcess | None = None
         # Whether the command was told to go on, and whether it has reported since it started.
         self._resumed = self._starts_afresh = self._has_reported = False
         # The report that the loop has been given, and how many epochs came before it.
@@ -115,7 +115,7 @@ class ScriptRunner(Runner):
             self._log.write(f"\n[Started again: {shlex.join(words)}]\n".encode(errors="replace"))
         self._reports = reports = Reports(config)
         opened.callback(lambda: keep_logged(run.folder, files, reports.composed))
-        self._process = Process(
+        self._process = ScriptProcess(
             words,
             settings.directory,
             environment_for(
@@ -180,9 +180,9 @@ class ScriptRunner(Runner):
             self.run.save_epoch(Epoch(self._next_report()))
         self._handed_over = None
 
-    def _judge_exit(self, process: Process) -> Iterator[Event]:
+    def _judge_exit(self, process: ScriptProcess) -> Iterator[Event]:
         """Once every report of a command that has ended is recorded."""
-        if process.status == guard.INTERRUPTED:
+        if process.status == supervisor.INTERRUPTED:
             raise WorkerLost("The command was ended from outside.")
         self._reports.finish()
         if self._reports.waiting:
