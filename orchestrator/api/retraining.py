@@ -11,6 +11,7 @@ from orchestrator.redact import MASK
 from orchestrator.run.events import Notice
 from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.runs import RunFolder, steps_done
+from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.repeats import whole_data
 from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree, merged
@@ -38,7 +39,7 @@ def retrain(reference: str, request: Request, listener: Listener, all_data: bool
         resources["cpus"] = record.threads
     saved = merged(saved, {"resources": resources})
     code = trainable_of(saved).stored_code(folder, saved)
-    if record.trial and record.trial.adoptions:
+    if not kept_its_values(record):
         listener(Notice(f"The values of {folder.id} changed as it trained. It gets the last ones."))
     return train(replace(request, saved=saved, code=code), listener)
 

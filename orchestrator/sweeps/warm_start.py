@@ -21,6 +21,7 @@ from orchestrator.store.sweeps import (
     WarmStart,
 )
 from orchestrator.sweeps.growth import with_added_keys
+from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.points import identity
 from orchestrator.sweeps.searchers import Curve, Observation
 from orchestrator.trainables import trainable_of
@@ -50,12 +51,9 @@ def _earlier_sweep(folder: SweepFolder, space: Space, objective: Objective) -> E
     trials = [t for t in Trial.read_all(folder) if t.history or t.broken]
     if not any(t.history and objective.metric in t.history[0] for t in trials):
         objective = Objective.parse(folder.record().config["objective"])
-    # A failure says nothing about the values, and a member that adopted others' has no one set.
-    telling = [
-        trial
-        for trial in trials
-        if not (trial.info.adoptions or (trial.outcome and trial.outcome.status == "failed"))
-    ]
+    # A failure says nothing about the values.
+    unfailed = [t for t in trials if not (t.outcome and t.outcome.status == "failed")]
+    telling = [trial for trial in unfailed if kept_its_values(trial.record)]
     keys, points = {dimension.key for dimension in space.dimensions}, []
     for _, group in groupby(sorted(telling, key=_point), _point):
         members = list(group)

@@ -31,6 +31,7 @@ from orchestrator.sweeps.analysis.leaderboard import (
     trials_behind,
 )
 from orchestrator.sweeps.analysis.ranking import rank, winner
+from orchestrator.sweeps.lineage import exploits_of
 from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree, as_text, flatten, typed
 
@@ -85,7 +86,7 @@ def _run_view(folder: RunFolder) -> View:
         params |= {key: value for key, value in info.params.items() if key not in params}
         tags["orchestrator.sweep"], tags["orchestrator.trial"] = info.sweep, info.number
         tags["orchestrator.fused"] = info.fused
-        tags["orchestrator.adoptions"] = [a.model_dump() for a in info.adoptions] or None
+        tags["orchestrator.adoptions"] = exploits_of(record) or None
         tags[NAME_TAG] = _trial_name(run)
         if info.evolves:  # Its params can only tell how it began.
             tags |= {f"swept.{key}": value for key, value in run.params.items()}

@@ -7,6 +7,7 @@ from orchestrator.config.space import Dimension, Point
 from orchestrator.errors import BadInput
 from orchestrator.run.summary import Trial
 from orchestrator.store.runs import metrics_of
+from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.points import PointChecker, identity
 from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.trees import as_text
@@ -40,7 +41,7 @@ def idle_keys(results: Sequence[tuple[Point, Hashable]]) -> list[str]:
 
 def keys_without_effect(trials: Iterable[Trial]) -> list[str]:
     """By what the trials that ran to their end recorded."""
-    ended = [t for t in trials if t.history and not t.cut_short and not t.info.adoptions]
+    ended = [t for t in trials if t.history and not t.cut_short and kept_its_values(t.record)]
     # A point's seeds differ, so its first one speaks for it.
     firsts = {t.info.point: t for t in sorted(ended, key=lambda t: -t.info.number)}
     return idle_keys([(trial.info.params, _numbers(trial)) for trial in firsts.values()])

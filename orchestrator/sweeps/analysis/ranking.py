@@ -168,12 +168,12 @@ class Stage:
 
 
 def lineage(best: Trial, trials: Iterable[Trial]) -> list[Stage]:
-    """How the weights of a trial's best epoch were trained, through every adoption."""
+    """How the weights of a trial's best epoch were trained, through every exploit."""
     by_id = {other.folder.id: other for other in trials}
     stages, last = list[Stage](), best.best_epoch or 0
     trial: Trial | None = best
     while last and trial:
-        earlier = [adoption for adoption in trial.info.adoptions if adoption.epoch < last]
+        earlier = [exploit for exploit in trial.info.adoptions if exploit.epoch < last]
         first = earlier[-1].epoch + 1 if earlier else 1
         stages.insert(0, Stage(first, last, trial.folder.id, trial.params_at(last)))
         trial, last = by_id.get(earlier[-1].donor) if earlier else None, first - 1

@@ -7,6 +7,7 @@ from orchestrator.config.objective import Objective
 from orchestrator.store.migrations import first_direction
 from orchestrator.sweeps.analysis.effects import keys_without_effect
 from orchestrator.sweeps.analysis.ranking import Estimate, Standing, t95
+from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.repeats import words_for
 from orchestrator.trees import as_text
 
@@ -126,7 +127,7 @@ def _reversed_direction(sound: list[Standing], objective: Objective) -> str | No
         return None
     for trial in (trial for standing in sound for trial in standing.trials):
         best = objective.score(trial.history[(trial.best_epoch or 1) - 1])
-        if not trial.info.adoptions and any(objective.score(e) > best for e in trial.history):
+        if kept_its_values(trial.record) and any(objective.score(e) > best for e in trial.history):
             return (
                 f"WARNING: this sweep was stored by a release that was not {objective.describe()}, "
                 "so its trials kept their worst epochs. Run it again."

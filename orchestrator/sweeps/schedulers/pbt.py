@@ -88,14 +88,14 @@ class Pbt(Scheduler):
 
 
 def _evolve(study: "Study", members: list[Trial], epoch: int) -> None:
-    """The worst members adopt the best ones' state. Repeating it after a crash is harmless."""
+    """The worst members exploit the best ones. Repeating it after a crash is harmless."""
     if _next_generation_began(study, members, epoch):
         return
     settings, score = study.config.sweep, study.config.objective.score
     ranked = sorted(members, key=lambda trial: (-score(trial.history[-1]), trial.info.number))
     count = min(math.ceil(len(ranked) * settings.pbt.quantile), len(ranked) // 2)
     for member in ranked[len(ranked) - count :]:
-        if any(adoption.epoch >= epoch for adoption in member.info.adoptions):
+        if any(exploit.epoch >= epoch for exploit in member.info.adoptions):
             continue
         rng = random.Random(derive_seed(settings.seed, "pbt", epoch, member.info.number))
         donor = rng.choice(ranked[:count])
@@ -103,7 +103,7 @@ def _evolve(study: "Study", members: list[Trial], epoch: int) -> None:
         perturb = partial(_perturbed, donor.params_at(epoch), settings.pbt, rng)
         for _ in range(_TRIES):
             params = study.search.space.draw(perturb)
-            if params not in taken and _adopt(study, member, donor, epoch, params):
+            if params not in taken and _exploit(study, member, donor, epoch, params):
                 study.on_changed(member.folder, False)
                 break
 
@@ -129,7 +129,7 @@ def _perturbed(params: Point, config: PbtConfig, rng: random.Random, dimension: 
     return dimension.clipped(value * rng.choice(_FACTORS))
 
 
-def _adopt(study: "Study", member: Trial, donor: Trial, epoch: int, params: Point) -> bool:
+def _exploit(study: "Study", member: Trial, donor: Trial, epoch: int, params: Point) -> bool:
     try:
         config = study.checker.check(params).config.to_tree()
     except BadInput:
@@ -137,10 +137,10 @@ def _adopt(study: "Study", member: Trial, donor: Trial, epoch: int, params: Poin
     folder = member.folder
     Checkpoint.open(donor.folder.epoch_path(epoch)).copy_to(folder.exploit_path(epoch))
     earlier = member.info.adoptions
-    adoptions = [*earlier, Exploit(epoch=epoch, donor=donor.folder.id, params=params)]
-    info = member.info.model_copy(update={"adoptions": adoptions})
+    exploits = [*earlier, Exploit(epoch=epoch, donor=donor.folder.id, params=params)]
+    info = member.info.model_copy(update={"adoptions": exploits})
     member.record = member.record.model_copy(update={"trial": info, "config": config})
     member.record.write(folder.path)
-    for adoption in earlier:
-        remove_folder(folder.exploit_path(adoption.epoch))
+    for exploit in earlier:
+        remove_folder(folder.exploit_path(exploit.epoch))
     return True

@@ -26,6 +26,7 @@ from orchestrator.sweeps.analysis.report.importance import (
     parameter_importance,
 )
 from orchestrator.sweeps.analysis.report.reproducing import winning_command
+from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree, as_text
 
@@ -113,7 +114,7 @@ def _subject(record: SweepRecord, standings: Sequence[Standing]) -> dict[str, st
 def _importance(
     standings: Sequence[Standing], space: list[Dimension], objective: Objective
 ) -> Tree:
-    if any(trial.info.adoptions for standing in standings for trial in standing.trials):
+    if not all(kept_its_values(t.record) for standing in standings for t in standing.trials):
         return {"importance": {}, "why_none": "Their values changed while they trained."}
     # A crash says nothing about the score.
     judged = [

@@ -6,6 +6,7 @@ import shlex
 from orchestrator.config.space import Dimension
 from orchestrator.run.summary import Trial
 from orchestrator.store.sweeps import SweepRecord
+from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.repeats import data_overrides
 from orchestrator.trees import typed
 
@@ -19,7 +20,7 @@ def winning_command(record: SweepRecord, space: list[Dimension], winner: Trial) 
     None where no single run gives the winner, or the sweep was started from Python.
     """
     words = shlex.split(record.provenance.command)
-    if words[:1] != ["orchestrator"] or winner.info.adoptions:
+    if words[:1] != ["orchestrator"] or not kept_its_values(winner.record):
         return None
     end = words.index("--") if "--" in words else len(words)
     config = winner.record.config

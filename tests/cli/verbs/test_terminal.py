@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 
 import orchestrator
+from tests.cli.verbs.made_up import FALLING, LOCAL
 from tests.support import QUICK
-from tests.views.made_up import FALLING, LOCAL
 
 pytestmark = pytest.mark.usefixtures("without_charts")
 

@@ -8,8 +8,8 @@ import pytest
 import orchestrator
 from orchestrator.run.events import EpochSaved
 from orchestrator.store.checkpoints import Checkpoint
+from tests.cli.verbs.made_up import FALLING
 from tests.support import QUICK, crash_states, mlflow_client, mlflow_runs
-from tests.views.made_up import FALLING
 
 pytestmark = pytest.mark.usefixtures("without_charts", "without_pictures")
 THREE = ("optim.lr=0.1,1,10", "sweep.keep_top=1")

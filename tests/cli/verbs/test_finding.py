@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import orchestrator
+from tests.cli.verbs.made_up import FALLING
 from tests.support import QUICK, wait_until
-from tests.views.made_up import FALLING
 
 pytestmark = pytest.mark.usefixtures("without_charts", "without_pictures")
 
