@@ -24,8 +24,8 @@ from orchestrator.api.training import Listener, Started
 from orchestrator.config.space import MAX_GRID_POINTS
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.run.events import EpochSaved, Event, Notice
+from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import metrics_of
-from orchestrator.store.s3_path import S3Path
 from orchestrator.trainables import trainable_of
 from orchestrator.trainables.builtin.build import load_network
 from orchestrator.trees import TARGET, Tree
@@ -36,7 +36,7 @@ Location: TypeAlias = str | os.PathLike[str]
 Overrides: TypeAlias = str | Mapping[str, Any]
 _log = logging.getLogger("orchestrator")
 # A result, or whatever RUN is on the command line.
-Run: TypeAlias = RunResult | SweepResult | Location | S3Path
+Run: TypeAlias = RunResult | SweepResult | Location | AnyPath
 ResultT = TypeVar("ResultT", bound=RunResult | SweepResult)
 
 
@@ -189,7 +189,7 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
-    if isinstance(value, S3Path):
+    if isinstance(value, AnyPath):
         return str(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -206,7 +206,7 @@ def _plain(value: Any) -> Any:
 
 def _reference(run: Run) -> str:
     path = run.dir if isinstance(run, RunResult | SweepResult) else run
-    return str(path) if isinstance(path, S3Path) else os.fspath(path)
+    return str(path) if isinstance(path, AnyPath) else os.fspath(path)
 
 
 def _unless_failed(result: ResultT) -> ResultT:

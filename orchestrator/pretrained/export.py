@@ -15,7 +15,7 @@ from orchestrator.pretrained.loading import reading
 from orchestrator.pretrained.lora import merge_adapters
 from orchestrator.pretrained.module import Pretrained
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.store.files import staged_folder
+from orchestrator.store.files import staged_on_disk
 from orchestrator.surgery.agreement import outputs_of, require_agreement
 from orchestrator.trainables.builtin.build import data_info, load_network
 
@@ -53,8 +53,7 @@ def _write_hub_folder(checkpoint: Checkpoint, output: Path, tolerance: float) ->
         _undo_scale(module, inputs.label)
     merge_adapters(model)
     _name_outputs(module, info)
-    with staged_folder(output) as aside:
-        assert isinstance(aside, Path)
+    with staged_on_disk(output) as aside:
         with reading(f"--output: the model could not be written to {output}"):
             model.to(memory_format=torch.contiguous_format).save_pretrained(aside)
             inputs.processor().save_pretrained(aside)

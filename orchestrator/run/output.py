@@ -3,12 +3,10 @@
 import codecs
 import os
 import re
-import tempfile
 import threading
 import time
-from pathlib import Path
 
-from orchestrator.store.files import read_if_present, replace_file
+from orchestrator.store.files import open_log
 from orchestrator.store.runs import RunFolder
 
 LOG_FILE = "output.log"
@@ -28,15 +26,9 @@ def plain(text: str) -> str:
 
 
 class OutputLog:
-    """In S3, it is written to a local file and uploaded now and then."""
-
     def __init__(self, folder: RunFolder) -> None:
         self.path = folder.path / LOG_FILE
-        if isinstance(self.path, Path):
-            self._file = self.path.open("a+b", buffering=0)
-        else:
-            self._file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-            self._file.write(read_if_present(self.path) or b"")
+        self._file, self._store = open_log(self.path)
         self._size = self._start = os.fstat(self._file.fileno()).st_size
         self._unshown, self._lock = bytearray(), threading.Lock()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -79,9 +71,8 @@ class OutputLog:
         return [CONTROL_CHARACTERS.sub("?", line[:300]) for line in lines if line.strip()]
 
     def store(self, now: bool = False) -> None:
-        due = now or time.monotonic() - self._uploaded > _UPLOAD_SECONDS
-        if due and not isinstance(self.path, Path):
-            replace_file(self.path, self._read(0, self._size))
+        if now or time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+            self._store()
             self._uploaded = time.monotonic()
 
     def close(self) -> None:

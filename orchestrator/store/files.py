@@ -56,6 +56,22 @@ def write_synced(path: AnyPath, content: Content, mode: str = "wb") -> None:
         return os.fsync(file.fileno())
 
 
+def write_unfenced(path: AnyPath, content: bytes, create: bool) -> None:
+    """For a lease's own file. Without `create`, one that a contender has removed stays away."""
+
+    def require_file() -> None:
+        with impatient():
+            if not path.is_file():
+                raise FileNotFoundError(str(path))
+
+    if isinstance(path, S3Path):
+        return path.write_bytes(content, None if create else require_file)
+    with open(os.open(path, os.O_WRONLY | (os.O_CREAT if create else 0), 0o666), "wb") as file:
+        file.write(content)
+        file.flush()
+        return os.fsync(file.fileno())
+
+
 def read_if_present(path: AnyPath) -> bytes | None:
     with suppress(FileNotFoundError, NotADirectoryError):
         return path.read_bytes()
@@ -157,7 +173,13 @@ def staged_folder(path: AnyPath) -> Iterator[AnyPath]:
     if isinstance(path, S3Path):
         remove_folder(path)
         yield path
-        return
+    else:
+        with staged_on_disk(path) as aside:
+            yield aside
+
+
+@contextmanager
+def staged_on_disk(path: Path) -> Iterator[Path]:
     aside = _aside(path)
     aside.mkdir(parents=True)
     try:

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Self
 
 from orchestrator.errors import BadInput, Locked, StorageError
-from orchestrator.store.files import guarded
+from orchestrator.store.files import guarded, write_unfenced
 from orchestrator.store.outages import impatient
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part
@@ -153,7 +153,7 @@ class _Lease:
         """Returns who else has a lease, once those that are over are removed."""
         for _ in range(_TRIES):
             self._renewed = _Moment()
-            self._write(create=True)
+            write_unfenced(self._file, self._holder.encode(), create=True)
             holders = _holders(self._lock)
             if own := holders.pop(self._file, None):
                 # Both times are the storage's, so the machines' clocks need not agree.
@@ -197,7 +197,7 @@ class _Lease:
                 return
             now = _Moment()
             try:
-                self._write(create=False)
+                write_unfenced(self._file, self._holder.encode(), create=False)
                 self._lost = self._may_have_lapsed() and not self._outlasts_contenders()
             except FileNotFoundError:
                 self._lost = True
@@ -216,22 +216,6 @@ class _Lease:
                 return True
             _pause()
         return False
-
-    def _write(self, create: bool) -> None:
-        if isinstance(self._file, Path):
-            # In place: a rename would bring back a file that a contender has removed.
-            flags = os.O_WRONLY | os.O_CREAT * create
-            with open(os.open(self._file, flags, 0o666), "wb") as file:
-                file.write(self._holder.encode())
-                file.flush()
-                os.fsync(file.fileno())
-        else:
-            self._file.write_bytes(self._holder.encode(), None if create else self._require_file)
-
-    def _require_file(self) -> None:
-        with impatient():
-            if not self._file.is_file():
-                raise FileNotFoundError(str(self._file))
 
 
 def _pause() -> None:

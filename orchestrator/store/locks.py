@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from orchestrator.errors import Locked
 from orchestrator.store.leases import is_leased, leased
-from orchestrator.store.paths import AnyPath, is_local
+from orchestrator.store.paths import AnyPath, is_local, is_network_folder
 
 # In an output_dir that other machines mount. It makes the machine that exports it take leases too.
 # They are not taken everywhere, since one cannot be written on a full disk, where `rm` must work.
@@ -29,19 +29,19 @@ def exclusive(
     notify: Callable[[str], None] = lambda text: None,
 ) -> Iterator[None]:
     """Holds `path`, or raises `refusal` once it has been taken for `wait_seconds`."""
-    remote = not is_local(path)
     with ExitStack() as stack:
-        if isinstance(path, Path) and not remote:
+        if is_local(path):
             path.open("ab").close()  # FileLock would make a missing folder anew.
             try:
                 stack.enter_context(FileLock(path, wait_seconds, thread_local=False))
             except Timeout:
                 raise Locked(refusal) from None
-        if remote or _is_marked(path):
-            stack.enter_context(leased(path, refusal, wait_seconds, notify))
-        else:
-            stack.enter_context(_leased_once_marked(path))
-        yield
+            if not _is_marked(path):
+                with _leased_once_marked(path):
+                    yield
+                return
+        with leased(path, refusal, wait_seconds, notify):
+            yield
 
 
 @contextmanager
@@ -67,13 +67,13 @@ def _leased_once_marked(path: AnyPath) -> Iterator[None]:
 
 
 def is_held(path: AnyPath) -> bool:
-    if not isinstance(path, Path) or not is_local(path):
+    if not is_local(path):
         return is_leased(path)
     return _is_locked(path) or (_is_marked(path) and is_leased(path))
 
 
 def mark_if_mounted(output_dir: AnyPath) -> None:
-    if isinstance(output_dir, Path) and not is_local(output_dir):
+    if is_network_folder(output_dir):
         output_dir.mkdir(parents=True, exist_ok=True)
         if not (output_dir / SHARED_MARK).exists():
             in_use = any(output_dir.glob("*/*/driver.lock"))

@@ -49,10 +49,14 @@ def read_many(
 
 def is_local(path: AnyPath) -> TypeGuard[Path]:
     """Whether the kernel's locks, and so SQLite, can be relied on there. It need not exist."""
+    return isinstance(path, Path) and not is_network_folder(path)
+
+
+def is_network_folder(path: AnyPath) -> TypeGuard[Path]:
     if isinstance(path, S3Path):
         return False
     existing = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
-    return not _is_network_mount(_mount_point(os.path.realpath(existing)))
+    return _is_network_mount(_mount_point(os.path.realpath(existing)))
 
 
 def _mount_point(path: str) -> str:

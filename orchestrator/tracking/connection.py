@@ -5,7 +5,6 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -25,11 +24,12 @@ from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.tracking import MlflowClient
 from mlflow.version import VERSION
 from sqlalchemy import NullPool, create_engine, func, select
+from sqlalchemy.exc import OperationalError
 
 __all__ = ["MlflowClient", "connect"]
 
 _ADVISORY_LOCK = int.from_bytes(b"orch")
-_LONGEST_TURN_SECONDS = 120
+_LONGEST_TURN = "120s"
 _ARTIFACT_COLUMNS = {
     "experiments": "artifact_location",
     "runs": "artifact_uri",
@@ -102,11 +102,10 @@ def _turn_to_open(uri: str) -> Iterator[None]:
             f"its driver is missing ({error}). pip install 'mlflow[db]' brings the usual ones."
         ) from None
     with engine.connect() as connection:
-        deadline = time.monotonic() + _LONGEST_TURN_SECONDS
-        while engine.dialect.name == "postgresql" and time.monotonic() < deadline:
-            if connection.scalar(select(func.pg_try_advisory_xact_lock(_ADVISORY_LOCK))):
-                break
-            time.sleep(0.2)
+        if engine.dialect.name == "postgresql":
+            connection.execute(select(func.set_config("lock_timeout", _LONGEST_TURN, True)))
+            with suppress(OperationalError):  # A holder that is frozen must not block all others.
+                connection.execute(select(func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
         yield
 
 

@@ -91,6 +91,7 @@ class Service:
         self._exit(1)
 
     def serve(self, live: bool) -> NoReturn:
+        """MLflow's own retries cover only HTTP, tell the user nothing, and end within minutes."""
         failing, tries_left = False, _TRIES_AFTER_CLOSE
         while tries_left:
             closing = self._closing.is_set()
