@@ -62,7 +62,7 @@ def export_model(
     """Writes nothing unless every step keeps the outputs within `tolerance`."""
     output = free_destination(output, folder=format not in _PROGRAMS)
     protected = checkpoint.path.parent if run_of(checkpoint) else checkpoint.path
-    if isinstance(protected, Path) and output.is_relative_to(protected.resolve()):
+    if output.is_relative_to(str(protected.resolve())):
         raise BadInput(f"--output: {output} lies in the source, {protected}. Write it elsewhere.")
     if class_map and not classes:
         raise BadInput("--class-map: name the list of new classes too, with --classes FILE.")

@@ -11,9 +11,9 @@ from orchestrator.cli.tables import cell, say_conclusion, say_leaderboard
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.launch.interrupts import last_signal
 from orchestrator.store.lookup import Stored, stored_at
+from orchestrator.store.outages import impatient
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import BASELINE, steps_done
-from orchestrator.store.s3 import impatient
 from orchestrator.sweeps.analysis.leaderboard import counts_text
 from orchestrator.tracking.pages import page_of
 from orchestrator.tracking.target import without_credentials

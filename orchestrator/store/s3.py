@@ -15,7 +15,6 @@ from functools import lru_cache
 from typing import Any
 
 from orchestrator.errors import BadInput, StorageError
-from orchestrator.store.outages import impatient as impatient
 from orchestrator.store.outages import patience
 
 _CHANGES = ("PutObject", "CompleteMultipartUpload", "DeleteObject")

@@ -218,7 +218,6 @@ def _sweep_view(folder: SweepFolder, live: bool) -> View:
     if outcome:
         tags["orchestrator.best"] = outcome.best
         tags |= {f"best.{key}": value for key, value in outcome.best_params.items()}
-        # The first release stored those of the luckiest seed in the outcome.
         means = mean_metrics(trials_behind(winner(standings, objective), standings))
         summary = _points({f"best_{name}": value for name, value in means.items()}, 0, when)
         lines |= {"best run": outcome.best or "none", "verdict": outcome.verdict}

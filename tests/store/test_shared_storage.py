@@ -28,6 +28,7 @@ from tests.support import (
     logged_steps,
     mlflow_client,
     mlflow_runs,
+    wait_until,
     write_experiment,
 )
 
@@ -223,6 +224,8 @@ def test_a_long_outage_stops_the_run_and_names_the_resume(cli, in_s3, relay, mon
         done = cli(*SMALL, in_s3)
     relay.cut = False
     assert done.status == 1 and "Traceback" not in done.err
+    # The lease could not be given back, and its holder is this process, which lives on.
+    wait_until(lambda: cli.ok("runs", in_s3)[0]["status"] == "interrupted")
     assert_same_run(cli.ok(*done.err.split()[-3:]), whole)
 
 
