@@ -25,6 +25,8 @@ train:
   clip_norm: null
   patience: null
   precision: auto
+  graph: auto
+  deterministic: true
   trainable: []
   freeze: []
   reinit: []
@@ -38,6 +40,7 @@ objective:
 
 checkpoint:
   keep_last: 2
+  every: 1
   every_minutes: null
 
 trial:

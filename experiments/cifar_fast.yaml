@@ -8,7 +8,7 @@ defaults:
 
 name: cifar_fast
 data:
-  # This leaves 24 whole batches, so that only one shape is compiled.
+  # This leaves 24 whole batches, so that every step is replayed.
   val_fraction: 0.04
   augment: {flip: alternate, crop: 2}
 model:
@@ -29,6 +29,5 @@ train:
   epochs: 8
   batch_size: 2000
   eval_batch_size: 2000
-  compile: true
 objective:
   metric: val_err1

@@ -157,4 +157,4 @@ def without_charts(monkeypatch):
 @pytest.fixture
 def without_pictures(monkeypatch):
     """For many small runs in this process, since drawing takes longer than they do."""
-    monkeypatch.setattr("orchestrator.training.local.LocalEngine.artifacts", lambda _: {})
+    monkeypatch.setattr("orchestrator.training.trainer.Trainer.artifacts", lambda _: {})

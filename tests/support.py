@@ -20,7 +20,7 @@ from safetensors.torch import load
 from orchestrator.store.paths import parse_path
 
 ROOT = Path(__file__).resolve().parent.parent
-TIMINGS = ("time", "epoch_seconds", "samples_per_second")
+TIMINGS = ("time", "epoch_seconds", "samples_per_second", "gpu_seconds")
 
 
 @dataclass

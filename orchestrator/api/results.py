@@ -18,7 +18,7 @@ from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Status
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath
-from orchestrator.store.runs import EpochLine, RunFolder, metrics_of, steps_done
+from orchestrator.store.runs import EpochLine, RunFolder, gpu_seconds, metrics_of, steps_done
 from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.store.tags import tags_of
@@ -76,6 +76,8 @@ class RunResult:
     tags: list[str] = field(default_factory=list)
     # Its sweep's scheduler stopped it.
     pruned: bool = False
+    # Its share of a card's time.
+    gpu_seconds: float = 0.0
 
     @classmethod
     def of(cls, run: Trial) -> Self:
@@ -104,6 +106,7 @@ class RunResult:
             fold=run.info.fold if run.record.trial else None,
             tags=tags_of(folder, run.record.config),
             pruned=was_pruned(run),
+            gpu_seconds=(outcome and outcome.gpu_seconds) or gpu_seconds(run.history),
         )
 
     @classmethod
@@ -136,6 +139,7 @@ class RunResult:
             "reason": self.reason,
             "epochs": self.epochs,
             "steps": self.steps,
+            "gpu_seconds": self.gpu_seconds,
             "best_epoch": self.best_epoch,
             "metrics": self.metrics,
             "checkpoints": {kind: path and str(path) for kind, path in checkpoints.items()},

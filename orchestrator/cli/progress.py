@@ -59,7 +59,10 @@ class Display(ExitStack):
         if started.study:
             what = f"Sweep {started.folder.id}: {config.name}, {config.objective.describe()}"
             what += f" by {started.study.method}"
-            where = f"{allocation.slots} at a time, each on {where}"
+            if allocation.lanes:
+                where = f"as many at a time as fill {allocation.slots} GPU(s)"
+            else:
+                where = f"{allocation.slots} at a time, each on {where}"
         self._call.say(f"{what}; {where}, in {launcher}", "bold")
         if warning := config.objective.warning():
             self._call.say(warning, "bold yellow")

@@ -5,20 +5,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.data.hashing import mix
+
 Ids: TypeAlias = NDArray[np.uint64]
 Rows: TypeAlias = NDArray[np.intp]
 
 # Bounds the temporary arrays of a rebuild.
 _PLACED_AT_ONCE = 1 << 16
-
-
-def mix(words: Ids) -> Ids:
-    """SplitMix64's finaliser. Stored ids and rows' first values depend on it."""
-    mixed = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed ^= mixed >> np.uint64(27)
-    mixed *= np.uint64(0x94D049BB133111EB)
-    mixed ^= mixed >> np.uint64(31)
-    return mixed
 
 
 def make_room(array: NDArray[Any], length: int) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from orchestrator.clicks.id_index import IdIndex, Ids, Rows, make_room, mix
+from orchestrator.clicks.id_index import IdIndex, Ids, Rows, make_room
+from orchestrator.data.hashing import mix
 from orchestrator.schema import Config, NonNegative, Positive
 
 Floats: TypeAlias = NDArray[np.float32]

@@ -55,16 +55,22 @@ def click_metrics(clicked: Floats, passed: Floats) -> dict[str, float]:
 class ClickMeter(Meter):
     """Changes no table. It keeps four bytes of each example, for an exact AUC."""
 
+    obstacle = "a click model's tables are on the host"
+
     def __init__(self, model: nn.Module) -> None:
         self._model = without_sigmoid(model)
         self._clicked, self._passed = bytearray(), bytearray()
 
-    def step(self, batch: Batch) -> Tensor:
+    def measure(self, batch: Batch, memory: None) -> tuple[Tensor, Any]:
         logits = self._model(batch.inputs).float().squeeze(1)
-        scores, clicked = logits.numpy(force=True), batch.targets.numpy(force=True) > 0
+        loss = F.binary_cross_entropy_with_logits(logits, batch.targets)
+        return loss, (logits.detach(), batch.targets)
+
+    def count(self, loss: Tensor, record: Any) -> None:
+        scores, labels = (part.numpy(force=True) for part in record)
+        clicked = labels > 0
         self._clicked += scores[clicked].tobytes()
         self._passed += scores[~clicked].tobytes()
-        return F.binary_cross_entropy_with_logits(logits, batch.targets)
 
     def logits(self) -> tuple[Floats, Floats]:
         return np.frombuffer(self._clicked, np.float32), np.frombuffer(self._passed, np.float32)
@@ -72,12 +78,12 @@ class ClickMeter(Meter):
     def result(self) -> dict[str, float]:
         return click_metrics(*self.logits())
 
-    def tally(self) -> Any:
+    def totals(self) -> Any:
         return [logits.copy() for logits in self.logits()]
 
-    def add(self, tally: Any) -> None:
-        self._clicked += tally[0].tobytes()
-        self._passed += tally[1].tobytes()
+    def merge(self, totals: Any) -> None:
+        self._clicked += totals[0].tobytes()
+        self._passed += totals[1].tobytes()
 
 
 class TableTrainingMeter(ClickMeter):
@@ -88,7 +94,7 @@ class TableTrainingMeter(ClickMeter):
         self._tables = tables_of(model)
         self._loss_scale = 1.0
 
-    def step(self, batch: Batch) -> Tensor:
+    def measure(self, batch: Batch, memory: None) -> tuple[Tensor, Any]:
         lookups = lookups_for(self._tables, batch.inputs)
         for module, lookup in zip(self._tables, lookups, strict=True):
             rows = module.table.find_or_create(lookup.ids)
@@ -96,9 +102,9 @@ class TableTrainingMeter(ClickMeter):
             values.register_hook(
                 partial(self._update_rows, module.table, rows, lookup, batch.targets)
             )
-        loss = super().step(batch)
+        loss, record = super().measure(batch, memory)
         loss.register_hook(self._note_loss_scale)
-        return loss
+        return loss, record
 
     def end_pass(self) -> None:
         for module in self._tables:

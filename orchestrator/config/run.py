@@ -62,6 +62,11 @@ class RunConfig(TrialConfig):
     @model_validator(mode="after")
     def _can_be_cut_and_shared(self) -> Self:
         workers = self.resources.workers
+        if self.trainer and self.checkpoint.every > 1:
+            raise ValueError(
+                "checkpoint.every: a training function of your own is saved whenever it reports "
+                "a state. Report one less often, and set checkpoint.every=1."
+            )
         asked = {
             "checkpoint.every_minutes": self.checkpoint.every_minutes and not self.eval_only,
             "resources.workers": workers > 1,

@@ -23,8 +23,18 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class CheckpointConfig(Config):
     # Besides the best. The one before the last is what a resume falls back on.
     keep_last: Count = 2
+    # The reports between two saves. A pause, an end and a new best are saved in any case.
+    every: Count = 1
     # Also saves inside an epoch, this often.
     every_minutes: Positive | None = None
+
+    @model_validator(mode="after")
+    def _one_pace(self) -> Self:
+        if self.every > 1 and self.every_minutes:
+            raise ValueError(
+                "every skips saves, and every_minutes adds some inside an epoch. Set one of them."
+            )
+        return self
 
 
 class TrialSettings(Config):

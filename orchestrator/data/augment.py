@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.clicks.id_index import mix
+from orchestrator.data.hashing import mix
 from orchestrator.errors import BadInput
 from orchestrator.schema import Config, Natural
 

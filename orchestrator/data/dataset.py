@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
@@ -25,6 +25,22 @@ class Batch(NamedTuple):
     def size(self) -> int:
         """The number of examples."""
         return len(self.targets[0] if isinstance(self.targets, list) else self.targets)
+
+
+class Feed(NamedTuple):
+    """A batch that is still to be made, so that a CUDA graph can hold the making too."""
+
+    make: Callable[..., Batch]
+    # All that differs from one batch to the next.
+    arguments: tuple[Any, ...]
+    size: int
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Feed":
+        return cls(Batch, batch, batch.size)
+
+    def batch(self) -> Batch:
+        return self.make(*self.arguments)
 
 
 class Split(ABC):
@@ -50,6 +66,16 @@ class Split(ABC):
         self, batch_size: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
         """Every example once, in a fixed order."""
+
+    def train_feeds(
+        self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE
+    ) -> Iterator[Feed]:
+        return map(Feed.of, self.train_batches(batch_size, seed, device, shard))
+
+    def eval_feeds(
+        self, batch_size: int, device: torch.device, shard: Shard = WHOLE
+    ) -> Iterator[Feed]:
+        return map(Feed.of, self.eval_batches(batch_size, device, shard))
 
     def joined(self, other: "Split") -> "Split":
         """This split's examples and the other's."""

@@ -1,8 +1,9 @@
 """Datasets that are a few arrays: splitting, standardising and batching them."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -12,9 +13,10 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
+from orchestrator.cuda import is_cuda, memory, upload
 from orchestrator.data.augment import Augment
 from orchestrator.data.cache import Decoded
-from orchestrator.data.dataset import Batch, DataConfig, DataInfo, Dataset, Split
+from orchestrator.data.dataset import Batch, DataConfig, DataInfo, Dataset, Feed, Split
 from orchestrator.data.preprocessing import LabelScale, Standardise
 from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.data.splitting import Indices, by_class, by_group, by_time, limited
@@ -41,7 +43,7 @@ class ArraySplit(Split):
     label: LabelScale | None = None
     # Turns a batch of rows that are stored compactly into the network's input.
     expand: Callable[[Tensor], Tensor] | None = None
-    _resident: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
+    _on_devices: dict[torch.device, "_Source"] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -49,66 +51,119 @@ class ArraySplit(Split):
     def train_batches(
         self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
-        generator = torch.Generator().manual_seed(seed)
-        order = torch.from_numpy(self.indices)[torch.randperm(len(self), generator=generator)]
-        draws = self.augment.draw(order, generator, shard.epoch) if self.augment.active else None
-        return self._batches(order, self.sizes(batch_size), draws, device, shard)
+        return map(Feed.batch, self.train_feeds(batch_size, seed, device, shard))
 
     def eval_batches(
         self, batch_size: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
+        return map(Feed.batch, self.eval_feeds(batch_size, device, shard))
+
+    def train_feeds(
+        self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE
+    ) -> Iterator[Feed]:
+        generator = torch.Generator().manual_seed(seed)
+        order = torch.from_numpy(self.indices)[torch.randperm(len(self), generator=generator)]
+        draws = self.augment.draw(order, generator, shard.epoch) if self.augment.active else None
+        return self._feeds(order, self.sizes(batch_size), draws, device, shard)
+
+    def eval_feeds(
+        self, batch_size: int, device: torch.device, shard: Shard = WHOLE
+    ) -> Iterator[Feed]:
         order = torch.from_numpy(self.indices)
-        return self._batches(order, self.sizes(batch_size), None, device, shard)
+        return self._feeds(order, self.sizes(batch_size), None, device, shard)
 
     def joined(self, other: Split) -> Split:
         if isinstance(other, ArraySplit) and other.inputs is self.inputs:
             return replace(self, indices=np.concatenate([self.indices, other.indices]))
         return super().joined(other)
 
-    def _batches(
+    def _feeds(
         self,
         order: Tensor,
         sizes: list[int],
         draws: Tensor | None,
         device: torch.device,
         shard: Shard,
-    ) -> Iterator[Batch]:
+    ) -> Iterator[Feed]:
         if shard.workers > 1:
             own, sizes = _own_rows(sizes, shard)
             order, draws = order[own], None if draws is None else draws[own]
-        inputs = self._inputs_near(device)
-        labels = torch.from_numpy(self.targets)[order]
-        targets = [t.to(device) for t in (self.label.targets(labels) if self.label else [labels])]
-        order = order.to(inputs.device)
-        draws = None if draws is None else draws.to(inputs.device)
-        mean_colour = torch.tensor(self.standardise.mean).to(inputs)
-        transform = self.standardise.transform(device)
-        per_block = max(_BLOCK_VALUES // (max(sizes[0], 1) * self.inputs[0].size), 1)
+        if device not in self._on_devices:
+            self._on_devices[device] = _Source(self, device)
+        source, labels = self._on_devices[device], torch.from_numpy(self.targets)[order]
+        targets = [
+            upload(t, device) for t in (self.label.targets(labels) if self.label else [labels])
+        ]
+        choice = [upload(t, source.inputs.device) for t in (order, draws) if t is not None]
+        feeds = source.by_batch if is_cuda(device) else source.by_block
+        return feeds(choice, targets, sizes, shard.skipped)
+
+
+class _Source:
+    """Makes a split's batches on one device. A `choice` is rows, with their draws if any."""
+
+    def __init__(self, split: ArraySplit, device: torch.device) -> None:
+        # The array is held too, since its address names its copy.
+        self._array, self.inputs, self._device = split.inputs, _near(split.inputs, device), device
+        self._augment, self._expand, self._scaled = split.augment, split.expand, bool(split.label)
+        self._mean_colour = torch.tensor(split.standardise.mean).to(self.inputs)
+        self._standardised = split.standardise.transform(device)
+
+    def by_batch(
+        self, choice: list[Tensor], targets: list[Tensor], sizes: list[int], skipped: int
+    ) -> Iterator[Feed]:
+        """Leaves all the work that the card can do to the step."""
+        parts = (zip(*(t.split(sizes) for t in some), strict=True) for some in (choice, targets))
+        for size, chosen, own in islice(zip(sizes, *parts, strict=True), skipped, None):
+            if size and self.inputs.is_cpu:
+                yield Feed(self._of_raw, (upload(self._raw(*chosen), self._device), own), size)
+            elif size:
+                yield Feed(self._of_choice, (chosen, own), size)
+
+    def by_block(
+        self, choice: list[Tensor], targets: list[Tensor], sizes: list[int], skipped: int
+    ) -> Iterator[Feed]:
+        per_block = max(_BLOCK_VALUES // (max(sizes[0], 1) * self.inputs[0].numel()), 1)
         stop = 0
         for first in range(0, len(sizes), per_block):
             block = sizes[first : first + per_block]
             rows = slice(stop, stop := stop + sum(block))
             # A resume cuts the same blocks, since rounding can depend on a batch's address.
-            if first + len(block) <= shard.skipped or not sum(block):
+            if first + len(block) <= skipped or not sum(block):
                 continue
-            if draws is None:
-                raw = inputs.index_select(0, order[rows])
-            else:
-                raw = self.augment.gather(inputs, order[rows], draws[rows], mean_colour)
-            ready = transform((raw.permute(0, 3, 1, 2) if raw.dim() == 4 else raw).to(device))
+            ready = self._ready(self._raw(*(t[rows] for t in choice)).to(self._device))
             parts = zip(ready.split(block), *(t[rows].split(block) for t in targets), strict=True)
-            for number, (x, *y) in enumerate(parts, first):
-                if number >= shard.skipped and sizes[number]:
-                    yield Batch(self.expand(x) if self.expand else x, y if self.label else y[0])
+            for number, (x, *own) in enumerate(parts, first):
+                if number >= skipped and sizes[number]:
+                    yield Feed(self._of_ready, (x, own), sizes[number])
 
-    def _inputs_near(self, device: torch.device) -> Tensor:
-        """On the GPU if they fit there easily."""
-        if device not in self._resident:
-            inputs, key = torch.from_numpy(self.inputs), (id(self.inputs), device)
-            if (copy := _copies.get(key)) is None and inputs.nbytes < _usable_bytes(device) / 8:
-                copy = _copies[key] = inputs.to(device)
-            self._resident[device] = inputs if copy is None else copy
-        return self._resident[device]
+    def _raw(self, rows: Tensor, draws: Tensor | None = None) -> Tensor:
+        if draws is None:
+            return self.inputs.index_select(0, rows)
+        return self._augment.gather(self.inputs, rows, draws, self._mean_colour)
+
+    def _ready(self, raw: Tensor) -> Tensor:
+        return self._standardised(raw.permute(0, 3, 1, 2) if raw.dim() == 4 else raw)
+
+    def _of_choice(self, choice: Sequence[Tensor], targets: Sequence[Tensor]) -> Batch:
+        return self._of_raw(self._raw(*choice), targets)
+
+    def _of_raw(self, raw: Tensor, targets: Sequence[Tensor]) -> Batch:
+        return self._of_ready(self._ready(raw), targets)
+
+    def _of_ready(self, x: Tensor, targets: Sequence[Tensor]) -> Batch:
+        inputs = self._expand(x) if self._expand else x
+        return Batch(inputs, list(targets) if self._scaled else targets[0])
+
+
+def _near(array: NDArray[Any], device: torch.device) -> Tensor:
+    """On the GPU if it fits there easily."""
+    inputs, key = torch.from_numpy(array), (id(array), device)
+    if (copy := _copies.get(key)) is not None:
+        return copy
+    if is_cuda(device) and inputs.nbytes < memory(device).free / 8:
+        inputs = _copies[key] = inputs.to(device)
+    return inputs
 
 
 def _own_rows(sizes: list[int], shard: Shard) -> tuple[Tensor, list[int]]:
@@ -221,10 +276,3 @@ def match_classes(found: list[str] | None, known: list[str] | None) -> Indices |
         if all(name in number for name in found):
             return np.array([number[name] for name in found])
     return None
-
-
-def _usable_bytes(gpu: torch.device) -> float:
-    if gpu.type != "cuda":
-        return 0
-    free, total = torch.cuda.mem_get_info(gpu)
-    return min(free, total * torch.cuda.get_per_process_memory_fraction(gpu))

@@ -23,6 +23,8 @@ class Shard:
     skipped: int = 0
     # Which pass over the data this is, if the reader counts them.
     epoch: int | None = None
+    # Sequences are padded to one of a few lengths, since each length needs a CUDA graph.
+    bucketed: bool = False
 
     def rows(self, size: int, start: int = 0) -> slice:
         """Of a batch of `size` examples that begins at `start`. The first worker has the most."""

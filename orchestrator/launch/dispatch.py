@@ -1,5 +1,6 @@
 """Hands a plan's jobs to a launcher, and the workers' events back."""
 
+import math
 import shlex
 import time
 from abc import ABC, abstractmethod
@@ -46,9 +47,10 @@ class Dispatcher:
             self._waiting.append(job)
         return bool(self._waiting)
 
-    def take(self) -> Job | None:
+    def take(self, company: int = 0) -> Job | None:
+        """For a card that has so many jobs already."""
         raise_if_interrupted()
-        if not self.has_work():
+        if not self.has_work() or company >= (self._waiting[0].most_lanes or math.inf):
             return None
         self.running += 1
         self._owner = str(self._waiting[0].runs[0].folder.owner.path)
@@ -89,6 +91,24 @@ class Dispatcher:
                 )
         if again:
             self._waiting.append(replace(job, runs=tuple(again)))
+        self.done()
+
+    def lost_together(self, jobs: list[Job]) -> None:
+        """Any of them may have ended their worker, so each goes on alone, and none is blamed."""
+        self.say(f"A worker with {len(jobs)} trials on its GPU was lost. They go on one by one.")
+        for job in jobs:
+            self._again(job, most_lanes=1)
+
+    def crowded(self, job: Job, company: int) -> None:
+        self.say(
+            f"Run {job.runs[0].folder.id} ran out of memory among {company} trials on its GPU. "
+            "It goes on with more room."
+        )
+        self._again(job, most_lanes=company // 2)
+
+    def _again(self, job: Job, most_lanes: int) -> None:
+        if runs := self._unended(job):
+            self._waiting.append(replace(job, runs=tuple(runs), most_lanes=most_lanes))
         self.done()
 
     def out_of_memory(self, job: Job, cause: str) -> None:

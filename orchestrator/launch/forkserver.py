@@ -4,7 +4,7 @@ The first is a fresh Python, since a process that has used CUDA, OpenMP or Ray c
 Every one ends, with all that it has started, when its connection closes.
 
 `multiprocessing`'s fork server cannot take its place. That one preloads only a fixed list of
-modules (`templates` says what that costs), and runs the caller's main script again in each process.
+modules (`preload` says what that costs), and runs the caller's main script again in each process.
 """
 
 import atexit

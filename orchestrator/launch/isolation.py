@@ -18,7 +18,7 @@ from orchestrator.config.trial import TrialConfig, TrialSettings
 from orchestrator.errors import OrchestratorError, OutOfTime, UserCodeError, WorkerLost
 from orchestrator.launch.forkserver import Died
 from orchestrator.launch.interrupts import alarm
-from orchestrator.launch.templates import THREAD_VARIABLES, Imports, Templates, begin_trial
+from orchestrator.launch.preload import THREAD_VARIABLES, Imports, Preloader, begin_trial
 from orchestrator.launch.worker import work
 from orchestrator.run.events import (
     Assignment,
@@ -31,7 +31,7 @@ from orchestrator.run.events import (
 )
 from orchestrator.store.runs import Cause, Outcome
 from orchestrator.trainables import trainable_of
-from orchestrator.usercode.bundle import Code, targets_in
+from orchestrator.usercode.bundle import Code, users_targets
 from orchestrator.usercode.importing import activate, active_code
 from orchestrator.usercode.settings import exits_raised, set_environment, settings_kept
 
@@ -41,8 +41,8 @@ _UNWINDING_SECONDS, _OVERTIME_SECONDS = 10, 1
 # A check is also the first to import and to load what the user's code needs.
 _LEAST_CHECK_SECONDS = 10
 
-templates = Templates()
-atexit.register(templates.close)
+preloader = Preloader()
+atexit.register(preloader.close)
 
 
 class _OutOfTime(Exception):
@@ -117,7 +117,7 @@ def _attempt(job: Job, resources: WorkerResources, settings: TrialSettings) -> _
     with suppress(OrchestratorError, OSError):  # `work` meets it again, and reports it.
         if settings.max_minutes:
             seconds = min(settings.seconds_left(run.folder.history()) for run in job.runs)
-        if _has_users_code(first):
+        if users_targets(first.config):
             code = Code.parse(first.folder.code())  # The driver has trusted it.
     if code is None:
         return (yield from _in_this_process(job, resources, seconds))
@@ -139,10 +139,6 @@ def _attempt(job: Job, resources: WorkerResources, settings: TrialSettings) -> _
     finally:
         for name in set(THREAD_VARIABLES) - variables.keys():
             os.environ.pop(name, None)
-
-
-def _has_users_code(run: Assignment) -> bool:
-    return any(not t.startswith(("torch.", "orchestrator.")) for t in targets_in(run.config))
 
 
 def _can_move(code: Code, resources: WorkerResources) -> bool:
@@ -176,20 +172,20 @@ def _in_this_process(job: Job, resources: WorkerResources, seconds: float) -> _E
 def _in_own_process(job: Job, resources: WorkerResources, code: Code, seconds: float) -> _Events:
     process = None
     try:
-        process = templates.fork(job.runs[0], code, resources, seconds)
+        process = preloader.fork(job.runs[0], code, resources, seconds)
         deadline = time.monotonic() + seconds
         process.call(_begin, job, resources)
         while not isinstance(event := process.call(_next, deadline=deadline), Imports):
             yield event
-        templates.learn(event)
+        preloader.learn(event)
     except TimeoutError:
         if process:
             process.end(_OVERTIME_SECONDS)
         raise _OutOfTime from None
     except Died:
         status = process.end(_UNWINDING_SECONDS) if process else -signal.SIGKILL
-        if process is None:  # A template was killed.
-            templates.close()
+        if process is None:  # A fork server was killed.
+            preloader.close()
         raise _Exited(status) from None
     finally:
         if process:

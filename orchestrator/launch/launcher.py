@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 from orchestrator.config.trial import ClusterConfig, TrialConfig
 from orchestrator.errors import BadInput, WorkerLost
 from orchestrator.launch.dispatch import Dispatcher
-from orchestrator.launch.isolation import run_job, templates
+from orchestrator.launch.isolation import preloader, run_job
+from orchestrator.launch.placement import Cards, Orders
 from orchestrator.launch.resources import Allocation, Machine, this_machine
+from orchestrator.launch.width import Width
 from orchestrator.run.events import Job, WorkerResources
 from orchestrator.trainables import trainable_of
 
@@ -55,7 +57,9 @@ class Launcher(ExitStack):
         if not self._uses_ray:
             if allocation.actors or allocation.workers > 1:
                 self._connect()
-            self.callback(templates.forget)
+            self.callback(preloader.forget)
+            if allocation.lanes:
+                _run_lanes_here(Cards(dispatcher, allocation.lanes), allocation.resources)
             while job := dispatcher.take():
                 _run_here(job, allocation.resources, dispatcher)
         elif dispatcher.has_work():
@@ -95,6 +99,20 @@ def _run_here(job: Job, resources: WorkerResources, dispatcher: Dispatcher) -> N
         dispatcher.lost(job, str(error))
     else:
         dispatcher.done()
+
+
+def _run_lanes_here(cards: Cards, resources: WorkerResources) -> None:
+    from orchestrator.launch.lanes import Lanes
+
+    width = Width()
+    while card := cards.open():
+        with Lanes(resources, width) as lanes:
+            orders = Orders(card.jobs.copy())
+            while card.jobs:
+                lanes.take(orders)
+                before, news = width.lanes, list(lanes.turn())
+                is_due = news or width.lanes != before
+                orders = cards.answer(card, news, width.lanes, 1) if is_due else Orders()
 
 
 def _address(cluster: ClusterConfig) -> str | None:

@@ -118,11 +118,18 @@ class Monitor:
                 ray.kill(actor)
 
     def failed(self, job: Job) -> None:
-        error = self._actors.last_failure
-        lines = str(error).strip().splitlines() or [repr(error)]
-        if isinstance(error, OutOfMemoryError):
+        if isinstance(self._actors.last_failure, OutOfMemoryError):
             self._dispatcher.out_of_memory(job, "Ray's memory monitor killed its worker")
-            return
+        else:
+            self._dispatcher.lost(job, self._last_failure()[-1])
+
+    def _last_failure(self) -> list[str]:
+        error = self._actors.last_failure
+        return str(error).strip().splitlines() or [repr(error)]
+
+    def require_startable(self) -> None:
+        """After a worker's failure."""
+        error, lines = self._actors.last_failure, self._last_failure()
         if isinstance(error, RayActorError) and error.actor_init_failed:
             if self._capacity:
                 self._installations.check(wait=True)
@@ -130,7 +137,6 @@ class Monitor:
                 f"A worker cannot start, and would not on another try: {lines[-1]}\n"
                 "Mend the installation on its node, then `resume`. Ray says:\n" + "\n".join(lines)
             )
-        self._dispatcher.lost(job, lines[-1])
 
 
 @contextmanager

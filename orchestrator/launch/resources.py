@@ -36,7 +36,7 @@ class Machine:
 class Allocation:
     cpus: float
     gpus: float
-    # How many trials run at once.
+    # How many workers train at once.
     slots: int
     # The CPUs of each of the engine's actors. If there are any, the trial itself takes none.
     actors: tuple[float, ...] = ()
@@ -44,6 +44,8 @@ class Allocation:
     workers: int = 1
     # How many trials could run at once, if more nodes came.
     most_slots: int = 1
+    # If each slot is a card that holds several trials: the most of them on all cards together.
+    lanes: int = 0
 
     @property
     def resources(self) -> WorkerResources:

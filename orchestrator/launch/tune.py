@@ -1,16 +1,10 @@
 """Runs a dispatcher's jobs as Ray Tune trials on reused actors."""
 
-import atexit
 import logging
-import os
 import pickle
-import signal
-import sys
 import tempfile
-import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import ray
@@ -18,17 +12,16 @@ from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.search import Searcher
 
-from orchestrator.cards import hide_cards
 from orchestrator.config.trial import TrialConfig
-from orchestrator.errors import OrchestratorError, WorkerLost
+from orchestrator.errors import OrchestratorError
 from orchestrator.launch.dispatch import Dispatcher
-from orchestrator.launch.interpreter import collect_seldom, exit_quickly
 from orchestrator.launch.interrupts import raise_if_interrupted
-from orchestrator.launch.isolation import run_job
 from orchestrator.launch.monitor import Monitor, head_monitored
+from orchestrator.launch.placement import Cards
 from orchestrator.launch.ray_private import tune_patched
 from orchestrator.launch.resources import Allocation
-from orchestrator.run.events import EpochSaved, Job, Output, Progress
+from orchestrator.launch.tune_lanes import LanesWorkers
+from orchestrator.launch.tune_workers import JobWorkers, Workers
 
 # The run folders are the record, so Tune's own logs and snapshots would only cost time.
 _LEAN_TUNE = {
@@ -39,93 +32,21 @@ _LEAN_TUNE = {
 }
 # Or else Tune itself restarts the trials of a node that was drained, unannounced and without end.
 _NO_RESTARTS = {"RAY_TRAIN_COUNT_PREEMPTION_AS_FAILURE": "1"}
-# A round trip to the driver costs milliseconds, so fast epochs share one.
-_REPORT_SECONDS = 0.5
 
 
-class _Terminated(BaseException):
-    pass
-
-
-@contextmanager
-def _unwound_by_sigterm() -> Iterator[None]:
-    """Ray's own handler raises SystemExit, which a trial would record as its code's failure."""
-
-    def unwind(*_: object) -> None:
-        raise _Terminated
-
-    handler = signal.signal(signal.SIGTERM, unwind)
-    try:
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, handler)
-    except _Terminated:
-        signal.raise_signal(signal.SIGTERM)
-        raise
-
-
-def _exit_if_terminated(unraisable: "sys.UnraisableHookArgs") -> None:
-    """Where SIGTERM lands in a finaliser, Python would print a traceback and carry on."""
-    if issubclass(unraisable.exc_type, SystemExit | _Terminated):
-        os._exit(1)
-    sys.__unraisablehook__(unraisable)
-
-
-class JobTrainable(tune.Trainable):
-    """Uses none of Tune's checkpoints: a job goes on from its runs' own folders."""
-
-    def setup(self, config: dict[str, Any]) -> None:
-        sys.unraisablehook = _exit_if_terminated
-        collect_seldom()
-        self._job, resources = pickle.loads(config["order"])
-        if not ray.get_gpu_ids():
-            hide_cards()
-        self._events = run_job(self._job, resources)
-
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.setup(new_config)
-        return True
-
-    def cleanup(self) -> None:
-        # Tune ends the actor next, and the end of a private Ray waits for that.
-        atexit.register(exit_quickly, 0)
-
-    @_unwound_by_sigterm()
-    def step(self) -> dict[str, Any]:
-        events: list[Any] = []
-        deadline, done, lost = time.monotonic() + _REPORT_SECONDS, True, None
-        try:
-            for event in self._events:
-                events.append(event)
-                epoch_over = isinstance(event, EpochSaved) and not event.more_follow
-                can_wait = isinstance(event, Progress | Output | EpochSaved)
-                if (epoch_over and self._job.lockstep) or (
-                    can_wait and time.monotonic() > deadline
-                ):
-                    done = False
-                    break
-        except WorkerLost as error:  # Only the trial's process died, so this actor goes on.
-            lost = str(error)
-        # As bytes, which Tune neither flattens nor copies piece by piece.
-        return {"events": pickle.dumps(events), "done": done, "lost": lost}
-
-
-class _JobSource(Searcher):
+class _WorkSource(Searcher):
     """Asks for a job only when a slot is free, so that the plan knows as much as it can."""
 
-    def __init__(self, dispatcher: Dispatcher, allocation: Allocation, monitor: Monitor) -> None:
+    def __init__(self, dispatcher: Dispatcher, workers: Workers) -> None:
         super().__init__()
-        self._dispatcher, self._allocation, self._monitor = dispatcher, allocation, monitor
+        self._dispatcher, self._workers = dispatcher, workers
         self.exhausted = False
 
     def suggest(self, trial_id: str) -> Any:
-        if self._dispatcher.running >= self._monitor.slots:
-            return None
-        if (job := self._dispatcher.take()) is None:
-            self.exhausted = not self._dispatcher.running
-            return Searcher.FINISHED if self.exhausted else None
-        return {"order": pickle.dumps((job, self._allocation.resources))}
+        if order := self._workers.order(trial_id):
+            return {"order": pickle.dumps(order)}
+        self.exhausted = not (self._dispatcher.running or self._dispatcher.has_work())
+        return Searcher.FINISHED if self.exhausted else None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
@@ -139,20 +60,15 @@ class _JobSource(Searcher):
 
 
 class _Relay(tune.Callback):
-    def __init__(self, dispatcher: Dispatcher, monitor: Monitor) -> None:
-        self._dispatcher, self._monitor = dispatcher, monitor
+    def __init__(self, workers: Workers, monitor: Monitor) -> None:
+        self._workers, self._monitor = workers, monitor
         self._error: Exception | None = None
 
     def on_trial_result(
         self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
     ) -> None:
         try:
-            for event in pickle.loads(result.pop("events")):
-                self._dispatcher.report(event)
-            if result["lost"]:
-                self._dispatcher.lost(_job_of(trial), result["lost"])
-            elif result["done"]:
-                self._dispatcher.done()
+            self._workers.hear(trial.trial_id, pickle.loads(result.pop("news")))
         except Exception as error:  # Tune would log it and go on, so `on_step_end` raises it.
             self._error = error
 
@@ -160,7 +76,7 @@ class _Relay(tune.Callback):
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         try:
-            self._monitor.failed(_job_of(trial))
+            self._workers.lose(trial.trial_id)
         except Exception as error:  # As above.
             self._error = error
 
@@ -172,11 +88,6 @@ class _Relay(tune.Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
-
-
-def _job_of(trial: Trial) -> Job:
-    job: Job = pickle.loads(trial.config["order"])[0]
-    return job
 
 
 def _bundles(allocation: Allocation) -> tune.PlacementGroupFactory:
@@ -213,16 +124,21 @@ def run_on_tune(
         tune_patched(settings, session_goes_on, is_private=config is None) as actors,
     ):
         monitor = Monitor(dispatcher, allocation, config, actors)
-        source = _JobSource(dispatcher, allocation, monitor)
+        workers: Workers = JobWorkers(dispatcher, allocation.resources, monitor)
+        if allocation.lanes:
+            workers = LanesWorkers(
+                Cards(dispatcher, allocation.lanes), allocation.resources, monitor
+            )
+        source = _WorkSource(dispatcher, workers)
         warnings.filterwarnings("ignore", module=r"ray\.")
         tune.run(
-            JobTrainable,
+            workers.WORKER,
             name="orchestrator",
             search_alg=source,
             num_samples=-1,
             resources_per_trial=_bundles(allocation),
             reuse_actors=True,
-            callbacks=[_Relay(dispatcher, monitor)],
+            callbacks=[_Relay(workers, monitor)],
             # Only the driver uses it, so the nodes need not share it.
             storage_path=scratch,
             trial_dirname_creator=lambda trial: trial.trial_id,

@@ -3,7 +3,7 @@
 import gc
 import socket
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 
@@ -28,42 +28,60 @@ from orchestrator.run.events import (
 from orchestrator.run.recorder import Recorder, record_failure
 from orchestrator.run.runner import Runner
 from orchestrator.trainables import trainable_of
-from orchestrator.trainables.interface import Trainable
 from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import activate, in_code_directory
+from orchestrator.waiting import Waiting
 
 # A full collection takes about a tenth of a second. A short trial's objects are still young.
 _LONG_TRIAL_SECONDS = 3
 
 
 def work(job: Job, resources: WorkerResources) -> Generator[Event, None, None]:
-    """Whatever goes wrong in a run becomes its outcome, or else halts the driver."""
-    config = job.runs[0].config
-    trainable = trainable_of(config)
-    runner = trainable.runner_class()
-    with runner.claim(resources) as device:
-        if resources.gpus and resources.workers == 1 and device == "cpu":
+    """For a job that has its process to itself."""
+
+    def gpu_clock() -> float:
+        return time.monotonic() * resources.gpus * resources.workers
+
+    with (
+        trainable_of(job.runs[0].config).runner_class().claim(resources) as device,
+        closing(Worker(job, resources, device, gpu_clock).train()) as events,
+    ):
+        yield from (event for event in events if not isinstance(event, Waiting))
+
+
+class Worker:
+    def __init__(
+        self,
+        job: Job,
+        resources: WorkerResources,
+        device: str,
+        gpu_clock: Callable[[], float],
+        excuse: Callable[[BaseException], None] = lambda error: None,
+    ) -> None:
+        """`excuse` sees a run's error first, and raises if the run is not to blame for it."""
+        self._job, self._resources, self._device, self._excuse = job, resources, device, excuse
+        self._trainable = trainable_of(job.runs[0].config)
+        has_gpu = resources.gpus and (device != "cpu" or resources.workers > 1)
+        self._gpu_clock = gpu_clock if has_gpu else None
+
+    def train(self) -> Generator[Event, None, None]:
+        """Whatever goes wrong in a run becomes its outcome, or else halts the driver."""
+        job, resources = self._job, self._resources
+        if resources.gpus and not self._gpu_clock:
             yield from _no_cuda()
-        worker = _Worker(trainable, resources, device, job.until_epoch)
-        # A resume may have added either setting to a sweep that began fused.
-        saves_mid_epoch = config.get("checkpoint", {}).get("every_minutes")
-        is_stacked = job.fused and resources.workers == 1 and not saves_mid_epoch
-        if is_stacked and (
-            yield from worker.see_through(trainable.stacked_runner_class(), job.runs)
+        # A resume may have added any of these to a sweep that began fused.
+        saves_mid_epoch = job.runs[0].config.get("checkpoint", {}).get("every_minutes")
+        can_stack = self._device == "cpu" and resources.workers == 1 and not saves_mid_epoch
+        if (
+            job.fused
+            and can_stack
+            and (yield from self._see_through(self._trainable.stacked_runner_class(), job.runs))
         ):
             return
         for run in job.runs:
-            yield from worker.see_through(runner, [run])
+            yield from self._see_through(self._trainable.runner_class(), [run])
 
-
-class _Worker:
-    def __init__(
-        self, trainable: Trainable, resources: WorkerResources, device: str, until_epoch: int | None
-    ) -> None:
-        self._trainable = trainable
-        self._resources, self._device, self._until_epoch = resources, device, until_epoch
-
-    def see_through(
+    def _see_through(
         self, runner: type[Runner], runs: Sequence[Assignment]
     ) -> Generator[Event, None, bool]:
         """Returns False if the runs have to go on one by one."""
@@ -79,6 +97,7 @@ class _Worker:
                 except (Locked, StorageError):
                     raise
                 except (Exception, SystemExit) as error:
+                    self._excuse(error)
                     # A smaller model may fit, and damaged files should fail only their own run.
                     if len(runs) > 1 and (is_out_of_memory(error) or isinstance(error, BadInput)):
                         yield Notice(f"{len(runs)} fused trials go on one by one, after: {error}")
@@ -96,16 +115,19 @@ class _Worker:
         restarts, saved = 0, None
         parse, saves = self._trainable.config_class().parse, self._trainable.SAVES_CHECKPOINTS
         while True:
-            recorders = [Recorder(run.folder, parse(run.config), saves) for run in runs]
+            recorders = [
+                Recorder(run.folder, parse(run.config), saves, self._gpu_clock) for run in runs
+            ]
             first = recorders[0]
             if first.code:  # The driver has trusted it.
                 activate(Code.parse(first.code))
             try:
                 with (
                     in_code_directory(),
+                    closing(first.checkpointer),
                     closing(runner(recorders, self._resources, self._device)) as it,
                 ):
-                    return (yield from loop.train(it, recorders, self._until_epoch))
+                    return (yield from loop.train(it, recorders, self._job))
             except WorkerLost as error:
                 before, saved = saved, first.folder.progress()
                 restarts = restarts + 1 if saved == before else 1

@@ -1,5 +1,7 @@
 """`rnn`, `gru` and `lstm`, on PyTorch's fused kernels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -23,7 +25,9 @@ class FusedCell(nn.Module):
     def forward(self, sequences: list[Tensor], given: list[Tensor]) -> list[Tensor]:
         states, paired = recall(self), isinstance(self.kernel, nn.LSTM)
         initial = None if states is None else tuple(states) if paired else states[0]
-        output, final = self._where_supported(sequences[0], initial)
+        has_dropout = self.training and self.kernel.dropout and not sequences[0].is_cpu
+        with _without_cudnn() if has_dropout else nullcontext():
+            output, final = self._where_supported(sequences[0], initial)
         remember(self, final if paired else [final])
         return [output]
 
@@ -35,6 +39,16 @@ class FusedCell(nn.Module):
             with torch.autocast(device, enabled=False):
                 return self.kernel(x.float(), initial)
         return self.kernel(x, initial)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN keeps one state of dropout for the card, which trials would draw from in turn."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 @LAYERS.register("gru", "lstm")

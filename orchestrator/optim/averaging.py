@@ -16,7 +16,7 @@ class Average:
         self._names = [name for name, p in model.named_parameters() if p.requires_grad] + [
             name for name, _ in model.named_buffers() if name.endswith(_STATISTICS)
         ]
-        self._other = [tensor.clone() for tensor in self._in_model()]
+        self.other = [tensor.clone() for tensor in self._in_model()]
 
     def _in_model(self) -> list[Tensor]:
         """Looked up each time, since a module may replace its buffers."""
@@ -24,24 +24,27 @@ class Average:
         return [named[name].detach() for name in self._names]
 
     def swap(self) -> None:
-        for held, other in zip(self._in_model(), self._other, strict=True):
+        for held, other in zip(self._in_model(), self.other, strict=True):
             spare = held.clone()
             held.copy_(other)
             other.copy_(spare)
 
-    def update(self, step: int) -> None:
-        # A low decay at first lets the average forget the initial weights.
-        decay = min(self._decay, (1 + step) / (10 + step))
-        torch._foreach_lerp_(self._other, self._in_model(), 1 - decay)
+    def weight(self, step: int) -> float:
+        """Of the model in step 1, 2, ... A high one at first forgets the initial weights."""
+        return 1 - min(self._decay, (1 + step) / (10 + step))
+
+    def update(self, weight: float | Tensor) -> None:
+        each = [weight] * len(self.other) if isinstance(weight, Tensor) else weight
+        torch._foreach_lerp_(self.other, self._in_model(), each)
 
     def state(self) -> dict[str, Tensor]:
-        return {_PREFIX + name: t for name, t in zip(self._names, self._other, strict=True)}
+        return {_PREFIX + name: t for name, t in zip(self._names, self.other, strict=True)}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         """Without a saved state, training starts from what the model holds."""
-        for name, held, other in zip(self._names, self._in_model(), self._other, strict=True):
+        for name, held, other in zip(self._names, self._in_model(), self.other, strict=True):
             other.copy_(state.get(_PREFIX + name, held))
-        # Format 1 averaged every buffer, and kept the true ones here.
+        # A migrated checkpoint has the true values of other buffers here too.
         for name, buffer in self._model.named_buffers():
             if name not in self._names and _PREFIX + name in state:
                 buffer.copy_(state[_PREFIX + name])

@@ -48,7 +48,7 @@ class MuonConfig(OptimConfig):
 class Muon(Optimizer):
     def __init__(self, groups: list[dict[str, Any]], config: MuonConfig) -> None:
         shared = config.model_dump(include={"momentum", "weight_decay", "iterations", "rescale"})
-        super().__init__(groups, shared | {"orthogonal": False})
+        super().__init__(groups, shared | {"orthogonal": False, "capturable": True})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -67,7 +67,10 @@ class Muon(Optimizer):
                         weight.mul_(len(weight) ** 0.5 / weight.norm().clamp(min=1e-12))
                 if decay:
                     torch._foreach_mul_(weights, 1 - lr * decay)
-            torch._foreach_add_(weights, updates, alpha=-lr)
+            if isinstance(lr, Tensor):  # As `alpha`, it would be read by the host.
+                torch._foreach_sub_(weights, torch._foreach_mul(updates, lr))
+            else:
+                torch._foreach_add_(weights, updates, alpha=-lr)
 
     def _with_momentum(
         self, weights: list[Tensor], gradients: list[Tensor], momentum: float

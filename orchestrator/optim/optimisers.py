@@ -10,6 +10,7 @@ from pydantic import PlainValidator, SerializeAsAny, model_validator
 from torch import Tensor
 from torch.optim import Optimizer
 
+from orchestrator.cuda import is_cuda
 from orchestrator.optim import eager
 from orchestrator.optim.selection import Patterns, any_matches, names_by_tensor
 from orchestrator.schema import Config, ConfigRegistry, Fraction, NonNegative, Positive
@@ -99,7 +100,7 @@ class Sgd(OptimConfig):
     nesterov: bool = False
 
     def build(self, parameters: Iterable[Any], device: torch.device) -> Optimizer:
-        fused = device.type == "cuda"
+        fused = is_cuda(device)
         optimiser = eager.SGD(
             parameters,
             self.lr,
@@ -140,5 +141,6 @@ class AdamW(OptimConfig):
             (self.momentum, self.beta2),
             self.eps,
             self.weight_decay,
-            fused=device.type == "cuda" or None,
+            fused=is_cuda(device) or None,
+            capturable=is_cuda(device),
         )

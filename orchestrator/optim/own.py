@@ -14,13 +14,13 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 from orchestrator.errors import BadInput, UserCodeError
 from orchestrator.optim.optimisers import OPTIMISERS, OptimConfig, laid_out_like
 from orchestrator.optim.schedules import (
-    NO_CURVE,
+    NO_SERIES,
     SCHEDULES,
     Constant,
-    Curve,
     Mode,
     Rates,
     Schedule,
+    Series,
     plain_metric,
     rate_after,
     stand_in,
@@ -121,7 +121,7 @@ class OwnSchedule(Call, Schedule):
         return ("neg_loss", "max") if mode == "min" else ("val_loss", "min")
 
     def rates(
-        self, lr: float, steps_per_epoch: int, epochs: float, curve: Curve = NO_CURVE
+        self, lr: float, steps_per_epoch: int, epochs: float, series: Series = NO_SERIES
     ) -> Rates:
         call, warmup = self._parts()
 
@@ -129,7 +129,7 @@ class OwnSchedule(Call, Schedule):
             return warmup.ramp(step, steps_per_epoch, epochs)
 
         if _takes_optimiser(call, "schedule"):
-            replayed = self._replayed(call, lr, curve)
+            replayed = self._replayed(call, lr, series)
             every = steps_per_epoch if self.interval == "epoch" else 1
             return lambda step: ramp(step) * replayed(step // every)
         shape = call.bind("schedule", 2)
@@ -152,11 +152,11 @@ class OwnSchedule(Call, Schedule):
         keys |= {"name": "constant", "warmup_epochs": self.warmup_epochs}
         return self.model_copy(update={"arguments": theirs}), Constant.parse(keys, "schedule")
 
-    def _replayed(self, call: Call, lr: float, curve: Curve) -> Rates:
+    def _replayed(self, call: Call, lr: float, series: Series) -> Rates:
         optimiser = stand_in(lr)
         scheduler = _scheduler(call, "schedule", optimiser)
         if isinstance(scheduler, ReduceLROnPlateau):
-            fallen = rate_after(scheduler, curve)
+            fallen = rate_after(scheduler, series)
             return lambda tick: fallen
         rates = [float(optimiser.param_groups[0]["lr"])]
 

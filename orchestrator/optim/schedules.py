@@ -23,14 +23,14 @@ Mode: TypeAlias = Literal["min", "max"]
 Rates: TypeAlias = Callable[[int], float]
 
 
-class Curve(NamedTuple):
+class Series(NamedTuple):
     """The reports so far of the metric that a schedule watches."""
 
     values: tuple[float, ...] = ()
     mode: Mode = "min"
 
 
-NO_CURVE = Curve()
+NO_SERIES = Series()
 
 
 class Schedule(Config):
@@ -56,13 +56,13 @@ class Schedule(Config):
         return (step + 1) / steps if step + 1 < steps else 1.0
 
     def rates(
-        self, lr: float, steps_per_epoch: int, epochs: float, curve: Curve = NO_CURVE
+        self, lr: float, steps_per_epoch: int, epochs: float, series: Series = NO_SERIES
     ) -> Rates:
         """The rate at each step, for weights whose full rate is `lr`."""
         return lambda step: lr * self.factor(step, steps_per_epoch, epochs)
 
     def watched(self, objective: str, mode: Mode) -> tuple[str, Mode] | None:
-        """The metric whose `Curve` it needs, if any, given the run's objective."""
+        """The metric whose `Series` it needs, if any, given the run's objective."""
         return None
 
     def _warmup(self, steps_per_epoch: int, epochs: float) -> float:
@@ -141,12 +141,12 @@ class Plateau(Constant):
         return plain_metric(objective, mode)
 
     def rates(
-        self, lr: float, steps_per_epoch: int, epochs: float, curve: Curve = NO_CURVE
+        self, lr: float, steps_per_epoch: int, epochs: float, series: Series = NO_SERIES
     ) -> Rates:
         scheduler = ReduceLROnPlateau(
-            stand_in(1.0), curve.mode, self.gamma, self.patience, self.threshold, min_lr=self.final
+            stand_in(1.0), series.mode, self.gamma, self.patience, self.threshold, min_lr=self.final
         )
-        share = rate_after(scheduler, curve)
+        share = rate_after(scheduler, series)
         return lambda step: lr * share * self.ramp(step, steps_per_epoch, epochs)
 
 
@@ -160,10 +160,10 @@ def stand_in(lr: float) -> torch.optim.Optimizer:
     return torch.optim.SGD([torch.zeros(1)], lr, momentum=0.9)
 
 
-def rate_after(scheduler: ReduceLROnPlateau, curve: Curve) -> float:
-    scheduler.mode = curve.mode
-    scheduler.best = math.inf if curve.mode == "min" else -math.inf
-    for value in curve.values:
+def rate_after(scheduler: ReduceLROnPlateau, series: Series) -> float:
+    scheduler.mode = series.mode
+    scheduler.best = math.inf if series.mode == "min" else -math.inf
+    for value in series.values:
         # Below zero, PyTorch's relative threshold would count a worse value as a better one.
         if scheduler.threshold_mode == "rel":
             below_zero = -math.inf < scheduler.best < 0

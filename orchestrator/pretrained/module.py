@@ -1,15 +1,21 @@
 """A `transformers` model as a network that gives logits, and saves only what has changed."""
 
-from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import importlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
+from orchestrator.cuda import is_cuda, is_large
+
 # Running a model one more time costs about as much as this many tokens do.
 _TOKENS_WORTH_A_CALL = 96
+# The base's weights on a GPU, by their address on the host, for as long as a trial holds both.
+_copies: WeakValueDictionary[tuple[int, torch.Size, torch.device], Tensor] = WeakValueDictionary()
 
 
 class Pretrained(nn.Module):
@@ -30,6 +36,8 @@ class Pretrained(nn.Module):
         self._half = half
         self._base = {n: t.data for n, t in self.all_weights().items() if n in pretrained}
         self._untouched = set(self._base)
+        self._held: list[Tensor] = []
+        self._keeps_masks = False
         self.eval()
 
     def forward(self, inputs: Any = None, /, **named: Tensor) -> Tensor:
@@ -47,8 +55,29 @@ class Pretrained(nn.Module):
 
     def _logits(self, inputs: dict[str, Tensor]) -> Tensor:
         no_cache = {"use_cache": False} if getattr(self.wrapped.config, "use_cache", 0) else {}
-        logits: Tensor = self.wrapped(**inputs, **no_cache).logits
+        with _masks_kept() if self._keeps_masks else nullcontext():
+            logits: Tensor = self.wrapped(**inputs, **no_cache).logits
         return logits.float()
+
+    def to(self, *where: Any, **options: Any) -> Self:
+        """On a GPU, the trials of one process share the weights that none of them changes."""
+        if where and isinstance(device := where[0], torch.device) and is_cuda(device):
+            self._keeps_masks = not is_large(self)
+            self._share_on(device)
+        return super().to(*where, **options)
+
+    def _share_on(self, device: torch.device) -> None:
+        shared: dict[int, nn.Parameter] = {}
+        for name, weight in self.all_weights().items():
+            if name in self._untouched and weight.is_cpu and isinstance(weight, nn.Parameter):
+                key = weight.data_ptr(), weight.shape, device
+                if (copy := _copies.get(key)) is None:
+                    copy = _copies[key] = nn.Parameter(weight.detach().to(device), False)
+                self._held += [weight, copy]
+                shared[id(weight)] = nn.Parameter(copy.detach(), weight.requires_grad)
+        for module in self.wrapped.modules():
+            held = module._parameters
+            held.update({name: shared[id(p)] for name, p in held.items() if id(p) in shared})
 
     def to_fp32(self) -> None:
         self._half = False
@@ -100,6 +129,20 @@ class Pretrained(nn.Module):
             elif name in self._base and name not in self._untouched:
                 weight.copy_(self._base[name])
         return _IncompatibleKeys(missing, unexpected)
+
+
+@contextmanager
+def _masks_kept() -> Iterator[None]:
+    """transformers drops the mask of a batch without padding, except in a capture.
+
+    Attention would then take another kernel in an eager step than in a replayed one.
+    """
+    masking: Any = importlib.import_module("transformers.masking_utils")
+    is_tracing, masking.is_tracing = masking.is_tracing, lambda tensor=None: True
+    try:
+        yield
+    finally:
+        masking.is_tracing = is_tracing
 
 
 class PretrainedForText(Pretrained):

@@ -71,20 +71,22 @@ class _TokenMeter(Meter):
         count: Tensor = (batch.targets != NO_TARGET).sum()
         return count
 
-    def step(self, batch: Batch) -> Tensor:
+    def measure(self, batch: Batch, memory: None) -> tuple[Tensor, Any]:
         scores, count = self._model(batch.inputs).flatten(0, 1), self.divisor(batch)
         nats = F.cross_entropy(
             scores, batch.targets.flatten(), ignore_index=NO_TARGET, reduction="sum"
         )
-        self._totals.add_step(nats, count)
-        return nats / count.clamp(min=1)
+        return nats / count.clamp(min=1), (nats.detach(), count[None])
+
+    def count(self, loss: Tensor, record: Any) -> None:
+        self._totals.add_step(*record)
 
     def result(self) -> dict[str, float]:
         loss = torch.div(*self._totals.sums())
         return {"loss": float(loss), "perplexity": float(loss.exp())}
 
-    def tally(self) -> Any:
+    def totals(self) -> Any:
         return self._totals.sums()
 
-    def add(self, tally: Any) -> None:
-        self._totals.add_sums(tally)
+    def merge(self, totals: Any) -> None:
+        self._totals.add_sums(totals)

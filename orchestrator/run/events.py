@@ -1,11 +1,15 @@
 """What the driver asks of a worker, and what the worker tells it."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from orchestrator.redact import redact
 from orchestrator.store.runs import EpochLine, RunFolder
 from orchestrator.trees import Tree
+from orchestrator.waiting import Waiting
+
+EVERY_EPOCH = range(1, 1 << 62)
 
 
 @dataclass(frozen=True)
@@ -22,14 +26,16 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Job:
-    """One Tune trial's work: a run, or several that train as one stacked model."""
+    """A run, or several that train as one stacked model."""
 
     runs: tuple[Assignment, ...]
     # Pause after this epoch, without ending the runs.
     until_epoch: int | None = None
-    # The driver sees each epoch before the next one starts, and may ask for a stop.
-    lockstep: bool = False
+    # The driver sees these epochs before the next one starts, and may ask for a stop.
+    rungs: Container[int] = ()
     fused: bool = False
+    # The most jobs that its card may have, after trouble in a larger company.
+    most_lanes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -65,8 +71,8 @@ class Output:
 class EpochSaved:
     run: RunFolder
     line: EpochLine
-    # Other members of a stacked model are about to report the same epoch.
-    more_follow: bool = False
+    # The job goes on only once the driver has heard this.
+    awaits_decision: bool = False
     # The run could pause here, and go on later.
     resumable: bool = True
 
@@ -90,4 +96,9 @@ class Halted:
     reason: str
 
 
-Event: TypeAlias = Progress | Output | EpochSaved | RunEnded | Notice | Halted
+# `Waiting` stays in the worker.
+Event: TypeAlias = Progress | Output | EpochSaved | RunEnded | Notice | Halted | Waiting
+
+
+def awaits_decision(event: object) -> bool:
+    return isinstance(event, EpochSaved) and event.awaits_decision

@@ -3,8 +3,11 @@
 import math
 import time
 import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import (
@@ -16,16 +19,19 @@ from orchestrator.errors import (
     machine_failure,
     out_of_memory_reason,
 )
+from orchestrator.run.checkpointer import Checkpointer, Tensors
 from orchestrator.run.packages import with_packages
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import is_whole, remove_leftovers
 from orchestrator.store.folders import Ending
 from orchestrator.store.runs import (
+    GPU_SECONDS,
     Cause,
     EpochLine,
     Outcome,
     RunFolder,
     StopRequest,
+    gpu_seconds,
     steps_done,
 )
 from orchestrator.trees import lookup
@@ -33,11 +39,7 @@ from orchestrator.usercode.bundle import targets_in
 from orchestrator.usercode.importing import active_code
 from orchestrator.usercode.tracebacks import user_traceback
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 Metrics: TypeAlias = dict[str, float]
-Tensors: TypeAlias = dict[str, "Tensor"]
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,13 @@ class Recorder:
     """Writes a run's checkpoints, history and outcome. Only without a worker does the driver."""
 
     def __init__(
-        self, folder: RunFolder, config: TrialConfig, saves_checkpoints: bool = True
+        self,
+        folder: RunFolder,
+        config: TrialConfig,
+        saves_checkpoints: bool = True,
+        gpu_clock: Callable[[], float] | None = None,
     ) -> None:
+        """`gpu_clock` counts the seconds of a whole card that the run has had."""
         self.folder, self.config, self.saves_checkpoints = folder, config, saves_checkpoints
         self.record = folder.record()
         self.history: list[EpochLine] = []
@@ -79,6 +86,13 @@ class Recorder:
         self.kept_epoch = 0
         # The steps of the next epoch after which there is a checkpoint.
         self._mid_epoch_steps: list[int] = []
+        self.checkpointer = Checkpointer()
+        # The epochs that have had a checkpoint, and the last one with the lines since then.
+        self._saved: list[int] = []
+        self._unsaved: tuple[Epoch, list[EpochLine]] | None = None
+        # Lines that are on the disk, and have not been reported.
+        self._durable: deque[EpochLine] = deque()
+        self._gpu_clock, self._clocked = gpu_clock, gpu_clock() if gpu_clock else 0
 
     @property
     def epoch(self) -> int:
@@ -108,10 +122,12 @@ class Recorder:
         lines = folder.history()
         if checkpoint:
             manifest = checkpoint.manifest
-            self.history = [*lines[: manifest.epoch - 1], manifest.metrics]
+            own = [*manifest.unsaved, manifest.metrics]
+            self.history = [*lines[: manifest.epoch - len(own)], *own]
         if lines or checkpoint or faults:
             folder.keep_only(range(self.epoch + 1))
             folder.rewrite_history(self.history)
+            self._saved = folder.saved_epochs()
         self._keep_mid_epoch(folder.saved_steps(self.epoch + 1))
         if is_whole(folder.exploit_path(self.epoch)):
             checkpoint = Checkpoint.open(folder.exploit_path(self.epoch))
@@ -148,6 +164,7 @@ class Recorder:
         )
 
     def save_mid_epoch(self, steps: int, weights: Tensors, state: Tensors) -> None:
+        self.checkpointer.wait()
         path = self.folder.mid_epoch_path(self.epoch + 1, steps)
         Checkpoint.save(
             path, self._manifest.model_copy(update={"epoch": self.epoch}), weights, state
@@ -184,28 +201,83 @@ class Recorder:
         """Those of the epoch that is about to be saved."""
         self.folder.append_steps([{"epoch": self.epoch + 1, **finite_or_none(s)} for s in steps])
 
-    def save_epoch(self, trained: Epoch) -> None:
-        """The checkpoint comes first, so that an epoch which was reported is never lost."""
+    def add_epoch(self, trained: Epoch) -> None:
+        """Saves it if that is due. Its tensors must not change before the next epoch begins."""
         epoch, score = self.epoch + 1, self.config.objective.of_epochs.score
         line: dict[str, Any] = {"epoch": epoch, **finite_or_none(trained.metrics)}
         line |= self._evolving_values()
         has_rival = self.history and self.config.validates
         improved = not has_rival or score(line) > score(self.history[self.best_epoch - 1])
         line.update(best_epoch=epoch if improved else self.best_epoch, time=time.time())
-        if not self.saves_checkpoints:
-            self.folder.append_history(line)
-            self.history.append(line)
-            return
-        manifest = self._manifest.model_copy(update={"epoch": epoch, "metrics": line})
-        Checkpoint.save(
-            self.folder.epoch_path(epoch), manifest, trained.weights, trained.training_state
-        )
-        self.folder.append_history(line)
+        if self._gpu_clock:
+            line[GPU_SECONDS] = self._gpu_seconds()
         self.history.append(line)
-        recent = self.history[-self.config.checkpoint.keep_last :]
-        kept = {line[key] for line in recent for key in ("epoch", "best_epoch")}
-        self.folder.keep_only({*kept, self.kept_epoch})
-        self.forget_mid_epoch()
+        lines = [*self._unsaved[1], line] if self._unsaved else [line]
+        self._unsaved = trained, lines
+        is_due = len(lines) >= self.config.checkpoint.every or not self.saves_checkpoints
+        # Without validation every epoch counts as the best, and the last is saved in any case.
+        if is_due or (improved and self.config.validates):
+            self.save()
+
+    def save_epoch(self, trained: Epoch) -> None:
+        """For a runner that reports an epoch by itself."""
+        self.add_epoch(trained)
+        self._durable.clear()
+
+    @property
+    def has_unsaved(self) -> bool:
+        return self._unsaved is not None
+
+    def save(self) -> None:
+        assert self._unsaved is not None
+        (trained, lines), self._unsaved = self._unsaved, None
+        if not self.saves_checkpoints:
+            return self._append(lines)
+        self._saved = [*(n for n in self._saved if n < self.epoch), self.epoch]
+        del self._saved[: -self.config.checkpoint.keep_last]
+        kept = {self.kept_epoch, *self._saved}
+        kept |= {self.history[epoch - 1]["best_epoch"] for epoch in self._saved}
+        states = [s for s in (trained.weights, trained.training_state) if s is not None]
+        self.checkpointer.save(states, partial(self._write, lines, kept))
+        if self._mid_epoch_steps:
+            self.checkpointer.wait()
+            self.forget_mid_epoch()
+        return None
+
+    def _write(self, lines: list[EpochLine], kept: set[int], *states: Tensors) -> None:
+        """The checkpoint comes first, so that an epoch which was reported is never lost."""
+        *unsaved, line = lines
+        fields = {"epoch": line["epoch"], "metrics": line, "unsaved": unsaved}
+        path, manifest = (
+            self.folder.epoch_path(line["epoch"]),
+            self._manifest.model_copy(update=fields),
+        )
+        Checkpoint.save(path, manifest, *states)
+        self.folder.append_history(*lines)
+        self.folder.keep_only(kept)
+        self._durable += lines
+
+    def _append(self, lines: list[EpochLine]) -> None:
+        self.folder.append_history(*lines)
+        self._durable += lines
+
+    def keep_unsaved_lines(self) -> None:
+        """For a run that has diverged, whose weights are no longer those of its last line."""
+        if self._unsaved:
+            self._append(self._unsaved[1])
+        self._unsaved = None
+
+    def take_durable_lines(self) -> Iterator[EpochLine]:
+        """Raises what a write in the background has."""
+        if self.checkpointer.is_idle():
+            self.checkpointer.wait()
+        while self._durable:
+            yield self._durable.popleft()
+
+    def _gpu_seconds(self) -> float:
+        """So far, with those from before a pause or a resume."""
+        before, self._clocked = self._clocked, self._gpu_clock() if self._gpu_clock else 0
+        return gpu_seconds(self.history) + self._clocked - before
 
     def _evolving_values(self) -> Metrics:
         """Swept values that change as the run goes are logged with each epoch."""
@@ -222,7 +294,12 @@ class Recorder:
     def end(self, end: End) -> None:
         metrics = finite_or_none(end.metrics)
         outcome = Outcome(
-            status=end.status, time=time.time(), reason=end.reason, cause=end.cause, metrics=metrics
+            status=end.status,
+            time=time.time(),
+            reason=end.reason,
+            cause=end.cause,
+            metrics=metrics,
+            gpu_seconds=self._gpu_seconds(),
         )
         with_packages(outcome).after(self.history).write(self.folder.path)
         self.has_ended = True

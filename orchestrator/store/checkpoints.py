@@ -34,6 +34,8 @@ class Manifest(Record):
     epoch: int = 0
     # This epoch's line of metrics.jsonl, which is appended only after the checkpoint exists.
     metrics: dict[str, Any] = {}
+    # Under `checkpoint.every`: the lines since the last checkpoint, which are appended with it.
+    unsaved: list[dict[str, Any]] = []
     checksums: dict[str, str] = {}
     # The user's modules, if the config has a `_target_`: see `usercode.bundle.Code`.
     code: dict[str, Any] | None = None

@@ -3,12 +3,12 @@
 No file is changed by that, so checksums hold. A run that is resumed then has files of several
 versions, each of which names its own.
 
-Format 1 is that of release 0.1.0. Its earlier form has the same number, and lacks some keys.
+Format 1 is that of releases 0.1.0 and 0.2.0. The files of 0.1.0 lack some of its keys.
 """
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from orchestrator.trees import Tree, lookup
 
@@ -31,6 +31,23 @@ def migrate_training_state(version: int, state: dict[str, "Tensor"]) -> dict[str
         for migrate in _TRAINING_STATE_FROM_1:
             migrate(state)
     return state
+
+
+def migrate_mid_epoch(version: int, workers: list[Tree]) -> None:
+    """In place: what each worker's meter had counted, at a checkpoint inside an epoch."""
+    if version == 1:
+        for worker in workers:
+            worker["tally"] = _totals_from_1(worker["tally"])
+
+
+def _totals_from_1(totals: Any) -> Any:
+    """0.1.0 wrapped those of `task=auto`, and did not count the examples of each class."""
+    if not isinstance(totals, dict):
+        return totals
+    totals = totals.get("tally", totals)
+    if "built_in" in totals:
+        return totals | {"built_in": _totals_from_1(totals["built_in"])}
+    return {"counts": 0, "uncounted": totals["loss"][1]} | totals if "misses" in totals else totals
 
 
 def first_direction(metric: str) -> Literal["min", "max"]:

@@ -30,7 +30,9 @@ EpochLine: TypeAlias = dict[str, Any]
 BASELINE = "baseline_"
 # Under `train.steps`: the updates of the weights so far.
 STEP = "optimiser_step"
-BOOKKEEPING = ("epoch", "time", "best_epoch", STEP)
+# On a GPU: the run's share of a card's time so far.
+GPU_SECONDS = "gpu_seconds"
+BOOKKEEPING = ("epoch", "time", "best_epoch", GPU_SECONDS, STEP)
 # In the folder of a command's run: what `{dir}` stands for.
 FILES = "files"
 
@@ -106,6 +108,8 @@ class Outcome(FolderOutcome):
     reason: str | None = None
     cause: Cause | None = None
     traceback: str | None = None
+    # With the time after its last epoch, if a worker ended it.
+    gpu_seconds: float | None = None
     # The version of each installed package that its process had imported.
     packages: dict[str, str] = {}
     # The best and the last line of metrics.jsonl, by which damage to that is noticed and mended.
@@ -129,6 +133,10 @@ class StopRequest(Record):
 def steps_done(history: list[EpochLine]) -> int | None:
     """None unless the run counts steps, and has reported."""
     return history[-1].get(STEP) if history else None
+
+
+def gpu_seconds(history: list[EpochLine]) -> float:
+    return float(history[-1].get(GPU_SECONDS, 0)) if history else 0.0
 
 
 def metrics_of(line: EpochLine) -> dict[str, float | None]:
@@ -181,16 +189,23 @@ class RunFolder(Folder):
         Any other that is lost is named, and taken from the outcome or a checkpoint.
         """
         spare = {line["epoch"]: line for line in outcome.lines} if outcome else {}
-        # The checkpoints first, since a live run's history can then be at most one behind.
+        # The checkpoints first, since a live run's history can then be at most one save behind.
         saved = [] if spare else self.saved_epochs()
         may_lag = outcome is None or outcome.status == "failed"
         lines, is_garbled = _read_lines(path := self.path / "metrics.jsonl")
         epochs = max([0, *spare, *(n - may_lag for n in saved), *(ln["epoch"] for ln in lines)])
         if len(lines) == epochs and not is_garbled:
             return lines
+        is_whole_so_far = not is_garbled and all(ln["epoch"] <= len(lines) for ln in lines)
         for epoch in self.saved_epochs():
             with suppress(CorruptCheckpoint):  # Whoever needs that checkpoint names it.
-                spare.setdefault(epoch, Checkpoint.open(self.epoch_path(epoch)).manifest.metrics)
+                manifest = Checkpoint.open(self.epoch_path(epoch)).manifest
+                before = epoch - 1 - len(manifest.unsaved)
+                if may_lag and is_whole_so_far and epoch > epochs and before <= len(lines):
+                    return lines
+                spare = (
+                    {ln["epoch"]: ln for ln in manifest.unsaved} | {epoch: manifest.metrics} | spare
+                )
         known = {n: line for n, line in spare.items() if line} | {ln["epoch"]: ln for ln in lines}
         mended = _without_gaps(known)
         text = f"has {len(lines)} of its {max(epochs, len(mended))} epochs"
@@ -201,8 +216,8 @@ class RunFolder(Folder):
         damage.note(path, f"is damaged: it {text}", lambda: self.rewrite_history(mended))
         return mended
 
-    def append_history(self, line: EpochLine) -> None:
-        write_synced(self.path / "metrics.jsonl", _encode([line]), "ab")
+    def append_history(self, *lines: EpochLine) -> None:
+        write_synced(self.path / "metrics.jsonl", _encode([*lines]), "ab")
 
     def rewrite_history(self, lines: list[EpochLine]) -> None:
         replace_file(self.path / "metrics.jsonl", _encode(lines))

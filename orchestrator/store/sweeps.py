@@ -20,8 +20,6 @@ class Fusion(Part):
     reason: str = ""
     # How many configurations a searcher that learns may be asked for at once.
     batch: int = 1
-    # Larger networks gain from it there.
-    on_gpu: bool = False
 
 
 class SweepRecord(FolderRecord):

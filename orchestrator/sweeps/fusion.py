@@ -1,7 +1,6 @@
 """The fixed rule behind `sweep.fuse=auto`."""
 
 import math
-import sys
 from collections.abc import Sequence
 
 from orchestrator.launch.resources import Allocation
@@ -23,26 +22,26 @@ def frame(config: Tree) -> str:
     return identity(config | own)
 
 
-def obstacle(candidate: CheckedConfig, on_gpu: bool) -> str | None:
+def obstacle(candidate: CheckedConfig) -> str | None:
     """Why a trial trains alone, if it must."""
-    return trainable_of(candidate.config).stacking_obstacle(candidate, on_gpu)
+    return trainable_of(candidate.config).stacking_obstacle(candidate)
 
 
 def decide_fusion(
     candidates: Sequence[CheckedConfig], points: int, allocation: Allocation
 ) -> Fusion:
     """`candidates` are the grid, or a sample of the space, of a sweep of `points` points."""
-    settings, sample, on_gpu = candidates[0].config.sweep, candidates[:1024], bool(allocation.gpus)
+    settings, sample = candidates[0].config.sweep, candidates[:1024]
     if settings.fuse == "off":
         return Fusion(reason="off: sweep.fuse=off")
     if allocation.workers > 1:
         return Fusion(reason="off: each trial has several workers")
-    if on_gpu and sys.platform == "darwin":
-        return Fusion(reason="off: stacking has never been tried on Apple's GPUs")
+    if allocation.gpus:
+        return Fusion(reason="off: trials are stacked only on a CPU")
     if settings.target is not None:
         return Fusion(reason="off: a stack would train on past sweep.target")
-    if all(obstacle(candidate, on_gpu) for candidate in sample):
-        return Fusion(reason=f"off: {obstacle(sample[0], on_gpu)}")
+    if all(obstacle(candidate) for candidate in sample):
+        return Fusion(reason=f"off: {obstacle(sample[0])}")
     frames = len({frame(candidate.config.to_tree()) for candidate in sample})
     searcher = searcher_of(settings)
     # A sample in which most points differ has an interval on a key that members must share.
@@ -62,5 +61,4 @@ def decide_fusion(
         width=width,
         reason=f"up to {width} trials train as one stacked model",
         batch=min(math.ceil(width / settings.repeats) * frames, at_once) if searcher.LEARNS else 1,
-        on_gpu=on_gpu,
     )

@@ -1,6 +1,8 @@
-"""`resources.gpus=auto`: how many of a sweep's trials fit on one card."""
+"""`resources.gpus=auto`: a sweep's trials share a card as lanes, or else as processes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache
 
 from orchestrator.config.trial import TrialConfig
 from orchestrator.launch.launcher import Launcher
@@ -25,12 +27,28 @@ def sweep_allocation(
 ) -> Allocation:
     machines = launcher.machines()
     whole = choose_allocation(config, machines, jobs, earlier_threads)
+    most = min(jobs, config.sweep.max_concurrent or jobs)
+    if whole.gpus and most > 1 and _have_lanes([config]):
+        candidates = cache(candidates)
+        if _have_lanes(candidate.config for candidate in candidates()):
+            return replace(whole, lanes=most)
     if choose_allocation(config, machines, jobs, earlier_threads, per_gpu=jobs).gpus == whole.gpus:
         return whole
     per_gpu, reason = _trials_per_gpu(candidates(), launcher)
     allocation = choose_allocation(config, machines, jobs, earlier_threads, per_gpu)
     tell(Notice(f"resources.gpus=auto: {reason}, so each trial gets {allocation.gpus:g} of a GPU."))
     return allocation
+
+
+def _have_lanes(configs: Iterable[TrialConfig]) -> bool:
+    """A time limit is for a trial that has its process and its card to itself."""
+    return all(
+        config.resources.gpus in (None, "auto")
+        and config.resources.workers == 1
+        and not (config.actors or config.trial.max_minutes)
+        and trainable_of(config).shares_process(config)
+        for config in configs
+    )
 
 
 def _trials_per_gpu(candidates: Sequence[CheckedConfig], launcher: Launcher) -> tuple[int, str]:

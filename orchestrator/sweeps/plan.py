@@ -3,10 +3,10 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from orchestrator.launch.dispatch import Plan
-from orchestrator.run.events import Assignment, EpochSaved, Event, Job, RunEnded
+from orchestrator.run.events import EVERY_EPOCH, Assignment, EpochSaved, Event, Job, RunEnded
 from orchestrator.run.summary import Trial
 from orchestrator.store.runs import Cause, EpochLine, StopRequest
 from orchestrator.sweeps.failures import fail_alike
@@ -14,6 +14,7 @@ from orchestrator.sweeps.fusion import frame
 from orchestrator.sweeps.schedulers import Turn
 from orchestrator.sweeps.searchers import Curve
 from orchestrator.sweeps.study import NOT_PROMOTED, Study
+from orchestrator.trainables import trainable_of
 
 OUT_OF_TIME = StopRequest(
     reason="the sweep's time ran out (sweep.max_minutes)", cause=Cause.SWEEP_MINUTES
@@ -38,8 +39,8 @@ class SweepPlan(Plan):
         self._pace = _Pace()
         # Trials that train next.
         self._queue = deque[Curve]()
-        # Trials whose next epoch has been set aside from sweep.budget_epochs.
-        self._reserved: set[Curve] = set()
+        # The epoch up to which each trial's are set aside from sweep.budget_epochs.
+        self._reserved: dict[Curve, int] = {}
         self.ended_by: StopRequest | None = None
         self._is_resumed = bool(study.trials)
         self._replay(list(study.trials.values()))
@@ -61,11 +62,28 @@ class SweepPlan(Plan):
             return None
         first = self._queue.popleft()
         fused = study.trial_of[first].info.fused
-        members = [study.trial_of[c] for c in (self._stack_around(first) if fused else [first])]
+        curves = self._stack_around(first) if fused else [first]
+        members = [study.trial_of[curve] for curve in curves]
         runs = tuple(Assignment(trial.folder, trial.record.config) for trial in members)
         self._pace.workers = max(self._pace.workers, running + 1)
-        lockstep = study.scheduler.STOPS or self._settings.budget_epochs is not None
-        return Job(runs, first.until, lockstep=lockstep, fused=fused)
+        return Job(runs, first.until, self._rungs(curves), fused)
+
+    def _rungs(self, curves: list[Curve]) -> Container[int]:
+        """Where these trials wait for the driver. A budget that is nearly spent is doled out."""
+        scheduler, settings, first = self._study.scheduler, self._settings, curves[0]
+        has_budget = settings.budget_epochs is not None
+        always_pauses = trainable_of(self._study.config).ALWAYS_PAUSES
+        if not (always_pauses and first.length) or settings.target is not None:
+            return EVERY_EPOCH if scheduler.STOPS or has_budget else ()
+        rungs = scheduler.rungs(first.length)
+        if not has_budget:
+            return rungs
+        last = min(first.until or first.length, first.length)
+        more = sum(last - self._reserved.get(curve, curve.epochs) for curve in curves)
+        if rungs or more > self._unreserved(first):
+            return EVERY_EPOCH
+        self._reserved |= {curve: last for curve in curves if curve in self._reserved}
+        return ()
 
     def observe(self, event: Event) -> None:
         if isinstance(event, EpochSaved):
@@ -75,7 +93,7 @@ class SweepPlan(Plan):
             trial.outcome = event.run.outcome()
             trial.history = event.run.history(trial.outcome)
             self._study.update(trial)
-            self._reserved.discard(self._study.curves[event.run])
+            self._reserved.pop(self._study.curves[event.run], None)
             self._study.keep_within_disk_limit()
         self._check_clock()
 
@@ -115,7 +133,8 @@ class SweepPlan(Plan):
         trial.history[epoch - 1 :] = [event.line]
         study.update(trial, unchanged=epoch - 1)
         curve.can_pause = event.resumable
-        self._reserved.discard(curve)
+        if self._reserved.get(curve, 0) <= epoch:
+            self._reserved.pop(curve, None)
         if self._judge(trial, event.line) or epoch == (curve.length or study.length):
             return
         if not (curve.can_pause and curve.until and epoch >= curve.until):
@@ -143,13 +162,18 @@ class SweepPlan(Plan):
 
     def _reserve_epoch(self, curve: Curve) -> None:
         """Lets a trial train one more epoch, or stops it. No number of workers can overspend."""
-        if (budget := self._settings.budget_epochs) is None:
+        if self._settings.budget_epochs is None or curve in self._reserved:
             return
-        confirms = self._study.trial_of[curve].info.confirms
-        if (budget - self._trained() if confirms else self._study.unspent()) > len(self._reserved):
-            self._reserved.add(curve)
+        if self._unreserved(curve) > 0:
+            self._reserved[curve] = curve.epochs + 1
         else:
             self._study.stop(curve, OUT_OF_EPOCHS)
+
+    def _unreserved(self, curve: Curve) -> float:
+        """The epochs that are left for it. A confirmation may take those that were kept back."""
+        confirms, budget = self._study.trial_of[curve].info.confirms, self._settings.budget_epochs
+        left = (budget or 0) - self._trained() if confirms else self._study.unspent()
+        return left - sum(last - other.epochs for other, last in self._reserved.items())
 
     def _trained(self) -> int:
         return sum(curve.epochs - curve.reused for curve in self._study.trial_of)

@@ -222,7 +222,7 @@ class Study(Pool):
             fingerprint, start = candidate.fingerprint, candidate.start
             config = candidate.config.to_tree()
             fusion = self._record.fusion
-            fused = fusion.width > 1 and not confirms and not obstacle(candidate, fusion.on_gpu)
+            fused = fusion.width > 1 and not confirms and not obstacle(candidate)
         except (BadInput, UserCodeError) as error:
             config = self.config.to_tree()
             trace = error.traceback if isinstance(error, UserCodeError) else None

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from pydantic import model_validator
 from torch import Tensor, nn
 
+from orchestrator.cuda import upload
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
 from orchestrator.data.own_examples import IGNORED
 from orchestrator.data.own_splits import OwnSplit
@@ -21,7 +22,7 @@ from orchestrator.schema import Fraction, NonNegative, Text
 from orchestrator.tasks.losses import ClassLoss
 from orchestrator.tasks.own import MeasuredTask
 from orchestrator.tasks.pictures import confusion_picture
-from orchestrator.tasks.task import TASKS, MeanLoss, Meter, device_of, released_tally
+from orchestrator.tasks.task import TASKS, MeanLoss, Meter, device_of
 
 # Errors are counted for several batches at once, up to this many scores.
 _PENDING_SCORES = 1 << 18
@@ -195,7 +196,7 @@ class ClassificationMeter(Meter):
         self._pending: list[tuple[Tensor, Tensor]] = []
         self._misses = torch.zeros(2, dtype=torch.long)
         self._counts = torch.zeros(2, 1, dtype=torch.long)
-        # Format 1 counted no classes, so these examples are missing from `_counts`.
+        # Examples that are missing from `_counts`, which only a migrated checkpoint has.
         self._uncounted = 0
 
     @property
@@ -207,33 +208,37 @@ class ClassificationMeter(Meter):
             self._loss.divisor(batch.targets) if isinstance(self._loss, ClassLoss) else batch.size
         )
 
-    def step(self, batch: Batch) -> Tensor:
+    def measure(self, batch: Batch, memory: None) -> tuple[Tensor, Any]:
         scores = scores_of(self._model(batch.inputs)).float()
+        record = scores.detach(), batch.targets, self.divisor(batch)
+        return self._loss(scores, batch.targets), record
+
+    def count(self, loss: Tensor, record: Any) -> None:
+        scores, targets, divisor = record
         if len(self._pending) * scores.numel() > _PENDING_SCORES:
-            self._count()
-        self._pending.append((scores.detach(), batch.targets))
-        return self._mean.add(self._loss(scores, batch.targets), self.divisor(batch))
+            self._fold()
+        self._pending.append((scores, targets))
+        self._mean.add(loss, divisor)
 
     def result(self) -> dict[str, float]:
-        self._count()
+        self._fold()
         examples = int(self._counts[1].sum()) // 2 + self._uncounted or math.nan
         err1, err5 = (100 * misses / examples for misses in self._misses.tolist())
         f1 = math.nan if self._uncounted else float(macro_f1(self._counts))
         return {"loss": self._mean.value(), "err1": err1, "err5": err5, "macro_f1": f1}
 
-    def tally(self) -> Any:
-        self._count()
+    def totals(self) -> Any:
+        self._fold()
         counted = {"misses": self._misses.cpu(), "counts": self._counts.cpu()}
-        return {"loss": self._mean.tally(), "uncounted": self._uncounted, **counted}
+        return {"loss": self._mean.totals(), "uncounted": self._uncounted, **counted}
 
-    def add(self, tally: Any) -> None:
-        tally = released_tally(tally)
-        self._mean.add_tally(tally["loss"])
-        self._misses = self._misses.cpu() + tally["misses"]
-        self._counts = self._counts.cpu() + tally.get("counts", 0)
-        self._uncounted += tally.get("uncounted", tally["loss"][1])
+    def merge(self, totals: Any) -> None:
+        self._mean.merge(totals["loss"])
+        self._misses = self._misses.cpu() + totals["misses"]
+        self._counts = self._counts.cpu() + totals["counts"]
+        self._uncounted += totals["uncounted"]
 
-    def _count(self) -> None:
+    def _fold(self) -> None:
         if not self._pending:
             return
         scores, targets = map(torch.cat, zip(*self._pending, strict=True))
@@ -243,5 +248,5 @@ class ClassificationMeter(Meter):
         if not self.divides_by_examples:
             scores, targets = scores[targets != IGNORED], targets[targets != IGNORED]
         counts = class_counts(scores.argmax(-1), targets.long(), scores.shape[-1])
-        self._misses = top_misses(scores, targets) + self._misses.to(scores.device)
-        self._counts = counts + self._counts.to(scores.device)
+        self._misses = top_misses(scores, targets) + upload(self._misses, scores.device)
+        self._counts = counts + upload(self._counts, scores.device)

@@ -116,15 +116,15 @@ class Kept:
         return {name: mean.value() for name, mean in self._means.items()}
 
     def state(self) -> dict[str, Any]:
-        means = {name: mean.tally() for name, mean in self._means.items()}
+        means = {name: mean.totals() for name, mean in self._means.items()}
         return {
             "means": means,
             "parts": [joined(self._parts, self._padding)] if self._parts else [],
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        for name, tally in state["means"].items():
-            self._means[name].add_tally(tally)
+        for name, totals in state["means"].items():
+            self._means[name].merge(totals)
         for part in state.get("parts", ()):
             self.add(Seen(*part))
 

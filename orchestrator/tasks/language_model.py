@@ -100,47 +100,43 @@ class LanguageModelMeter(Meter):
         self._model, self._reset_every = model, reset_every
         self._windows = 0
         self._memory: Memory = {}
-        self._restored = False
         # Nats, targets, and unknown targets.
         self._totals = Totals(counts=2)
 
-    def step(self, batch: Batch) -> Tensor:
+    def memory(self) -> Memory:
         if self._reset_every and self._windows % self._reset_every == 0:
             self._memory.clear()
         self._windows += 1
-        if self._restored:
-            self._fit_precision(batch.inputs.device.type)
-        with carrying(self._memory):
+        return self._memory
+
+    def measure(self, batch: Batch, memory: Memory) -> tuple[Tensor, Any]:
+        with carrying(memory := _in_precision(memory, batch.inputs.device.type)):
             scores = scores_of(self._model(batch.inputs)).float().flatten(0, 1)
         targets = batch.targets.flatten()
         nats = F.cross_entropy(scores, targets, ignore_index=NO_TARGET, reduction="sum")
         count, unknown = (targets != NO_TARGET).sum(), (targets == UNKNOWN_ID).sum()
-        self._totals.add_step(nats, count, unknown)
-        return torch.div(nats, count)
+        return torch.div(nats, count), (nats.detach(), torch.stack([count, unknown]), memory)
+
+    def count(self, loss: Tensor, record: Any) -> None:
+        nats, counts, self._memory = record
+        self._totals.add_step(nats, counts)
 
     def end_pass(self) -> None:
         self._windows = 0
         self._memory.clear()
 
-    def _fit_precision(self, device: str) -> None:
-        """The state may come from another kind of device, and so in another precision."""
-        half = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        for states in self._memory.values():
-            states[:] = [state if state.dtype == half else state.float() for state in states]
-        self._restored = False
-
     def result(self) -> dict[str, float]:
-        nats, count, unknown = self.tally()
+        nats, count, unknown = self.totals()
         loss = nats / count
         return {"loss": float(loss), "perplexity": float(loss.exp()), "unknown": float(unknown)}
 
-    def tally(self) -> Any:
+    def totals(self) -> Any:
         return self._totals.sums()
 
-    def add(self, tally: Any) -> None:
-        self._totals.add_sums(tally)
+    def merge(self, totals: Any) -> None:
+        self._totals.add_sums(totals)
 
-    def carried(self) -> Any:
+    def state_dict(self) -> Any:
         memory = {
             name: [state.cpu() for state in self._memory[layer]]
             for name, layer in self._model.named_modules()
@@ -148,14 +144,22 @@ class LanguageModelMeter(Meter):
         }
         return {"windows": self._windows, "memory": memory}
 
-    def carry_on(self, carried: list[Any], shard: Shard) -> None:
-        self._windows, device = carried[0]["windows"], device_of(self._model)
-        self._restored = True
-        for name in carried[0]["memory"]:
+    def load_state_dict(self, states: list[Any], shard: Shard) -> None:
+        self._windows, device = states[0]["windows"], device_of(self._model)
+        for name in states[0]["memory"]:
             layer = self._model.get_submodule(name)
             axis = getattr(layer, "STATE_BATCH_AXIS", 0)
             self._memory[layer] = []
-            for parts in zip(*(c["memory"][name] for c in carried if c["memory"]), strict=True):
+            for parts in zip(*(c["memory"][name] for c in states if c["memory"]), strict=True):
                 whole = torch.cat(parts, axis)
                 rows = torch.arange(whole.shape[axis])[shard.rows(whole.shape[axis])]
                 self._memory[layer].append(whole.index_select(axis, rows).to(device))
+
+
+def _in_precision(memory: Memory, device: str) -> Memory:
+    """A copy. The state may come from another kind of device, and so in another precision."""
+    half = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    return {
+        layer: [state if state.dtype == half else state.float() for state in states]
+        for layer, states in memory.items()
+    }

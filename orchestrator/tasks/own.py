@@ -39,7 +39,7 @@ class MeasuredTask(Task):
 
     @model_validator(mode="after")
     def _names_are_free(self) -> Self:
-        # The user's macro_f1 takes the place of the built-in one, which came later.
+        # A metric of the user's that is called macro_f1 takes the place of the built-in one.
         taken = [name for name in self.METRICS if name != "macro_f1"]
         for name in self.metrics:
             if name in taken or not (0 < len(name) <= 100 and name.isprintable()):
@@ -153,6 +153,8 @@ class OwnMeter(Meter):
             unknown_loss and not training,
         )
         self._mean = MeanLoss()
+        if unknown_loss and self._instances:
+            self.instances = (self._loss,)
         metrics = {n: self._measure(call, f"task.metrics.{n}") for n, call in task.metrics.items()}
         self._updated = {name: m for name, m in metrics.items() if hasattr(m, "compute")}
         self.functions: dict[str, Callable[[Seen], Tensor]] = {
@@ -184,23 +186,37 @@ class OwnMeter(Meter):
             return self._built_in.divisor(batch)
         return counted_targets(batch.inputs, expected) if self._tap.keyword else batch.size
 
-    def step(self, batch: Batch) -> Tensor:
+    def measure(self, batch: Batch, memory: None) -> tuple[Tensor, Any]:
         self._tap.targets = self._task.expected(batch)
-        loss: Tensor = self._built_in.step(batch) if self._built_in else self._tap(batch.inputs)
-        seen, self._tap.output = self._seen(self._tap.output, batch), None
+        loss, record = (
+            self._built_in.measure(batch, None)
+            if self._built_in
+            else (self._tap(batch.inputs), None)
+        )
+        built_in = (loss.detach(), record) if self._built_in else None
+        seen = self._seen(self._tap.output, batch)
+        self._tap.output = self._tap.targets = divisor = None
         if self._keeps_loss:
-            loss = torch.zeros(())  # Evaluation has no use for a batch's.
+            loss = torch.zeros((), device=self._device)  # Evaluation has no use for a batch's.
         elif (own := self._own_loss(seen, batch)) is not None:
-            loss = self._mean.add(own, self.divisor(batch))
-        if self._updated or self.functions:
-            seen = seen if self._keeps_loss else self._for_metrics(seen)
-            if self._tap.ending:  # The user's metrics expect what the user's model gives.
-                seen = seen._replace(output=self._tap.ending(seen.output))
-            if self.postponed is None:
-                self.observe(seen)
-            else:
-                self.postponed.append(seen.copy_to(self._device))
-        return loss
+            loss, divisor = own, self.divisor(batch)
+        if not (self._updated or self.functions):
+            return loss, (built_in, divisor, None)
+        seen = seen if self._keeps_loss else self._for_metrics(seen)
+        if self._tap.ending:  # The user's metrics expect what the user's model gives.
+            seen = seen._replace(output=self._tap.ending(seen.output))
+        return loss, (built_in, divisor, mapped(_settled, seen))
+
+    def count(self, loss: Tensor, record: Any) -> None:
+        built_in, divisor, seen = record
+        if self._built_in:
+            self._built_in.count(*built_in)
+        if divisor is not None:
+            self._mean.add(loss, divisor)
+        if seen and self.postponed is not None:
+            self.postponed.append(seen.copy_to(self._device))
+        elif seen:
+            self.observe(seen)
 
     @torch.no_grad()
     def observe(self, seen: Seen) -> None:
@@ -254,28 +270,30 @@ class OwnMeter(Meter):
     def result(self) -> dict[str, float]:
         return {
             **(self._built_in.result() if self._built_in else {}),
-            **({"loss": self._mean.value()} if self._mean.tally()[1] or not self._built_in else {}),
+            **(
+                {"loss": self._mean.value()} if self._mean.totals()[1] or not self._built_in else {}
+            ),
             **self.of_functions(),
             **{name: float(_single(m.compute(), name)) for name, m in self._updated.items()},
         }
 
-    def tally(self) -> Any:
-        means = {"loss": self._mean.tally()}
-        return {"built_in": self._built_in and self._built_in.tally(), "means": means}
+    def totals(self) -> Any:
+        means = {"loss": self._mean.totals()}
+        return {"built_in": self._built_in and self._built_in.totals(), "means": means}
 
-    def add(self, tally: Any) -> None:
-        if self._built_in and tally["built_in"]:
-            self._built_in.add(tally["built_in"])
-        means = dict(tally["means"])
-        self._mean.add_tally(means.pop("loss", (0.0, 0)))
-        self._kept.restore({"means": means})  # Format 1 took each function's mean over batches.
+    def merge(self, totals: Any) -> None:
+        if self._built_in and totals["built_in"]:
+            self._built_in.merge(totals["built_in"])
+        means = dict(totals["means"])
+        self._mean.merge(means.pop("loss", (0.0, 0)))
+        self._kept.restore({"means": means})  # Only a migrated checkpoint has others.
 
-    def carried(self) -> Any:
+    def state_dict(self) -> Any:
         states = {key: attributes.state() for key, attributes in self._instances.items()}
         return states | {_KEPT: self._kept.state()}
 
-    def carry_on(self, carried: list[Any], shard: Shard) -> None:
-        own = carried[shard.rank % len(carried)]
+    def load_state_dict(self, states: list[Any], shard: Shard) -> None:
+        own = states[shard.rank % len(states)]
         for key, attributes in self._instances.items():
             attributes.restore(own[key])
         self._kept.restore(own.get(_KEPT, {"means": {}}))
@@ -368,6 +386,13 @@ def _with_tensors(call: Call, key: str) -> Call:
         ):
             arguments[name] = torch.tensor(value, dtype=torch.float32)
     return call.model_copy(update={"arguments": arguments})
+
+
+def _settled(leaf: Any) -> Any:
+    """A model may return a weight, which the update changes before the metrics see it."""
+    if isinstance(leaf, nn.Parameter):
+        return leaf.detach().clone()
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf
 
 
 def _differentiable(seen: Seen) -> list[Tensor]:

@@ -55,15 +55,18 @@ class ReconstructionMeter(Meter):
     def __init__(self, model: nn.Module) -> None:
         self._model, self._loss = model, MeanLoss()
 
-    def step(self, batch: Batch) -> Tensor:
+    def measure(self, batch: Batch, memory: None) -> tuple[Tensor, int]:
         output = scores_of(self._model(batch.inputs)).float().reshape(batch.inputs.shape)
-        return self._loss.add(F.mse_loss(output, batch.inputs), len(output))
+        return F.mse_loss(output, batch.inputs), len(output)
+
+    def count(self, loss: Tensor, record: int) -> None:
+        self._loss.add(loss, record)
 
     def result(self) -> dict[str, float]:
         return {"loss": self._loss.value()}
 
-    def tally(self) -> Any:
-        return self._loss.tally()
+    def totals(self) -> Any:
+        return self._loss.totals()
 
-    def add(self, tally: Any) -> None:
-        self._loss.add_tally(tally)
+    def merge(self, totals: Any) -> None:
+        self._loss.merge(totals)

@@ -12,7 +12,7 @@ from orchestrator.nets.outputs import scores_of
 from orchestrator.nets.shapes import Shape, describe, first_of
 from orchestrator.tasks.own import MeasuredTask
 from orchestrator.tasks.pictures import scatter_picture
-from orchestrator.tasks.task import TASKS, MeanLoss, Meter, released_tally
+from orchestrator.tasks.task import TASKS, MeanLoss, Meter
 
 # Errors are summed for several batches at once, up to this many outputs.
 _PENDING_OUTPUTS = 1 << 14
@@ -78,16 +78,19 @@ class RegressionMeter(Meter):
         self._pending: list[tuple[Tensor, Tensor, Tensor]] = []
         self._sums = torch.zeros((), dtype=torch.float64)
 
-    def step(self, batch: Batch) -> Tensor:
+    def measure(self, batch: Batch, memory: None) -> tuple[Tensor, Any]:
         outputs, targets, units = _compared(self._model, batch)
-        if len(self._pending) * outputs.numel() > _PENDING_OUTPUTS:
+        return F.mse_loss(outputs, targets), (outputs.detach(), targets, units)
+
+    def count(self, loss: Tensor, record: Any) -> None:
+        if len(self._pending) * record[0].numel() > _PENDING_OUTPUTS:
             self._fold()
-        self._pending.append((outputs.detach(), targets, units))
-        return self._loss.add(F.mse_loss(outputs, targets), len(outputs))
+        self._pending.append(record)
+        self._loss.add(loss, record[0].shape[0])
 
     def result(self) -> dict[str, float]:
         self._fold()
-        absolute, squared, mean, mean_square = self._sums / self._loss.tally()[1]
+        absolute, squared, mean, mean_square = self._sums / self._loss.totals()[1]
         variance = mean_square - mean**2
         explained = torch.where(variance > 1e-12 * mean_square, 1 - squared / variance, torch.nan)
         return {
@@ -97,14 +100,13 @@ class RegressionMeter(Meter):
             "r2": explained.nanmean().item(),
         }
 
-    def tally(self) -> Any:
+    def totals(self) -> Any:
         self._fold()
-        return {"loss": self._loss.tally(), "sums": self._sums}
+        return {"loss": self._loss.totals(), "sums": self._sums}
 
-    def add(self, tally: Any) -> None:
-        tally = released_tally(tally)
-        self._loss.add_tally(tally["loss"])
-        self._sums = self._sums + tally["sums"]
+    def merge(self, totals: Any) -> None:
+        self._loss.merge(totals["loss"])
+        self._sums = self._sums + totals["sums"]
 
     def _fold(self) -> None:
         if not self._pending:

@@ -15,16 +15,36 @@ from orchestrator.schema import Config, ConfigRegistry
 
 
 class Meter(ABC):
-    """Runs the model on a split's batches, and counts its metrics as it goes."""
+    """Runs the model on a split's batches, and counts its metrics as it goes.
 
-    # What it `carried` belongs to the pass over the data, and so outlasts a report.
+    `measure` is the part that a CUDA graph replays, so it changes nothing in Python and never
+    waits for the GPU. Whatever has to be remembered goes through its record to `count`.
+    """
+
+    # Its state belongs to the pass over the data, and so outlasts a report.
     RECURRENT: ClassVar[bool] = False
     # The size of an evaluation batch, if the metrics depend on it.
     rows: int | None = None
+    # Why `measure` cannot be replayed, if it cannot.
+    obstacle: str | None = None
+    # The objects of the user's that `measure` calls, which the next meter makes anew.
+    instances: tuple[Any, ...] = ()
+
+    def memory(self) -> Any:
+        """What the next batch goes on from, such as recurrent state. It is asked once for each."""
+        return None
 
     @abstractmethod
+    def measure(self, batch: Batch, memory: Any) -> tuple[Tensor, Any]:
+        """The batch's mean loss, and a record of detached tensors."""
+
+    @abstractmethod
+    def count(self, loss: Tensor, record: Any) -> None: ...
+
     def step(self, batch: Batch) -> Tensor:
-        """The batch's mean loss. It must not wait for the GPU."""
+        loss, record = self.measure(batch, self.memory())
+        self.count(loss.detach(), record)
+        return loss
 
     def divisor(self, batch: Batch) -> Tensor | int:
         """What that mean divides by, so that several batches can be weighed into one."""
@@ -43,24 +63,19 @@ class Meter(ABC):
         """`loss` and the task's other metrics, with each example counted once."""
 
     @abstractmethod
-    def tally(self) -> Any:
+    def totals(self) -> Any:
         """What it has counted so far, as plain data on the CPU. Asking changes no result."""
 
     @abstractmethod
-    def add(self, tally: Any) -> None:
+    def merge(self, totals: Any) -> None:
         """Counts the examples of another meter too: another worker's, or one that was cut short."""
 
-    def carried(self) -> Any:
+    def state_dict(self) -> Any:
         """What else the next batch depends on, such as recurrent state."""
         return None
 
-    def carry_on(self, carried: list[Any], shard: Shard) -> None:  # noqa: B027
-        """Given what every worker carried. There may have been more of them, or fewer."""
-
-
-def released_tally(tally: Any) -> Any:
-    """In format 1, `task=auto` wrapped the tally of the task that it chose."""
-    return tally.get("tally", tally)
+    def load_state_dict(self, states: list[Any], shard: Shard) -> None:  # noqa: B027
+        """Given every worker's. There may have been more of them, or fewer."""
 
 
 class Task(Config):
@@ -122,17 +137,16 @@ class MeanLoss:
         self._total: float = 0.0
         self._divisor: float = 0
 
-    def add(self, loss: Tensor, divisor: Tensor | int) -> Tensor:
-        self._pending.append((loss.detach(), divisor))
+    def add(self, loss: Tensor, divisor: Tensor | int) -> None:
+        self._pending.append((loss, divisor))
         if len(self._pending) >= 1024:
-            self.tally()
-        return loss
+            self.totals()
 
     def value(self) -> float:
-        total, divisor = self.tally()
+        total, divisor = self.totals()
         return total / divisor if divisor else math.nan
 
-    def tally(self) -> tuple[float, float]:
+    def totals(self) -> tuple[float, float]:
         if self._pending:
             losses, divisors = zip(*self._pending, strict=True)
             if all(isinstance(divisor, Tensor) for divisor in divisors):
@@ -144,6 +158,6 @@ class MeanLoss:
             self._pending = []
         return self._total, self._divisor
 
-    def add_tally(self, tally: tuple[float, float]) -> None:
-        total, divisor = self.tally()
-        self._total, self._divisor = total + tally[0], divisor + tally[1]
+    def merge(self, totals: tuple[float, float]) -> None:
+        total, divisor = self.totals()
+        self._total, self._divisor = total + totals[0], divisor + totals[1]

@@ -13,10 +13,10 @@ class Totals:
         self._sums = torch.zeros(1 + counts, dtype=torch.float64)
         self._pending: list[tuple[Tensor, Tensor]] = []
 
-    def add_step(self, value: Tensor, *counts: Tensor) -> None:
+    def add_step(self, value: Tensor, counts: Tensor) -> None:
         if len(self._pending) >= _MOST_PENDING:
             self.sums()
-        self._pending.append((value.detach(), torch.stack(counts)))
+        self._pending.append((value, counts))
 
     def add_sums(self, sums: Tensor) -> None:
         self._sums = self.sums() + sums

@@ -58,6 +58,8 @@ class Trainable(ABC):
     # Each epoch leaves a checkpoint, at which it can pause. Otherwise metrics.jsonl alone says
     # how far a run has come, and epochs may be reported again after an interruption.
     SAVES_CHECKPOINTS: ClassVar[bool] = False
+    # It can pause after any epoch, whatever the user's code does.
+    ALWAYS_PAUSES: ClassVar[bool] = False
     # The product builds its model, and so can evaluate, export and predict with it.
     HAS_MODEL: ClassVar[bool] = False
     # It gets only the GPUs that the installed PyTorch can use.
@@ -121,12 +123,16 @@ class Trainable(ABC):
 
     # In a sweep.
 
-    def stacking_obstacle(self, checked: Any, on_gpu: bool) -> str | None:
+    def stacking_obstacle(self, checked: Any) -> str | None:
         """Why a trial trains alone, if it must. Any other needs a `stacked_runner_class`."""
         return "only the built-in loop can be stacked"
 
     def stacked_runner_class(self) -> type[Runner]:
         raise NotImplementedError
+
+    def shares_process(self, config: Any) -> bool:
+        """Whether it can take turns with other trials in one process, each on a stream of a GPU."""
+        return False
 
     def measure_memory(
         self, candidates: Sequence[Any], call_on_a_gpu: Callable[..., Any]

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from orchestrator.data.dataset import Dataset, Split
 from orchestrator.nets.network import Network
 from orchestrator.optim.optimisers import OptimConfig
-from orchestrator.optim.schedules import NO_CURVE, Curve, Schedule
+from orchestrator.optim.schedules import NO_SERIES, Schedule, Series
 from orchestrator.optim.selection import Patterns
 from orchestrator.schema import Config, ConfigRegistry, Count, Positive
 from orchestrator.tasks.task import Task
+from orchestrator.waiting import Waiting
 
 Metrics: TypeAlias = dict[str, float]
 Tensors: TypeAlias = dict[str, Tensor]
@@ -38,6 +39,10 @@ class TrainConfig(Config):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     # Train through torch.compile.
     compile: bool = False
+    # Replays the step as a CUDA graph. auto leaves out the user's own code, and true does not.
+    graph: Literal["auto"] | bool = "auto"
+    # On a GPU, takes only kernels that give the same bits each time.
+    deterministic: bool = True
     # The only weights that train.
     trainable: Patterns = []
     # Weights that stay as they are.
@@ -95,6 +100,8 @@ class Setup:
     train: TrainConfig
     seed: int
     device: torch.device
+    # The user's own code that a step runs, by its `_target_`.
+    own_code: tuple[str, ...] = ()
 
 
 class Past(NamedTuple):
@@ -102,31 +109,48 @@ class Past(NamedTuple):
 
     # The updates that are done. Without it, every report had its full length.
     steps: int | None = None
-    curve: Curve = NO_CURVE
+    series: Series = NO_SERIES
 
 
-class Step(NamedTuple):
+NO_PAST = Past()
+
+
+class Position(NamedTuple):
+    """In an epoch, in steps."""
+
     done: int
     total: int
 
 
 @dataclass(frozen=True)
 class MidEpoch:
-    """Where an epoch stands. With the weights and the training state, it goes on exactly."""
+    """Where an epoch stands."""
 
     steps: int
     # What `train.log_every` has recorded in this epoch.
     logged: list[Metrics]
-    # For each worker: its meter's `tally`, what that `carried`, and its `generators`.
+    # For each worker: its meter's totals as `tally`, its state as `carried`, and its `generators`.
     workers: list[dict[str, Any]]
 
 
+@dataclass(frozen=True)
+class State:
+    """With all of it, training goes on exactly."""
+
+    # The plain model's state dict.
+    weights: Tensors
+    training: Tensors | None = None
+    mid_epoch: MidEpoch | None = None
+
+
 class Engine(ABC):
-    # In evaluation mode, it is what `weights` describes.
+    # In evaluation mode, it is what the state's weights describe.
     model: nn.Module
 
     @abstractmethod
-    def train_epoch(self, epoch: int) -> Generator[Step, None, Metrics]:
+    def train_epoch(
+        self, epoch: int, past: Past = NO_PAST
+    ) -> Generator[Position | Waiting, None, Metrics]:
         """Trains epoch 1, 2, ... and returns the `train_*` metrics and `lr`.
 
         Under `train.steps`, an epoch is the steps up to the next report. It may end early once
@@ -134,45 +158,31 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def evaluate(self, split: Split) -> Metrics:
-        """The task's metrics, without a prefix."""
+    def evaluate(self, split: Split) -> Generator[Waiting, None, Metrics]:
+        """Returns the task's metrics, without a prefix."""
 
     @abstractmethod
-    def weights(self) -> Tensors:
-        """The plain model's state dict."""
+    def state_dict(self) -> State:
+        """Between epochs its tensors are the live ones. An `EXTENDED` engine also has one at
+        each `Position` after an epoch's first."""
 
     @abstractmethod
-    def training_state(self) -> Tensors:
-        """Whatever else an exact resume needs."""
-
-    @abstractmethod
-    def restore(self, weights: Tensors, training_state: Tensors | None = None) -> None: ...
+    def load_state_dict(self, state: State) -> None: ...
 
     @abstractmethod
     def artifacts(self) -> dict[str, bytes]:
         """The task's files that show what the model does."""
-
-    def recall(self, past: Past) -> None:  # noqa: B027
-        """Comes before each `train_epoch`."""
-
-    def snapshot(self) -> tuple[Tensors, Tensors, MidEpoch]:
-        """The weights, the training state and the rest, while `train_epoch` waits after a step."""
-        raise NotImplementedError
-
-    def go_on_from(self, mid_epoch: MidEpoch) -> None:
-        """After `restore`, it makes the next `train_epoch` begin there."""
-        raise NotImplementedError
 
     def take_step_metrics(self) -> list[Metrics]:
         """What `train.log_every` has recorded since the last call, each with `step` and `time`."""
         return []
 
     def take_notices(self) -> list[str]:
-        """What the user should hear before an epoch."""
+        """What the user has yet to hear."""
         return []
 
     def close(self) -> None:  # noqa: B027
-        """Releases what the engine holds outside this process."""
+        """Releases what the engine holds on a GPU and outside this process."""
 
 
 class EngineConfig(Config):

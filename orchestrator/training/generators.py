@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from orchestrator.cuda import api, is_cuda
+
 
 def generator_states(device: torch.device) -> dict[str, Any]:
     kind, keys, *rest = np.random.get_state()
@@ -14,7 +16,7 @@ def generator_states(device: torch.device) -> dict[str, Any]:
         "numpy": (kind, np.asarray(keys, np.int64), *rest),
         "python": random.getstate(),
     }
-    return states | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+    return states | ({"cuda": api(device).get_rng_state(device)} if is_cuda(device) else {})
 
 
 def restore_generators(states: dict[str, Any], device: torch.device) -> None:
@@ -22,5 +24,5 @@ def restore_generators(states: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(states["torch"])
     np.random.set_state(states["numpy"])
     random.setstate(states["python"])
-    if device.type == "cuda" and "cuda" in states:
-        torch.cuda.set_rng_state(states["cuda"], device)
+    if is_cuda(device) and "cuda" in states:
+        api(device).set_rng_state(states["cuda"], device)

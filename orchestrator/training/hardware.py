@@ -2,14 +2,17 @@
 
 import ctypes
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from orchestrator.cuda import api, context_fault, is_cuda
 from orchestrator.errors import OrchestratorError
 from orchestrator.training.gpus import gpu_type
+from orchestrator.training.kernels import kernels_kept
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -18,46 +21,37 @@ def claim(threads: int, gpu: float) -> torch.device:
     """With a fraction of a GPU, a trial that is too big fails itself and not its neighbours."""
     torch.set_num_threads(threads)
     _keep_freed_memory()
-    if (kind := (gpu and gpu_type()) or "cpu") != "cuda":
-        return torch.device(kind)
-    torch.backends.cudnn.benchmark = True
+    if not is_cuda(device := _device(gpu)):
+        return device
+    if torch.__version__ < "2.11":  # Its cuBLAS calls refuse to be deterministic without this.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if gpu < 1:
-        torch.cuda.set_per_process_memory_fraction(float(gpu))
-    return torch.device("cuda", torch.cuda.current_device())
+        api(device).set_per_process_memory_fraction(float(gpu))
+    return device
 
 
 @contextmanager
 def claimed(threads: int, gpu: float) -> Iterator[torch.device]:
     """For a process that goes on to other work: afterwards the GPU's memory is free again."""
-    uses_gpu = gpu and gpu_type() == "cuda"
-    earlier_fraction = torch.cuda.get_per_process_memory_fraction() if uses_gpu else 1.0
-    try:
+    if not is_cuda(device := _device(gpu)):
         yield claim(threads, gpu)
-    finally:
-        if uses_gpu:
-            _release_gpu(earlier_fraction)
-
-
-@contextmanager
-def full_precision(wanted: bool = True) -> Iterator[None]:
-    """Unless told otherwise, cuDNN rounds fp32 to ten bits in convolutions and recurrent layers."""
-    before = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = before and not wanted
+        return
+    earlier_fraction = api(device).get_per_process_memory_fraction()
     try:
-        yield
+        with kernels_kept():
+            yield claim(threads, gpu)
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        gc.collect()  # An optimiser, or a traceback, holds its tensors in a cycle.
+        if fault := context_fault(device):
+            # Raising makes Tune replace the worker.
+            raise OrchestratorError(f"This process can no longer use its GPU: {fault}") from None
+        api(device).empty_cache()
+        api(device).set_per_process_memory_fraction(earlier_fraction)
 
 
-def _release_gpu(fraction: float) -> None:
-    gc.collect()  # An optimiser, or a traceback, holds its tensors in a cycle.
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError as error:
-        # As after a failed assertion in a kernel. Raising makes Tune replace the worker.
-        raise OrchestratorError(f"This process can no longer use its GPU: {error}") from None
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(fraction)
+def _device(gpu: float) -> torch.device:
+    device = torch.device((gpu and gpu_type()) or "cpu")
+    return torch.device(device.type, api(device).current_device()) if is_cuda(device) else device
 
 
 def _keep_freed_memory() -> None:

@@ -11,6 +11,7 @@ class Timeline:
 
     def __init__(self, train: TrainConfig, split: Split) -> None:
         self._sizes, self._accumulate = split.sizes(train.batch_size), train.accumulate
+        self.usual_size = self._sizes[0] if self._sizes else 0
         self.steps_per_pass = math.ceil(len(self._sizes) / train.accumulate)
         self.steps = train.steps or train.epochs * self.steps_per_pass
         self.passes = train.steps / self.steps_per_pass if train.steps else train.epochs

@@ -77,6 +77,11 @@ def targets_in(config: Tree) -> set[str]:
     return {str(call[TARGET]) for call in calls_in(config)}
 
 
+def users_targets(config: Tree) -> list[str]:
+    """Those that name neither PyTorch's code nor this package's."""
+    return sorted(t for t in targets_in(config) if not t.startswith(("torch.", "orchestrator.")))
+
+
 def gather(
     targets: Collection[str], folders: Sequence[Path], directory: str, saved: Sequence[Code] = ()
 ) -> Code:

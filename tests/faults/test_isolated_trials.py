@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from orchestrator.launch.templates import THREAD_VARIABLES
+from orchestrator.launch.preload import THREAD_VARIABLES
 from tests.faults.support import assert_all_end
 from tests.support import QUICK, assert_same_run, is_alive, wait_until
 

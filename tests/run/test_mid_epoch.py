@@ -114,7 +114,7 @@ def test_it_is_neither_best_nor_last(cli, tmp_path):
 def test_recurrent_state_goes_on_in_another_precision(cli, tmp_path, monkeypatch):
     """As train.precision=auto has it on a GPU, and then on a CPU."""
     with cuts(tmp_path / "cuts") as states, monkeypatch.context() as patch:
-        patch.setattr("orchestrator.training.local._compute_dtype", lambda *_: torch.float16)
+        patch.setattr("orchestrator.training.trainer._compute_dtype", lambda *_: torch.float16)
         whole = cli.ok(*language_run(PLAIN_STATE), *LOCAL, EVERY_STEP)
     resumed = cli.ok("resume", "last", f"output_dir={states[0]}")
     assert resumed["metrics"]["val_loss"] == pytest.approx(whole["metrics"]["val_loss"], rel=1e-2)

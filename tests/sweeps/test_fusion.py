@@ -63,16 +63,16 @@ def test_members_that_diverge_or_are_pruned_disturb_no_other(cli, network):
 
 
 def test_an_error_in_a_stack_fails_its_trials_with_a_traceback(cli, monkeypatch):
-    monkeypatch.setattr("orchestrator.training.fused.engine._joined", lambda *_: 1 / 0)
+    monkeypatch.setattr("orchestrator.training.stacking.trainer._joined", lambda *_: 1 / 0)
     done = cli(*SWEEP, *ADAMW, "--json")
     assert done.status == 1
     assert [trial["status"] for trial in done.json["trials"]] == ["failed"] * 4
-    assert "in train_stacked_epoch" in done.err
+    assert "in train_members" in done.err
 
 
 def test_a_stack_that_runs_out_of_memory_goes_on_one_by_one(cli, monkeypatch):
     monkeypatch.setattr(
-        "orchestrator.training.fused.engine._joined", lambda *_: torch.empty(1 << 58)
+        "orchestrator.training.stacking.trainer._joined", lambda *_: torch.empty(1 << 58)
     )
     done = cli(*SWEEP, *ADAMW, "--json")
     assert [trial["status"] for trial in done.json["trials"]] == ["finished"] * 4

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.training.local import LocalEngine
+from orchestrator.training.trainer import Trainer
 from tests.support import QUICK, assert_same_run, history, weights, write_experiment
 
 SWEEP = ("-m", *QUICK, "data.limit=100", "sweep.fuse=off")
@@ -270,7 +270,7 @@ def test_finishing_a_pruned_trial_updates_its_sweep(cli):
 
 
 def test_a_trials_model_is_freed_before_the_next_is_built(cli, monkeypatch):
-    models, alive, build = [], [], LocalEngine.__init__
+    models, alive, build = [], [], Trainer.__init__
 
     def build_in_a_cycle(engine, *arguments):
         alive.append(sum(model() is not None for model in models))
@@ -278,7 +278,7 @@ def test_a_trials_model_is_freed_before_the_next_is_built(cli, monkeypatch):
         engine.itself = engine
         models.append(weakref.ref(engine.model))
 
-    monkeypatch.setattr(LocalEngine, "__init__", build_in_a_cycle)
+    monkeypatch.setattr(Trainer, "__init__", build_in_a_cycle)
     gc.disable()
     try:
         cli.ok(*SWEEP, "optim.lr=0.01,0.02,0.03")

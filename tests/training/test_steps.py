@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from orchestrator.optim.schedules import SCHEDULES, Curve
+from orchestrator.optim.schedules import SCHEDULES, Series
 from tests.recipes import EVERY_STEP, cuts, language_run
 from tests.support import NOISY, QUICK, assert_same_run, history, mlflow_client, weights
 
@@ -104,7 +104,7 @@ def test_a_warm_up_and_a_straight_line_down(cli, warmup):
 )
 def test_a_plateau(values, mode, share):
     schedule = SCHEDULES.validate({"name": "plateau", "patience": 1})
-    assert schedule.rates(2, 10, 9, Curve(values, mode))(0) == 2 * share
+    assert schedule.rates(2, 10, 9, Series(values, mode))(0) == 2 * share
 
 
 @pytest.mark.parametrize(

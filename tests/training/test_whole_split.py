@@ -18,9 +18,10 @@ from orchestrator.optim.optimisers import Sgd
 from orchestrator.optim.schedules import Constant
 from orchestrator.tasks.task import TASKS
 from orchestrator.training.engine import Setup, TrainConfig
-from orchestrator.training.local import LocalEngine
+from orchestrator.training.trainer import Trainer
 from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import activate
+from orchestrator.waiting import finish
 from tests.recipes import EVERY_STEP, assert_close_run, cuts, language_run
 from tests.support import QUICK, assert_same_run, weights
 from tests.training import parts
@@ -70,16 +71,11 @@ def made(seed, count, keys, **train):
         seed,
         torch.device("cpu"),
     )
-    return LocalEngine(setup), split, inputs, labels
+    return Trainer(setup), split, inputs, labels
 
 
 def trained(engine):
-    steps = engine.train_epoch(1)
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            return end.value
+    return finish(engine.train_epoch(1))
 
 
 @pytest.mark.parametrize("kind", losses([1.0]))
@@ -96,7 +92,7 @@ def test_evaluation_is_that_of_one_batch(installed_code, kind, seed, count, size
         "err5": 0,
         "macro_f1": f1_score(true, said, average="macro"),
     }
-    assert engine.evaluate(split) == pytest.approx(expected, abs=1e-5)
+    assert finish(engine.evaluate(split)) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("kind", losses([1.0]))

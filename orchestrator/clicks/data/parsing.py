@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from orchestrator.clicks.data.layout import Layout, cells_of
 from orchestrator.clicks.data.lines import Blame, Lines, read_lines
-from orchestrator.clicks.id_index import Ids, Rows, mix
+from orchestrator.clicks.id_index import Ids, Rows
 from orchestrator.clicks.sparse_table import Floats
+from orchestrator.data.hashing import mix
 
 _MISSING = ("", "na", "n/a", "nan", "null", "none", "\\n")
 _MOST_IN_A_SLOT = np.iinfo(np.uint16).max

@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 
 from orchestrator.clicks.data.layout import Layout
 from orchestrator.clicks.data.parsing import Examples, parse, spans
-from orchestrator.clicks.id_index import Ids, Rows, mix
+from orchestrator.clicks.id_index import Ids, Rows
 from orchestrator.clicks.layers import SlotInputs
 from orchestrator.clicks.sparse_table import Floats
 from orchestrator.data.cache import Decoded, decode_once
 from orchestrator.data.dataset import Batch, Split
+from orchestrator.data.hashing import mix
 from orchestrator.data.preprocessing import Standardise
 from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.errors import BadInput

@@ -17,8 +17,18 @@ from orchestrator.clicks.paramserver.worker import Report, learning_rate
 from orchestrator.clicks.task import click_metrics
 from orchestrator.data.dataset import Split
 from orchestrator.errors import BadInput, WorkerLost
-from orchestrator.training.engine import Engine, Metrics, Setup, Step, Tensors
-from orchestrator.training.local import LocalEngine
+from orchestrator.training.engine import (
+    NO_PAST,
+    Engine,
+    Metrics,
+    Past,
+    Position,
+    Setup,
+    State,
+    Tensors,
+)
+from orchestrator.training.trainer import Trainer
+from orchestrator.waiting import Waiting
 
 _PROGRESS_SECONDS = 0.25
 _DEATHS = (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError)
@@ -28,7 +38,7 @@ class ParamServerEngine(Engine):
     def __init__(self, config: Settings, setup: Setup) -> None:
         if setup.train.precision not in ("auto", "fp32"):
             raise BadInput("train.precision: engine=paramserver trains in fp32. Leave it out.")
-        self._config, self._setup, self._local = config, setup, LocalEngine(setup)
+        self._config, self._setup, self._local = config, setup, Trainer(setup)
         self.model = self._local.model
         self._tables = [module.table for module in tables_of(self.model)]
         self._optimiser_state: Tensors = {}
@@ -37,7 +47,7 @@ class ParamServerEngine(Engine):
         # The rows of each table on each shard, while the servers are ahead of `model`.
         self._uncollected: list[list[int]] = []
 
-    def train_epoch(self, epoch: int) -> Generator[Step, None, Metrics]:
+    def train_epoch(self, epoch: int, past: Past = NO_PAST) -> Generator[Position, None, Metrics]:
         config, setup = self._config, self._setup
         batches = setup.dataset.train.steps(setup.train.batch_size)
         plan = EpochPlan(epoch, batches, config.workers, config.staleness)
@@ -45,7 +55,7 @@ class ParamServerEngine(Engine):
             actors = self._actors or self._start()
             servers = actors.servers
             ray.get([s.begin_epoch.remote(plan) for s in (*servers.sparse, servers.dense)])
-            yield Step(0, batches)
+            yield Position(0, batches)
             buffers = {name: buffer.cpu() for name, buffer in self.model.named_buffers()}
             calls = [worker.train.remote(plan, servers, buffers) for worker in actors.workers]
             running = calls
@@ -54,29 +64,25 @@ class ParamServerEngine(Engine):
                 if any(report.diverged for report in ray.get(ended)):
                     self.close()
                     return {"train_loss": math.nan}
-                yield Step(ray.get(servers.dense.version.remote()), batches)
+                yield Position(ray.get(servers.dense.version.remote()), batches)
             reports: list[Report] = ray.get(calls)
             self._uncollected = ray.get([shard.end_epoch.remote() for shard in servers.sparse])
         self._average_buffers([report.buffers for report in reports if report.staleness])
         return self._metrics(reports) | {"lr": learning_rate(setup, plan, batches - 1)}
 
-    def evaluate(self, split: Split) -> Metrics:
+    def evaluate(self, split: Split) -> Generator[Waiting, None, Metrics]:
         self._collect()
         return self._local.evaluate(split)
 
-    def weights(self) -> Tensors:
+    def state_dict(self) -> State:
         self._collect()
-        return self._local.weights()
+        return State(self.model.state_dict(), self._optimiser_state)
 
-    def training_state(self) -> Tensors:
-        self._collect()
-        return self._optimiser_state
-
-    def restore(self, weights: Tensors, training_state: Tensors | None = None) -> None:
+    def load_state_dict(self, state: State) -> None:
         self.close()
-        self._local.restore(weights)
-        if training_state is not None:
-            self._optimiser_state = training_state
+        self._local.load_state_dict(State(state.weights))
+        if state.training is not None:
+            self._optimiser_state = state.training
 
     def artifacts(self) -> dict[str, bytes]:
         self._collect()

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from orchestrator.clicks.id_index import Ids, Rows, mix
+from orchestrator.clicks.id_index import Ids, Rows
 from orchestrator.clicks.paramserver.clock import Clock, EpochPlan
 from orchestrator.clicks.sparse_table import Floats, SparseTable, TableSpec, Update
+from orchestrator.data.hashing import mix
 
 
 def by_shard(ids: Ids, shards: int) -> list[Rows | slice]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from orchestrator.cuda import upload
 from orchestrator.data.dataset import Batch, Split
 from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.errors import BadInput
@@ -79,7 +80,7 @@ class TokenStream(Split):
             inputs = self.ids[self.stream[np.minimum(places, self._targets)]]
             targets = np.where(places > self._targets, NO_TARGET, inputs)
             windows = (
-                torch.from_numpy(part).to(device).split(self.window, 1)
+                upload(torch.from_numpy(part), device).split(self.window, 1)
                 for part in (inputs[:, :-1], targets[:, 1:])
             )
             yield from map(Batch, *windows)

@@ -1,6 +1,6 @@
 """`data=hub_language`: plain text or chats, for a pretrained language model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -248,8 +248,10 @@ def _cut_before_spaces(chunks: Iterator[str]) -> Iterator[str]:
     yield held
 
 
-def _next_tokens(sequences: Sequences, pad_id: int, rows: Indices, device: torch.device) -> Batch:
-    inputs = sequences.padded(rows, pad_id, device)
+def _next_tokens(
+    sequences: Sequences, pad_id: int, rows: Indices, device: torch.device, buckets: Sequence[int]
+) -> Batch:
+    inputs = sequences.padded(rows, pad_id, device, buckets)
     scored = inputs.pop("scored", inputs["attention_mask"])
     targets = inputs["input_ids"].masked_fill(scored == 0, NO_TARGET)
     return Batch({name: column[:, :-1] for name, column in inputs.items()}, targets[:, 1:])

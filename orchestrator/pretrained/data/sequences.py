@@ -1,7 +1,7 @@
 """Token sequences of any length, stored end to end and padded a batch at a time."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,9 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from orchestrator.cuda import upload
 from orchestrator.data.dataset import Batch, Split
 from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.data.splitting import Indices
+
+_WIDTH_STEP, _MOST_BUCKETS, _TOLERATED_PADDING = 8, 4, 1.15
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,13 @@ class Sequences:
     def lengths(self, rows: Indices) -> Indices:
         return self.ends[rows + 1] - self.ends[rows]
 
-    def padded(self, rows: Indices, pad_id: int, device: torch.device) -> dict[str, Tensor]:
-        """The columns and `attention_mask`, as wide as the longest of these rows."""
+    def padded(
+        self, rows: Indices, pad_id: int, device: torch.device, buckets: Sequence[int] = ()
+    ) -> dict[str, Tensor]:
+        """The columns and `attention_mask`, as wide as the first bucket that fits these rows."""
         lengths = self.lengths(rows)
-        steps = np.arange(lengths.max())
+        longest = lengths.max()
+        steps = np.arange(next((width for width in buckets if width >= longest), longest))
         mask = steps < lengths[:, None]
         places = np.where(mask, self.ends[rows, None] + steps, 0)
         arrays = {
@@ -59,17 +65,33 @@ class Sequences:
             for name, column in self.columns.items()
         }
         return {
-            name: torch.from_numpy(array).to(device, torch.long, non_blocking=True)
+            name: upload(torch.from_numpy(array).long(), device)
             for name, array in (arrays | {"attention_mask": mask}).items()
         }
+
+
+def length_buckets(lengths: Indices, together: int) -> list[int]:
+    """A few widths that pad little, for batches of so many sequences that are drawn at random."""
+    widths = np.minimum(-(-lengths // _WIDTH_STEP) * _WIDTH_STEP, lengths.max())
+    widths, counts = np.unique(widths, return_counts=True)
+    # How often a batch fits in each width.
+    fitting = (counts.cumsum() / len(lengths)) ** together
+
+    def mean_width(chosen: list[int]) -> float:
+        return float(widths[chosen] @ np.diff(fitting[chosen], prepend=0))
+
+    chosen, least = [len(widths) - 1], mean_width(list(range(len(widths))))
+    while len(chosen) < _MOST_BUCKETS and mean_width(chosen) > least * _TOLERATED_PADDING:
+        chosen = min((sorted({*chosen, n}) for n in range(len(widths))), key=mean_width)
+    return [int(width) for width in widths[chosen]]
 
 
 @dataclass(frozen=True)
 class SequenceSplit(Split):
     sequences: Sequences
     rows: Indices
-    # Makes a batch of some of the rows.
-    collate: Callable[[Indices, torch.device], Batch]
+    # Makes a batch of some of the rows, given the buckets.
+    collate: Callable[[Indices, torch.device, Sequence[int]], Batch]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -78,20 +100,21 @@ class SequenceSplit(Split):
         self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
-        return self._batches(self.rows[order.numpy()], batch_size, device, shard)
+        return self._batches(self.rows[order.numpy()], batch_size, device, shard, batch_size)
 
     def eval_batches(
         self, batch_size: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
         """By length, which leaves little padding."""
         order = np.argsort(-self.sequences.lengths(self.rows), kind="stable")
-        return self._batches(self.rows[order], batch_size, device, shard)
+        return self._batches(self.rows[order], batch_size, device, shard, 1)
 
     def _batches(
-        self, order: Indices, batch_size: int, device: torch.device, shard: Shard
+        self, order: Indices, batch_size: int, device: torch.device, shard: Shard, together: int
     ) -> Iterator[Batch]:
+        buckets = length_buckets(self.sequences.lengths(order), together) if shard.bucketed else []
         start = 0
         for number, size in enumerate(self.sizes(batch_size)):
             if number >= shard.skipped and shard.count(size):
-                yield self.collate(order[shard.rows(size, start)], device)
+                yield self.collate(order[shard.rows(size, start)], device, buckets)
             start += size

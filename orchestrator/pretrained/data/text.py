@@ -1,6 +1,6 @@
 """`data=hub_text`: a table with a label and one or two columns of text, for a pretrained model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Annotated, Any
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 
+from orchestrator.cuda import upload
 from orchestrator.data.cache import Decoded, decode_once
 from orchestrator.data.dataset import DATASETS, Batch, DataInfo, Dataset, Origin
 from orchestrator.data.preprocessing import PREPROCESSINGS, Inputs, LabelScale
@@ -179,11 +180,12 @@ def _labelled(
     inputs: TextInputs,
     rows: Indices,
     device: torch.device,
+    buckets: Sequence[int],
 ) -> Batch:
     targets = torch.from_numpy(labels[rows])
     return Batch(
-        sequences.padded(rows, inputs.pad_id, device),
-        [part.to(device) for part in inputs.label.targets(targets)]
+        sequences.padded(rows, inputs.pad_id, device, buckets),
+        [upload(part, device) for part in inputs.label.targets(targets)]
         if inputs.label
-        else targets.to(device),
+        else upload(targets, device),
     )

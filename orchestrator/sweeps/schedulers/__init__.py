@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, filterfalse, islice
@@ -150,7 +150,7 @@ class Scheduler:
     A resume makes a new one, shows `stops` every saved epoch in order, and expects the same turns.
     """
 
-    # Trials wait after each epoch for the answer of `stops`.
+    # Trials wait at their `rungs` for the answer of `stops`.
     STOPS: ClassVar[bool] = False
     # Trials take over each other's weights and change their values as they train.
     EVOLVES: ClassVar[bool] = False
@@ -182,6 +182,10 @@ class Scheduler:
         while not (waiting := self.pool.waiting()) and self.pool.add_point():
             pass
         return Turn(waiting) if waiting else None
+
+    def rungs(self, length: int) -> Container[int]:
+        """The epochs after which `stops` may stop a trial that can pause and knows its length."""
+        return range(1, length + 1) if self.STOPS else ()
 
     def stops(self, curve: Curve, epoch: int) -> str | None:
         """The reason why the trial should end after this epoch, if it should."""

@@ -1,5 +1,7 @@
 """`sweep.scheduler=asha`: asynchronous successive halving, with the rule of Ray Tune's."""
 
+from collections.abc import Container
+
 import numpy as np
 
 from orchestrator.config.sweep import SweepConfig
@@ -24,6 +26,10 @@ class Asha(Scheduler):
                 "sweep: scheduler=asha judges each trial alone, so it would stop the hard folds of "
                 "good configurations. With sweep.folds, use sweep.scheduler=promote."
             )
+
+    def rungs(self, length: int) -> Container[int]:
+        settings = self.pool.settings.asha
+        return {settings.grace_epochs * settings.reduction**n for n in range(length.bit_length())}
 
     def stops(self, curve: Curve, epoch: int) -> str | None:
         # Only a later trial may show that the first report was no epoch, so both counts are kept.

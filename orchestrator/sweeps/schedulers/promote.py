@@ -5,6 +5,7 @@ follows from the curves alone, so a resume makes the same ones.
 """
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 
 from orchestrator.config.sweep import SweepConfig
@@ -71,6 +72,10 @@ class Promote(Scheduler):
                     return self._promoted(self._finisher(contenders, left))
                 return self._promoted(due[0] if due else None)
         return turn
+
+    def rungs(self, length: int) -> Container[int]:
+        """Its turns end there, so nobody waits."""
+        return ()
 
     def stops(self, curve: Curve, epoch: int) -> str | None:
         """A trial that cannot pause is stopped where another would have waited."""

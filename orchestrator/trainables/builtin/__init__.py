@@ -11,13 +11,14 @@ from orchestrator.trainables import DEFAULT, TRAINABLES
 from orchestrator.trainables.interface import CheckedConfig, Show
 from orchestrator.trainables.pytorch import PyTorchTrainable, unchanged_dataset
 from orchestrator.trees import TARGET, Tree
+from orchestrator.usercode.bundle import users_targets
 from orchestrator.usercode.importing import active_code
 
 
 @TRAINABLES.register(DEFAULT)
 class BuiltInLoop(PyTorchTrainable):
     NOUN = "the built-in loop"
-    HAS_MODEL = MEASURES_MEMORY = IS_REUSABLE = SHOWS_PROGRESS = True
+    HAS_MODEL = ALWAYS_PAUSES = MEASURES_MEMORY = IS_REUSABLE = SHOWS_PROGRESS = True
 
     def config_class(self) -> type[TrialConfig]:
         from orchestrator.config.run import RunConfig
@@ -25,7 +26,7 @@ class BuiltInLoop(PyTorchTrainable):
         return RunConfig
 
     def runner_class(self) -> type[Runner]:
-        from orchestrator.trainables.builtin.trainable import BuiltIn
+        from orchestrator.trainables.builtin.runner import BuiltIn
 
         return BuiltIn
 
@@ -41,15 +42,19 @@ class BuiltInLoop(PyTorchTrainable):
 
         return describe_network(checked, show)
 
-    def stacking_obstacle(self, checked: Any, on_gpu: bool) -> str | None:
+    def stacking_obstacle(self, checked: Any) -> str | None:
         from orchestrator.trainables.builtin.stacking import obstacle
 
-        return obstacle(checked, on_gpu)
+        return obstacle(checked)
 
     def stacked_runner_class(self) -> type[Runner]:
         from orchestrator.trainables.builtin.stacked import Stacked
 
         return Stacked
+
+    def shares_process(self, config: Any) -> bool:
+        """The compiler's state is the whole process's, as is much that the user's code may use."""
+        return not (config.train.compile or users_targets(config.to_tree()))
 
     def measure_memory(
         self, candidates: Sequence[Any], call_on_a_gpu: Callable[..., Any]

@@ -33,8 +33,8 @@ from orchestrator.trainables.builtin.reloading import (
 )
 from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.training.engine import Setup
-from orchestrator.training.local import NO_CLOSURE_IN_FP16, channels_last
 from orchestrator.training.timeline import Timeline
+from orchestrator.training.trainer import NO_CLOSURE_IN_FP16, channels_last
 from orchestrator.trees import TARGET
 from orchestrator.usercode.importing import active_code, in_code_directory
 from orchestrator.usercode.randomness import seed_everything

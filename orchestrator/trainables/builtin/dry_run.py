@@ -10,7 +10,8 @@ from torch import nn
 
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.trainables.builtin.build import Built, build_setup
-from orchestrator.training.local import LocalEngine
+from orchestrator.training.engine import State
+from orchestrator.training.trainer import Trainer
 from orchestrator.usercode.importing import in_code_directory
 from orchestrator.usercode.packing import pack
 from orchestrator.usercode.tracebacks import user_errors
@@ -30,20 +31,19 @@ def dry_run(built: Built) -> nn.Module:
             "precision": "fp32",
             "compile": False,
         }
-        engine = LocalEngine(replace(setup, train=config.train.model_copy(update=small)))
+        engine = Trainer(replace(setup, train=config.train.model_copy(update=small)))
         if config.eval_only:
             return engine.model
         steps = engine.train_epoch(1)
         for _ in itertools.islice(steps, 2):  # The first comes before any step.
             pass
-        if config.checkpoint.every_minutes and engine.has_stepped:
-            pack(vars(engine.mid_epoch()))
+        state = engine.state_dict()
+        if config.checkpoint.every_minutes and state.mid_epoch:
+            pack(vars(state.mid_epoch))
         with tempfile.TemporaryDirectory() as folder:
             manifest = Manifest(config=config.to_tree(), data=dataset.info.to_tree())
-            saved = Checkpoint.save(
-                Path(folder, "checkpoint"), manifest, engine.weights(), engine.training_state()
-            )
-            engine.restore(saved.weights(), saved.training_state())
+            saved = Checkpoint.save(Path(folder, "saved"), manifest, state.weights, state.training)
+            engine.load_state_dict(State(saved.weights(), saved.training_state()))
         steps.close()
         engine.close()
     return engine.model

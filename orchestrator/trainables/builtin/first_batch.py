@@ -31,7 +31,7 @@ def try_first_batch(config: RunConfig, model: nn.Module, dataset: Dataset) -> No
         meter.step(batch := next(dataset.val.eval_batches(2, _CPU)))
     if isinstance(meter, OwnMeter) and isinstance(task, MeasuredTask):
         if config.checkpoint.every_minutes and not config.eval_only:
-            meter.carried()  # Refuses a loss or a metric that cannot be saved.
+            meter.state_dict()  # Refuses a loss or a metric that cannot be saved.
         # In training, only metrics keep outputs.
         in_training = meter.functions.keys() - {"loss"} and not config.eval_only
         splits = [dataset.val, dataset.test, dataset.train if in_training else None]

@@ -14,6 +14,7 @@ from orchestrator.training.hardware import claimed
 from orchestrator.trees import Tree
 from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import activate, in_code_directory
+from orchestrator.waiting import finish
 
 # From the second on, the optimiser's state is there too.
 _STEPS = 3
@@ -50,11 +51,11 @@ def measure(trials: list[tuple[Tree, Checkpoint | None]], code: Tree | None) -> 
     with claimed(1, 1) as device, in_code_directory():
         if device.type != "cuda":
             return None
-        # In its search for quick kernels, cuDNN would take all the memory that it can get.
-        torch.backends.cudnn.benchmark = False
         for tree, start in trials:
-            # Compiling takes long, and lowers the need if anything.
-            config = RunConfig.parse(tree | {"train": tree["train"] | {"compile": False}})
+            # Compiling takes long, and lowers the need if anything. In its search for quick
+            # kernels, cuDNN would take all the memory that it can get.
+            plain = {"compile": False, "deterministic": True}
+            config = RunConfig.parse(tree | {"train": tree["train"] | plain})
             _train_briefly(config, start, device)
         free, _ = torch.cuda.mem_get_info()
         return Footprint(torch.cuda.max_memory_reserved(), free + torch.cuda.memory_reserved())
@@ -66,4 +67,4 @@ def _train_briefly(config: RunConfig, start: Checkpoint | None, device: torch.de
     engine = config.engine.build(build_setup(config, dataset, device))
     for _ in islice(engine.train_epoch(1), _STEPS + 1):
         pass
-    engine.evaluate(dataset.val)
+    finish(engine.evaluate(dataset.val))

@@ -3,15 +3,27 @@
 import math
 import time
 from collections.abc import Generator, Iterator
+from typing import TypeAlias
 
 from orchestrator.run.events import Event, Notice
 from orchestrator.run.recorder import Recorder
-from orchestrator.training.engine import Engine, Metrics, MidEpoch, Step, TrainConfig
+from orchestrator.store.migrations import migrate_mid_epoch
+from orchestrator.training.engine import (
+    Engine,
+    Metrics,
+    MidEpoch,
+    Past,
+    Position,
+    State,
+    TrainConfig,
+)
 from orchestrator.usercode.packing import pack, unpack
 from orchestrator.usercode.randomness import generators_kept
+from orchestrator.waiting import Waiting
 
 # In state.safetensors, beside what an epoch's checkpoint has there.
 _TENSORS, _LAYOUT = "midway/", "midway_layout"
+_Epoch: TypeAlias = Generator[Position | Waiting, None, Metrics]
 
 
 class MidEpochSaver:
@@ -37,8 +49,8 @@ class MidEpochSaver:
             recorder.forget_mid_epoch()
             return
         mid_epoch, self.correction = MidEpoch(**saved["midway"]), saved["seconds"]
-        self._engine.restore(checkpoint.weights(), state)
-        self._engine.go_on_from(mid_epoch)
+        migrate_mid_epoch(checkpoint.manifest.format_version, mid_epoch.workers)
+        self._engine.load_state_dict(State(checkpoint.weights(), state, mid_epoch))
         place = f"step {mid_epoch.steps} of epoch {recorder.epoch + 1}"
         said = [] if went_back else [f"Run {recorder.folder.id} goes on after {place}."]
         key = "steps" if self._train.steps else "epochs"
@@ -48,14 +60,12 @@ class MidEpochSaver:
         if said:
             yield Notice(" ".join(said))
 
-    def train_epoch(self) -> Generator[Step, None, Metrics]:
-        steps = self._engine.train_epoch(self._recorder.epoch + 1)
+    def train_epoch(self, past: Past) -> _Epoch:
+        steps = self._engine.train_epoch(self._recorder.epoch + 1, past)
         minutes = self._recorder.config.checkpoint.every_minutes
         return self._saving(steps, minutes * 60) if minutes else steps
 
-    def _saving(
-        self, steps: Generator[Step, None, Metrics], interval: float
-    ) -> Generator[Step, None, Metrics]:
+    def _saving(self, steps: _Epoch, interval: float) -> _Epoch:
         began, due = None, math.inf
         while True:
             try:
@@ -66,7 +76,7 @@ class MidEpochSaver:
             now = time.perf_counter()
             if began is None:
                 began, due = now, now + interval
-            elif now >= due:
+            elif now >= due and isinstance(step, Position):
                 self._save(now - began + self.correction)
                 self.correction -= time.perf_counter() - now
                 # Counted from the end of a save, so that slow storage leaves time to train.
@@ -74,12 +84,19 @@ class MidEpochSaver:
             yield step
 
     def _save(self, seconds: float) -> None:
-        weights, state, mid_epoch = self._engine.snapshot()
-        saved = {"midway": vars(mid_epoch), "seconds": seconds, "adoptions": self._adoptions()}
+        state = self._engine.state_dict()
+        assert state.mid_epoch is not None and state.training is not None
+        saved = {
+            "midway": vars(state.mid_epoch),
+            "seconds": seconds,
+            "adoptions": self._adoptions(),
+        }
         own, layout = pack(saved)
-        state = state | {_TENSORS + name: t for name, t in own.items()} | {_LAYOUT: layout}
+        own = {_TENSORS + name: t for name, t in own.items()} | {_LAYOUT: layout}
         with generators_kept():  # A storage library may draw from them.
-            self._recorder.save_mid_epoch(mid_epoch.steps, weights, state)
+            self._recorder.save_mid_epoch(
+                state.mid_epoch.steps, state.weights, state.training | own
+            )
 
     def _adoptions(self) -> int:
         """Steps that came before the trial adopted another's weights no longer count."""

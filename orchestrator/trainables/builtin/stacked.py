@@ -7,9 +7,10 @@ from orchestrator.run.events import Event, WorkerResources
 from orchestrator.run.recorder import Epoch, Recorder
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.trainables.builtin.build import initial_network
-from orchestrator.trainables.builtin.trainable import BuiltIn, timed
+from orchestrator.trainables.builtin.runner import BuiltIn, timed
 from orchestrator.trainables.pytorch import config_of
-from orchestrator.training.fused.engine import Member, train_stacked_epoch
+from orchestrator.training.engine import State
+from orchestrator.training.stacking.trainer import Member, StackedTrainer
 
 
 class Stacked(BuiltIn):
@@ -26,15 +27,17 @@ class Stacked(BuiltIn):
         else:
             weights = initial_network(config, self.dataset).module.state_dict()
         state = checkpoint.training_state() if checkpoint else {}
-        self._members[run] = Member(config.seed, config.optim, config.schedule, weights, state)
+        self._members[run] = Member(
+            config.seed, config.optim, config.schedule, State(weights, state)
+        )
 
     def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
         members = [self._members[run] for run in runs]
-        steps = train_stacked_epoch(self.setup, members, runs[0].epoch + 1)
+        steps = StackedTrainer(self.setup, members, runs[0].epoch + 1).train_members()
         trained, seconds = yield from timed(steps, runs[0])
         epochs = {}
         for run, member, own in zip(runs, members, trained, strict=True):
-            self.engine.restore(member.weights)
-            metrics = self.validated(own, seconds / len(runs))
-            epochs[run] = Epoch(metrics, member.weights, member.training_state)
+            self.engine.load_state_dict(State(member.state.weights))
+            metrics = yield from self.validated(own, seconds / len(runs))
+            epochs[run] = Epoch(metrics, member.state.weights, member.state.training)
         return epochs

@@ -11,14 +11,14 @@ from orchestrator.config.composer import OPERATIONAL_KEYS
 from orchestrator.data.in_memory import ArraySplit
 from orchestrator.tables.layers import BinnedLinear
 from orchestrator.trainables.builtin.build import Built, build_network
-from orchestrator.training.fused.optimisers import STACKED_OPTIMISERS
-from orchestrator.training.fused.probe import stacking_fault
-from orchestrator.training.local import channels_last
+from orchestrator.training.stacking.optimisers import STACKED_OPTIMISERS
+from orchestrator.training.stacking.probe import stacking_fault
+from orchestrator.training.trainer import channels_last
 from orchestrator.usercode.importing import in_code_directory
 
 # Stacking saves the fixed cost of each operation, so it pays only where that cost dominates:
 # up to this many weights and activations in one member's step.
-_MOST_VALUES_ON_A_CPU, _MOST_VALUES_ON_A_GPU = 150_000, 4_000_000
+_MOST_VALUES = 150_000
 
 # Any other layer, and the user's own module, is first tried in a stack.
 _TESTED_LAYERS = {
@@ -37,14 +37,17 @@ _KNOWN_KEYS = {
     },
     "task": {"name", "label_smoothing", "class_weights"},
     "optim": {"name", "lr", "momentum", "weight_decay", "nesterov", "beta2", "eps"},
-    "train": {"epochs", "batch_size", "eval_batch_size", "clip_norm", "patience", "precision"},
-    "checkpoint": {"keep_last"},
+    "train": {
+        *("epochs", "batch_size", "eval_batch_size", "clip_norm", "patience", "precision"),
+        *("graph", "deterministic"),
+    },
+    "checkpoint": {"keep_last", "every"},
 }
 _SCHEDULES = ("constant", "step", "cosine", "one_cycle", "linear")
 _tried: WeakKeyDictionary[nn.Module, tuple[int, str | None]] = WeakKeyDictionary()
 
 
-def obstacle(candidate: Built, on_gpu: bool) -> str | None:
+def obstacle(candidate: Built) -> str | None:
     """Why a trial trains alone, if it must."""
     config = candidate.config
     for section, known in _KNOWN_KEYS.items():
@@ -68,10 +71,10 @@ def obstacle(candidate: Built, on_gpu: bool) -> str | None:
         return "the data is not held as arrays"
     if config.optim.name == "adamw" and _has_bias_before_batch_norm(candidate.network.module):
         return "AdamW would blow up the rounding of a bias before a batch norm; set bias: false"
-    network, most = candidate.network, _MOST_VALUES_ON_A_GPU if on_gpu else _MOST_VALUES_ON_A_CPU
+    network = candidate.network
     shapes = [network.input_shape, *(row.output_shape for row in network.rows)]
     activations, fault = sum(math.prod(s) for s in shapes if isinstance(s, tuple)), None
-    room = (most - network.parameters) / config.train.batch_size
+    room = (_MOST_VALUES - network.parameters) / config.train.batch_size
     if activations <= room and any(row.type not in _TESTED_LAYERS for row in network.rows):
         if network.module not in _tried:
             _tried[network.module] = _try_stacking(candidate)

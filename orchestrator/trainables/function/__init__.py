@@ -40,7 +40,7 @@ class Function(PyTorchTrainable):
         show(f"Trainer: {checked.config.trainer.target}, which builds its own models")
         return super().describe(checked, configs, show)
 
-    def stacking_obstacle(self, checked: Any, on_gpu: bool) -> str | None:
+    def stacking_obstacle(self, checked: Any) -> str | None:
         return "trainer is set"
 
     def check_resume(self, run: Trial, config: Any) -> Iterable[str]:

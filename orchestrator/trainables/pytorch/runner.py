@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
+from weakref import WeakValueDictionary
 
 import torch
 
 from orchestrator.config.run import RunConfig
+from orchestrator.cuda import is_cuda
 from orchestrator.data.dataset import Dataset
 from orchestrator.run.events import WorkerResources
 from orchestrator.run.recorder import Recorder
@@ -16,10 +18,13 @@ from orchestrator.trainables import parse_config, trainable_of
 from orchestrator.trainables.builtin.build import dataset_identity, load_dataset
 from orchestrator.trainables.pytorch import config_of
 from orchestrator.training.hardware import claimed
+from orchestrator.training.kernels import choose_kernels
 from orchestrator.trees import Tree
 
 # A reused worker keeps the last dataset for its next trial.
-_loaded: dict[str, Dataset] = {}
+_last: list[Dataset] = []
+# With those that other lanes still train on.
+_loaded: WeakValueDictionary[str, Dataset] = WeakValueDictionary()
 
 
 class PyTorchRunner(Runner):
@@ -28,6 +33,8 @@ class PyTorchRunner(Runner):
         self.config, self.device = config_of(self.run), torch.device(device)
         self.dataset = dataset = dataset_of(self.run)
         has_model = trainable_of(self.config).HAS_MODEL
+        if is_cuda(self.device) and not has_model:  # The built-in loop chooses for each step.
+            choose_kernels("warn" if self.config.train.deterministic else "default")
         auto_size = self.config.task.auto_size(dataset.info) if has_model else None
         for run in runs:
             run.describe_model(
@@ -58,7 +65,8 @@ def cached_dataset(
     config: RunConfig, start: Checkpoint | None, fingerprint: str | None, code: Tree | None
 ) -> Dataset:
     key = repr((dataset_identity(config, start), fingerprint, code))
-    if key not in _loaded:
-        _loaded.clear()
-        _loaded[key] = load_dataset(config, start, fingerprint)
-    return _loaded[key]
+    if (dataset := _loaded.get(key)) is None:
+        _last.clear()
+        dataset = _loaded[key] = load_dataset(config, start, fingerprint)
+    _last[:] = [dataset]
+    return dataset

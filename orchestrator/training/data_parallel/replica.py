@@ -1,8 +1,9 @@
 """One worker's copy of the model. Every worker makes the same calls, in the same order."""
 
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,14 +11,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from orchestrator.cuda import is_cuda
 from orchestrator.data.dataset import Batch
 from orchestrator.data.shards import Shard
 from orchestrator.nets.norms import fewest_rows
 from orchestrator.tasks.devices import moved
 from orchestrator.tasks.own import OwnMeter
 from orchestrator.tasks.task import Meter
-from orchestrator.training.engine import Metrics, Setup, Step
-from orchestrator.training.local import LocalEngine
+from orchestrator.training.engine import NO_PAST, Metrics, Past, Position, Setup
+from orchestrator.training.snapshots import undone
+from orchestrator.training.step import TrainStep
+from orchestrator.training.trainer import Trainer
+from orchestrator.waiting import Waiting
 
 
 class _Loss(nn.Module):
@@ -29,9 +34,37 @@ class _Loss(nn.Module):
         # Stays zero. Its gradient brings a worker that has no rows into the exchange.
         self.anchor = nn.Parameter(torch.zeros((), device=device))
 
-    def forward(self, meter: Meter, batch: Batch | None, weight: Tensor | float) -> Tensor:
+    def forward(self, loss: Callable[[], Tensor | int]) -> Tensor:
         self.anchor.grad = None
-        return self.anchor + (0 if batch is None else meter.step(batch) * weight)
+        return self.anchor + loss()
+
+
+class _SharedStep(TrainStep):
+    """The step, with its gradient averaged over the workers."""
+
+    model: nn.Module
+
+    @cached_property
+    def _shared(self) -> DistributedDataParallel:
+        # Looking for unused weights also keeps the buckets as they are. Otherwise they are
+        # rebuilt after the first step, which would round differently after a resume.
+        return DistributedDataParallel(_Loss(self.model, self._device), find_unused_parameters=True)
+
+    def exchanging(self, is_last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if is_last else self._shared.no_sync()
+
+    def forward(
+        self, meter: Meter, batch: Batch | None, memory: Any, share: Tensor | float | None
+    ) -> tuple[Tensor, Any, Any]:
+        measured = [None, None]
+
+        def own() -> Tensor | int:
+            if batch is None:
+                return 0
+            loss, *measured[:] = TrainStep.forward(self, meter, batch, memory, share)
+            return loss
+
+        return self._shared(own), measured[0], measured[1]
 
 
 @contextmanager
@@ -44,19 +77,21 @@ def _as_if_alone() -> Iterator[None]:
         dist.group.WORLD = world
 
 
-class Replica(LocalEngine):
+class Replica(Trainer):
+    STEP = _SharedStep
+    _step: _SharedStep
+
     def __init__(self, setup: Setup, rank: int, workers: int) -> None:
         super().__init__(setup, Shard(rank, workers, fewest_rows(setup.model)))
+        self._step.model, self._step.checks_loss = self.model, False
+        self._seeks_kernels = is_cuda(setup.device) and setup.train.deterministic
 
-    @cached_property
-    def _shared(self) -> DistributedDataParallel:
-        # Looking for unused weights also keeps the buckets as they are. Otherwise they are
-        # rebuilt after the first step, which would round differently after a resume.
-        loss = _Loss(self.model, self._setup.device)
-        return DistributedDataParallel(loss, find_unused_parameters=True)
-
-    def train_epoch(self, epoch: int) -> Generator[Step, None, Metrics]:
-        metrics = yield from super().train_epoch(epoch)
+    def train_epoch(
+        self, epoch: int, past: Past = NO_PAST
+    ) -> Generator[Position | Waiting, None, Metrics]:
+        if self._seeks_kernels:
+            self._seek_kernels()
+        metrics = yield from super().train_epoch(epoch, past)
         # All evaluate with the running statistics that are saved, which are the first worker's.
         buffers = dict(self.model.named_buffers())
         first = self._gathered(None if self._shard.rank else moved(buffers, torch.device("cpu")))[0]
@@ -70,26 +105,23 @@ class Replica(LocalEngine):
             meter.postpone_updates()
         return meter
 
-    def _backward(
-        self, meter: Meter, batch: Batch | None, share: Tensor | float | None, last: bool
-    ) -> Tensor:
-        with nullcontext() if last else self._shared.no_sync():
-            with self._autocast():
-                loss: Tensor = self._shared(meter, batch, share)
-            self._updater.backward(loss)
-        self._pool(meter)
-        return loss.detach()
+    def _seek_kernels(self) -> None:
+        """Alone, since a step that the workers share cannot be tried again with other kernels."""
+        self._seeks_kernels, setup = False, self._setup
+        alone = TrainStep(self._updater, setup.device, self._step.dtype)
+        with undone(self.model.train(), setup.device):
+            meter, feed = self._start(True), next(self._feeds(0, replace(self._shard, rank=0)))
+            step = partial(alone, meter, feed, meter.memory(), None, None, True, None)
+            self._graphs.kernels.run(step, self._training.fp32)
+        self._updater.abandon_step()
 
-    def _score(self, meter: Meter, batches: Iterator[Batch]) -> None:
-        for batch in batches:
-            meter.step(batch)
-            self._pool(meter)
-        # Another worker may have a batch more.
-        while self._pool(meter):
-            pass
+    def _count(self, meter: Meter, mean: Any, record: Any) -> None:
+        if mean is not None:
+            meter.count(mean, record)
+        self._pool(meter)
 
     def _pool(self, meter: Meter) -> bool:
-        """The user's measures have no tally, so they see all outputs. Says if there were any."""
+        """The user's measures have no totals, so they see all outputs. Says if there were any."""
         if not isinstance(meter, OwnMeter) or meter.postponed is None:
             return False
         # Copies, since a view is sent with all that it is a view of, such as the epoch's labels.
@@ -105,15 +137,18 @@ class Replica(LocalEngine):
         chosen = self._gathered(dtype)
         return next(d for d in (torch.float32, torch.float16, torch.bfloat16) if d in chosen)
 
-    def _of_all(self, loss: Tensor) -> Tensor:
+    def _mean(self, loss: Tensor) -> Tensor:
         part = loss.float() / self._shard.workers
         dist.all_reduce(part)
         return part
 
     def _result(self, meter: Meter) -> Metrics:
-        for rank, tally in enumerate(self._gathered(meter.tally())):
+        # In evaluation, another worker may have a batch more.
+        while self._pool(meter):
+            pass
+        for rank, totals in enumerate(self._gathered(meter.totals())):
             if rank != self._shard.rank:
-                meter.add(tally)
+                meter.merge(totals)
         with _as_if_alone():
             return meter.result()
 

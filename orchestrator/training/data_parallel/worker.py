@@ -17,10 +17,11 @@ from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 from orchestrator.errors import WorkerLost, is_out_of_memory
 from orchestrator.tasks.devices import moved
 from orchestrator.training.data_parallel.replica import Replica
-from orchestrator.training.engine import Metrics, MidEpoch, Setup, Step
+from orchestrator.training.engine import Metrics, Past, Position, Setup
 from orchestrator.training.gpus import gpu_type, no_gpu_notice
 from orchestrator.usercode.importing import active_code, in_code_directory
 from orchestrator.usercode.tracebacks import user_errors
+from orchestrator.waiting import finish
 
 # Gloo's errors are plain RuntimeErrors.
 _BROKEN_LINK = re.compile(r"gloo/transport|Gloo connect")
@@ -37,7 +38,7 @@ class WorkerInfo(NamedTuple):
 class Worker:
     _setup: Setup
     _replica: Replica
-    _steps: Generator[Step, None, Metrics]
+    _steps: Generator[Any, None, Metrics]
 
     def __init__(self, rank: int, workers: int) -> None:
         self._rank, self._workers = rank, workers
@@ -95,24 +96,22 @@ class Worker:
         dist.init_process_group(backend, store=store(), rank=self._rank, world_size=self._workers)
         self._replica = Replica(self._setup, self._rank, self._workers)
 
-    def begin(self, epoch: int, mid_epoch: MidEpoch | None) -> Step:
-        if mid_epoch:
-            self._replica.go_on_from(mid_epoch)
-        self._steps = self._replica.train_epoch(epoch)
+    def begin(self, epoch: int, past: Past) -> Any:
+        self._steps = self._replica.train_epoch(epoch, past)
         return next(self._steps)
 
-    def advance(self, steps: int) -> Step | Metrics:
+    def advance(self, steps: int) -> Position | Metrics:
         """The metrics, once the epoch has ended."""
         try:
             for _ in range(steps):
-                step = next(self._steps)
+                step: Position = next(self._steps)
         except StopIteration as end:
             metrics: Metrics = end.value
             return metrics
         return step
 
     def evaluate(self, split: str) -> Metrics:
-        return self._replica.evaluate(getattr(self._setup.dataset, split))
+        return finish(self._replica.evaluate(getattr(self._setup.dataset, split)))
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """For the replica's methods that involve no other worker."""

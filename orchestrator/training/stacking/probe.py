@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator.training.fused.model import StackedModel
+from orchestrator.training.stacking.model import StackedModel
 
 _TOLERANCE = 1e-4
 
@@ -27,7 +27,7 @@ def stacking_fault(structure: nn.Module, twins: Sequence[nn.Module], inputs: Ten
 
 def _difference(structure: nn.Module, twins: Sequence[nn.Module], inputs: Tensor) -> str | None:
     seeds = range(len(twins))
-    stack = StackedModel(structure, [twin.state_dict() for twin in twins], seeds, inputs.device)
+    stack = StackedModel(structure, [twin.state_dict() for twin in twins], seeds)
     outputs = stack([inputs] * len(twins))
     direction = torch.randn(outputs.shape[1:])
     gradients = torch.autograd.grad((outputs * direction).sum(), [*stack.parameters.values()])

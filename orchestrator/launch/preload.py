@@ -59,7 +59,7 @@ class Imports:
     variables: tuple[tuple[str, str | None], ...] = ()
 
 
-class Templates:
+class Preloader:
     def __init__(self) -> None:
         self._root: ForkServer | None = None
         self._root_key: object = None

@@ -2,72 +2,108 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+import torch
+
 from orchestrator.config.run import RunConfig
+from orchestrator.cuda import Lane, is_cuda
 from orchestrator.nets.fitted import completed
-from orchestrator.optim.schedules import NO_CURVE, Curve
+from orchestrator.optim.schedules import NO_SERIES, Series
 from orchestrator.run.events import Event, Notice, Progress, WorkerResources
 from orchestrator.run.recorder import End, Epoch, Recorder
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
+from orchestrator.store.paths import is_local
 from orchestrator.store.runs import STEP, steps_done
 from orchestrator.tables.baseline import baseline_metrics
 from orchestrator.trainables.builtin.build import build_setup, load_dataset
 from orchestrator.trainables.builtin.mid_epoch import MidEpochSaver
 from orchestrator.trainables.builtin.reloading import reloaded
 from orchestrator.trainables.pytorch.runner import PyTorchRunner
-from orchestrator.training.engine import Engine, Metrics, Past, Setup, Step
+from orchestrator.training.engine import Engine, Metrics, Past, Position, Setup, State
 from orchestrator.training.hardware import claim
+from orchestrator.training.staging import Staging
 from orchestrator.training.timeline import Timeline
 from orchestrator.trees import Tree
-from orchestrator.usercode.bundle import Code
-from orchestrator.usercode.importing import activate, in_code_directory
+from orchestrator.usercode.bundle import Code, users_targets
+from orchestrator.usercode.importing import activate, active_code, in_code_directory
+from orchestrator.waiting import Waiting
 
 ResultT = TypeVar("ResultT")
 
 _PROGRESS_SECONDS = 0.25
+# By sweep, since its trials would all say the same.
+_said: defaultdict[str, set[str]] = defaultdict(set)
 
 
 class BuiltIn(PyTorchRunner):
     def __init__(self, runs: list[Recorder], resources: WorkerResources, device: str) -> None:
         super().__init__(runs, resources, device)
-        self.setup = build_setup(self.config, self.dataset, self.device, self.run.start)
+        setup = build_setup(self.config, self.dataset, self.device, self.run.start)
+        in_step = self.config.model_dump(include={"model": True, "optim": True, "task": {"loss"}})
+        self.setup = replace(setup, own_code=tuple(users_targets(in_step)))
         self.engine = self._build_engine()
+        # A client of remote storage may draw from the generators that the user's code draws from.
+        if is_cuda(self.device) and (not active_code() or is_local(self.run.folder.path)):
+            self.run.checkpointer.stage = Staging(self.device)
+
+    @staticmethod
+    @contextmanager
+    def claim(resources: WorkerResources) -> Iterator[str]:
+        """No graph can be captured on the default stream, so a trial on its own has a lane too."""
+        with PyTorchRunner.claim(resources) as name:
+            if not is_cuda(device := torch.device(name)):
+                yield name
+                return
+            with closing(Lane(device)) as lane, lane.entered():
+                yield name
 
     def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
         if self.config.train.log_every:
             run.folder.forget_steps_after(run.epoch)
         if checkpoint:
-            self.engine.restore(checkpoint.weights(), checkpoint.training_state())
+            self.engine.load_state_dict(State(checkpoint.weights(), checkpoint.training_state()))
         elif run.start:
-            self.engine.restore(reloaded(self.engine.model, run.start, self.config).weights)
+            weights = reloaded(self.engine.model, run.start, self.config).weights
+            self.engine.load_state_dict(State(weights))
 
     def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
         run, engine = self.run, self.engine
         saver = MidEpochSaver(run, engine, self.config.train)
         yield from saver.recover()
-        engine.recall(Past(steps_done(run.history), self._curve()))
-        yield from map(Notice, engine.take_notices())
-        trained, seconds = yield from timed(saver.train_epoch(), run)
-        metrics = self.validated(trained, seconds + saver.correction)
+        yield from self._notices()
+        steps = saver.train_epoch(Past(steps_done(run.history), self._series()))
+        trained, seconds = yield from timed(steps, run)
+        metrics = yield from self.validated(trained, seconds + saver.correction)
+        yield from self._notices()
         if self.config.steps:
             timeline = Timeline(self.config.train, self.dataset.train)
-            steps = timeline.before_report(run.epoch + 1, steps_done(run.history))
-            metrics["samples_per_second"] *= timeline.examples(steps) / len(self.dataset.train)
-            metrics[STEP] = steps.stop
+            done = timeline.before_report(run.epoch + 1, steps_done(run.history))
+            metrics["samples_per_second"] *= timeline.examples(done) / len(self.dataset.train)
+            metrics[STEP] = done.stop
         if self.config.train.log_every:
             run.save_steps(engine.take_step_metrics())
-        return {run: Epoch(metrics, engine.weights(), engine.training_state())}
+        state = engine.state_dict()
+        return {run: Epoch(metrics, state.weights, state.training)}
 
-    def validated(self, trained: Metrics, seconds: float) -> Metrics:
+    def _notices(self) -> Iterator[Notice]:
+        said = _said[self.run.record.trial.sweep] if self.run.record.trial else set()
+        for text in self.engine.take_notices():
+            if text not in said:
+                said.add(text)
+                yield Notice(text)
+
+    def validated(self, trained: Metrics, seconds: float) -> Generator[Event, None, Metrics]:
         """All of an epoch's metrics, given those of its training."""
         began = time.perf_counter()
         wanted = self.config.validates and math.isfinite(trained["train_loss"])
-        validation = self._validation() if wanted else {}
+        validation = (yield from self._validation()) if wanted else {}
         return {
             **trained,
             **validation,
@@ -82,16 +118,17 @@ class BuiltIn(PyTorchRunner):
         if best is None or end.status == "diverged":
             return end
         if best is run.start and not config.eval_only:
-            engine.restore(reloaded(engine.model, best, config).weights)
+            engine.load_state_dict(State(reloaded(engine.model, best, config).weights))
         else:
-            engine.restore(completed(engine.model, best.weights()))
+            engine.load_state_dict(State(completed(engine.model, best.weights())))
         # A model that trained on the validation split has no honest score there.
         has_seen_it = (best.manifest.config.get("train") or {}).get("all_data")
         has_seen_it = has_seen_it and best.manifest.data_fingerprint == dataset.fingerprint
         if config.eval_only and dataset.val is not dataset.test and not has_seen_it:
-            metrics = self._validation()
+            metrics = yield from self._validation()
         if dataset.test is not None:
-            metrics |= {f"test_{name}": v for name, v in engine.evaluate(dataset.test).items()}
+            scores = yield from engine.evaluate(dataset.test)
+            metrics |= {f"test_{name}": value for name, value in scores.items()}
         # These take longer than a small trial does; `eval` draws a trial's pictures.
         if run.record.trial is None:
             yield from self._save_artifacts()
@@ -101,18 +138,19 @@ class BuiltIn(PyTorchRunner):
     def close(self) -> None:
         self.engine.close()
 
-    def _curve(self) -> Curve:
+    def _series(self) -> Series:
         objective = self.config.objective
         watched = self.config.schedule.watched(
             objective.metric, "max" if objective.sign > 0 else "min"
         )
         if watched is None:
-            return NO_CURVE
+            return NO_SERIES
         values = (line.get(watched[0]) for line in self.run.history)
-        return Curve(tuple(math.nan if value is None else value for value in values), watched[1])
+        return Series(tuple(math.nan if value is None else value for value in values), watched[1])
 
-    def _validation(self) -> Metrics:
-        metrics = {f"val_{name}": v for name, v in self.engine.evaluate(self.dataset.val).items()}
+    def _validation(self) -> Generator[Event, None, Metrics]:
+        scores = yield from self.engine.evaluate(self.dataset.val)
+        metrics = {f"val_{name}": value for name, value in scores.items()}
         return {**metrics, "neg_loss": -metrics["val_loss"]}
 
     def _save_artifacts(self) -> Iterator[Event]:
@@ -157,15 +195,18 @@ def _worker_setup(
 
 
 def timed(
-    steps: Generator[Step, None, ResultT], run: Recorder
+    steps: Generator[Position | Waiting, None, ResultT], run: Recorder
 ) -> Generator[Event, None, tuple[ResultT, float]]:
-    """Runs an epoch, reporting progress now and then. The clock starts at its first `Step`."""
+    """Runs an epoch, reporting progress now and then. The clock starts at its first `Position`."""
     began = reported = None
     while True:
         try:
             step = next(steps)
         except StopIteration as end:
             return end.value, max(time.perf_counter() - (began or 0), 1e-9)
+        if isinstance(step, Waiting):
+            yield step
+            continue
         now = time.perf_counter()
         began = began or now
         if now - (reported or began) > _PROGRESS_SECONDS:

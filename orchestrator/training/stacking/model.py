@@ -35,7 +35,6 @@ class StackedModel:
         model: nn.Module,
         members: Sequence[Tensors],
         seeds: Sequence[int],
-        device: torch.device,
     ) -> None:
         self._model = model.train()
         own = model.state_dict(keep_vars=True)
@@ -43,7 +42,7 @@ class StackedModel:
         first = {id(tensor): name for name, tensor in reversed(own.items())}
         self._stack_of = {name: first[id(tensor)] for name, tensor in own.items()}
         self._state = {
-            name: torch.stack([member[name] for member in members]).to(device)
+            name: torch.stack([member[name] for member in members])
             for name in dict.fromkeys(self._stack_of.values())
         }
         self.parameters = {
@@ -51,10 +50,7 @@ class StackedModel:
             for name, stack in self._state.items()
             if own[name].requires_grad
         }
-        on_gpu = device.type == "cuda"
-        self._generator = (
-            torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-        )
+        self._generator = torch.default_generator
         self._draws = [self._generator.manual_seed(seed).get_state() for seed in seeds]
         # By batch size, a function for each dropout call that draws its mask.
         self._dropouts: dict[int, list[Callable[[], Tensor]]] = {}
@@ -66,8 +62,8 @@ class StackedModel:
         return outputs
 
     def members(self) -> list[Tensors]:
-        """Each one's state dict, on the host."""
-        rows = {name: stack.detach().cpu().unbind() for name, stack in self._state.items()}
+        """Each one's state dict."""
+        rows = {name: stack.detach().unbind() for name, stack in self._state.items()}
         return [
             {name: rows[stack][member] for name, stack in self._stack_of.items()}
             for member in range(len(self._draws))

@@ -23,14 +23,13 @@ class StackedOptimiser(ABC):
 
     def __init__(self, configs: Sequence[Any], weights: Tensors, states: Sequence[Tensors]) -> None:
         self._configs, self._weights = configs, weights
-        self._device = next(iter(weights.values())).device
         self._slots = {
             (name, slot): torch.stack(
                 [
                     state.get(f"optim/{name}/{slot}", torch.zeros(stack.shape[1:]))
                     for state in states
                 ]
-            ).to(self._device)
+            )
             for name, stack in weights.items()
             for slot in self.SLOTS
         }
@@ -44,13 +43,9 @@ class StackedOptimiser(ABC):
         """`rates` is float64, as PyTorch's own arithmetic on them is. Overwrites `gradients`."""
 
     def states(self) -> list[Tensors]:
-        """Each member's, on the host."""
-        rows = {f"optim/{name}/{slot}": t.cpu().unbind() for (name, slot), t in self._slots.items()}
+        """Each member's."""
+        rows = {f"optim/{name}/{slot}": t.unbind() for (name, slot), t in self._slots.items()}
         return [dict(zip(rows, own, strict=True)) for own in zip(*rows.values(), strict=True)]
-
-    def _sent(self, factors: list[Tensor]) -> Tensor:
-        """To the weights' device, in one copy that the host does not wait for."""
-        return torch.stack(factors).float().to(self._device, non_blocking=True)
 
 
 class StackedSgd(StackedOptimiser):
@@ -60,10 +55,10 @@ class StackedSgd(StackedOptimiser):
         super().__init__(configs, weights, states)
         nesterov = self._setting("nesterov").bool()
         self._any_nesterov, self._any_decay = bool(nesterov.any()), bool(self._decay.any())
-        self._nesterov = nesterov.to(self._device)
+        self._nesterov = nesterov
 
     def step(self, gradients: Sequence[Tensor], rates: Tensor) -> None:
-        rates, momentum, decay = self._sent([rates, self._momentum, self._decay])
+        rates, momentum, decay = torch.stack([rates, self._momentum, self._decay]).float()
         for (name, weight), gradient in zip(self._weights.items(), gradients, strict=True):
             if self._any_decay:
                 gradient.addcmul_(weight, per_member(decay, weight))
@@ -90,7 +85,7 @@ class StackedAdamW(StackedOptimiser):
 
     def step(self, gradients: Sequence[Tensor], rates: Tensor) -> None:
         self._steps += 1
-        factors = self._sent(
+        factors = torch.stack(
             [
                 1 - rates * self._decay,
                 1 - self._momentum,
@@ -100,7 +95,7 @@ class StackedAdamW(StackedOptimiser):
                 self._eps,
                 rates / (1 - self._momentum**self._steps),
             ]
-        )
+        ).float()
         for (name, weight), gradient in zip(self._weights.items(), gradients, strict=True):
             kept, fresh, beta2, fresh2, correction, eps, size = (
                 per_member(factor, weight) for factor in factors

@@ -1,1 +1,0 @@
-"""Trains several small trials of a sweep as one model."""

@@ -1,0 +1,1 @@
+"""Trains several small trials of a sweep as one stacked model, on a CPU."""
