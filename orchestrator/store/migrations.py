@@ -63,10 +63,21 @@ def _keep_first_data_rules(record: Tree) -> None:
         is_versioned = lookup(config, "data.name") in ("table", "image_folder")
         return is_versioned and "version" not in config["data"]
 
-    if is_unmarked(record["config"]):
-        variants = [variant["tree"] for variant in record.get("template", {}).get("variants", [])]
-        for config in filter(is_unmarked, [record["config"], *variants]):
-            config["data"]["version"] = 1
+    for config in filter(is_unmarked, _configs(record) if is_unmarked(record["config"]) else []):
+        config["data"]["version"] = 1
+
+
+def _keep_assumed_encoding(record: Tree) -> None:
+    """Any text but Unicode was read as Windows-1252, where today it may be refused."""
+    readers = ("table", "image_folder", "hub_text", "hub_language", "hub_images")
+    for config in _configs(record):
+        if lookup(config, "data.name") in readers and not config["data"].get("encoding"):
+            config["data"]["encoding"] = "unchecked"
+
+
+def _configs(record: Tree) -> list[Tree]:
+    variants = record.get("template", {}).get("variants", [])
+    return [record["config"], *(variant["tree"] for variant in variants)]
 
 
 def _mark_evolving_trial(run: Tree) -> None:
@@ -110,9 +121,9 @@ def _name_cause_of_end(outcome: Tree) -> None:
 
 
 _RECORDS_FROM_1: dict[str, list[Callable[[Tree], None]]] = {
-    "run.json": [_keep_first_data_rules, _mark_evolving_trial],
-    "sweep.json": [_keep_first_data_rules],
-    "manifest.json": [_keep_first_data_rules],
+    "run.json": [_keep_first_data_rules, _keep_assumed_encoding, _mark_evolving_trial],
+    "sweep.json": [_keep_first_data_rules, _keep_assumed_encoding],
+    "manifest.json": [_keep_first_data_rules, _keep_assumed_encoding],
     "outcome.json": [_name_cause_of_end],
     "stop.json": [_name_cause_of_stop],
     "mlflow.json": [_track_again_without_page],

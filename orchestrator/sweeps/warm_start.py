@@ -98,7 +98,7 @@ class Twins:
             if SweepRecord.is_in(other.path) and _code(other) == _code(self._folder):
                 trials += filter(_is_reusable, Trial.read_all(other))
         trials.sort(key=lambda trial: len(trial.history))
-        return {(identity(t.record.config), t.record.data_fingerprint): t for t in trials}
+        return {_twin_key(t.record): t for t in trials}
 
     def copied(
         self, record: RunRecord, files: dict[str, str], start: Checkpoint | None
@@ -106,7 +106,7 @@ class Twins:
         """Creates the new trial with all that its twin has trained, if it has one."""
         if not self._by_identity or record.trial is None or record.trial.evolves:
             return None
-        twin = self._by_identity.get((identity(record.config), record.data_fingerprint))
+        twin = self._by_identity.get(_twin_key(record))
         if twin is None or twin.outcome is None or (epochs := _whole_epochs(twin)) is None:
             return None
         reuse = Reuse(run=twin.folder.id, epochs=len(twin.history))
@@ -150,3 +150,11 @@ def _whole_epochs(trial: Trial) -> list[int] | None:
     except CorruptCheckpoint:
         return None
     return saved
+
+
+def _twin_key(record: RunRecord) -> tuple[str, str | None]:
+    """The fingerprint shows how the text was decoded, so the encoding's name does not count."""
+    config = record.config
+    if record.data_fingerprint:
+        config = config | {"data": config["data"] | {"encoding": None}}
+    return identity(config), record.data_fingerprint

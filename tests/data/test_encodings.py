@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator.data.remarks import tell
 from orchestrator.errors import BadInput
+from orchestrator.store.migrations import migrate_record
 from tests.data.reading import load, refusal
 
 CITIES = {
@@ -58,3 +59,14 @@ def test_mixed_encodings_are_refused_and_then_located(tmp_path):
     path.write_bytes("x,y\n1,é\n".encode() + "2,é\n3,é\n".encode("cp1252"))
     assert "Ã©" in refusal("table", path, label="y")
     assert "line 3: the file is cut, mixes" in refusal("table", path, label="y", encoding="utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1251"])
+def test_a_run_of_format_1_reads_its_table_as_it_did(tmp_path, encoding):
+    path = saved(tmp_path / "a.csv", CITIES["cp1251"], encoding)
+    record = {"format_version": 1, "config": {"data": {"name": "table", "version": 2}}}
+    migrate_record("run.json", record)
+    misread = path.read_bytes().decode(encoding.replace("1251", "1252"))
+    (clean := tmp_path / "b.csv").write_text(misread, "utf-8")
+    found = load(path=path, label="city", **record["config"]["data"])
+    assert found.fingerprint == load("table", clean, label="city").fingerprint
