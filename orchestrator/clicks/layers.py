@@ -78,7 +78,6 @@ class Lookup:
 class TableModule(GrowingModule):
     """Gives N,slots,width. Its rows are in its state dict, but are not parameters."""
 
-    grows = True
     why_untraceable = "sparse tables look ids up outside PyTorch"
 
     def __init__(self, spec: TableSpec, slots: tuple[int, ...], mean: bool) -> None:
@@ -143,12 +142,6 @@ class TableModule(GrowingModule):
 
 def tables_of(model: nn.Module) -> list[TableModule]:
     return [module for module in model.modules() if isinstance(module, TableModule)]
-
-
-def require_tables_fit(model: nn.Module, weights: dict[str, Tensor]) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, TableModule):
-            module.require_fit(weights, f"{name}.")
 
 
 def without_sigmoid(model: nn.Module) -> nn.Module:

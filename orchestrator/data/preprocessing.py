@@ -139,6 +139,15 @@ class Preprocessing(Config):
     def answerer(self, model: nn.Module) -> Answerer:
         raise NotImplementedError
 
+    def baseline(
+        self, draw: Callable[[int], Any], classes: int | None, threads: int
+    ) -> tuple[nn.Module, int] | None:
+        """A simpler model that answers as the network does, and how many examples it learnt from.
+
+        `draw` gives a training batch of at most that size.
+        """
+        return None
+
 
 PREPROCESSINGS: ConfigRegistry[Preprocessing] = ConfigRegistry("preprocessing", "name", *PACKAGES)
 AnyPreprocessing = Annotated[SerializeAsAny[Preprocessing], PlainValidator(PREPROCESSINGS.validate)]

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Collection
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import torch
 from pydantic import model_validator
 
-from orchestrator.config.model import section_class
 from orchestrator.errors import BadInput
 from orchestrator.pretrained.base import (
     Base,
@@ -91,7 +90,3 @@ class HubModel(Source):
         if shared and self.sha256:
             return shared_base(self.sha256, self.folder(), self.hub, head, dtype)
         return load_base(self.folder(), self.hub, head, dtype)
-
-
-def parse_model(given: Any, prefix: str = "") -> Any:
-    return section_class(given).parse(given, prefix)

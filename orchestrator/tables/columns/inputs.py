@@ -1,16 +1,18 @@
 """How a table's columns become a network's input."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.data.preprocessing import PREPROCESSINGS, Inputs, Preprocessing
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
+from orchestrator.tables.baseline import boosted_trees
 from orchestrator.tables.columns.fitted import FittedColumns
 
 if TYPE_CHECKING:
@@ -47,6 +49,11 @@ class TableInputs(FittedColumns, Preprocessing):
 
     def input_columns(self) -> list[str]:
         return self.names
+
+    def baseline(
+        self, draw: Callable[[int], Any], classes: int | None, threads: int
+    ) -> tuple[nn.Module, int] | None:
+        return boosted_trees(draw, self.width, classes, threads)
 
     def _inputs(self, sheet: "Sheet", batch_size: int) -> Inputs:
         from orchestrator.tables.columns import cells, features

@@ -76,7 +76,7 @@ class BuiltInLoop(PyTorchTrainable):
 
     def own_facts(self, config: Tree) -> dict[str, str]:
         model = config.get("model") or {}
-        if model.get(TARGET) or model.get("hub") or not (layers := model.get("layers")):
+        if model.get(TARGET) or not (layers := model.get("layers")):
             return {}
         types = (str(layer.get("type")) for layer in layers if isinstance(layer, dict))
         return {"Model": ", ".join(types)}

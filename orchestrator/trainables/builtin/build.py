@@ -5,18 +5,16 @@ from typing import Any
 
 import torch
 
-from orchestrator.clicks.layers import require_tables_fit
+from orchestrator.config.model import section_class
 from orchestrator.config.run import RunConfig
 from orchestrator.data.dataset import DataConfig, DataInfo, Dataset
-from orchestrator.data.own import AsGiven, OwnData
+from orchestrator.data.own import OwnData
 from orchestrator.errors import BadInput
 from orchestrator.nets.fitted import FittedLayer
-from orchestrator.nets.network import ModelConfig, Network
+from orchestrator.nets.growing import growing
+from orchestrator.nets.network import Network
 from orchestrator.nets.norms import fewest_rows
-from orchestrator.nets.own import OwnModel
 from orchestrator.optim.selection import require_matches, trained_weights
-from orchestrator.pretrained.model import HubModel, parse_model
-from orchestrator.pretrained.network import network_to_run, stored_network, with_new_head
 from orchestrator.run.code import activate_for_model
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
@@ -26,10 +24,8 @@ from orchestrator.trainables import trainable_of
 from orchestrator.trainables.builtin.first_batch import try_first_batch
 from orchestrator.trainables.builtin.reloading import (
     describe_reload,
-    growing,
     load_for_checkpoint,
     reloaded,
-    require_fit,
 )
 from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.training.engine import Setup
@@ -89,14 +85,6 @@ def _data_for_task(config: RunConfig) -> DataConfig:
     return config.data
 
 
-def _fed(model: ModelConfig, info: DataInfo) -> ModelConfig:
-    """The user's model takes its inputs as the user's Dataset names them."""
-    own, inputs = model.layers[0], info.preprocessing
-    if isinstance(own, OwnModel) and isinstance(inputs, AsGiven):
-        return model.model_copy(update={"layers": [own.model_copy(update={"feed": inputs.feed})]})
-    return model
-
-
 def dataset_identity(config: RunConfig, start: Checkpoint | None) -> object:
     """All that `load_dataset` depends on, apart from the files and the user's code."""
     if start is None:
@@ -117,18 +105,7 @@ def dataset_identity(config: RunConfig, start: Checkpoint | None) -> object:
 def build_network(config: RunConfig, info: DataInfo, start: Checkpoint | None = None) -> Network:
     seed = seed_everything if active_code() else torch.manual_seed
     seed(derive_seed(config.seed, "init"))
-    if isinstance(config.model, HubModel):
-        return network_to_run(config, info, start)
-    network = _fed(config.model, info).build(info.shape, config.task.auto_size(info))
-    try:
-        config.task.check_output(network.output_shape, info)
-    except BadInput as error:
-        weighted = [row for row in network.rows if row.parameters]
-        if config.reload and not config.eval_only and weighted and weighted[-1].type == "fc":
-            advice = f"For a new last layer, add {weighted[-1].path}.nop=auto."
-            raise BadInput(f"{error} {advice}") from None
-        raise
-    return network
+    return config.model.network_to_run(config, info, start)
 
 
 def remembered_dataset(
@@ -187,7 +164,9 @@ def check_run(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> 
         if active_code() or isinstance(config.task, Supervised):
             try_first_batch(config, network.module, dataset)
     if start:
-        require_tables_fit(network.module, reloaded(network.module, start, config).weights)
+        weights = reloaded(network.module, start, config).weights
+        for prefix, module in growing(network.module).items():
+            module.require_fit(weights, prefix)
     if not config.eval_only:
         config.task.check_learnable(dataset.info)
         dataset.train.steps(config.train.batch_size)  # Refuses data too short for one batch.
@@ -272,7 +251,7 @@ def build_setup(
     config: RunConfig, dataset: Dataset, device: torch.device, start: Checkpoint | None = None
 ) -> Setup:
     network = initial_network(config, dataset, start)
-    config = with_new_head(config, network)
+    config = config.model.tuned(config, network)
     return Setup(
         model=network.module,
         dataset=dataset,
@@ -291,13 +270,8 @@ def load_network(checkpoint: Checkpoint) -> Network:
     if not (trainable := trainable_of(manifest.config)).HAS_MODEL:
         raise BadInput(trainable.why_no_model(checkpoint.path))
     activate_for_model(checkpoint)
-    spec = parse_model(manifest.config.get("model"), f"{checkpoint.path}: model")
-    info = data_info(checkpoint)
-    if isinstance(spec, HubModel):
-        network = stored_network(spec, info, checkpoint)
-    else:
-        with in_code_directory():
-            network = _fed(spec, info).build(info.shape, manifest.auto_size)
-        network.module.load_state_dict(require_fit(network.module, checkpoint))
+    given = manifest.config.get("model")
+    section = section_class(given).parse(given, f"{checkpoint.path}: model")
+    network = section.stored_network(data_info(checkpoint), checkpoint)
     channels_last(network.module).eval()
     return network

@@ -10,6 +10,7 @@ from orchestrator.data.remarks import tell
 from orchestrator.errors import BadInput
 from orchestrator.nets.extra_state import PACKED
 from orchestrator.nets.fitted import completed
+from orchestrator.nets.growing import growing
 from orchestrator.nets.network import ModelConfig
 from orchestrator.nets.shapes import describe
 from orchestrator.optim.selection import any_matches, listed, names_by_tensor, require_matches
@@ -33,13 +34,6 @@ class Reloaded:
         if self.unused:
             lines += [f"Saved, but not in this model: {listed(self.unused)}"]
         return "\n".join(lines)
-
-
-def growing(model: nn.Module) -> tuple[str, ...]:
-    """The state-dict prefixes of modules, such as sparse tables, whose size is not fixed."""
-    return tuple(
-        f"{name}." for name, part in model.named_modules() if getattr(part, "grows", False)
-    )
 
 
 def require_fit(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -99,7 +93,7 @@ def _differences(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, str]
 
 
 def _may_grow(model: nn.Module, name: str) -> bool:
-    return name.endswith(PACKED) or name.startswith(growing(model))
+    return name.endswith(PACKED) or name.startswith(tuple(growing(model)))
 
 
 def _misfit(checkpoint: Checkpoint, differences: dict[str, str]) -> BadInput:

@@ -21,7 +21,7 @@ from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import replace_file
 from orchestrator.store.paths import is_local
 from orchestrator.store.runs import STEP, steps_done
-from orchestrator.tables.baseline import baseline_metrics
+from orchestrator.trainables.builtin.baseline import baseline_metrics
 from orchestrator.trainables.builtin.build import build_setup, load_dataset
 from orchestrator.trainables.builtin.mid_epoch import MidEpochSaver
 from orchestrator.trainables.builtin.reloading import reloaded

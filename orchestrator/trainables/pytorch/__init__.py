@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from orchestrator.config.model import ready_made_key
 from orchestrator.config.space import label
 from orchestrator.run.recorder import Recorder
 from orchestrator.run.summary import Trial
@@ -36,7 +37,7 @@ class PyTorchTrainable(Trainable):
 
     def facts(self, config: Tree) -> dict[str, str]:
         model, data = config.get("model") or {}, config.get("data") or {}
-        named = model.get(TARGET) or model.get("hub")
+        named = model.get(TARGET) or model.get(ready_made_key(model))
         options = {k: data[k] for k in ("path", "test_path", "label", "limit") if data.get(k)}
         return {
             **({"Model": str(named)} if named else {}),
