@@ -17,9 +17,8 @@ from orchestrator.store.damage import forget_below, noted_below
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Status
 from orchestrator.store.lookup import Stored
-from orchestrator.store.paths import AnyPath
+from orchestrator.store.paths import AnyPath, read_many
 from orchestrator.store.runs import EpochLine, RunFolder, gpu_seconds, metrics_of, steps_done
-from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.store.tags import tags_of
 from orchestrator.sweeps.analysis.leaderboard import (

@@ -8,6 +8,7 @@ from orchestrator.config.objective import PARAMETERS, Objective
 from orchestrator.config.space import Point
 from orchestrator.errors import DamagedRecord
 from orchestrator.store import damage
+from orchestrator.store.paths import read_many
 from orchestrator.store.runs import (
     Cause,
     EpochLine,
@@ -17,7 +18,6 @@ from orchestrator.store.runs import (
     TrialInfo,
     metrics_of,
 )
-from orchestrator.store.s3_path import read_many
 from orchestrator.store.sweeps import SweepFolder
 
 

@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from enum import StrEnum
-from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from orchestrator.errors import CorruptCheckpoint
 from orchestrator.store import damage
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import (
+    has_folders,
     is_whole,
     read_if_present,
     remove_file,
@@ -277,9 +277,7 @@ class RunFolder(Folder):
                 remove_folder(path)
 
     def has_checkpoints(self) -> bool:
-        return (
-            self.checkpoints.is_dir() if isinstance(self.path, Path) else bool(self.saved_epochs())
-        )
+        return has_folders(self.checkpoints)
 
     def resume_point(self) -> tuple[Checkpoint | None, list[str]]:
         """The newest checkpoint that the run can go on from, and what is wrong with newer ones.

@@ -186,9 +186,3 @@ def overlapped(ask: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> list[
         return [future.result() for future in futures]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def read_many(
-    read: Callable[[ItemT], ResultT], items: Sequence[ItemT], folder: object
-) -> list[ResultT]:
-    return overlapped(read, items) if isinstance(folder, S3Path) else list(map(read, items))

@@ -52,12 +52,9 @@ class Study(Pool):
         self._bytes: dict[RunFolder, int] = {}
         self.removed = 0
         for trial in Trial.read_all(folder):
-            # The first release did not store `evolves`, and a resume may have added keys.
-            now = {
-                "evolves": self.scheduler.EVOLVES,
-                "params": with_added_keys(trial, checker.space),
-            }
-            if (info := trial.info.model_copy(update=now)) != trial.info:
+            # A resume may have added keys.
+            if (params := with_added_keys(trial, checker.space)) != trial.info.params:
+                info = trial.info.model_copy(update={"params": params})
                 trial.record = trial.record.model_copy(update={"trial": info})
                 trial.record.write(trial.folder.path)
             self._index(trial)
