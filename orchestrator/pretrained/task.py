@@ -11,7 +11,6 @@ from orchestrator.data.text.token_stream import NO_TARGET
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
 from orchestrator.pretrained.data.language import LanguageInputs
-from orchestrator.pretrained.data.sampler import PretrainedSampler
 from orchestrator.schema import Count, NonNegative, Text
 from orchestrator.tasks.task import TASKS, Meter, Task
 from orchestrator.tasks.totals import Totals
@@ -50,7 +49,7 @@ class CausalLanguageModel(Task):
     ) -> dict[str, bytes]:
         if _inputs(dataset.info).chat and not self.prompt:
             return {}
-        sampler = PretrainedSampler.of(model, dataset.info)
+        sampler = _inputs(dataset.info).answerer(model)
         text = sampler.sample(self.prompt, self.sample_length, self.temperature, seed=0)
         return {"sample.txt": text.encode(errors="replace")}
 

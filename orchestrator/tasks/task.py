@@ -119,9 +119,7 @@ class Task(Config):
         return {}
 
 
-TASKS: ConfigRegistry[Task] = ConfigRegistry(
-    "task", "name", __package__, "orchestrator.pretrained.task", "orchestrator.clicks.task"
-)
+TASKS: ConfigRegistry[Task] = ConfigRegistry("task", "name", __package__)
 AnyTask = Annotated[SerializeAsAny[Task], PlainValidator(TASKS.validate)]
 
 

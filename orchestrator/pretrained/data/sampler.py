@@ -1,11 +1,7 @@
 """Text from a pretrained language model, for a prompt in the form that it was trained on."""
 
 from dataclasses import dataclass
-from typing import Self
 
-from torch import nn
-
-from orchestrator.data.dataset import DataInfo
 from orchestrator.errors import BadInput
 from orchestrator.pretrained.data.chats import Chat, rendered
 from orchestrator.pretrained.data.inputs import settings
@@ -24,12 +20,6 @@ class PretrainedSampler:
     files: Files
     # Whether it learnt to answer prompts, or to go on with a text.
     chat: bool
-
-    @classmethod
-    def of(cls, model: nn.Module, info: DataInfo) -> Self:
-        sampler = info.preprocessing.answerer(model)
-        assert isinstance(sampler, cls)
-        return sampler
 
     def unknown(self, prompt: str) -> list[str]:
         """A tokenizer has a way to spell anything."""

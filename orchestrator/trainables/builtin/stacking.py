@@ -9,7 +9,7 @@ from torch import nn
 
 from orchestrator.config.composer import OPERATIONAL_KEYS
 from orchestrator.data.in_memory import ArraySplit
-from orchestrator.tables.layers import BinnedLinear
+from orchestrator.nets.fitted import FittedLayer
 from orchestrator.trainables.builtin.build import Built, build_network
 from orchestrator.training.stacking.optimisers import STACKED_OPTIMISERS
 from orchestrator.training.stacking.probe import stacking_fault
@@ -105,8 +105,8 @@ def _has_bias_before_batch_norm(model: nn.Module) -> bool:
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and biased:
             return True
-        if isinstance(layer, nn.Linear | nn.Conv2d | BinnedLinear):
-            biased = layer.bias is not None
+        if isinstance(layer, nn.Linear | nn.Conv2d | FittedLayer):
+            biased = getattr(layer, "bias", None) is not None
         elif type(layer).__module__ == nn.ReLU.__module__:  # any activation
             biased = False
     return False
