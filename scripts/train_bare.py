@@ -21,7 +21,7 @@ from orchestrator.errors import BadInput
 from orchestrator.launch.resources import choose_allocation, this_machine
 from orchestrator.launch.worker import work
 from orchestrator.run.events import Assignment, EpochSaved, Job
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Provenance, new_id
 from orchestrator.store.lookup import Store
@@ -49,7 +49,7 @@ def main(path: Path) -> int:
         for event in work(job, allocation.resources):
             if isinstance(event, EpochSaved):
                 print(json.dumps(event.line), flush=True)
-    run = Trial.read(folder)
+    run = StoredRun.read(folder)
     ending = (
         run.outcome.model_dump(include={"status", "reason", "traceback"}) if run.outcome else {}
     )

@@ -10,7 +10,7 @@ from orchestrator.api.summaries import forget_summary
 from orchestrator.api.syncing import tracking_target
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput, Locked
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import TRAINING_STATE
 from orchestrator.store.files import clear, leftovers_in, remove_folder, withdraw, withdrawn_in
 from orchestrator.store.locks import exclusive, is_held
@@ -164,7 +164,7 @@ def _unneeded(folder: Stored, needs: Needs) -> list[AnyPath]:
     if folder.outcome() is None:
         return []
     if isinstance(folder, RunFolder):
-        paths = _older_checkpoints(Trial.read(folder))
+        paths = _older_checkpoints(StoredRun.read(folder))
     else:
         paths = list(_of_worse_trials(folder))
     for run in _members(folder):
@@ -173,7 +173,7 @@ def _unneeded(folder: Stored, needs: Needs) -> list[AnyPath]:
     return [path for path in paths if not needs.who_needs(path, folder.id, copies_count=True)]
 
 
-def _older_checkpoints(run: Trial) -> list[AnyPath]:
+def _older_checkpoints(run: StoredRun) -> list[AnyPath]:
     """All but the best and the last, if the run can go on from those two."""
     folder = run.folder
     best, last = folder.best_and_last(run.history)
@@ -189,8 +189,8 @@ def _of_worse_trials(folder: SweepFolder) -> Iterator[AnyPath]:
     result, record = SweepResult.read(folder), folder.record()
     settings, shared_tags = SweepConfig.parse(record.config["sweep"]), set(result.tags)
     chosen = {*result.to_json().get("pareto", ()), result.best and result.best.run}
-    for place, standing in enumerate(result.standings):
-        trials = standing.trials
+    for place, ranked in enumerate(result.leaderboard):
+        trials = ranked.trials
         is_spared = place < max(settings.keep_top, settings.confirm) or any(
             trial.folder.id in chosen
             or trial.info.evolves
@@ -205,7 +205,7 @@ def _of_worse_trials(folder: SweepFolder) -> Iterator[AnyPath]:
                 yield trial.folder.checkpoints
 
 
-def _would_go_on(trial: Trial) -> bool:
+def _would_go_on(trial: StoredRun) -> bool:
     """A resume of its sweep may take it up."""
     failed = trial.outcome is not None and trial.outcome.status == "failed"
     return failed or (trial.cut_short and not was_pruned(trial))

@@ -11,7 +11,7 @@ from orchestrator.config.objective import Objective
 from orchestrator.config.space import Dimension, Point
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.damage import forget_below, noted_below
 from orchestrator.store.files import replace_file
@@ -32,15 +32,14 @@ from orchestrator.sweeps.analysis.leaderboard import (
 )
 from orchestrator.sweeps.analysis.ranking import (
     Estimate,
-    Stage,
-    Standing,
+    RankedConfig,
     budget_to_confirm,
-    lineage,
     rank,
     winner,
 )
 from orchestrator.sweeps.analysis.verdict import verdict
 from orchestrator.sweeps.growth import edge_advice
+from orchestrator.sweeps.lineage import Stage, lineage
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree
@@ -79,7 +78,7 @@ class RunResult:
     gpu_seconds: float = 0.0
 
     @classmethod
-    def of(cls, run: Trial) -> Self:
+    def of(cls, run: StoredRun) -> Self:
         folder, outcome = run.folder, run.outcome
         best, last = folder.best_and_last(run.history)
         best_epoch = run.best_epoch
@@ -110,7 +109,7 @@ class RunResult:
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
-        return cls.of(Trial.read(folder))
+        return cls.of(StoredRun.read(folder))
 
     @property
     def steps(self) -> int | None:
@@ -160,7 +159,7 @@ class SweepResult:
     space: list[Dimension]
     # In the order in which they were created.
     trials: list[RunResult] = field(repr=False)
-    standings: list[Standing] = field(repr=False)
+    leaderboard: list[RankedConfig] = field(repr=False)
     best: RunResult | None
     verdict: str
     # How the winner was trained, under population-based training.
@@ -177,13 +176,13 @@ class SweepResult:
         record = folder.record()
         objective = Objective.parse(record.config["objective"])
         settings = SweepConfig.parse(record.config["sweep"])
-        trials = Trial.read_all(folder)
-        standings = rank(trials, objective, settings.confirm)
-        best = winner(standings, objective)
+        trials = StoredRun.read_all(folder)
+        leaderboard = rank(trials, objective, settings.confirm)
+        best = winner(leaderboard, objective)
         evolved = SCHEDULERS.named(settings.scheduler, "sweep.scheduler").EVOLVES
         space = [Dimension.parse(dimension) for dimension in record.space]
         resume = _resume_command(folder)
-        advice = [] if evolved else edge_advice(standings, space, settings, resume)
+        advice = [] if evolved else edge_advice(leaderboard, space, settings, resume)
         if budget := settings.budget_epochs:
             needed = budget_to_confirm(trials, settings.model_copy(update={"confirm": 2}))
             resume += f" sweep.budget_epochs={needed}" * (needed > budget)
@@ -196,9 +195,9 @@ class SweepResult:
             objective=objective,
             space=space,
             trials=read_many(RunResult.of, trials, folder.path),
-            standings=standings,
+            leaderboard=leaderboard,
             best=RunResult.of(best) if best else None,
-            verdict="\n".join([verdict(standings, objective, not evolved, resume), *advice]),
+            verdict="\n".join([verdict(leaderboard, objective, not evolved, resume), *advice]),
             lineage=lineage(best, trials) if best and evolved else [],
             fusion=record.fusion,
             created=record.created,
@@ -209,7 +208,7 @@ class SweepResult:
     @cached_property
     def ranking(self) -> list[Tree]:
         """The configurations, best first, each with its means over seeds."""
-        return entries(self.standings, "running" if self.status == "running" else "interrupted")
+        return entries(self.leaderboard, "running" if self.status == "running" else "interrupted")
 
     @property
     def counts(self) -> dict[str, int]:
@@ -230,10 +229,10 @@ class SweepResult:
         return mean_metrics(self._behind_score)
 
     @cached_property
-    def _behind_score(self) -> list[Trial]:
-        leaders = (standing.trials[0] for standing in self.standings)
+    def _behind_score(self) -> list[StoredRun]:
+        leaders = (ranked.trials[0] for ranked in self.leaderboard)
         best = next((t for t in leaders if self.best and t.folder.id == self.best.run), None)
-        return trials_behind(best, self.standings)
+        return trials_behind(best, self.leaderboard)
 
     @cached_property
     def _estimate(self) -> Estimate | None:
@@ -244,7 +243,7 @@ class SweepResult:
         from orchestrator.sweeps.analysis.report.page import report_page
 
         record = SweepFolder(self.dir).record()
-        page = report_page(self.to_json(), record, self.standings, self.space, self.objective)
+        page = report_page(self.to_json(), record, self.leaderboard, self.space, self.objective)
         path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, page.encode(errors="replace"))
 
@@ -252,13 +251,13 @@ class SweepResult:
     def pareto(self) -> list[RunResult]:
         """Of several objectives: the best trial of each configuration on the front."""
         by_id = {trial.run: trial for trial in self.trials}
-        return [by_id[s.trials[0].folder.id] for s in self.standings if s.on_front]
+        return [by_id[s.trials[0].folder.id] for s in self.leaderboard if s.on_front]
 
     @property
     def ranked(self) -> list[RunResult]:
         """The trials, best first."""
         by_id = {trial.run: trial for trial in self.trials}
-        return [by_id[t.folder.id] for standing in self.standings for t in standing.trials]
+        return [by_id[t.folder.id] for ranked in self.leaderboard for t in ranked.trials]
 
     def to_dataframe(self) -> "DataFrame":
         """A row for each trial, best first and indexed by its id, with its best epoch's metrics."""

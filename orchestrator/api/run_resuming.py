@@ -12,7 +12,7 @@ from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.resources import Allocation, choose_allocation
 from orchestrator.redact import redact
 from orchestrator.run.events import Notice
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import FolderRecord
 from orchestrator.store.runs import Cause, RunFolder, steps_done
@@ -36,7 +36,7 @@ def changed_config(record: FolderRecord, changes: Tree) -> TrialConfig:
 
 def resume_run(folder: RunFolder, changes: Tree, listener: Listener) -> RunResult:
     with folder.writing(lambda text: listener(Notice(text))):
-        run = Trial.read(folder)
+        run = StoredRun.read(folder)
     config = changed_config(run.record, changes)
     outcome = run.outcome
     goes_on = has_work_left(run, config) or (outcome is not None and outcome.status == "stopped")
@@ -71,7 +71,7 @@ def _rank_again(sweep: SweepFolder, config: TrialConfig, listener: Listener) -> 
             tracker.finish()
 
 
-def has_work_left(run: Trial, config: TrialConfig) -> bool:
+def has_work_left(run: StoredRun, config: TrialConfig) -> bool:
     """Whether there is work left, apart from that of a run which was stopped on purpose."""
     unit, done, length = "epochs", len(run.history), config.epochs
     if config.steps:
@@ -92,13 +92,13 @@ def has_work_left(run: Trial, config: TrialConfig) -> bool:
     return status in (None, "failed") or (status == "finished" and longer)
 
 
-def _ran_out_of_time(run: Trial, config: TrialConfig) -> bool:
+def _ran_out_of_time(run: StoredRun, config: TrialConfig) -> bool:
     """And would again, under the same limit."""
     limit, before = config.trial.max_minutes, lookup(run.record.config, "trial.max_minutes")
     return run.cause == Cause.TRIAL_MINUTES and limit is not None and limit <= before
 
 
-def check_resumable(run: Trial, config: TrialConfig) -> Iterable[str]:
+def check_resumable(run: StoredRun, config: TrialConfig) -> Iterable[str]:
     """Returns what the user should know about how it goes on."""
     folder, trainable = run.folder, trainable_of(config)
     if run.record.data_fingerprint is None:
@@ -122,7 +122,7 @@ def warn_of_other_threads(record: FolderRecord, allocation: Allocation, listener
         listener(Notice(text))
 
 
-def save_config(run: Trial, config: Tree, allocation: Allocation) -> None:
+def save_config(run: StoredRun, config: Tree, allocation: Allocation) -> None:
     run.record.model_copy(update={"config": config, "threads": allocation.threads}).write(
         run.folder.path
     )

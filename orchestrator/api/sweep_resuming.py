@@ -19,7 +19,7 @@ from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.launch.launcher import Launcher
 from orchestrator.run.events import Notice
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.files import replace_file
 from orchestrator.store.runs import Cause, StopRequest
 from orchestrator.store.sweeps import SweepFolder
@@ -84,15 +84,15 @@ def resume_sweep(
 
 
 def _candidates(folder: SweepFolder, space: Space) -> list[CheckedConfig]:
-    points = [trial.info.params for trial in Trial.read_all(folder)]
+    points = [trial.info.params for trial in StoredRun.read_all(folder)]
     return PointChecker(space, folder.start_path).check_all(points)[0] if points else []
 
 
 def _trials_that_go_on(
     folder: SweepFolder, config: TrialConfig, changes: Tree, grows: bool, listener: Listener
-) -> list[tuple[Trial, TrialConfig]]:
+) -> list[tuple[StoredRun, TrialConfig]]:
     """Checks all of them before any is changed."""
-    trials = Trial.read_all(folder)
+    trials = StoredRun.read_all(folder)
     points = len({trial.info.point for trial in trials})
     if config.sweep.trials is not None and config.sweep.trials < points:
         raise BadInput(
@@ -110,7 +110,7 @@ def _trials_that_go_on(
             f"no room for them. Add sweep.budget_epochs={needed}."
         )
     may_grow = grows or folder.outcome() is None or "sweep" in changes
-    going_on: list[tuple[Trial, TrialConfig]] = []
+    going_on: list[tuple[StoredRun, TrialConfig]] = []
     compared, stranded = set(), 0
     for trial in (trial for trial in trials if trial.record.data_fingerprint):
         own = parse_config(merged(trial.record.config, changes))
@@ -138,14 +138,14 @@ def _trials_that_go_on(
     return going_on
 
 
-def _was_removed(trial: Trial) -> bool:
+def _was_removed(trial: StoredRun) -> bool:
     had_some = (
         trial.outcome and trial.history and trainable_of(trial.record.config).SAVES_CHECKPOINTS
     )
     return bool(had_some) and not trial.folder.has_checkpoints()
 
 
-def _was_lifted(trial: Trial, changes: Tree) -> bool:
+def _was_lifted(trial: StoredRun, changes: Tree) -> bool:
     """Whether the limit that stopped the trial is among those that this resume sets anew."""
     if trial.cause == Cause.SWEEP_STOPPED:
         return True

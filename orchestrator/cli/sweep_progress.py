@@ -15,10 +15,10 @@ from orchestrator.cli.tables import cell, table
 from orchestrator.config.space import label
 from orchestrator.redact import printable
 from orchestrator.run.events import EpochSaved, Event, Progress, RunEnded
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.runs import RunFolder
 from orchestrator.sweeps.analysis.leaderboard import counts_text, entries, fate, table_rows
-from orchestrator.sweeps.analysis.ranking import Standing
+from orchestrator.sweeps.analysis.ranking import RankedConfig
 from orchestrator.sweeps.study import Study
 
 _LEADERS = _MOST_RUNNING = 5
@@ -60,16 +60,16 @@ class SweepProgress:
         if now < self._due and not first_end:
             return
         self._has_spoken = True
-        standings = self._study.standings()
+        leaderboard = self._study.leaderboard()
         if self._live:
-            self._live.update(self._picture(standings), refresh=True)
+            self._live.update(self._picture(leaderboard), refresh=True)
         else:
             running = ", ".join(trial.folder.id for trial in self._running())
-            self._call.say(self._status(standings) + f"; running {running}" * bool(running))
+            self._call.say(self._status(leaderboard) + f"; running {running}" * bool(running))
         pause = _REDRAW_SECONDS if self._live else _LOG_SECONDS
         self._due = now + max(pause, _PAUSE_PER_DRAWING * (time.monotonic() - now))
 
-    def _say_end(self, trial: Trial) -> None:
+    def _say_end(self, trial: StoredRun) -> None:
         if trial.outcome and (trial.broken or not self._live):
             value = cell(trial.metrics.get(self._metric))
             score = f"  {self._metric} {value}" if value else ""
@@ -79,14 +79,14 @@ class SweepProgress:
                 f"{trial.outcome.status} after {len(trial.history)} epoch(s){reason}"
             )
 
-    def _running(self) -> list[Trial]:
+    def _running(self) -> list[StoredRun]:
         """A paused trial is not running, and one that waits for a worker has not been heard."""
         curves, trials = self._study.curves, self._study.trials
         running = (trials[run] for run in reversed(self._heard) if curves[run].state == "running")
         return sorted(islice(running, _MOST_RUNNING), key=lambda trial: trial.info.number)
 
-    def _picture(self, standings: list[Standing]) -> Group:
-        leaders = [standing for standing in standings[:_LEADERS] if standing.search]
+    def _picture(self, leaderboard: list[RankedConfig]) -> Group:
+        leaders = [ranked for ranked in leaderboard[:_LEADERS] if ranked.search]
         rows, _ = table_rows(entries(leaders, "running"), self._metric)
         epochs = self._study.config.epochs
         running = [
@@ -95,10 +95,10 @@ class SweepProgress:
             for trial in self._running()
         ]
         lines = [Text(line, no_wrap=True, overflow="ellipsis") for line in running]
-        status = Text(self._status(standings), "bold")
+        status = Text(self._status(leaderboard), "bold")
         return Group(table(rows), Text(), *lines, status) if rows else Group(*lines, status)
 
-    def _status(self, standings: list[Standing]) -> str:
+    def _status(self, leaderboard: list[RankedConfig]) -> str:
         trials = self._study.trials.values()
         ended = Counter(fate(trial, "") for trial in trials if trial.outcome)
         total = f" of {max(self._total, len(trials)):,}" if self._total else ""
@@ -108,7 +108,7 @@ class SweepProgress:
         if (left := self._seconds_left()) is not None:
             parts.append(f"about {timedelta(seconds=round(left))} left")
         # Until all of its seeds are in, a configuration may lead by luck.
-        scored = [standing for standing in standings if standing.estimate]
+        scored = [ranked for ranked in leaderboard if ranked.estimate]
         if best := next((s for s in scored if s.settled), scored[0] if scored else None):
             values = printable(label(best.trials[0].params))[:200]
             parts.append(

@@ -16,11 +16,6 @@ from orchestrator.tasks.task import AnyTask
 from orchestrator.training.engine import AnyEngine, TrainConfig
 from orchestrator.usercode.targets import Call
 
-ONLY_THE_TRAINER_KNOWS = (
-    "this run has a training function of its own, and only that knows its models. "
-    "In Python, orchestrator.load_state(RUN) returns the state that it saved."
-)
-
 
 class RunConfig(TrialConfig):
     data: AnyData
@@ -30,7 +25,7 @@ class RunConfig(TrialConfig):
     schedule: AnySchedule
     train: TrainConfig
     engine: AnyEngine
-    # A training function of the user's own, which then does the work of the sections above.
+    # Stored configs have this key, and with a value it chooses another trainable.
     trainer: Call | None = None
 
     @model_validator(mode="before")
@@ -43,17 +38,20 @@ class RunConfig(TrialConfig):
         self.model.check(self)
         if self.eval_only and self.reload is None:
             raise ValueError("eval_only: there is no model to evaluate. Add reload=RUN.")
-        if self.eval_only and self.trainer:
-            raise ValueError(f"eval_only: {ONLY_THE_TRAINER_KNOWS}")
         if self.train.reinit and self.reload is None:
             raise ValueError("train.reinit: without reload=RUN, every weight is fresh anyway.")
-        if not self.validates and (self.trainer or self.schedule.name == "plateau"):
-            user = "a training function" if self.trainer else "schedule=plateau"
-            advice = "" if self.trainer else " Choose another, such as schedule=cosine."
-            raise ValueError(f"train.all_data: {user} needs the validation split.{advice}")
+        return self
+
+    @model_validator(mode="after")
+    def _loop_can_train_it(self) -> Self:
+        if not self.validates and self.schedule.name == "plateau":
+            raise ValueError(
+                "train.all_data: schedule=plateau needs the validation split. Choose another, "
+                "such as schedule=cosine."
+            )
         known = [*self.epoch_metrics, PARAMETERS]
         for metric, key in self.objective.keys_by_metric.items():
-            if metric not in known and not self.trainer:
+            if metric not in known:
                 raise ValueError(
                     f"{key}: this task records no '{metric}'. {suggest(metric, known)}"
                 )
@@ -62,22 +60,7 @@ class RunConfig(TrialConfig):
     @model_validator(mode="after")
     def _can_be_cut_and_shared(self) -> Self:
         workers = self.resources.workers
-        if self.trainer and self.checkpoint.every > 1:
-            raise ValueError(
-                "checkpoint.every: a training function of your own is saved whenever it reports "
-                "a state. Report one less often, and set checkpoint.every=1."
-            )
-        asked = {
-            "checkpoint.every_minutes": self.checkpoint.every_minutes and not self.eval_only,
-            "resources.workers": workers > 1,
-        }
-        for key in (key for key, value in asked.items() if value):
-            default = "1" if key == "resources.workers" else "null"
-            if self.trainer:
-                raise ValueError(
-                    f"{key}: a training function of your own has its own loop, which this cannot "
-                    f"reach into. Set {key}={default}."
-                )
+        for key, default in self.keys_inside_epoch.items():
             if not self.engine.EXTENDED:
                 raise ValueError(
                     f"{key}: engine={self.engine.name} is asynchronous, and has engine.workers "
@@ -94,17 +77,27 @@ class RunConfig(TrialConfig):
         return self
 
     @property
+    def keys_inside_epoch(self) -> dict[str, str]:
+        """Those that are set and that reach into an epoch, with their defaults."""
+        keys = {}
+        if self.checkpoint.every_minutes and not self.eval_only:
+            keys["checkpoint.every_minutes"] = "null"
+        if self.resources.workers > 1:
+            keys["resources.workers"] = "1"
+        return keys
+
+    @property
     def subject(self) -> str:
         data = getattr(self.data, "target", self.data.name)
-        return f"by {self.trainer.target}" if self.trainer else f"on {data}"
+        return f"on {data}"
 
     @property
     def epochs(self) -> int:
-        return self.train.epochs if self.trainer else self.train.reports
+        return self.train.reports
 
     @property
     def steps(self) -> int | None:
-        return None if self.trainer else self.train.steps
+        return self.train.steps
 
     @property
     def validates(self) -> bool:

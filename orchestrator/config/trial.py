@@ -1,10 +1,10 @@
-"""What the config of every kind of trial has. Nothing here needs PyTorch."""
+"""What the config of every trainable has. Nothing here needs PyTorch."""
 
 import json
 import math
 import os
 import re
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -16,7 +16,6 @@ from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, P
 from orchestrator.store.tags import checked_tags
 from orchestrator.trees import Tree, flatten
 
-OUT_OF_TIME = "It was ended after trial.max_minutes"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -50,7 +49,7 @@ class TrialSettings(Config):
 
     @property
     def out_of_time(self) -> str:
-        return f"{OUT_OF_TIME}={self.max_minutes:g}"
+        return f"It was ended after trial.max_minutes={self.max_minutes:g}"
 
 
 class ResourcesConfig(Config):
@@ -82,9 +81,6 @@ class TrackingConfig(Config):
 
 
 class TrialConfig(Config):
-    # Without them, metrics.jsonl alone says how far a run has come.
-    SAVES_CHECKPOINTS: ClassVar[bool] = True
-
     # What the run is called in MLflow; an experiment sets its own name.
     name: Text = "run"
     tags: list[Text] = Field(default=[], exclude_if=lambda tags: not tags)

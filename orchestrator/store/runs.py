@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, suppress
 from enum import StrEnum
 from typing import Any, Self, TypeAlias
 
+from pydantic import ConfigDict, Field
+
 from orchestrator.errors import CorruptCheckpoint
 from orchestrator.store import damage
 from orchestrator.store.checkpoints import Checkpoint, Manifest
@@ -53,6 +55,8 @@ class Reuse(Part):
 
 
 class TrialInfo(Part):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     sweep: str
     number: int
     # Trials of one point differ only in their seed and their fold.
@@ -65,7 +69,8 @@ class TrialInfo(Part):
     fused: bool = False
     # Its scheduler changes its values as it trains.
     evolves: bool = False
-    adoptions: list[Exploit] = []
+    # Its stored key is that of the first release.
+    exploits: list[Exploit] = Field(default=[], alias="adoptions")
 
 
 class RunRecord(FolderRecord):

@@ -179,11 +179,8 @@ def changed_space(
         v | {"tree": merged(v["tree"], escaped(changes))} for v in record.template["variants"]
     ]
     space = Space(dimensions, Template.parse(record.template | {"variants": variants}))
-    if anew and rule.EVOLVES:
-        raise BadInput(
-            f"{anew[0].key}: the members of a population change their values as they train, so "
-            f"its space cannot change. Start a new sweep with sweep.warm_start={folder.id}."
-        )
+    if anew:
+        rule.check_growth(anew[0].key, folder.id)
     if anew or lookup(changes, "sweep.search") is not ABSENT:
         for override in swept:
             require_declared(space.template.variants[0].tree, override)
@@ -246,12 +243,12 @@ def _with_defaults(settings: SweepConfig, dimensions: list[Dimension]) -> SweepC
     searcher = searcher_of(settings.model_copy(update={"search": search}))
     scheduler = settings.scheduler or searcher.SCHEDULER
     rule, trials = SCHEDULERS.named(scheduler, "sweep.scheduler"), settings.trials
-    if search == "auto" and rule.EVOLVES:  # A population is drawn all at once.
-        search = "random"
+    if search == "auto":
+        search = rule.AUTO_SEARCH
     if trials is None and not searcher.EXHAUSTIVE:
         # A budget alone says when to stop.
         budgeted = settings.max_minutes or settings.budget_epochs
-        trials = rule.POPULATION or (None if budgeted else _DEFAULT_TRIALS)
+        trials = rule.DEFAULT_TRIALS or (None if budgeted else _DEFAULT_TRIALS)
     decided = {"search": search, "scheduler": scheduler, "trials": trials}
     settings = settings.model_copy(update=decided | {"space": {}, "suggested": None})
     rule.check(settings, objectives=1)

@@ -4,13 +4,13 @@ import re
 from collections.abc import Collection
 from itertools import islice
 
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.trainables import trainable_of
 
 _FIRST_TRIALS = 5
 
 
-def fail_alike(trials: Collection[Trial]) -> str | None:
+def fail_alike(trials: Collection[StoredRun]) -> str | None:
     """What to tell the user, if the first trials failed for one reason and none has a result."""
     first = list(islice(trials, _FIRST_TRIALS))
     reasons = [t.outcome.reason or "" for t in first if t.outcome and t.outcome.status == "failed"]

@@ -9,8 +9,8 @@ from orchestrator.config.parameters import value_at
 from orchestrator.config.space import Dimension, Point, Space, conditions_last
 from orchestrator.config.sweep import SPENDING_KEYS, SweepConfig
 from orchestrator.errors import BadInput
-from orchestrator.run.summary import Trial
-from orchestrator.sweeps.analysis.ranking import Standing
+from orchestrator.run.stored import StoredRun
+from orchestrator.sweeps.analysis.ranking import RankedConfig
 from orchestrator.trees import ABSENT, TARGET
 
 # The share of an interval, on its own scale, that counts as each of its edges.
@@ -43,7 +43,7 @@ def require_composed(space: Space, key: str, values: list[Any]) -> None:
         )
 
 
-def with_added_keys(trial: Trial, space: Space) -> Point:
+def with_added_keys(trial: StoredRun, space: Space) -> Point:
     """Its swept values, and those that its config had for the space's other keys."""
     params = dict(trial.info.params)
     for dimension in space.dimensions if trial.record.data_fingerprint else ():
@@ -56,15 +56,15 @@ def with_added_keys(trial: Trial, space: Space) -> Point:
 
 
 def edge_advice(
-    standings: list[Standing], dimensions: list[Dimension], settings: SweepConfig, resume: str
+    leaderboard: list[RankedConfig], dimensions: list[Dimension], settings: SweepConfig, resume: str
 ) -> Iterator[str]:
     """Names the ranges at whose edge the winner lies, and the command that widens them."""
-    if len(standings) < 2 or not standings[0].can_win:
+    if len(leaderboard) < 2 or not leaderboard[0].can_win:
         return
-    best, edges, words = standings[0].trials[0].params, [], []
+    best, edges, words = leaderboard[0].trials[0].params, [], []
     for dimension in dimensions:
         wider = dimension.key != "seed" and _widened(dimension, best.get(dimension.key))
-        if wider and not _was_tried_beyond(dimension, best[dimension.key], standings):
+        if wider and not _was_tried_beyond(dimension, best[dimension.key], leaderboard):
             edges.append(f"{dimension.key}={best[dimension.key]:.4g}")
             words.append(shlex.quote(f"{dimension.key}={wider.describe().replace(' ', '')}"))
     for key in SPENDING_KEYS:
@@ -77,10 +77,10 @@ def edge_advice(
         )
 
 
-def _was_tried_beyond(dimension: Dimension, best: float, standings: list[Standing]) -> bool:
+def _was_tried_beyond(dimension: Dimension, best: float, leaderboard: list[RankedConfig]) -> bool:
     """A resume may have narrowed the range."""
     low, high = min(values := dimension.extremes()), max(values)
-    tried: list[Any] = [standing.trials[0].params.get(dimension.key) for standing in standings]
+    tried: list[Any] = [ranked.trials[0].params.get(dimension.key) for ranked in leaderboard]
     numbers = [value for value in tried if type(value) in (int, float)]
     return bool(max(numbers) > high if high - best < best - low else min(numbers) < low)
 

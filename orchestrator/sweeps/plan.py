@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 
 from orchestrator.launch.dispatch import Plan
 from orchestrator.run.events import EVERY_EPOCH, Assignment, EpochSaved, Event, Job, RunEnded
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.runs import Cause, EpochLine, StopRequest
 from orchestrator.sweeps.failures import fail_alike
 from orchestrator.sweeps.fusion import frame
@@ -183,7 +183,7 @@ class SweepPlan(Plan):
         study = self._study
         if paused := study.waiting():
             leaders = {
-                t.folder for s in study.standings()[: self._settings.keep_top] for t in s.trials
+                t.folder for s in study.leaderboard()[: self._settings.keep_top] for t in s.trials
             }
             for curve in paused:
                 study.stop(curve, NOT_PROMOTED, now=study.trial_of[curve].folder not in leaders)
@@ -221,7 +221,7 @@ class SweepPlan(Plan):
         epochs = (first.until or first.length or 0) - first.epochs
         return min(width, study.epochs_in_time // max(epochs, 1)) if self._pace.seconds else 1
 
-    def _replay(self, trials: list[Trial]) -> None:
+    def _replay(self, trials: list[StoredRun]) -> None:
         """Judges epochs that were trained earlier, in the order in which they were saved."""
         saved = [(trial, line) for trial in trials for line in trial.history]
         for trial, line in sorted(saved, key=lambda pair: pair[1]["time"]):
@@ -229,7 +229,7 @@ class SweepPlan(Plan):
         if trials:
             self._study.keep_within_disk_limit()
 
-    def _judge(self, trial: Trial, line: EpochLine) -> bool:
+    def _judge(self, trial: StoredRun, line: EpochLine) -> bool:
         """Whether the scheduler stops the trial."""
         if trial.info.confirms:
             return False

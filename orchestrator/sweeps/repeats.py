@@ -11,7 +11,7 @@ from typing import Self
 from orchestrator.config.objective import Objective
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree, assign, lookup
 
@@ -32,7 +32,7 @@ class Repeat:
         return [cls(offset, fold) for offset in range(first, first + count) for fold in folds]
 
     @classmethod
-    def of(cls, trial: Trial, first_seed: int = 0) -> Self:
+    def of(cls, trial: StoredRun, first_seed: int = 0) -> Self:
         return cls(trial.record.config["seed"] - first_seed, trial.info.fold)
 
     @property
@@ -69,7 +69,7 @@ def refuse_sweeping(key: str, settings: SweepConfig) -> None:
         raise BadInput("seed: sweep.seeds and sweep.confirm choose the seeds. Give just one.")
 
 
-def data_overrides(trial: Trial) -> Tree:
+def data_overrides(trial: StoredRun) -> Tree:
     """Those with which a single run gets this trial's data."""
     if trial.info.fold is None:
         return {}
@@ -81,12 +81,12 @@ def whole_data(section: Tree) -> Tree:
     return {key: value for key, value in section.items() if f"data.{key}" not in _FOLD_KEYS}
 
 
-def is_incomplete(trials: Iterable[Trial], objective: Objective) -> bool:
+def is_incomplete(trials: Iterable[StoredRun], objective: Objective) -> bool:
     """A mean that lacks a fold is not comparable, since the folds differ in how hard they are."""
     return any(t.info.fold is not None and not math.isfinite(t.score(objective)) for t in trials)
 
 
-def words_for(trial: Trial, fresh: bool) -> tuple[str, str]:
+def words_for(trial: StoredRun, fresh: bool) -> tuple[str, str]:
     """What a verdict calls the repeats of this trial's sweep, and the noise between them."""
     if trial.info.fold is None:
         return "fresh seeds" if fresh else "seeds", "seed noise"

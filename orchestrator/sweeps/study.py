@@ -8,12 +8,12 @@ from orchestrator.config.objective import PARAMETERS
 from orchestrator.config.space import Point, label
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, OutOfTime, UserCodeError
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.files import remove_folder
 from orchestrator.store.folders import new_id
 from orchestrator.store.runs import Cause, Outcome, RunFolder, RunRecord, StopRequest, TrialInfo
 from orchestrator.store.sweeps import SweepFolder
-from orchestrator.sweeps.analysis.ranking import Standing, rank
+from orchestrator.sweeps.analysis.ranking import RankedConfig, rank
 from orchestrator.sweeps.fusion import obstacle
 from orchestrator.sweeps.growth import with_added_keys
 from orchestrator.sweeps.points import PointChecker, identity
@@ -41,17 +41,17 @@ class Study(Pool):
         self.search.objectives = len(config.objective.each)
         self.search.earlier = observations_in(folder)
         self._trainable, self._twins = trainable_of(config), Twins(folder)
-        self._reused: list[Trial] = []
+        self._reused: list[StoredRun] = []
         self._length_was_seen, self._next_number = False, 0
         self.scheduler = SCHEDULERS.named(config.sweep.scheduler, "sweep.scheduler")(self)
-        self.trials: dict[RunFolder, Trial] = {}
+        self.trials: dict[RunFolder, StoredRun] = {}
         self.curves: dict[RunFolder, Curve] = {}
-        self.trial_of: dict[Curve, Trial] = {}
-        self._by_point: dict[int, list[Trial]] = {}
+        self.trial_of: dict[Curve, StoredRun] = {}
+        self._by_point: dict[int, list[StoredRun]] = {}
         # The size of each ended or paused trial's checkpoints, and how many have lost theirs.
         self._bytes: dict[RunFolder, int] = {}
         self.removed = 0
-        for trial in Trial.read_all(folder):
+        for trial in StoredRun.read_all(folder):
             # A resume may have added keys.
             if (params := with_added_keys(trial, checker.space)) != trial.info.params:
                 info = trial.info.model_copy(update={"params": params})
@@ -69,10 +69,10 @@ class Study(Pool):
         plain = type(self.scheduler) is Scheduler
         return f"{name} search" if plain else f"{name} search with {self.settings.scheduler}"
 
-    def standings(self) -> list[Standing]:
+    def leaderboard(self) -> list[RankedConfig]:
         return rank(self.trials.values(), self.config.objective, self.config.sweep.confirm)
 
-    def update(self, trial: Trial, unchanged: int = 0) -> None:
+    def update(self, trial: StoredRun, unchanged: int = 0) -> None:
         """Brings a trial's curve up to date, from the first epoch after the `unchanged` ones."""
         curve, objective = self.curves[trial.folder], self.config.objective
         unchanged = min(unchanged, curve.epochs)
@@ -98,7 +98,7 @@ class Study(Pool):
             self._length_was_seen = True
         self._weigh(trial)
 
-    def pause(self, trial: Trial) -> None:
+    def pause(self, trial: StoredRun) -> None:
         self.curves[trial.folder].state = "waiting"
         self._weigh(trial)
         self.keep_within_disk_limit()
@@ -124,12 +124,12 @@ class Study(Pool):
             self.update(trial, unchanged=curve.epochs)
             self.on_changed(trial.folder, False)
 
-    def take_reused(self) -> list[Trial]:
+    def take_reused(self) -> list[StoredRun]:
         """The trials that have come with epochs of an earlier sweep since the last call."""
         reused, self._reused = self._reused, []
         return reused
 
-    def _weigh(self, trial: Trial) -> None:
+    def _weigh(self, trial: StoredRun) -> None:
         files = trial.folder.checkpoints.glob("*/*")
         self._bytes[trial.folder] = sum(path.stat().st_size for path in files)
 
@@ -143,14 +143,14 @@ class Study(Pool):
             return
         paused = {c for c in self.waiting() if c.epochs} if self.scheduler.PAUSES else set()
         settled = [
-            standing
-            for standing in self.standings()
-            if all(t.outcome or self.curves[t.folder] in paused for t in standing.trials)
+            ranked
+            for ranked in self.leaderboard()
+            if all(t.outcome or self.curves[t.folder] in paused for t in ranked.trials)
         ]
-        for standing in reversed(settled[max(self.settings.keep_top, self.settings.confirm) :]):
-            if any(trial.outcome and trial.outcome.status == "failed" for trial in standing.trials):
+        for ranked in reversed(settled[max(self.settings.keep_top, self.settings.confirm) :]):
+            if any(trial.outcome and trial.outcome.status == "failed" for trial in ranked.trials):
                 continue
-            for trial in standing.trials if excess > 0 else ():
+            for trial in ranked.trials if excess > 0 else ():
                 if trial.outcome is None:
                     self.stop(self.curves[trial.folder], NOT_PROMOTED, now=True)
                 if excess > 0 and self._bytes.get(trial.folder):
@@ -160,9 +160,9 @@ class Study(Pool):
 
     def add_confirmations(self) -> list[Curve]:
         settings, added = self.config.sweep, []
-        for standing in self.standings()[: settings.confirm]:
-            if standing.can_win:
-                info = standing.trials[0].info
+        for ranked in self.leaderboard()[: settings.confirm]:
+            if ranked.can_win:
+                info = ranked.trials[0].info
                 added += self._add_repeats(info.point, info.params, confirms=True)
         return [self.curves[trial.folder] for trial in added]
 
@@ -173,7 +173,7 @@ class Study(Pool):
         self._add_repeats(point, params, confirms=False)
         return [self.curves[t.folder] for t in self._by_point[point] if not t.info.confirms]
 
-    def _index(self, trial: Trial) -> None:
+    def _index(self, trial: StoredRun) -> None:
         self.curves[trial.folder] = curve = Curve(trial.info.number)
         if trial.record.data_fingerprint and trial.outcome is None:
             swept = any(d.key.startswith("train.") for d in self.search.space.dimensions)
@@ -198,7 +198,7 @@ class Study(Pool):
             return False
         return size is not None and not all(r.is_met_by({PARAMETERS: size}) for r in on_size)
 
-    def _add_repeats(self, point: int, params: Point, confirms: bool) -> list[Trial]:
+    def _add_repeats(self, point: int, params: Point, confirms: bool) -> list[StoredRun]:
         """Those that the configuration lacks."""
         wanted = Repeat.all(self.settings, confirms)
         existing = [t for t in self._by_point.get(point, []) if t.info.confirms == confirms]
@@ -211,7 +211,7 @@ class Study(Pool):
             return []
         return [self._add(point, params, repeat, confirms) for repeat in wanted]
 
-    def _add(self, point: int, params: Point, repeat: Repeat, confirms: bool) -> Trial:
+    def _add(self, point: int, params: Point, repeat: Repeat, confirms: bool) -> StoredRun:
         fingerprint, start, outcome, fused, parameters = None, None, None, False, None
         try:
             candidate = self.checker.check(params, repeat)
@@ -256,7 +256,7 @@ class Study(Pool):
             self._reused.append(trial)
         else:
             folder = RunFolder.create(self.folder.trials_path, record, files, start, outcome)
-            trial = Trial(folder, record, [], outcome)
+            trial = StoredRun(folder, record, [], outcome)
         self._index(trial)
         self.on_changed(trial.folder, True)
         return trial

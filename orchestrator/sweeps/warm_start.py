@@ -8,7 +8,7 @@ from itertools import groupby
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Space
 from orchestrator.errors import BadInput, CorruptCheckpoint
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import Store
 from orchestrator.store.paths import parse_path
@@ -48,7 +48,7 @@ def read_warm_start(
 
 def _earlier_sweep(folder: SweepFolder, space: Space, objective: Objective) -> EarlierSweep:
     """It is scored by this sweep's objective if it recorded that, and otherwise by its own."""
-    trials = [t for t in Trial.read_all(folder) if t.history or t.broken]
+    trials = [t for t in StoredRun.read_all(folder) if t.history or t.broken]
     if not any(t.history and objective.metric in t.history[0] for t in trials):
         objective = Objective.parse(folder.record().config["objective"])
     # A failure says nothing about the values.
@@ -69,7 +69,7 @@ def _earlier_sweep(folder: SweepFolder, space: Space, objective: Objective) -> E
     return EarlierSweep(path=str(folder.path), points=points)
 
 
-def _point(trial: Trial) -> int:
+def _point(trial: StoredRun) -> int:
     return trial.info.point
 
 
@@ -91,18 +91,18 @@ class Twins:
         self._folder = folder
 
     @cached_property
-    def _by_identity(self) -> dict[tuple[str, str | None], Trial]:
-        trials: list[Trial] = []
+    def _by_identity(self) -> dict[tuple[str, str | None], StoredRun]:
+        trials: list[StoredRun] = []
         for earlier in (WarmStart.read_if_present(self._folder.path) or WarmStart()).sweeps:
             other = SweepFolder(parse_path(earlier.path))
             if SweepRecord.is_in(other.path) and _code(other) == _code(self._folder):
-                trials += filter(_is_reusable, Trial.read_all(other))
+                trials += filter(_is_reusable, StoredRun.read_all(other))
         trials.sort(key=lambda trial: len(trial.history))
         return {_twin_key(t.record): t for t in trials}
 
     def copied(
         self, record: RunRecord, files: dict[str, str], start: Checkpoint | None
-    ) -> Trial | None:
+    ) -> StoredRun | None:
         """Creates the new trial with all that its twin has trained, if it has one."""
         if not self._by_identity or record.trial is None or record.trial.evolves:
             return None
@@ -124,7 +124,7 @@ class Twins:
             # One that its own sweep cut short goes on from there, if this sweep wants it to.
             if not twin.cut_short:
                 twin.outcome.model_copy(update={"time": time.time()}).write(staged.path)
-        return Trial.read(RunFolder(self._folder.trials_path / record.id))
+        return StoredRun.read(RunFolder(self._folder.trials_path / record.id))
 
 
 def _code(folder: SweepFolder) -> object:
@@ -133,13 +133,13 @@ def _code(folder: SweepFolder) -> object:
     return own, folder.record().provenance.versions
 
 
-def _is_reusable(trial: Trial) -> bool:
+def _is_reusable(trial: StoredRun) -> bool:
     config, outcome = trial.record.config, trial.outcome
     ended = outcome is not None and outcome.status != "failed"
     return ended and not trial.info.evolves and trainable_of(config).IS_REUSABLE
 
 
-def _whole_epochs(trial: Trial) -> list[int] | None:
+def _whole_epochs(trial: StoredRun) -> list[int] | None:
     """Those with a checkpoint. None if one that it needs was removed or damaged."""
     saved = trial.folder.saved_epochs()
     if trial.history and not {trial.best_epoch, len(trial.history)} <= set(saved):

@@ -14,7 +14,7 @@ from orchestrator.config.objective import Objective
 from orchestrator.config.parameters import parameter_key
 from orchestrator.config.space import Dimension
 from orchestrator.config.sweep import SweepConfig
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
 from orchestrator.store.logged import Logged
 from orchestrator.store.lookup import Stored
@@ -76,7 +76,7 @@ def view_of(folder: Stored, live: bool) -> View:
 
 
 def _run_view(folder: RunFolder) -> View:
-    run = Trial.read(folder)
+    run = StoredRun.read(folder)
     record, outcome = run.record, run.outcome
     tags = _common_tags(folder, record) | _checkpoint_tags(run)
     tags["orchestrator.data_fingerprint"] = record.data_fingerprint
@@ -131,7 +131,7 @@ def _apart(name: str, taken: Collection[str]) -> str:
     return f"script.{name}" if name in taken else name
 
 
-def _logged_points(logged: Logged, run: Trial) -> list[MetricPoint]:
+def _logged_points(logged: Logged, run: StoredRun) -> list[MetricPoint]:
     taken = {name for line in run.history for name in metrics_of(line)} | run.metrics.keys()
     return [
         _points({_apart(name, taken): value}, step, time)[0]
@@ -139,7 +139,7 @@ def _logged_points(logged: Logged, run: Trial) -> list[MetricPoint]:
     ]
 
 
-def _trial_name(trial: Trial) -> str:
+def _trial_name(trial: StoredRun) -> str:
     """The values that trained its best epoch, and the id, since the UI searches only names."""
     values = trial.params
     if trial.info.confirms or trial.record.config["sweep"].get("seeds", 1) > 1:
@@ -157,7 +157,7 @@ def _choices(sweep: AnyPath) -> dict[str, list[Any] | None]:
     )
 
 
-def _checkpoint_tags(run: Trial) -> Tree:
+def _checkpoint_tags(run: StoredRun) -> Tree:
     """A run that trains has a new checkpoint at each epoch, so only its folder is named."""
     folder, config = run.folder, run.record.config
     best, last = folder.best_and_last(run.history) if run.outcome else (None, None)
@@ -182,7 +182,7 @@ def _note(sentence: str, lines: dict[str, str]) -> str:
     return "\n".join([NOTE_MARK, "", sentence, "", *block])
 
 
-def _step_points(run: Trial) -> list[MetricPoint]:
+def _step_points(run: StoredRun) -> list[MetricPoint]:
     """An epoch that was not saved will be trained again, unless the run diverged in it."""
     last_epoch = len(run.history) + (run.outcome is not None and run.outcome.status == "diverged")
     return [
@@ -205,20 +205,20 @@ def _sweep_view(folder: SweepFolder, live: bool) -> View:
     tags = _common_tags(folder, record) | {"orchestrator.fusion": record.fusion.reason}
     objective = Objective.parse(record.config["objective"])
     # Ranks change with every trial, so they are logged only when the sweep is at rest.
-    trials = Trial.read_all(folder) if outcome or not live else []
-    standings = rank(trials, objective, SweepConfig.parse(record.config["sweep"]).confirm)
-    ranking = entries(standings, "interrupted")
+    trials = StoredRun.read_all(folder) if outcome or not live else []
+    leaderboard = rank(trials, objective, SweepConfig.parse(record.config["sweep"]).confirm)
+    ranking = entries(leaderboard, "interrupted")
     times = (t.outcome.time if t.outcome else t.history[-1]["time"] for t in trials if t.history)
     when = outcome.time if outcome else max(times, default=record.created)
     seeded, ranks = has_seeds(ranking), dict[RunFolder, list[MetricPoint]]()
-    for standing, entry in zip(standings, ranking, strict=True):
+    for ranked, entry in zip(leaderboard, ranking, strict=True):
         columns = mean_columns(entry, objective.metric) if seeded else {"rank": entry["rank"]}
-        ranks |= {trial.folder: _points(columns, 0, when) for trial in standing.trials}
+        ranks |= {trial.folder: _points(columns, 0, when) for trial in ranked.trials}
     summary, lines = [], {"objective": objective.describe(), "folder": str(folder.path)}
     if outcome:
         tags["orchestrator.best"] = outcome.best
         tags |= {f"best.{key}": value for key, value in outcome.best_params.items()}
-        means = mean_metrics(trials_behind(winner(standings, objective), standings))
+        means = mean_metrics(trials_behind(winner(leaderboard, objective), leaderboard))
         summary = _points({f"best_{name}": value for name, value in means.items()}, 0, when)
         lines |= {"best run": outcome.best or "none", "verdict": outcome.verdict}
     lines["trials"] = f"orchestrator ui {shlex.quote(str(folder.path))}"
@@ -234,7 +234,7 @@ def _saved_view(
     objective: Objective,
     dimensions: list[Dimension],
     ranking: list[Tree],
-    trials: list[Trial],
+    trials: list[StoredRun],
 ) -> str:
     """The sweep's trials, best first, with the columns that the terminal's leaderboard has."""
     best = f"best_{objective.metric}"

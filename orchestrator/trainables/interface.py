@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 from orchestrator.config.trial import TrialConfig
 from orchestrator.run.code import activate_for_resume
 from orchestrator.run.runner import Runner
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Folder
 from orchestrator.store.lookup import Stored
@@ -150,7 +150,7 @@ class Trainable(ABC):
 
     # With a stored run.
 
-    def check_resume(self, run: Trial, config: Any) -> Iterable[str]:
+    def check_resume(self, run: StoredRun, config: Any) -> Iterable[str]:
         """Refuses a run that cannot go on, and says what will differ if it does."""
         return ()
 

@@ -8,7 +8,7 @@ from scipy import stats
 
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Dimension
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.runs import Outcome, TrialInfo
 from orchestrator.sweeps.analysis.ranking import Estimate, rank
 from orchestrator.sweeps.analysis.verdict import verdict
@@ -20,7 +20,7 @@ def trial(number, point, score, params=None, seed=None):
     record = SimpleNamespace(
         trial=info, parameters=None, config={"seed": number if seed is None else seed}
     )
-    return Trial(None, record, [line], Outcome(status="finished", time=0))
+    return StoredRun(None, record, [line], Outcome(status="finished", time=0))
 
 
 @given(st.integers(1, 50), st.integers(1, 1000), st.booleans(), st.booleans(), st.integers(0, 99))

@@ -5,7 +5,7 @@ from itertools import islice
 
 from orchestrator.config.space import Dimension, Point
 from orchestrator.errors import BadInput
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.runs import metrics_of
 from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.points import PointChecker, identity
@@ -39,7 +39,7 @@ def idle_keys(results: Sequence[tuple[Point, Hashable]]) -> list[str]:
     return [key for key in varying if _never_matters(key, results)]
 
 
-def keys_without_effect(trials: Iterable[Trial]) -> list[str]:
+def keys_without_effect(trials: Iterable[StoredRun]) -> list[str]:
     """By what the trials that ran to their end recorded."""
     ended = [t for t in trials if t.history and not t.cut_short and kept_its_values(t.record)]
     # A point's seeds differ, so its first one speaks for it.
@@ -77,6 +77,6 @@ def _never_matters(key: str, results: Sequence[tuple[Point, Hashable]]) -> bool:
     return bool(twins) and all(len(set(group)) == 1 for group in twins)
 
 
-def _numbers(trial: Trial) -> str:
+def _numbers(trial: StoredRun) -> str:
     lines = [*map(metrics_of, trial.history), trial.metrics]
     return repr([[item for item in line.items() if item[0] not in _TIMINGS] for line in lines])

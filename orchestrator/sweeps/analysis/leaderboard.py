@@ -11,9 +11,9 @@ from os.path import commonprefix
 from typing import Any
 
 from orchestrator.config.space import Point, label
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.runs import Cause
-from orchestrator.sweeps.analysis.ranking import Estimate, Standing
+from orchestrator.sweeps.analysis.ranking import Estimate, RankedConfig
 from orchestrator.trees import Tree, as_text
 
 _ACCURACY = re.compile(r"(?!train)(.*[\W_])?acc(uracy)?([\W_\d].*)?", re.IGNORECASE)
@@ -21,12 +21,12 @@ _HEADLINE_METRICS = ("val_auc", "val_perplexity", "val_macro_f1")
 _SHORT_LABEL, _SHORT_VALUE = 24, 16
 
 
-def was_pruned(trial: Trial) -> bool:
+def was_pruned(trial: StoredRun) -> bool:
     """Its scheduler stopped it, and neither the user nor a limit of the whole sweep."""
     return trial.cause in (Cause.PRUNED, Cause.NOT_PROMOTED)
 
 
-def fate(trial: Trial, unended: str) -> str:
+def fate(trial: StoredRun, unended: str) -> str:
     return "pruned" if was_pruned(trial) else trial.outcome.status if trial.outcome else unended
 
 
@@ -34,32 +34,29 @@ def counts_text(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in Counter(counts).most_common())
 
 
-def counted_trials(standing: Standing) -> list[Trial]:
+def counted_trials(ranked: RankedConfig) -> list[StoredRun]:
     """Those whose mean is the configuration's score: the fresh seeds, once there are any."""
-    if standing.estimate is None:
+    if ranked.estimate is None:
         return []
-    fresh = standing.confirmed is not None
-    return [trial for trial in standing.trials if trial.info.confirms == fresh and trial.history]
+    fresh = ranked.confirmed is not None
+    return [trial for trial in ranked.trials if trial.info.confirms == fresh and trial.history]
 
 
-def trials_behind(best: Trial | None, standings: Sequence[Standing]) -> list[Trial]:
+def trials_behind(best: StoredRun | None, leaderboard: Sequence[RankedConfig]) -> list[StoredRun]:
     """Those whose mean is the whole sweep's score. A swept `seed` makes no new configuration."""
     if best is None:
         return []
     setting = best.info.params | {"seed": None}
     return [
         trial
-        for standing in standings
-        if standing.trials[0].info.point == best.info.point
-        or (
-            "seed" in best.info.params
-            and standing.trials[0].info.params | {"seed": None} == setting
-        )
-        for trial in counted_trials(standing)
+        for ranked in leaderboard
+        if ranked.trials[0].info.point == best.info.point
+        or ("seed" in best.info.params and ranked.trials[0].info.params | {"seed": None} == setting)
+        for trial in counted_trials(ranked)
     ]
 
 
-def mean_metrics(trials: Sequence[Trial]) -> dict[str, float | None]:
+def mean_metrics(trials: Sequence[StoredRun]) -> dict[str, float | None]:
     """A metric that one of them lacks has no mean."""
     each = [trial.metrics for trial in trials]
     if len(each) < 2:
@@ -71,23 +68,23 @@ def mean_metrics(trials: Sequence[Trial]) -> dict[str, float | None]:
     return means
 
 
-def entries(standings: Iterable[Standing], unended: str) -> list[Tree]:
+def entries(leaderboard: Iterable[RankedConfig], unended: str) -> list[Tree]:
     """A configuration each, best first. This is `ranking` in a sweep's JSON."""
     return [
         {
             "rank": rank,
-            "params": standing.trials[0].params,
-            "runs": [trial.folder.id for trial in standing.trials],
-            "search": estimate_json(standing.search),
-            "confirmed": estimate_json(standing.confirmed),
-            "metrics": mean_metrics(counted_trials(standing)),
-            "epochs": max(len(trial.history) for trial in standing.trials),
-            "counts": dict(Counter(fate(trial, unended) for trial in standing.trials)),
-            **({"unmet": standing.unmet} if standing.unmet else {}),
-            **({"pareto": standing.on_front} if standing.others else {}),
-            **({"others": _estimates_json(standing.others)} if standing.others else {}),
+            "params": ranked.trials[0].params,
+            "runs": [trial.folder.id for trial in ranked.trials],
+            "search": estimate_json(ranked.search),
+            "confirmed": estimate_json(ranked.confirmed),
+            "metrics": mean_metrics(counted_trials(ranked)),
+            "epochs": max(len(trial.history) for trial in ranked.trials),
+            "counts": dict(Counter(fate(trial, unended) for trial in ranked.trials)),
+            **({"unmet": ranked.unmet} if ranked.unmet else {}),
+            **({"pareto": ranked.on_front} if ranked.others else {}),
+            **({"others": _estimates_json(ranked.others)} if ranked.others else {}),
         }
-        for rank, standing in enumerate(standings, 1)
+        for rank, ranked in enumerate(leaderboard, 1)
     ]
 
 

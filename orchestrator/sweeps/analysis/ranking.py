@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from orchestrator.config.objective import Objective
-from orchestrator.config.space import Point
 from orchestrator.config.sweep import SweepConfig
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.sweeps.repeats import Repeat, is_incomplete
 
 
@@ -41,10 +40,10 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Standing:
+class RankedConfig:
     """One configuration, with its trials best first."""
 
-    trials: list[Trial]
+    trials: list[StoredRun]
     # None if a trial diverged or failed, or none has a result yet.
     search: Estimate | None
     # From fresh seeds only, once all have trained in full: those that picked a leader flatter it.
@@ -71,40 +70,40 @@ class Standing:
         return all(trial.outcome for trial in self.trials)
 
 
-def rank(trials: Iterable[Trial], objective: Objective, confirm: int = 0) -> list[Standing]:
+def rank(trials: Iterable[StoredRun], objective: Objective, confirm: int = 0) -> list[RankedConfig]:
     """Best first. The top `confirm` are then put in the order that their fresh seeds give."""
-    by_point: dict[int, list[Trial]] = {}
+    by_point: dict[int, list[StoredRun]] = {}
     for trial in sorted(trials, key=lambda trial: trial.info.number):
         by_point.setdefault(trial.info.point, []).append(trial)
-    standings = [_standing(group, objective) for group in by_point.values()]
+    leaderboard = [_ranked_config(group, objective) for group in by_point.values()]
 
     def worth(estimate: Estimate | None) -> float:
         return objective.sign * estimate.mean if estimate else -math.inf
 
-    eligible = [s.search for s in standings if s.search and s.can_win]
+    eligible = [s.search for s in leaderboard if s.search and s.can_win]
     fullest = max(eligible, key=lambda e: (len(e.values), worth(e)), default=None)
 
-    def worths(standing: Standing) -> list[float]:
-        others = zip(objective.each[1:], standing.others.values(), strict=True)
-        first = worth(standing.search) - objective.sign * _luck(standing.search, fullest)
+    def worths(ranked: RankedConfig) -> list[float]:
+        others = zip(objective.each[1:], ranked.others.values(), strict=True)
+        first = worth(ranked.search) - objective.sign * _luck(ranked.search, fullest)
         return [first, *(p.sign * e.mean if e else -math.inf for p, e in others)]
 
-    standings.sort(key=lambda s: (not s.can_win, [-value for value in worths(s)]))
+    leaderboard.sort(key=lambda s: (not s.can_win, [-value for value in worths(s)]))
     front: list[list[float]] = []
     # In this order, only an earlier one can beat a later one.
-    for place, standing in enumerate(standings if objective.others else ()):
-        own = worths(standing)
+    for place, ranked in enumerate(leaderboard if objective.others else ()):
+        own = worths(ranked)
         beaten = any(other != own and all(map(operator.ge, other, own)) for other in front)
-        if standing.can_win and all(standing.others.values()) and not beaten:
-            standings[place] = replace(standing, on_front=True)
+        if ranked.can_win and all(ranked.others.values()) and not beaten:
+            leaderboard[place] = replace(ranked, on_front=True)
             front.append(own)
-    leaders = standings[:confirm]
+    leaders = leaderboard[:confirm]
     cut_short = any(t.info.confirms and t.cut_short for s in leaders for t in s.trials)
     if all(s.settled for s in leaders) and not cut_short:
         leaders.sort(
             key=lambda s: (not s.can_win, any(t.broken for t in s.trials), -worth(s.confirmed))
         )
-    return leaders + standings[confirm:]
+    return leaders + leaderboard[confirm:]
 
 
 def _luck(estimate: Estimate | None, fullest: Estimate | None) -> float:
@@ -115,12 +114,12 @@ def _luck(estimate: Estimate | None, fullest: Estimate | None) -> float:
     return statistics.fmean(by_repeat[repeat] for repeat in estimate.repeats) - fullest.mean
 
 
-def _standing(trials: list[Trial], objective: Objective) -> Standing:
+def _ranked_config(trials: list[StoredRun], objective: Objective) -> RankedConfig:
     searching = [trial for trial in trials if not trial.info.confirms]
     fresh = [trial for trial in trials if trial.info.confirms]
     judged = [t.metrics for t in trials if t.history and not t.broken] if objective.require else []
     is_partial = is_incomplete(fresh, objective) or any(trial.cut_short for trial in fresh)
-    return Standing(
+    return RankedConfig(
         sorted(trials, key=lambda trial: -trial.score(objective)),
         _estimate(searching, objective),
         None if is_partial else _estimate(fresh, objective),
@@ -130,20 +129,20 @@ def _standing(trials: list[Trial], objective: Objective) -> Standing:
     )
 
 
-def budget_to_confirm(trials: list[Trial], settings: SweepConfig) -> int:
+def budget_to_confirm(trials: list[StoredRun], settings: SweepConfig) -> int:
     """The sweep.budget_epochs that covers the search so far and `settings.confirm` too."""
     searching = [trial for trial in trials if not trial.info.confirms]
     spent = sum(len(t.history) - (t.info.reused.epochs if t.info.reused else 0) for t in searching)
     return spent + settings.confirmations * max((len(t.history) for t in trials), default=0)
 
 
-def winner(standings: list[Standing], objective: Objective) -> Trial | None:
+def winner(leaderboard: list[RankedConfig], objective: Objective) -> StoredRun | None:
     """The best trial of the first configuration that has a sound one, and breaks no requirement."""
-    leaders = (standing.trials[0] for standing in standings if not standing.unmet)
+    leaders = (ranked.trials[0] for ranked in leaderboard if not ranked.unmet)
     return next((trial for trial in leaders if math.isfinite(trial.score(objective))), None)
 
 
-def _estimate(trials: list[Trial], objective: Objective) -> Estimate | None:
+def _estimate(trials: list[StoredRun], objective: Objective) -> Estimate | None:
     scored = [trial for trial in trials if math.isfinite(trial.score(objective))]
     if not scored or any(trial.broken for trial in trials):
         return None
@@ -155,26 +154,3 @@ def t95(degrees_of_freedom: float) -> float:
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees_of_freedom, 0.975))
-
-
-@dataclass(frozen=True)
-class Stage:
-    """A stretch of epochs that one trial trained with one set of values."""
-
-    first_epoch: int
-    last_epoch: int
-    run: str
-    params: Point
-
-
-def lineage(best: Trial, trials: Iterable[Trial]) -> list[Stage]:
-    """How the weights of a trial's best epoch were trained, through every exploit."""
-    by_id = {other.folder.id: other for other in trials}
-    stages, last = list[Stage](), best.best_epoch or 0
-    trial: Trial | None = best
-    while last and trial:
-        earlier = [exploit for exploit in trial.info.adoptions if exploit.epoch < last]
-        first = earlier[-1].epoch + 1 if earlier else 1
-        stages.insert(0, Stage(first, last, trial.folder.id, trial.params_at(last)))
-        trial, last = by_id.get(earlier[-1].donor) if earlier else None, first - 1
-    return stages

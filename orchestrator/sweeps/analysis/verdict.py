@@ -6,21 +6,21 @@ import statistics
 from orchestrator.config.objective import Objective
 from orchestrator.store.migrations import first_direction
 from orchestrator.sweeps.analysis.effects import keys_without_effect
-from orchestrator.sweeps.analysis.ranking import Estimate, Standing, t95
+from orchestrator.sweeps.analysis.ranking import Estimate, RankedConfig, t95
 from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.repeats import words_for
 from orchestrator.trees import as_text
 
 
 def verdict(
-    standings: list[Standing],
+    leaderboard: list[RankedConfig],
     objective: Objective,
     can_confirm: bool = True,
     resume_command: str = "resume",
 ) -> str:
-    sound = [s for s in standings if s.estimate and not any(t.broken for t in s.trials)]
+    sound = [s for s in leaderboard if s.estimate and not any(t.broken for t in s.trials)]
     ruled_out = _ruled_out(sound)
-    sound = [standing for standing in sound if standing.can_win]
+    sound = [ranked for ranked in sound if ranked.can_win]
     advice = f" To test it on fresh seeds: {resume_command} sweep.confirm=2" if can_confirm else ""
     sentences = [
         objective.warning(),
@@ -34,22 +34,22 @@ def verdict(
     return " ".join(filter(None, sentences))
 
 
-def _ruled_out(sound: list[Standing]) -> str | None:
-    if not (failing := [standing for standing in sound if standing.unmet]):
+def _ruled_out(sound: list[RankedConfig]) -> str | None:
+    if not (failing := [ranked for ranked in sound if ranked.unmet]):
         return None
-    broken = ", ".join(dict.fromkeys(text for standing in failing for text in standing.unmet))
+    broken = ", ".join(dict.fromkeys(text for ranked in failing for text in ranked.unmet))
     if len(failing) == len(sound):
         return f"No configuration meets objective.require ({broken}), so there is no winner."
     return f"{len(failing)} configuration(s) cannot win: they break objective.require ({broken})."
 
 
-def _front(sound: list[Standing], objective: Objective) -> str | None:
-    if not (count := sum(standing.on_front for standing in sound)):
+def _front(sound: list[RankedConfig], objective: Objective) -> str | None:
+    if not (count := sum(ranked.on_front for ranked in sound)):
         return None
     return f"{count} configuration(s) are on the Pareto front. They rank by {objective.metric}."
 
 
-def _lead(sound: list[Standing], objective: Objective, advice: str) -> str:
+def _lead(sound: list[RankedConfig], objective: Objective, advice: str) -> str:
     if not sound:
         return "No configuration has a result from all of its seeds."
     if len(sound) == 1:
@@ -93,14 +93,14 @@ def _welch_margin(first: Estimate, second: Estimate) -> float:
     return t95(1 / spread) * math.sqrt(variance)
 
 
-def _swept_seeds(sound: list[Standing], objective: Objective) -> str | None:
+def _swept_seeds(sound: list[RankedConfig], objective: Objective) -> str | None:
     """`seed=1,2,3` makes a row of each seed, so the first row is merely the luckiest."""
     by_setting: dict[str, list[float]] = {}
-    for standing in sound:
-        params = dict(standing.trials[0].info.params)
-        if params.pop("seed", None) is not None and standing.search:
+    for ranked in sound:
+        params = dict(ranked.trials[0].info.params)
+        if params.pop("seed", None) is not None and ranked.search:
             setting = " ".join(f"{key}={as_text(value)}" for key, value in params.items())
-            by_setting.setdefault(setting, []).append(standing.search.mean)
+            by_setting.setdefault(setting, []).append(ranked.search.mean)
     if all(len(values) < 2 for values in by_setting.values()):
         return None
     best = max(by_setting, key=lambda s: objective.sign * statistics.fmean(by_setting[s]))
@@ -111,8 +111,8 @@ def _swept_seeds(sound: list[Standing], objective: Objective) -> str | None:
     )
 
 
-def _idle_keys(sound: list[Standing]) -> str | None:
-    idle = keys_without_effect([trial for standing in sound for trial in standing.trials])
+def _idle_keys(sound: list[RankedConfig]) -> str | None:
+    idle = keys_without_effect([trial for ranked in sound for trial in ranked.trials])
     if not idle:
         return None
     return (
@@ -121,11 +121,11 @@ def _idle_keys(sound: list[Standing]) -> str | None:
     )
 
 
-def _reversed_direction(sound: list[Standing], objective: Objective) -> str | None:
+def _reversed_direction(sound: list[RankedConfig], objective: Objective) -> str | None:
     objective = objective.of_epochs
     if objective.mode != "auto" or first_direction(objective.metric) == objective.direction:
         return None
-    for trial in (trial for standing in sound for trial in standing.trials):
+    for trial in (trial for ranked in sound for trial in ranked.trials):
         best = objective.score(trial.history[(trial.best_epoch or 1) - 1])
         if kept_its_values(trial.record) and any(objective.score(e) > best for e in trial.history):
             return (

@@ -159,7 +159,9 @@ class Scheduler:
     # It leaves trials paused, and those that it never takes up again are stopped at the end.
     PAUSES: ClassVar[bool] = False
     # How many configurations it needs, whatever other limit there is, unless the user says.
-    POPULATION: ClassVar[int | None] = None
+    DEFAULT_TRIALS: ClassVar[int | None] = None
+    # The searcher that sweep.search=auto stands for.
+    AUTO_SEARCH: ClassVar[str] = "auto"
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -171,6 +173,10 @@ class Scheduler:
     @classmethod
     def check_trials(cls, candidates: Sequence[CheckedConfig]) -> None:
         """Raises BadInput for trials that it cannot schedule together."""
+
+    @classmethod
+    def check_growth(cls, key: str, sweep: str) -> None:
+        """Raises BadInput if a resume cannot sweep this key anew."""
 
     @classmethod
     def fitted(cls, settings: SweepConfig, length: int | None) -> SweepConfig:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.config.space import MAX_GRID_POINTS, Dimension, Point
 from orchestrator.config.sweep import PbtConfig, SweepConfig
 from orchestrator.errors import BadInput
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import remove_folder
@@ -33,7 +33,9 @@ _TRIES = 20
 @SCHEDULERS.register("pbt")
 class Pbt(Scheduler):
     EVOLVES = SYNCHRONOUS = True
-    POPULATION = 8
+    DEFAULT_TRIALS = 8
+    # A population is drawn all at once.
+    AUTO_SEARCH = "random"
 
     # Members exchange checkpoints, so their curves are not enough.
     pool: "Study"
@@ -75,6 +77,13 @@ class Pbt(Scheduler):
                 "of the space."
             )
 
+    @classmethod
+    def check_growth(cls, key: str, sweep: str) -> None:
+        raise BadInput(
+            f"{key}: the members of a population change their values as they train, so its space "
+            f"cannot change. Start a new sweep with sweep.warm_start={sweep}."
+        )
+
     def next_turn(self) -> Turn | None:
         study = self.pool
         while study.add_point():
@@ -87,7 +96,7 @@ class Pbt(Scheduler):
         return Turn(members, until=(epoch // every + 1) * every)
 
 
-def _evolve(study: "Study", members: list[Trial], epoch: int) -> None:
+def _evolve(study: "Study", members: list[StoredRun], epoch: int) -> None:
     """The worst members exploit the best ones. Repeating it after a crash is harmless."""
     if _next_generation_began(study, members, epoch):
         return
@@ -95,7 +104,7 @@ def _evolve(study: "Study", members: list[Trial], epoch: int) -> None:
     ranked = sorted(members, key=lambda trial: (-score(trial.history[-1]), trial.info.number))
     count = min(math.ceil(len(ranked) * settings.pbt.quantile), len(ranked) // 2)
     for member in ranked[len(ranked) - count :]:
-        if any(exploit.epoch >= epoch for exploit in member.info.adoptions):
+        if any(exploit.epoch >= epoch for exploit in member.info.exploits):
             continue
         rng = random.Random(derive_seed(settings.seed, "pbt", epoch, member.info.number))
         donor = rng.choice(ranked[:count])
@@ -108,7 +117,7 @@ def _evolve(study: "Study", members: list[Trial], epoch: int) -> None:
                 break
 
 
-def _next_generation_began(study: "Study", members: list[Trial], epoch: int) -> bool:
+def _next_generation_began(study: "Study", members: list[StoredRun], epoch: int) -> bool:
     """Trials that had ended before an extension added these members are another population."""
     created = min(member.record.created for member in members)
     return any(
@@ -129,16 +138,18 @@ def _perturbed(params: Point, config: PbtConfig, rng: random.Random, dimension: 
     return dimension.clipped(value * rng.choice(_FACTORS))
 
 
-def _exploit(study: "Study", member: Trial, donor: Trial, epoch: int, params: Point) -> bool:
+def _exploit(
+    study: "Study", member: StoredRun, donor: StoredRun, epoch: int, params: Point
+) -> bool:
     try:
         config = study.checker.check(params).config.to_tree()
     except BadInput:
         return False
     folder = member.folder
     Checkpoint.open(donor.folder.epoch_path(epoch)).copy_to(folder.exploit_path(epoch))
-    earlier = member.info.adoptions
+    earlier = member.info.exploits
     exploits = [*earlier, Exploit(epoch=epoch, donor=donor.folder.id, params=params)]
-    info = member.info.model_copy(update={"adoptions": exploits})
+    info = member.info.model_copy(update={"exploits": exploits})
     member.record = member.record.model_copy(update={"trial": info, "config": config})
     member.record.write(folder.path)
     for exploit in earlier:

@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator.config.trial import TrialConfig
 from orchestrator.run.runner import Runner
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.trainables import DEFAULT, TRAINABLES
 from orchestrator.trainables.interface import CheckedConfig, Show
@@ -69,7 +69,7 @@ class BuiltInLoop(PyTorchTrainable):
         weights = checked.network.module.state_dict()
         return super().state_layout(checked), [(name, w.shape) for name, w in weights.items()]
 
-    def check_resume(self, run: Trial, config: Any) -> Iterable[str]:
+    def check_resume(self, run: StoredRun, config: Any) -> Iterable[str]:
         from orchestrator.trainables.builtin.extending import what_extension_does
 
         return what_extension_does(run, config, unchanged_dataset(run, config).train)

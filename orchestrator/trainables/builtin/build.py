@@ -43,7 +43,7 @@ _DENSE_ONLY = ("train.ema", "train.accumulate", "train.freeze", "train.trainable
 
 
 @dataclass(frozen=True, kw_only=True)
-class Built(CheckedConfig):
+class CheckedNetwork(CheckedConfig):
     config: RunConfig
     dataset: Dataset
     network: Network
@@ -121,7 +121,7 @@ def remembered_dataset(
 
 def check_config(
     config: RunConfig, start: Checkpoint | None, memo: dict[str, Any] | None = None
-) -> Built:
+) -> CheckedNetwork:
     """With a `memo`, loads each dataset and builds each network once, however many share it."""
     known, train = {} if memo is None else memo, config.train
     data_key, dataset = remembered_dataset(config, start, known)
@@ -134,7 +134,7 @@ def check_config(
             network.module.to("meta")  # Only its structure is needed from here on.
     network, partial_reload = known[network_key]
     check_settings(config, network, dataset)
-    return Built(
+    return CheckedNetwork(
         config=_with_directions(config),
         start=start,
         fingerprint=dataset.fingerprint,

@@ -11,7 +11,7 @@ from orchestrator.data.in_memory import ArraySplit
 from orchestrator.data.remarks import listed
 from orchestrator.nets.shapes import describe, shape_to_json
 from orchestrator.redact import printable
-from orchestrator.trainables.builtin.build import Built
+from orchestrator.trainables.builtin.build import CheckedNetwork
 from orchestrator.trainables.builtin.dry_run import dry_run
 from orchestrator.trainables.interface import Show
 from orchestrator.trees import Tree
@@ -19,7 +19,7 @@ from orchestrator.trees import Tree
 _MOST_MODULES, _MOST_CLASSES = 40, 30
 
 
-def describe_network(built: Built, show: Show) -> Tree:
+def describe_network(built: CheckedNetwork, show: Show) -> Tree:
     network, dataset, data = built.network, built.dataset, built.config.data
     source = getattr(data, "target", data.name)
     splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from orchestrator.store.checkpoints import Checkpoint, Manifest
-from orchestrator.trainables.builtin.build import Built, build_setup
+from orchestrator.trainables.builtin.build import CheckedNetwork, build_setup
 from orchestrator.training.engine import State
 from orchestrator.training.trainer import Trainer
 from orchestrator.usercode.importing import in_code_directory
@@ -20,7 +20,7 @@ from orchestrator.usercode.tracebacks import user_errors
 _MOST_EXAMPLES = 8
 
 
-def dry_run(built: Built) -> nn.Module:
+def dry_run(built: CheckedNetwork) -> nn.Module:
     """Returns the model as it trains, so with its frozen weights marked."""
     config, dataset = built.config, built.dataset
     with in_code_directory(), user_errors("A first training step"):

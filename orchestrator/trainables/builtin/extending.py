@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from orchestrator.config.run import RunConfig
 from orchestrator.data.dataset import Split
 from orchestrator.errors import BadInput
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.runs import steps_done
 from orchestrator.training.engine import TrainConfig
 from orchestrator.training.timeline import Timeline
 from orchestrator.usercode.tracebacks import user_errors
 
 
-def what_extension_does(run: Trial, config: RunConfig, split: Split) -> Iterator[str]:
+def what_extension_does(run: StoredRun, config: RunConfig, split: Split) -> Iterator[str]:
     before = Timeline(TrainConfig.parse(run.record.config["train"], "train"), split)
     after, (saved, inside) = Timeline(config.train, split), run.folder.progress()
     reports = len(run.history)

@@ -9,7 +9,7 @@ import torch
 
 from orchestrator.config.run import RunConfig
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.trainables.builtin.build import Built, build_setup, load_dataset
+from orchestrator.trainables.builtin.build import CheckedNetwork, build_setup, load_dataset
 from orchestrator.training.hardware import claimed
 from orchestrator.trees import Tree
 from orchestrator.usercode.bundle import Code
@@ -30,10 +30,10 @@ class Footprint(NamedTuple):
     free: int
 
 
-def largest(candidates: Sequence[Built]) -> list[Built]:
+def largest(candidates: Sequence[CheckedNetwork]) -> list[CheckedNetwork]:
     """By their weights, and by the activations of a batch in training and in evaluation."""
 
-    def sizes(candidate: Built) -> tuple[int, ...]:
+    def sizes(candidate: CheckedNetwork) -> tuple[int, ...]:
         train, network = candidate.config.train, candidate.network
         shapes = [network.input_shape, *(row.output_shape for row in network.rows)]
         each = sum(math.prod(shape) for shape in shapes if isinstance(shape, tuple))

@@ -45,7 +45,7 @@ class MidEpochSaver:
         state = checkpoint.training_state()
         own = {n.removeprefix(_TENSORS): state.pop(n) for n in [*state] if n.startswith(_TENSORS)}
         saved = unpack(own, state.pop(_LAYOUT))
-        if saved["adoptions"] != self._adoptions():
+        if saved["adoptions"] != self._exploits():
             recorder.forget_mid_epoch()
             return
         mid_epoch, self.correction = MidEpoch(**saved["midway"]), saved["seconds"]
@@ -89,7 +89,7 @@ class MidEpochSaver:
         saved = {
             "midway": vars(state.mid_epoch),
             "seconds": seconds,
-            "adoptions": self._adoptions(),
+            "adoptions": self._exploits(),
         }
         own, layout = pack(saved)
         own = {_TENSORS + name: t for name, t in own.items()} | {_LAYOUT: layout}
@@ -98,7 +98,7 @@ class MidEpochSaver:
                 state.mid_epoch.steps, state.weights, state.training | own
             )
 
-    def _adoptions(self) -> int:
-        """Steps that came before the trial adopted another's weights no longer count."""
+    def _exploits(self) -> int:
+        """Steps that came before the trial exploited another's weights no longer count."""
         trial = self._recorder.record.trial
-        return len(trial.adoptions) if trial else 0
+        return len(trial.exploits) if trial else 0

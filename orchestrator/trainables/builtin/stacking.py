@@ -10,7 +10,7 @@ from torch import nn
 from orchestrator.config.composer import OPERATIONAL_KEYS
 from orchestrator.data.in_memory import ArraySplit
 from orchestrator.nets.fitted import FittedLayer
-from orchestrator.trainables.builtin.build import Built, build_network
+from orchestrator.trainables.builtin.build import CheckedNetwork, build_network
 from orchestrator.training.stacking.optimisers import STACKED_OPTIMISERS
 from orchestrator.training.stacking.probe import stacking_fault
 from orchestrator.training.trainer import channels_last
@@ -47,7 +47,7 @@ _SCHEDULES = ("constant", "step", "cosine", "one_cycle", "linear")
 _tried: WeakKeyDictionary[nn.Module, tuple[int, str | None]] = WeakKeyDictionary()
 
 
-def obstacle(candidate: Built) -> str | None:
+def obstacle(candidate: CheckedNetwork) -> str | None:
     """Why a trial trains alone, if it must."""
     config = candidate.config
     for section, known in _KNOWN_KEYS.items():
@@ -82,7 +82,7 @@ def obstacle(candidate: Built) -> str | None:
     return fault or ("the network is too large to gain from it" if activations > room else None)
 
 
-def _try_stacking(candidate: Built) -> tuple[int, str | None]:
+def _try_stacking(candidate: CheckedNetwork) -> tuple[int, str | None]:
     """The activations for each example, and why the model cannot be stacked if it cannot."""
     config, dataset, sizes = candidate.config, candidate.dataset, []
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator.config.trial import TrialConfig
 from orchestrator.run.runner import Runner
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.paths import AnyPath
 from orchestrator.trainables import TRAINABLES
@@ -43,7 +43,7 @@ class Function(PyTorchTrainable):
     def stacking_obstacle(self, checked: Any) -> str | None:
         return "trainer is set"
 
-    def check_resume(self, run: Trial, config: Any) -> Iterable[str]:
+    def check_resume(self, run: StoredRun, config: Any) -> Iterable[str]:
         unchanged_dataset(run, config)
         return ()
 

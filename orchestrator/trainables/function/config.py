@@ -1,6 +1,8 @@
 """The config of a run that a training function trains, and its check."""
 
-from typing import Any
+from typing import Any, Self
+
+from pydantic import model_validator
 
 from orchestrator.config.run import RunConfig
 from orchestrator.store.checkpoints import Checkpoint
@@ -19,6 +21,37 @@ ONLY_IT_KNOWS_ITS_MODELS = (
 class FunctionConfig(RunConfig):
     # It does the work of the other sections, and may read them.
     trainer: Call
+
+    @model_validator(mode="after")
+    def _loop_can_train_it(self) -> Self:
+        """In the place of the built-in loop's check."""
+        if self.eval_only:
+            raise ValueError(f"eval_only: {ONLY_IT_KNOWS_ITS_MODELS}")
+        if not self.validates:
+            raise ValueError("train.all_data: a training function needs the validation split.")
+        if self.checkpoint.every > 1:
+            raise ValueError(
+                "checkpoint.every: a training function of your own is saved whenever it reports "
+                "a state. Report one less often, and set checkpoint.every=1."
+            )
+        for key, default in self.keys_inside_epoch.items():
+            raise ValueError(
+                f"{key}: a training function of your own has its own loop, which this cannot "
+                f"reach into. Set {key}={default}."
+            )
+        return self
+
+    @property
+    def subject(self) -> str:
+        return f"by {self.trainer.target}"
+
+    @property
+    def epochs(self) -> int:
+        return self.train.epochs
+
+    @property
+    def steps(self) -> None:
+        return None
 
 
 def check_function(

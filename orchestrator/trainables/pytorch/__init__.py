@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 from orchestrator.config.model import ready_made_key
 from orchestrator.config.space import label
 from orchestrator.run.recorder import Recorder
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.trainables.interface import Trainable
 from orchestrator.trees import TARGET, Tree
@@ -53,7 +53,7 @@ def config_of(run: Recorder) -> "RunConfig":
     return cast("RunConfig", run.config)
 
 
-def unchanged_dataset(run: Trial, config: "RunConfig") -> "Dataset":
+def unchanged_dataset(run: StoredRun, config: "RunConfig") -> "Dataset":
     """Refuses data that is not what the run began with."""
     from orchestrator.trainables.builtin.build import load_dataset
 

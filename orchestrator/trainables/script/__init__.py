@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.run.runner import Runner
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Folder
 from orchestrator.store.lookup import Stored, stored_at
@@ -72,7 +72,7 @@ class Script(Trainable):
     def starts_untrained(self, first: EpochLine) -> bool | None:
         return first.get(REPORTED_STEP) == 0 or None
 
-    def check_resume(self, run: Trial, config: ScriptConfig) -> Iterable[str]:
+    def check_resume(self, run: StoredRun, config: ScriptConfig) -> Iterable[str]:
         require_resumable(config)
         return ()
 

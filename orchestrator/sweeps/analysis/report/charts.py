@@ -11,7 +11,7 @@ import numpy as np
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Dimension, label
 from orchestrator.sweeps.analysis.leaderboard import counted_trials, number_text, short_label
-from orchestrator.sweeps.analysis.ranking import Standing
+from orchestrator.sweeps.analysis.ranking import RankedConfig
 from orchestrator.trees import Tree, as_text
 
 # These can be told apart with any kind of colour blindness.
@@ -34,7 +34,7 @@ class _Line:
     """A configuration as the charts draw it."""
 
     rank: int
-    standing: Standing
+    ranked: RankedConfig
     score: float
     hover: str
 
@@ -43,17 +43,17 @@ class _Line:
         return _COLOURS[self.rank - 1] if self.rank <= len(_COLOURS) else _GREY
 
     def value(self, key: str) -> Any:
-        return self.standing.trials[0].params.get(key)
+        return self.ranked.trials[0].params.get(key)
 
 
 def draw_charts(
-    standings: Sequence[Standing], dimensions: Sequence[Dimension], objective: Objective
+    leaderboard: Sequence[RankedConfig], dimensions: Sequence[Dimension], objective: Objective
 ) -> list[Chart]:
     """A chart with nothing to show is left out."""
     lines = [
-        _Line(rank, standing, standing.search.mean, _hover(rank, standing, objective))
-        for rank, standing in enumerate(standings, 1)
-        if standing.search
+        _Line(rank, ranked, ranked.search.mean, _hover(rank, ranked, objective))
+        for rank, ranked in enumerate(leaderboard, 1)
+        if ranked.search
     ]
     every = len(lines) // _MOST_LINES + 1
     lines = lines[: len(_COLOURS)] + lines[len(_COLOURS) :: every]
@@ -73,12 +73,12 @@ def _text(text: str) -> str:
     return html.escape(text, quote=False)
 
 
-def _hover(rank: int, standing: Standing, objective: Objective) -> str:
-    best, seeds = standing.trials[0], len(standing.search.values) if standing.search else 0
-    who = f"best run {best.folder.id}" if len(standing.trials) > 1 else best.folder.id
+def _hover(rank: int, ranked: RankedConfig, objective: Objective) -> str:
+    best, seeds = ranked.trials[0], len(ranked.search.values) if ranked.search else 0
+    who = f"best run {best.folder.id}" if len(ranked.trials) > 1 else best.folder.id
     score = f"mean {objective.metric}" if seeds > 1 else f"best {objective.metric}"
     values = [label({key: value})[:80] for key, value in best.params.items()]
-    return "<br>".join(map(_text, [f"#{rank} {who}", *values, f"{score} {standing.search}"]))
+    return "<br>".join(map(_text, [f"#{rank} {who}", *values, f"{score} {ranked.search}"]))
 
 
 def _figure(data: list[Tree], height: int, x: Tree, y: Tree, **layout: Any) -> Tree:
@@ -118,9 +118,9 @@ def _score_axis(series: Sequence[Sequence[float]], objective: Objective) -> tupl
     return axis, [f"{cut} of them go beyond the axis. Double-click to see everything."]
 
 
-def _mean_curve(standing: Standing, metric: str) -> dict[int, float]:
+def _mean_curve(ranked: RankedConfig, metric: str) -> dict[int, float]:
     """Over the epochs that all of its seeds have."""
-    trials = [t for t in standing.trials if not t.info.confirms] or counted_trials(standing)
+    trials = [t for t in ranked.trials if not t.info.confirms] or counted_trials(ranked)
     curves = [{line["epoch"]: line.get(metric) for line in t.history} for t in trials if t.history]
     epochs = [e for e in curves[0] if all(curve.get(e) is not None for curve in curves)]
     kept = {*epochs[:: len(epochs) // _MOST_POINTS + 1], *epochs[-1:], trials[0].best_epoch}
@@ -131,13 +131,13 @@ def _learning_curves(
     lines: list[_Line], dimensions: Sequence[Dimension], objective: Objective, notes: list[str]
 ) -> Chart:
     choices = {dimension.key: dimension.choices for dimension in dimensions}
-    curves = [_mean_curve(line.standing, objective.metric) for line in lines]
+    curves = [_mean_curve(line.ranked, objective.metric) for line in lines]
     traces = [
         {
             "x": list(curve),
             "y": list(curve.values()),
             "name": _text(
-                f"#{line.rank} {short_label(line.standing.trials[0].params, choices)[:60]}"
+                f"#{line.rank} {short_label(line.ranked.trials[0].params, choices)[:60]}"
             ),
             "meta": [line.hover],
             "hovertemplate": "%{meta[0]}<br>epoch %{x}: %{y:.4g}<extra></extra>",
@@ -154,7 +154,7 @@ def _learning_curves(
     if max(max(curve, default=0) for curve in curves) <= _MOST_TICKS:
         x["dtick"] = 1
     legend = {"orientation": "h", "y": 1, "yanchor": "bottom"}
-    is_repeated = any(len(line.standing.trials) > 1 for line in lines)
+    is_repeated = any(len(line.ranked.trials) > 1 for line in lines)
     means = ["Each is the mean over a configuration's seeds."] if is_repeated else []
     # What is drawn last lies on top.
     figure = _figure(traces[::-1], 440, x, y, showlegend=True, legend=legend)

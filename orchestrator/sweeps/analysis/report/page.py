@@ -19,7 +19,7 @@ from orchestrator.sweeps.analysis.leaderboard import (
     number_text,
     table_rows,
 )
-from orchestrator.sweeps.analysis.ranking import Standing
+from orchestrator.sweeps.analysis.ranking import RankedConfig
 from orchestrator.sweeps.analysis.report.charts import draw_charts
 from orchestrator.sweeps.analysis.report.importance import (
     FEWEST_CONFIGURATIONS,
@@ -41,19 +41,21 @@ document.querySelectorAll(".figure").forEach((place, index) => Plotly.newPlot(
 def report_page(
     sweep: Tree,
     record: SweepRecord,
-    standings: Sequence[Standing],
+    leaderboard: Sequence[RankedConfig],
     space: list[Dimension],
     objective: Objective,
 ) -> str:
     """`sweep` is its JSON."""
-    charts = draw_charts(standings, space, objective)
+    charts = draw_charts(leaderboard, space, objective)
     library = resources.files("plotly") / "package_data" / "plotly.min.js"
     scripts = [library.read_text("utf-8"), _DRAW] if charts else []
-    winner = next((s.trials[0] for s in standings if s.trials[0].folder.id == sweep["best"]), None)
+    winner = next(
+        (s.trials[0] for s in leaderboard if s.trials[0].folder.id == sweep["best"]), None
+    )
     rows, note = table_rows(sweep["ranking"][:_MOST_ROWS], objective.metric)
     reasons = [
-        {t.outcome.reason for t in standing.trials if t.broken and t.outcome and t.outcome.reason}
-        for standing in standings[:_MOST_ROWS]
+        {t.outcome.reason for t in ranked.trials if t.broken and t.outcome and t.outcome.reason}
+        for ranked in leaderboard[:_MOST_ROWS]
     ]
     tested = {name: value for name, value in sweep["metrics"].items() if name.startswith("test_")}
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
@@ -63,7 +65,7 @@ def report_page(
         record=record,
         objective=objective,
         space=space,
-        subject=_subject(record, standings),
+        subject=_subject(record, leaderboard),
         started=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(record.created)),
         counts=dict.fromkeys(("finished", "pruned", "diverged", "failed"), 0) | sweep["counts"],
         score=estimate_text(sweep["score"]),
@@ -76,7 +78,7 @@ def report_page(
         figures=redact([figure for chart in charts for figure in chart.figures]),
         scripts=scripts,
         allowed=" ".join(map(_hash_source, scripts)) or "'none'",
-        **_importance(standings, space, objective),
+        **_importance(leaderboard, space, objective),
         label=label,
         show=_show,
     )
@@ -98,11 +100,11 @@ def _hash_source(script: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
 
 
-def _subject(record: SweepRecord, standings: Sequence[Standing]) -> dict[str, str]:
+def _subject(record: SweepRecord, leaderboard: Sequence[RankedConfig]) -> dict[str, str]:
     """What was trained, and on what."""
-    config = standings[0].trials[0].record.config if standings else record.config
+    config = leaderboard[0].trials[0].record.config if leaderboard else record.config
     facts = trainable_of(config).facts(config)
-    prints = {trial.record.data_fingerprint for standing in standings for trial in standing.trials}
+    prints = {trial.record.data_fingerprint for ranked in leaderboard for trial in ranked.trials}
     if (
         "Data" in facts
         and len(known := [fingerprint for fingerprint in prints if fingerprint]) == 1
@@ -112,22 +114,22 @@ def _subject(record: SweepRecord, standings: Sequence[Standing]) -> dict[str, st
 
 
 def _importance(
-    standings: Sequence[Standing], space: list[Dimension], objective: Objective
+    leaderboard: Sequence[RankedConfig], space: list[Dimension], objective: Objective
 ) -> Tree:
-    if not all(kept_its_values(t.record) for standing in standings for t in standing.trials):
+    if not all(kept_its_values(t.record) for ranked in leaderboard for t in ranked.trials):
         return {"importance": {}, "why_none": "Their values changed while they trained."}
     # A crash says nothing about the score.
     judged = [
-        standing
-        for standing in standings
-        if standing.settled
+        ranked
+        for ranked in leaderboard
+        if ranked.settled
         and (
-            standing.search
-            or any(t.outcome and t.outcome.status == "diverged" for t in standing.trials)
+            ranked.search
+            or any(t.outcome and t.outcome.status == "diverged" for t in ranked.trials)
         )
     ]
     scores = [objective.sign * s.search.mean if s.search else float("-inf") for s in judged]
-    points = [standing.trials[0].params for standing in judged]
+    points = [ranked.trials[0].params for ranked in judged]
     why_none = "No key explains their scores better than chance does."
     if len(judged) < FEWEST_CONFIGURATIONS:
         why_none = f"It takes at least {FEWEST_CONFIGURATIONS} configurations that have ended."

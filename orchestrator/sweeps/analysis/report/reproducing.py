@@ -4,7 +4,7 @@ import re
 import shlex
 
 from orchestrator.config.space import Dimension
-from orchestrator.run.summary import Trial
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.sweeps import SweepRecord
 from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.repeats import data_overrides
@@ -14,7 +14,7 @@ _ONLY_FOR_THE_SWEEP = ("-m", "--multirun", "sweep", "--json")
 _OVERRIDE = re.compile(r"([+~]*)([\w.@/-]+)=")
 
 
-def winning_command(record: SweepRecord, space: list[Dimension], winner: Trial) -> str | None:
+def winning_command(record: SweepRecord, space: list[Dimension], winner: StoredRun) -> str | None:
     """The sweep's own command, with the winner's values in place of the ranges.
 
     None where no single run gives the winner, or the sweep was started from Python.

@@ -22,7 +22,7 @@ from orchestrator.store.sweeps import SweepFolder
 
 
 @dataclass
-class Trial:
+class StoredRun:
     folder: RunFolder
     record: RunRecord
     history: list[EpochLine]
@@ -35,10 +35,10 @@ class Trial:
         return cls(folder, folder.record(), folder.history(outcome), outcome)
 
     @classmethod
-    def read_all(cls, sweep: SweepFolder) -> list["Trial"]:
+    def read_all(cls, sweep: SweepFolder) -> list["StoredRun"]:
         """Oldest first. One that cannot be read is named and left out."""
 
-        def read(folder: RunFolder) -> Trial | None:
+        def read(folder: RunFolder) -> StoredRun | None:
             try:
                 return cls.read(folder)
             except DamagedRecord as error:
@@ -99,7 +99,7 @@ class Trial:
 
     def params_at(self, epoch: float) -> Point:
         """The swept values that trained this epoch."""
-        earlier = [adoption for adoption in self.info.adoptions if adoption.epoch < epoch]
+        earlier = [exploit for exploit in self.info.exploits if exploit.epoch < epoch]
         return earlier[-1].params if earlier else self.info.params
 
     @property
