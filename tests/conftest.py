@@ -23,7 +23,7 @@ QUICK_FILES = (
     *("store/test_tensor_files.py", "importers/test_state_dicts.py", "surgery/test_classes.py"),
     *("training/test_arithmetic.py", "usercode/test_datasets.py", "script/test_words.py"),
     *("sweeps/test_search.py", "sweeps/test_schedulers.py", "sweeps/test_sweeps.py"),
-    *("cli/*", "views/test_retrain.py", "tracking/test_tracking.py", "promises/test_stored_*"),
+    *("cli/*", "tracking/test_tracking.py", "promises/test_stored_*"),
 )
 
 settings.register_profile(
