@@ -47,7 +47,7 @@ class Lanes(ExitStack):
         self.callback(self._interrupt)
         # Each trial's share of the card's time so far, and when that was reckoned.
         self._share, self._reckoned = 0.0, time.monotonic()
-        self._measured = -math.inf
+        self._measured = self._cold_until = -math.inf
 
     def take(self, orders: Orders) -> None:
         for number in orders.go_on:
@@ -132,8 +132,9 @@ class Lanes(ExitStack):
 
     def _note_steps(self, trial: _Trial, waiting: Waiting) -> None:
         now, lanes = time.monotonic(), len(self._trials)
-        are_warm = all(other.steps >= _COLD_STEPS for other in self._trials.values())
-        if are_warm:
+        if any(other.steps < _COLD_STEPS for other in self._trials.values()):
+            self._cold_until = now
+        elif trial.stepped_at >= self._cold_until:
             if now - self._measured > _MEMORY_SECONDS:
                 self._measured = now
                 self.width.note_memory(lanes, *memory(self._device))

@@ -103,7 +103,7 @@ class Trainable(ABC):
         return any(head.lstrip("+").split(".")[0] == self.key for head in heads)
 
     def composer(self, config_dirs: Sequence[Path]) -> "Composer":
-        from orchestrator.trainables.composer import BareComposer
+        from orchestrator.config.bare_composer import BareComposer
 
         return BareComposer(self.key, config_dirs)
 

@@ -203,7 +203,5 @@ class EngineConfig(Config):
         """Refuses, before anything starts, what the engine cannot train."""
 
 
-ENGINES: ConfigRegistry[EngineConfig] = ConfigRegistry(
-    "engine", "name", __package__, "orchestrator.clicks.engine"
-)
+ENGINES: ConfigRegistry[EngineConfig] = ConfigRegistry("engine", "name", __package__)
 AnyEngine = Annotated[SerializeAsAny[EngineConfig], PlainValidator(ENGINES.validate)]

@@ -64,6 +64,8 @@ def run(cli):
 def lost(then, now):
     """The keys that are gone, or whose value has another type."""
     then, now = flatten(then), flatten(now)
+    # No manual names it, and the changelog says that it is gone.
+    then = {key: value for key, value in then.items() if not key.endswith("fusion.on_gpu")}
     return [
         key
         for key, value in then.items()

@@ -53,7 +53,7 @@ class DeviceTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls, values, block):
-        if values.dtype == torch.float64:
+        if values.dtype == torch.float64 and values.dim():  # CUDA's GradScaler has one number.
             raise TypeError("The simulated device has no float64.")
         tensor = torch.Tensor._make_wrapper_subclass(
             cls,
@@ -124,7 +124,7 @@ def _run(func, *args, **kwargs):
     if on_host and func not in _COPIES and not host_indices:
         raise RuntimeError(f"Expected all tensors to be on the same device, in {func}")
     if func in _NOT_DETERMINISTIC and torch.get_deterministic_debug_mode() == 2:
-        raise RuntimeError(f"{func.__name__} does not have a deterministic implementation, but ...")
+        streams.fail(RuntimeError(f"{func.__name__} does not have a deterministic implementation"))
     is_copy = func is aten.copy_.default
     leaves = torch.device(kwargs.get("device") or NAME).type != NAME
     leaves |= is_copy and not isinstance(args[0], DeviceTensor)
@@ -160,7 +160,7 @@ def _run(func, *args, **kwargs):
         return wrapped
     if func.is_view:
         result = work()
-    elif is_copy and not (waits or on_host):
+    elif is_staged or (is_copy and len(on_card) == 2):
         Streams.current.add(work)
         result = values[0]
     elif func is aten.clone.default:
@@ -276,6 +276,16 @@ def _lstm(x, state, weights, biased, levels, dropout, training, both, batch_firs
     return x, *map(torch.cat, zip(*finals, strict=True))
 
 
+def _raising_afterwards(backward):
+    def call(*args, **kwargs):
+        backward(*args, **kwargs)
+        if Card.errors:
+            del Card.errors[1:]
+            raise Card.errors.pop()
+
+    return call
+
+
 def install():
     """From here on, orchestrator takes this device for each of the machine's GPUs."""
     global _kernels, _autocast
@@ -294,6 +304,7 @@ def install():
         _kernels.impl(func, partial(_run, func), "PrivateUse1")
     _autocast = torch.library.Library("_", "IMPL")
     _autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    torch.autograd.backward = _raising_afterwards(torch.autograd.backward)
     fused = torch._VF.lstm
     torch._VF.lstm = lambda x, *rest: (_lstm if isinstance(x, DeviceTensor) else fused)(x, *rest)
     # transformers asks this to learn whether it may look at a mask.
@@ -312,6 +323,8 @@ def install():
     hardware.gpu_type = gpus.gpu_type
     # Lanes make this device no faster, so a test says how many it wants.
     measured = Width.lanes.fget
-    Width.lanes = property(
-        lambda width: int(os.environ.get("SIMULATED_LANES", 0)) or measured(width)
-    )
+
+    def lanes(width):
+        return int(os.environ.get("SIMULATED_LANES", 0)) or measured(width)
+
+    Width.lanes = property(lanes)

@@ -16,6 +16,7 @@ from tests.second_device.streams import (
     counts,
     default_generator,
     drawing,
+    fail,
     set_stream,
     synchronize,
 )
@@ -42,7 +43,7 @@ class CUDAGraph:
     def spoil(self):
         if self.mode == "global" or threading.current_thread() is self.thread:
             self.is_spoilt = True
-            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+            fail(RuntimeError("CUDA error: operation not permitted when stream is capturing"))
 
     def touch(self, tensor):
         """The capture computes, to learn the shapes, and so has to put the old values back."""

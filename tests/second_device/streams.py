@@ -26,7 +26,7 @@ class Card:
     # The graph that is being captured.
     capture = None
     turns = random.Random(int(os.environ.get("SIMULATED_GPU_SEED", 0)))
-    busy = []
+    busy, errors = [], []
 
     @classmethod
     def run_some(cls):
@@ -52,10 +52,15 @@ class Card:
 
     @classmethod
     def wait(cls, stream, until):
-        if cls.capture and stream is cls.capture.stream:
-            cls.capture.spoil()
         while stream.done < until or cls.fault:
             cls.run_some()
+
+
+def fail(error):
+    """An error inside a backward pass on a device of Python's would abort, so it comes after it."""
+    if torch._C._current_graph_task_id() == -1:
+        raise error
+    Card.errors.append(error)
 
 
 class Block:
@@ -64,7 +69,7 @@ class Block:
     def __init__(self, size):
         self.size = 0
         if Card.used + size > Card.total * Card.fraction:
-            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
+            fail(torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes."))
         self.size, self.graph = size, Card.capture and Card.capture.token
         Card.used += size
         Card.peak = max(Card.peak, Card.used)
@@ -134,6 +139,8 @@ class Event:
 
     def synchronize(self):
         counts["waits"] += threading.current_thread().name.partition("_")[0] != "checkpoints"
+        if Card.capture:
+            Card.capture.spoil()
         Card.wait(self.stream, self.place)
 
 
