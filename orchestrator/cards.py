@@ -42,7 +42,7 @@ def find_cards() -> list[Card]:
 
 
 def hide_cards() -> None:
-    """For a worker that was granted none. Adam would open a context on the first one regardless."""
+    """For a worker that was given none. Adam would open a context on the first one regardless."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

@@ -12,7 +12,7 @@ _NO_MEMORY = re.compile(
     r"|CUDA (driver )?error: out of memory|CU[A-Z]+_(STATUS_)?ALLOC_FAILED"
 )
 
-# Libraries and commands give the system's words without its number, and `torch.save` its own.
+# Libraries and scripts give the system's words without its number, and `torch.save` its own.
 _NO_SPACE = re.compile(
     r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"
     r"|inline_container.*unexpected pos"

@@ -1,4 +1,4 @@
-"""The part of the command line that says which command to run, and how to read it."""
+"""The part of the command line that says which script to run, and how to read it."""
 
 import argparse
 from typing import Any

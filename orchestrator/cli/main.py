@@ -36,7 +36,7 @@ def verb_modules() -> dict[str, ModuleType]:
 
 
 def _split_command(argv: list[str]) -> tuple[list[str], list[str] | None]:
-    """The words after `--` are a command, unless they are all overrides."""
+    """The words after `--` run a script, unless they are all overrides."""
     own, words = list[str](), iter(argv)
     for word in words:
         if word == "--":

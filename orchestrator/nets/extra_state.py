@@ -7,7 +7,7 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from orchestrator.errors import BadInput, OrchestratorError
-from orchestrator.usercode.packing import pack, unpack
+from orchestrator.usercode.serialising import pack, unpack
 
 _EXTRA = "_extra_state"
 # Ends the name of such a tensor, whose size may change.

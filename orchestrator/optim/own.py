@@ -27,8 +27,8 @@ from orchestrator.optim.schedules import (
 )
 from orchestrator.schema import NonNegative
 from orchestrator.trees import TARGET
-from orchestrator.usercode.packing import pack, unpack
 from orchestrator.usercode.randomness import generators_kept
+from orchestrator.usercode.serialising import pack, unpack
 from orchestrator.usercode.targets import Call
 from orchestrator.usercode.tracebacks import user_errors
 

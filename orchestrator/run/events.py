@@ -61,7 +61,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Output:
-    """What a command has written, for a single run. With no text, it says that time has passed."""
+    """What a script has written, for a single run. With no text, it says that time has passed."""
 
     run: RunFolder
     text: str

@@ -1,4 +1,4 @@
-"""What a command's script has logged by itself, for its run in MLflow."""
+"""What a script has logged by itself, for its run in MLflow."""
 
 from typing import Any
 

@@ -35,7 +35,7 @@ STEP = "optimiser_step"
 # On a GPU: the run's share of a card's time so far.
 GPU_SECONDS = "gpu_seconds"
 BOOKKEEPING = ("epoch", "time", "best_epoch", GPU_SECONDS, STEP)
-# In the folder of a command's run: what `{dir}` stands for.
+# In the folder of a script's run: what `{dir}` stands for.
 FILES = "files"
 
 

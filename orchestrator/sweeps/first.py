@@ -15,7 +15,7 @@ def by_swept_key(settings: SweepConfig, dimensions: list[Dimension]) -> list[Poi
     def values_in(tree: Tree, prefix: str) -> Point:
         point: Point = {}
         for name, value in tree.items():
-            # A command's parameter may be written with the section that holds it.
+            # A script's parameter may be written with the section that holds it.
             if (key := f"{prefix}{name}") in keys or (key := key.removeprefix("params.")) in keys:
                 point[key] = value
             elif isinstance(value, dict):

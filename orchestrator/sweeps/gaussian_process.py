@@ -1,7 +1,7 @@
 """Gaussian process regression on the unit cube, for targets of about unit variance.
 
 scikit-learn's has no prior on its length scales, which a search with twenty results needs, and
-BoTorch would make the driver of a command's sweep import PyTorch.
+BoTorch would make the driver of a script's sweep import PyTorch.
 """
 
 from dataclasses import dataclass

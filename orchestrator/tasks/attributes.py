@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.tasks.devices import moved
-from orchestrator.usercode.packing import pack
+from orchestrator.usercode.serialising import pack
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _CPU = torch.device("cpu")
@@ -134,7 +134,7 @@ def _dict_kind(value: dict[Any, Any]) -> str | None:
 
 
 def _types_of(value: Any, device: torch.device) -> Any:
-    """What packing forgets: the kinds of dicts and numbers, and what was kept off `device`."""
+    """What `pack` forgets: the kinds of dicts and numbers, and what was kept off `device`."""
     if isinstance(value, Tensor):
         return _ON_THE_HOST if value.device.type != device.type else None
     if isinstance(value, np.generic):

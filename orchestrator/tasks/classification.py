@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from orchestrator.cuda import upload
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
-from orchestrator.data.own_examples import IGNORED
-from orchestrator.data.own_splits import OwnSplit
+from orchestrator.data.own.examples import IGNORED
+from orchestrator.data.own.splits import OwnSplit
 from orchestrator.errors import BadInput, suggest
 from orchestrator.nets.compiling import compile_in_place, is_compiled
 from orchestrator.nets.outputs import scores_of

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.data.own_examples import IGNORED
+from orchestrator.data.own.examples import IGNORED
 from orchestrator.tasks.devices import mapped, moved, tensors_in
 from orchestrator.tasks.task import MeanLoss
 

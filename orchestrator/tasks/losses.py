@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orchestrator.data.own_examples import IGNORED
+from orchestrator.data.own.examples import IGNORED
 
 _OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss, F.cross_entropy, F.nll_loss)
 _OVER_VALUES = (

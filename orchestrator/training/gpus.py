@@ -24,7 +24,7 @@ class Trouble(NamedTuple):
 
 
 def gpu_type() -> str | None:
-    """PyTorch's name for the device that a trial gets if it is granted a GPU."""
+    """PyTorch's name for the device that a trial gets if it is given a GPU."""
     if _usable_cards():
         return "cuda"
     switched_off = os.environ.get(MPS_SWITCH, "").lower() in ("0", "false", "off", "no")
@@ -60,7 +60,7 @@ def gpu_trouble() -> Trouble | None:
 
 
 def no_gpu_notice() -> str:
-    """For a worker that was granted a GPU and has to do without."""
+    """For a worker that was given a GPU and has to do without."""
     return (
         f"A worker on {socket.gethostname()} was given a GPU, but its PyTorch finds no CUDA "
         f"device that it can use, so it trains on the CPU. {gpu_trouble() or ''}"

@@ -1,4 +1,4 @@
-"""Sets a process up for the cores and the device that it was granted."""
+"""Sets a process up for the cores and the device that it was given."""
 
 import ctypes
 import gc

@@ -42,8 +42,8 @@ from orchestrator.training.step import Stepped, TrainStep, Update
 from orchestrator.training.timeline import Timeline
 from orchestrator.training.updater import Settings, Updater
 from orchestrator.usercode.importing import active_code
-from orchestrator.usercode.packing import pack, unpack
 from orchestrator.usercode.randomness import seed_everything
+from orchestrator.usercode.serialising import pack, unpack
 from orchestrator.waiting import Waiting
 
 # Reading the loss makes the host wait for a GPU, and a worker for the others.

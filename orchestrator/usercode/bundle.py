@@ -19,7 +19,7 @@ from orchestrator.trees import TARGET, Tree
 
 MAX_SOURCE_BYTES = 8 << 20
 _NEVER_COPIED = {*sys.stdlib_module_names, "__main__", "orchestrator", "torch", "numpy"}
-# A search space is not yet a choice, and a command reads its parameters by itself.
+# A search space is not yet a choice, and a script reads its parameters by itself.
 _NO_CALLS = ("sweep", "params")
 
 

@@ -10,7 +10,7 @@ import torch
 
 from orchestrator.errors import BadInput
 from orchestrator.tasks.attributes import Attributes
-from orchestrator.usercode.packing import pack, unpack
+from orchestrator.usercode.serialising import pack, unpack
 
 # The second stands for a GPU.
 CPU, OTHER = torch.device("cpu"), torch.device("meta")

@@ -13,7 +13,7 @@ from sklearn.metrics import f1_score
 from torch import nn
 
 from orchestrator.data.dataset import DataInfo, Dataset
-from orchestrator.data.own_splits import IndexedSplit
+from orchestrator.data.own.splits import IndexedSplit
 from orchestrator.optim.optimisers import Sgd
 from orchestrator.optim.schedules import Constant
 from orchestrator.tasks.task import TASKS

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import orchestrator
-from orchestrator.data.own_splits import StreamSplit
+from orchestrator.data.own.splits import StreamSplit
 from tests.support import assert_same_run
 
 DATA = """

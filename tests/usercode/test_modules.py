@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import orchestrator
-from orchestrator.usercode.packing import pack, unpack
+from orchestrator.usercode.serialising import pack, unpack
 from tests.support import QUICK, assert_same_run, history, weights
 
 NET = """

@@ -130,7 +130,7 @@ def table_rows(ranking: Sequence[Tree], metric: str) -> tuple[list[Tree], str]:
     rows = []
     for entry in ranking:
         row = {"#": entry["rank"], "best run" if repeated else "run": entry["runs"][0]}
-        # A parameter of a command may have any name, also that of another column.
+        # A parameter of a script may have any name, also that of another column.
         taken = (*row, "epochs", "status")
         row |= {f"{key} " if key in taken else key: entry["params"].get(key) for key in swept}
         row[f"{'mean' if repeated else 'best'} {metric}"] = estimate_text(entry["search"])

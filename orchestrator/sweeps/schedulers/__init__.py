@@ -26,7 +26,7 @@ class Pool(ABC):
     def __init__(self, space: Space, settings: SweepConfig, length: int | None) -> None:
         self.settings, self.searcher = settings, searcher_of(settings)
         self.search = Search(space, settings.seed)
-        # The epochs of one whole training. A command's are known once it has finished a trial.
+        # The epochs of one whole training. A script's are known once it has finished a trial.
         self.length = length
         # How many more epochs one worker can train before sweep.max_minutes are over.
         self.epochs_in_time = math.inf

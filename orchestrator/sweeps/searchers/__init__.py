@@ -62,7 +62,7 @@ class Curve:
     # The epoch at which it pauses next.
     until: int | None = None
     can_pause: bool = True
-    # Whether its first report came before any training. Of a command, that may not be known.
+    # Whether its first report came before any training. Of a script, that may not be known.
     starts_untrained: bool | None = False
     # How many of its epochs an earlier sweep trained.
     reused: int = 0

@@ -13,7 +13,7 @@ from orchestrator.trainables.builtin.build import CheckedNetwork, build_setup
 from orchestrator.training.engine import State
 from orchestrator.training.trainer import Trainer
 from orchestrator.usercode.importing import in_code_directory
-from orchestrator.usercode.packing import pack
+from orchestrator.usercode.serialising import pack
 from orchestrator.usercode.tracebacks import user_errors
 
 # Enough for batch norm, and quick for a large model.

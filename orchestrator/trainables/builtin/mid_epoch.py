@@ -17,8 +17,8 @@ from orchestrator.training.engine import (
     State,
     TrainConfig,
 )
-from orchestrator.usercode.packing import pack, unpack
 from orchestrator.usercode.randomness import generators_kept
+from orchestrator.usercode.serialising import pack, unpack
 from orchestrator.waiting import Waiting
 
 # In state.safetensors, beside what an epoch's checkpoint has there.

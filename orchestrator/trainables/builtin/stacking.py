@@ -28,7 +28,7 @@ _TESTED_LAYERS = {
     *("relu", "relu6", "leakyrelu", "elu", "gelu", "silu", "tanh", "sigmoid", "thres"),
     *("softmax", "logsoftmax"),
 }
-# The keys that the stacked engine knows. Any other must be at its default.
+# The keys that the stacked trainer knows. Any other must be at its default.
 _KNOWN_KEYS = {
     "": {
         *OPERATIONAL_KEYS,

@@ -25,8 +25,8 @@ from orchestrator.trainables.function.config import FunctionConfig
 from orchestrator.trainables.function.context import Context
 from orchestrator.trainables.pytorch.runner import PyTorchRunner
 from orchestrator.training.engine import Metrics
-from orchestrator.usercode.packing import pack, unpack
 from orchestrator.usercode.randomness import seed_everything
+from orchestrator.usercode.serialising import pack, unpack
 from orchestrator.usercode.tracebacks import user_errors
 
 _LAYOUT = "layout"

@@ -62,10 +62,10 @@ class Worker:
         """Its node, and the card that Ray gave it if any."""
         return ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids()))
 
-    def see(self, granted: list[tuple[str, list[str]]]) -> None:
+    def see(self, allocated: list[tuple[str, list[str]]]) -> None:
         """NCCL's direct links need each worker to see the cards of the others on its node."""
-        node, own = granted[self._rank]
-        cards = sorted({card for where, some in granted if where == node for card in some})
+        node, own = allocated[self._rank]
+        cards = sorted({card for where, some in allocated if where == node for card in some})
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
         if own and gpu_type() == "cuda":
             torch.cuda.set_device(cards.index(own[0]))

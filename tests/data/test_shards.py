@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from orchestrator.data.augment import Augment
 from orchestrator.data.in_memory import ArraySplit
-from orchestrator.data.own_splits import IndexedSplit, StreamSplit
+from orchestrator.data.own.splits import IndexedSplit, StreamSplit
 from orchestrator.data.shards import Shard
 from orchestrator.data.text.token_stream import TokenStream
 

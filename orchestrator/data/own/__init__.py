@@ -15,10 +15,10 @@ from torch.utils.data import IterableDataset
 
 from orchestrator.data.dataset import DATASETS, DataConfig, DataInfo, Dataset, Split
 from orchestrator.data.in_memory import match_classes
-from orchestrator.data.own_examples import IGNORED, Collator
-from orchestrator.data.own_labels import Labels, are_probabilities, is_one_hot, matched_by_name
-from orchestrator.data.own_sources import Source, class_names, source_of, sources_in, stated_classes
-from orchestrator.data.own_splits import IndexedSplit, OwnSplit, StreamSplit
+from orchestrator.data.own.examples import IGNORED, Collator
+from orchestrator.data.own.labels import Labels, are_probabilities, is_one_hot, matched_by_name
+from orchestrator.data.own.sources import Source, class_names, source_of, sources_in, stated_classes
+from orchestrator.data.own.splits import IndexedSplit, OwnSplit, StreamSplit
 from orchestrator.data.preprocessing import PREPROCESSINGS, Inputs, Standardise
 from orchestrator.data.remarks import tell
 from orchestrator.data.splitting import hold_out, limited

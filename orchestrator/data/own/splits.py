@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from orchestrator.data.dataset import Batch, Split
-from orchestrator.data.own_examples import Collator, Columns
-from orchestrator.data.own_labels import Labels
+from orchestrator.data.own.examples import Collator, Columns
+from orchestrator.data.own.labels import Labels
 from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.data.splitting import Indices
 from orchestrator.errors import BadInput

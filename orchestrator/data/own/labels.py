@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from orchestrator.data.own_examples import IGNORED
+from orchestrator.data.own.examples import IGNORED
 from orchestrator.errors import BadInput
 
 
