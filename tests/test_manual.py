@@ -1,5 +1,6 @@
 """The manual stays short, and whatever points into it resolves."""
 
+import ast
 import re
 
 from tests.support import ROOT
@@ -44,3 +45,18 @@ def test_every_page_that_the_source_names_exists():
     }
     assert named
     assert [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_every_path_and_name_on_the_architecture_page_exists():
+    package = ROOT / "orchestrator"
+    quoted = set(re.findall(r"`([\w./]+)`", prose(ROOT / "docs" / "architecture.md")))
+    nodes = [
+        node for file in package.rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))
+    ]
+    known = {node.name for node in nodes if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+    known |= {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AnnAssign)}
+    texts = {str(node.value) for node in nodes if isinstance(node, ast.Constant)}
+    known |= {text for text in texts if text.endswith((".json", ".jsonl"))}
+    paths = {word for word in quoted if (package / word).exists() or (ROOT / word).exists()}
+    assert paths
+    assert quoted - paths - known == set()
