@@ -54,10 +54,11 @@ class Call:
     def warn(self, text: str) -> None:
         print(redact_text(text), file=sys.stderr, flush=True)
 
-    def emit(self, value: Any) -> None:
+    def emit(self, value: Any, masked: bool = True) -> None:
         """The one JSON value, if it was asked for."""
         if self.options.json:
-            finite = json.loads(json.dumps(redact(value)), parse_constant=lambda name: None)
+            text = json.dumps(redact(value) if masked else value)
+            finite = json.loads(text, parse_constant=lambda name: None)
             print(json.dumps(finite, indent=2), file=self.stdout, flush=True)
 
     def request(self, *extra_overrides: str) -> "Request":

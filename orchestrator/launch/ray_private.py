@@ -80,7 +80,8 @@ def _skip(*arguments: Any, **options: Any) -> None:
 @contextmanager
 def starting(on_loopback: bool) -> Iterator[None]:
     """Surrounds `ray.init`. tests/test_isolation.py checks that nothing then leaves loopback."""
-    # Ray would keep the token of this process's earlier session.
+    # Ray would keep the settings that it read at its import, and an earlier session's token.
+    _find("ray._raylet:Config.initialize")("")
     _find("ray._raylet:AuthenticationTokenLoader.instance")().reset_cache()
     with ExitStack() as stack:
         # The driver has its own way to end on SIGTERM.
@@ -120,6 +121,8 @@ def init_local(temp_dir: str, popen: Callable[..., Any], **options: Any) -> None
     has_token = os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
     with (
         _environment({} if has_token else {"RAY_AUTH_TOKEN": secrets.token_hex(32)}),
+        # One that was turned off for a cluster would let every user of this machine run code here.
+        _environment({"RAY_AUTH_MODE": "token"}),
         starting(on_loopback=True),
         _replaced(_find("ray._private.services"), ConsolePopen=lean_popen),
         # It imports the dashboard's libraries, only to see whether they are there.

@@ -21,8 +21,8 @@ from orchestrator.launch.resources import Machine, this_machine
 
 # Jobs and events are small, and datasets are memory-mapped files.
 _OBJECT_STORE_BYTES = 512 << 20
-# Ray adds 67 bytes to this path for its sockets, whose paths can have 107.
-_LONGEST_TEMP_ROOT = 20
+# Ray adds 67 bytes to its folder's path for its sockets, whose paths can have 107.
+_LONGEST_TEMP_ROOT = 18
 # Ray cannot go on without these, and would wait for them for ever.
 _VITAL = ("raylet", "gcs_server")
 _ANSWER_SECONDS = 10
@@ -121,7 +121,7 @@ def _start_private(stack: ExitStack, machine: Machine) -> None:
     stack.callback(_shut_down, processes)
     processes.watch(stack.enter_context(abortable()))
     ray_private.init_local(
-        temp_dir,
+        f"{temp_dir}/r",  # Ray opens its own folder to all, so that lies in a closed one.
         processes.start,
         num_cpus=int(machine.cpus),
         num_gpus=int(machine.gpus),

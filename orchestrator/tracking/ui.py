@@ -1,12 +1,17 @@
-"""Serves MLflow's UI on loopback."""
+"""Serves MLflow's UI on loopback, to those who have its token."""
 
 import os
+import secrets
 import socket
 import warnings
 from collections.abc import Callable
 
 # Before MLflow's server, which turns its defences on only if it sees what will run it.
 import uvicorn
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from orchestrator.errors import BadInput
 from orchestrator.tracking.connection import connect
@@ -29,8 +34,50 @@ _FIRST_CHOICES = (
 )
 
 
-def serve_ui(target: Target, port: int, page: str | None, on_ready: Callable[[str], None]) -> None:
-    """Runs until interrupted. `on_ready` gets the address of `page`, or of the latest runs."""
+class _OwnerOnly:
+    """Every user of a machine can reach its loopback. A cookie keeps the address's token."""
+
+    def __init__(self, app: ASGIApp, port: int) -> None:
+        # Browsers share cookies between ports.
+        self._app, self._cookie = app, f"orchestrator-{port}"
+        self.token = secrets.token_hex(24)
+        # Lets one request in. It is for a browser's command line, which other users can read.
+        self.ticket = secrets.token_hex(24)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+
+        async def send_with_cookie(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                cookie = f"{self._cookie}={self.token}; Path=/; HttpOnly; SameSite=Strict"
+                MutableHeaders(scope=message).append("set-cookie", cookie)
+            await send(message)
+
+        request = HTTPConnection(scope)
+        given = request.query_params.get("token", "")
+        if _same(request.cookies.get(self._cookie, ""), self.token):
+            return await self._app(scope, receive, send)
+        if _same(given, self.ticket):
+            self.ticket = secrets.token_hex(24)
+        elif not _same(given, self.token):
+            refusal = PlainTextResponse("Open the address that `orchestrator ui` printed.", 401)
+            return await refusal(scope, receive, send)
+        return await self._app(scope, receive, send_with_cookie)
+
+
+def _same(given: str, secret: str) -> bool:
+    return secrets.compare_digest(given.encode(), secret.encode())
+
+
+def serve_ui(
+    target: Target, port: int, page: str | None, on_ready: Callable[[str, str], None]
+) -> None:
+    """Runs until interrupted.
+
+    `on_ready` gets two addresses of `page`, or of the latest runs: one to print, and one that
+    works only once.
+    """
     with _listening(port) as listener:
         os.environ.update(ONLY_TRACKING)
         client = connect(target)
@@ -39,12 +86,14 @@ def serve_ui(target: Target, port: int, page: str | None, on_ready: Callable[[st
             latest = client.search_runs(experiments, max_results=1) if experiments else []
             page = experiment_page(latest[0].info.experiment_id) if latest else "/"
         artifacts = (target.artifact_root or target.output_dir).as_uri()
-        config = _server_config(client.tracking_uri, artifacts)
-        on_ready(f"http://{_HOST}:{listener.getsockname()[1]}{page}")
+        port = listener.getsockname()[1]
+        app = _OwnerOnly(_mlflow_app(client.tracking_uri, artifacts), port)
+        on_ready(*(f"http://{_HOST}:{port}/?token={t}{page[1:]}" for t in (app.token, app.ticket)))
+        config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2)
         uvicorn.Server(config).run([listener])
 
 
-def _server_config(store: str, artifacts: str) -> uvicorn.Config:
+def _mlflow_app(store: str, artifacts: str) -> ASGIApp:
     from flask import Response, request
 
     with warnings.catch_warnings(action="ignore"):  # They are addressed to MLflow's authors.
@@ -59,7 +108,8 @@ def _server_config(store: str, artifacts: str) -> uvicorn.Config:
         return response
 
     handlers.initialize_backend_stores(store, store, artifacts)
-    return uvicorn.Config(fastapi_app.app, log_level="error", timeout_graceful_shutdown=2)
+    served: ASGIApp = fastapi_app.app
+    return served
 
 
 def _listening(port: int) -> socket.socket:

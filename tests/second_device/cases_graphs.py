@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from orchestrator import cuda
-from orchestrator.cli.progress import _RunView
 from orchestrator.store.checkpoints import Checkpoint
 from tests.recipes import logged
 from tests.second_device import graphs, streams
@@ -188,7 +187,8 @@ def test_an_operation_without_a_deterministic_kernel_is_named_and_the_run_goes_o
 def test_a_step_that_takes_much_of_the_card_gets_no_graph(cli, counts, monkeypatch):
     monkeypatch.setattr(streams.Card, "total", streams.Card.used + 600_000)
     said = twins(cli, *SMALL)
-    assert "The training step is not replayed as a CUDA graph: a graph would take too" in saidassert counts["captures"] <= 2, "only validation and the test, which need less, have graphs"
+    assert "The training step is not replayed as a CUDA graph: a graph would take too" in said
+    assert counts["captures"] <= 2, "only validation and the test, which need less, have graphs"
 
 
 def test_a_large_model_is_neither_padded_nor_replayed(cli, counts, text, monkeypatch):

@@ -32,14 +32,17 @@ def run(call: Call) -> int:
             last = store.find_stored("last")
             folder = last if isinstance(last, SweepFolder) and is_tracked_at(last, target) else None
 
-    def announce(url: str) -> None:
-        call.say(f"MLflow's UI is at {url}")
-        call.emit({"url": url})
+    def announce(url: str, for_browser: str | None = None) -> None:
+        # Its token is the one secret that has to be shown.
+        call.console.print(f"MLflow's UI is at {url}", soft_wrap=True)
+        call.emit({"url": url}, masked=False)
         # Without a desktop, `webbrowser` would start a text browser in this terminal.
         desktop = sys.platform == "darwin" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
         if desktop and call.console.is_terminal and not call.options.no_browser:
-            webbrowser.open(url)
+            webbrowser.open(for_browser or url)
 
+    if target.uri.startswith("databricks"):
+        raise BadInput("tracking.uri: Databricks shows the runs in its workspace, as Experiments.")
     if target.is_server:
         announce(without_credentials(target.uri) + ((folder and page_of(folder)) or ""))
         return 0
