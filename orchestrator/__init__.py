@@ -5,6 +5,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from orchestrator.api.comparing import compare
     from orchestrator.api.finding import find, runs
     from orchestrator.api.functions import *  # noqa: F403
     from orchestrator.api.results import RunResult, SweepResult
@@ -21,6 +22,7 @@ __all__ = [
     "RunResult",
     "SweepResult",
     "UserCodeError",
+    "compare",
     "evaluate",
     "find",
     "load_model",
@@ -42,7 +44,7 @@ if not TYPE_CHECKING:
         """Imports on first use, so that `--help` does not wait for PyTorch."""
         if name in __all__:
             light = ("script.channel", "errors", "api.finding", "trainables.function.context")
-            for home in (*light, "api.functions"):
+            for home in (*light, "api.comparing", "api.functions"):
                 if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
                     return getattr(module, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,7 +17,7 @@ def find(
     run: "str | os.PathLike[str]", *overrides: str | Mapping[str, Any]
 ) -> RunResult | SweepResult:
     """The run or sweep with this id, name or folder, or `last`."""
-    return result_of(_store("find", overrides).find_stored(str(run)))
+    return result_of(store_for("find", overrides).find_stored(str(run)))
 
 
 def runs(
@@ -27,12 +27,12 @@ def runs(
 ) -> list[RunResult | SweepResult]:
     """Runs and sweeps, newest first. `where` and `tag` are as the flags of `orchestrator runs`."""
     conditions, tags = ([given] if isinstance(given, str) else given for given in (where, tag))
-    listed = top_level(_store("runs", overrides), logging.getLogger("orchestrator").warning)
+    listed = top_level(store_for("runs", overrides), logging.getLogger("orchestrator").warning)
     listed = selected(with_tagged_trials(listed) if tags else listed, conditions, tags)
     return [result_of(stored_at(parse_path(item.summary["dir"]))) for item in listed]
 
 
-def _store(verb: str, overrides: Sequence[object]) -> Store:
+def store_for(verb: str, overrides: Sequence[object]) -> Store:
     if wrong := [given for given in overrides if not isinstance(given, str | Mapping)]:
         raise BadInput(f"An override is a 'KEY=VALUE' string or a dict, found {wrong[0]!r}.")
     given: list[Any] = [

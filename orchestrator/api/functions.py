@@ -102,8 +102,11 @@ def retrain(
     all_data: bool = False,
     trust_code: bool = False,
     listener: Listener = log_event,
-) -> RunResult:
-    """A new run of that config, or of a sweep's winner. `all_data` adds the validation split."""
+) -> RunResult | SweepResult:
+    """A new run of that config, or of a sweep's winner. `all_data` adds the validation split.
+
+    With `sweep.seeds` or `sweep.folds`, it is a sweep on fresh seeds.
+    """
     with _session("retrain", overrides, None, trust_code) as request:
         return _unless_failed(retraining.retrain(_reference(run), request, listener, all_data))
 

@@ -13,6 +13,7 @@ from orchestrator.config.overrides import Override
 from orchestrator.errors import BadInput, nearest
 from orchestrator.redact import MASK
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.folders import Tuning
 from orchestrator.store.lookup import Store, run_of
 from orchestrator.tracking.target import Target
 from orchestrator.trainables import trainable_asked_for, trainable_of
@@ -35,6 +36,8 @@ class Request:
     # A stored run's config, which takes the place of the defaults, and its trusted code.
     saved: Tree | None = None
     code: Code | None = None
+    # What went into finding its settings.
+    tuning: Tuning | None = None
 
     @cached_property
     def trainable(self) -> Trainable:

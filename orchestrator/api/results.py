@@ -15,12 +15,13 @@ from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.damage import forget_below, noted_below
 from orchestrator.store.files import replace_file
-from orchestrator.store.folders import Status
+from orchestrator.store.folders import Status, Tuning
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath, read_many
 from orchestrator.store.runs import EpochLine, RunFolder, gpu_seconds, metrics_of, steps_done
 from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.store.tags import tags_of
+from orchestrator.sweeps.analysis.comparison import tuning_of
 from orchestrator.sweeps.analysis.leaderboard import (
     entries,
     estimate_json,
@@ -110,6 +111,14 @@ class RunResult:
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
         return cls.of(StoredRun.read(folder))
+
+    @property
+    def tuning(self) -> Tuning | None:
+        """A trial owes its settings to its sweep."""
+        folder = RunFolder(self.dir)
+        if folder.owner.path == folder.path:
+            return folder.record().tuning
+        return SweepResult.read(SweepFolder(folder.owner.path)).tuning
 
     @property
     def steps(self) -> int | None:
@@ -227,6 +236,10 @@ class SweepResult:
     def metrics(self) -> dict[str, float | None]:
         """The winner's, as means over the same seeds."""
         return mean_metrics(self._behind_score)
+
+    @property
+    def tuning(self) -> Tuning:
+        return tuning_of(self.leaderboard, SweepFolder(self.dir).record().tuning)
 
     @cached_property
     def _behind_score(self) -> list[StoredRun]:

@@ -1,24 +1,33 @@
-"""`retrain`: a new run of a stored config, with fresh weights."""
+"""`retrain`: a stored config with fresh weights, as one run or on several seeds or folds."""
 
 import statistics
 from dataclasses import replace
 
 from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult, SweepResult, result_of
+from orchestrator.api.sweeping import sweep
 from orchestrator.api.training import Listener, train
 from orchestrator.errors import BadInput
 from orchestrator.redact import MASK
 from orchestrator.run.events import Notice
-from orchestrator.store.lookup import Stored, stored_at
+from orchestrator.store.lookup import stored_at
 from orchestrator.store.runs import RunFolder, steps_done
+from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.repeats import whole_data
 from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree, merged
 
+# Fresh seeds begin at a multiple of this past the first seed, so that two retrainings share theirs
+# and can be paired.
+_SEED_STEP = 1000
 
-def retrain(reference: str, request: Request, listener: Listener, all_data: bool) -> RunResult:
-    runs = _runs_behind(request.store().find_stored(reference))
+
+def retrain(
+    reference: str, request: Request, listener: Listener, all_data: bool
+) -> RunResult | SweepResult:
+    source = result_of(request.store().find_stored(reference))
+    runs = _runs_behind(source)
     folder = stored_at(runs[0].dir)
     assert isinstance(folder, RunFolder)
     record = folder.record()
@@ -41,16 +50,35 @@ def retrain(reference: str, request: Request, listener: Listener, all_data: bool
     code = trainable_of(saved).stored_code(folder, saved)
     if not kept_its_values(record):
         listener(Notice(f"The values of {folder.id} changed as it trained. It gets the last ones."))
-    return train(replace(request, saved=saved, code=code), listener)
+    request = replace(request, saved=saved, code=code, tuning=source.tuning)
+    if not any(override.key in ("sweep.seeds", "sweep.folds") for override in request.overrides):
+        return train(request, listener)
+    if all_data:
+        raise BadInput(
+            "--all-data: sweep.seeds and sweep.folds need the validation split. Give just one."
+        )
+    return sweep(replace(request, saved=_repeated(saved, source)), listener)
 
 
-def _runs_behind(folder: Stored) -> list[RunResult]:
+def _repeated(saved: Tree, source: RunResult | SweepResult) -> Tree:
+    """On seeds that had no part in choosing it, and on all the folds that had."""
+    owner = stored_at(stored_at(source.dir).owner.path)
+    config = owner.record().config
+    trials = owner.trials() if isinstance(owner, SweepFolder) else []
+    last = max([saved["seed"], *(trial.record().config["seed"] for trial in trials)])
+    seed = config["seed"] + _SEED_STEP * ((last - config["seed"]) // _SEED_STEP + 1)
+    saved = saved | {"seed": seed, "sweep": {"space": {}, "suggested": None}}
+    if isinstance(source, SweepResult) and (folds := config["sweep"].get("folds")):
+        saved |= {"data": whole_data(saved["data"]), "sweep": saved["sweep"] | {"folds": folds}}
+    return saved
+
+
+def _runs_behind(result: RunResult | SweepResult) -> list[RunResult]:
     """The run itself, or a sweep's winner and then its other repeats."""
-    result = result_of(folder)
     if not isinstance(result, SweepResult):
         return [result]
     if (best := result.best) is None:
-        raise BadInput(f"Sweep {folder.id} has no winner. Name one of its trials.")
+        raise BadInput(f"Sweep {result.sweep} has no winner. Name one of its trials.")
     twins = next(entry["runs"] for entry in result.ranking if best.run in entry["runs"])
     return [best, *(t for t in result.trials if t.run in twins and t.run != best.run)]
 

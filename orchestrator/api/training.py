@@ -104,7 +104,7 @@ def new_record(
         provenance = provenance.model_copy(update={"versions": versions})
     fields: Tree = {"id": id_, "name": f"{prefix}{config.name}-{id_}", "created": time.time()}
     fields |= {"config": config.to_tree(), "provenance": provenance, "threads": allocation.threads}
-    return fields, files
+    return fields | {"tuning": request.tuning}, files
 
 
 def run_to_end(started: Started, launcher: Launcher, listener: Listener, new: bool) -> None:

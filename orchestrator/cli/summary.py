@@ -105,6 +105,10 @@ def _summarise_sweep(call: Call, result: SweepResult) -> None:
     say_conclusion(call, summary)
     verbs = {"View": "ui", "List": "runs", "Report": "report"}
     steps = {name: [verb, result.sweep] for name, verb in verbs.items()}
+    if result.best and len(result.ranking) == 1:
+        steps["Table"] = ["compare", result.sweep]
+    elif result.best and not result.lineage:
+        steps["Retrain"] = ["retrain", result.sweep, "sweep.seeds=5"]
     cut_off = (t.status in ("interrupted", "failed") and t.epochs for t in result.trials)
     if result.status == "interrupted" or any(cut_off):
         steps["Resume"] = ["resume", result.sweep]

@@ -36,6 +36,14 @@ class Provenance(Part):
     versions: dict[str, str] = {}
 
 
+class Tuning(Part):
+    """The search that chose a config's settings."""
+
+    configurations: int = 1
+    # Of all of them, each counted once however many seeds it had.
+    epochs: int = 0
+
+
 class FolderRecord(Record):
     """Written by the driver alone."""
 
@@ -48,6 +56,8 @@ class FolderRecord(Record):
     provenance: Provenance
     # CPU results depend on the thread count, so a resume asks for the same again.
     threads: int
+    # If it trains a sweep's winner again.
+    tuning: Tuning | None = None
 
     @classmethod
     def folders_in(cls, parent: AnyPath) -> list[AnyPath]:

@@ -44,6 +44,8 @@ class Request(Protocol):
     def composer(self) -> Composer: ...
     @property
     def overrides(self) -> list[Override]: ...
+    @property
+    def code(self) -> Code | None: ...
     def tree(self, extra: Sequence[Override] = ()) -> Tree: ...
     def store(self) -> Store: ...
 
@@ -98,7 +100,7 @@ def design_sweep(request: Request) -> Design:
     variants = _variants(request, dimensions, settings)
     space = Space(dimensions, Template(variants=variants, directory=os.getcwd()))
     points = _points_to_check(space, settings)
-    code = _activate_code(space, points, settings)
+    code = _activate_code(space, points, settings, request.code)
     (searcher := searcher_of(settings)).check()
     checker = PointChecker(space)
     candidates, faults = _checked(checker, points, settings)
@@ -194,7 +196,9 @@ def changed_space(
     return space
 
 
-def _activate_code(space: Space, points: list[Point], settings: SweepConfig) -> Code | None:
+def _activate_code(
+    space: Space, points: list[Point], settings: SweepConfig, repeated: Code | None
+) -> Code | None:
     """One copy of the user's modules serves all the points, and the searcher."""
     if TARGET not in repr((space.template, space.dimensions)):
         return None
@@ -203,7 +207,8 @@ def _activate_code(space: Space, points: list[Point], settings: SweepConfig) -> 
         with suppress(BadInput):  # The checker names it.
             configs.append(resolve(space.tree(point)))
     reloads = sorted({str(config["reload"]) for config in configs if config.get("reload")})
-    return activate_for_new(configs, [Checkpoint.open(parse_path(path)) for path in reloads])
+    starts = [Checkpoint.open(parse_path(path)) for path in reloads]
+    return activate_for_new(configs, starts, repeated)
 
 
 def _dimensions_and_settings(request: Request) -> tuple[list[Dimension], SweepConfig]:

@@ -33,7 +33,8 @@ class Repeat:
 
     @classmethod
     def of(cls, trial: StoredRun, first_seed: int = 0) -> Self:
-        return cls(trial.record.config["seed"] - first_seed, trial.info.fold)
+        info = trial.record.trial
+        return cls(trial.record.config["seed"] - first_seed, info.fold if info else None)
 
     @property
     def data(self) -> Hashable:

@@ -46,6 +46,21 @@ class CheckedConfig:
         return None
 
 
+@dataclass(frozen=True)
+class Basis:
+    """What a run's scores were measured on, and how. Each tree has values by their config keys."""
+
+    fingerprint: str
+    # These choose the held-out examples.
+    split: Tree
+    # These say where the examples come from.
+    source: Tree
+    # These change the fingerprint, but not the examples or what is predicted of them.
+    preparation: Tree
+    # What defines each metric, by its name without `val_` or `test_`.
+    measures: dict[str, Tree]
+
+
 class Trainable(ABC):
     """Declares what it can do, so that nothing else has to ask which one it is.
 
@@ -180,6 +195,10 @@ class Trainable(ABC):
     def why_no_model(self, path: AnyPath) -> str:
         """Without HAS_MODEL. `path` is a checkpoint, or the run if it saves none."""
         return f"{path} is {self.NOUN}, which has no model that orchestrator can load."
+
+    def basis(self, run: StoredRun) -> Basis | None:
+        """None if it loads its data by itself."""
+        return None
 
     def facts(self, config: Tree) -> dict[str, str]:
         """What was trained and on what, for the head of a sweep's report."""

@@ -22,6 +22,32 @@ def test_a_winner_is_trained_again_to_the_same_weights(cli):
     assert cli.ok("retrain", again["run"], "seed=5")["metrics"] != again["metrics"]
 
 
+def test_a_winner_is_retrained_on_seeds_that_had_no_part_in_the_choice(cli):
+    sweep = cli.ok("-m", *QUICK, "optim.lr=0.001,0.05", "sweep.seeds=2", "train.epochs=1")
+    again = cli.ok("retrain", sweep["sweep"], "sweep.seeds=3")
+    seeds = [trial["seed"] for trial in again["trials"]]
+    assert len(set(seeds) - {trial["seed"] for trial in sweep["trials"]}) == 3
+    assert again["score"]["seeds"] == 3
+    assert_same_run(
+        again["trials"][1], cli.ok(*QUICK, "optim.lr=0.05", "train.epochs=1", f"seed={seeds[1]}")
+    )
+    # Any two retrainings of one experiment can be paired.
+    other = cli.ok("retrain", sweep["ranking"][1]["runs"][0], "sweep.seeds=2")
+    assert [trial["seed"] for trial in other["trials"]] == seeds[:2]
+    assert "--all-data" in cli.refused("retrain", "last", "sweep.seeds=2", "--all-data")
+
+
+def test_a_winner_over_folds_is_not_retrained_on_its_luckiest_fold_alone(cli):
+    run = cli.ok(*QUICK, "train.epochs=1")
+    folded = cli.ok("retrain", run["run"], "sweep.folds=2")
+    assert [trial["fold"] for trial in folded["trials"]] == [0, 1]
+    again = cli.ok("retrain", folded["sweep"], "sweep.seeds=2")
+    assert [trial["fold"] for trial in again["trials"]] == [0, 1, 0, 1]
+    rows = cli.ok("compare", folded["sweep"], again["sweep"])["rows"]
+    assert rows[1]["pairs"] == 2
+    assert "sweep.folds" in cli.refused("compare", run["run"], folded["sweep"])
+
+
 def test_all_data_trains_until_the_best_epoch_and_claims_no_validation_score(cli):
     words = ("+exp=digits", "launcher=local", "data.val_fraction=0.5", "train.epochs=5")
     first = cli.ok(*words, "objective.metric=lr", "objective.mode=min", "schedule=constant")
@@ -51,11 +77,15 @@ def test_own_code_and_commands_are_retrained_only_where_they_were_made(cli, tmp_
     run = cli.ok("--config-dir", tmp_path, "trainer._target_=own.train", "launcher=local")
     (tmp_path / "own.py").unlink()
     assert cli.ok("retrain", run["run"])["metrics"]["val_loss"] == 3
+    assert cli.ok("retrain", run["run"], "sweep.seeds=2")["counts"] == {"finished": 2}
     assert "loop of its own" in cli.refused("retrain", run["run"], "--all-data")
 
     words = ("--json", "-m", "launcher=local", "a.b=2,1.50", "--metric", "loss=(.+)")
     sweep = cli(*words, "--", "echo", "{a.b}").json
     assert cli.ok("retrain", sweep["sweep"])["metrics"]["loss"] == 1.5
+    assert cli.ok("retrain", sweep["sweep"], "sweep.seeds=2")["score"]["mean"] == 1.5
+    # Its seeds change nothing, so its noise is not known.
+    assert cli.ok("compare", "last")["rows"][0]["metrics"]["loss"]["interval"] is None
     (tmp_path / "outputs").rename(tmp_path / "received")
     for name in (run["run"], sweep["sweep"]):
         assert "--trust-code" in cli.refused("retrain", name, "output_dir=received")

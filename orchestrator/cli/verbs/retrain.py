@@ -1,4 +1,7 @@
-"""Train RUN's config, or a sweep's winner, again with fresh weights."""
+"""Train RUN's config, or a sweep's winner, again with fresh weights.
+
+With sweep.seeds=N or sweep.folds=K, it trains on N fresh seeds or on K folds, as a small sweep.
+"""
 
 import argparse
 

@@ -150,6 +150,23 @@ def _estimate(trials: list[StoredRun], objective: Objective) -> Estimate | None:
     return Estimate(values, [Repeat.of(trial) for trial in scored])
 
 
+def gaps_by_seed(first: Estimate, second: Estimate) -> Estimate:
+    """What a seed does to both configurations alike cancels out."""
+    other = dict(zip(second.repeats, second.values, strict=True))
+    own = zip(first.repeats, first.values, strict=True)
+    return Estimate([value - other[repeat] for repeat, value in own if repeat in other])
+
+
+def welch_margin(first: Estimate, second: Estimate) -> float:
+    variance = first.variance_of_mean + second.variance_of_mean
+    if variance == 0:
+        return 0.0
+    spread = sum(
+        (e.variance_of_mean / variance) ** 2 / (len(e.values) - 1) for e in (first, second)
+    )
+    return t95(1 / spread) * math.sqrt(variance)
+
+
 def t95(degrees_of_freedom: float) -> float:
     from scipy.special import stdtrit
 

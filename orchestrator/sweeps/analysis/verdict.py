@@ -1,12 +1,11 @@
 """Says whether a sweep's leader is ahead by more than noise, and what puts its ranking in doubt."""
 
-import math
 import statistics
 
 from orchestrator.config.objective import Objective
 from orchestrator.store.migrations import first_direction
 from orchestrator.sweeps.analysis.effects import keys_without_effect
-from orchestrator.sweeps.analysis.ranking import Estimate, RankedConfig, t95
+from orchestrator.sweeps.analysis.ranking import Estimate, RankedConfig, gaps_by_seed, welch_margin
 from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.repeats import words_for
 from orchestrator.trees import as_text
@@ -65,32 +64,15 @@ def _lead(sound: list[RankedConfig], objective: Objective, advice: str) -> str:
     if min(len(first.values), len(second.values)) < 2:
         return f"{untested}, since one seed cannot show that noise ({figures}).{advice}"
     seeds, noise = words_for(sound[0].trials[0], fresh)
-    if len((gaps := _gaps_by_seed(first, second)).values) >= 2:
+    if len((gaps := gaps_by_seed(first, second)).values) >= 2:
         gap, margin = gaps.mean, gaps.margin or 0.0
         basis = f"{figures}, paired over {len(gaps.values)} {seeds}"
     else:
-        gap, margin = first.mean - second.mean, _welch_margin(first, second)
+        gap, margin = first.mean - second.mean, welch_margin(first, second)
         basis = f"{figures}, over {len(first.values)} {seeds}"
     if objective.sign * gap > margin:
         return f"The leader beats the runner-up by more than {noise}, at 95% ({basis})."
     return f"The leader cannot be told from the runner-up: the gap is within {noise} ({basis})."
-
-
-def _gaps_by_seed(first: Estimate, second: Estimate) -> Estimate:
-    """What a seed does to both configurations alike cancels out."""
-    other = dict(zip(second.repeats, second.values, strict=True))
-    own = zip(first.repeats, first.values, strict=True)
-    return Estimate([value - other[repeat] for repeat, value in own if repeat in other])
-
-
-def _welch_margin(first: Estimate, second: Estimate) -> float:
-    variance = first.variance_of_mean + second.variance_of_mean
-    if variance == 0:
-        return 0.0
-    spread = sum(
-        (e.variance_of_mean / variance) ** 2 / (len(e.values) - 1) for e in (first, second)
-    )
-    return t95(1 / spread) * math.sqrt(variance)
 
 
 def _swept_seeds(sound: list[RankedConfig], objective: Objective) -> str | None:

@@ -9,7 +9,8 @@ from orchestrator.config.space import label
 from orchestrator.run.recorder import Recorder
 from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.trainables.interface import Trainable
+from orchestrator.trainables.interface import Basis, Trainable
+from orchestrator.trainables.pytorch.basis import basis_of
 from orchestrator.trees import TARGET, Tree
 
 if TYPE_CHECKING:
@@ -34,6 +35,9 @@ class PyTorchTrainable(Trainable):
         config = checked.config
         data = config.data.model_dump(exclude={"augment"})
         return super().state_layout(checked), data, config.optim.name, config.reload
+
+    def basis(self, run: StoredRun) -> Basis | None:
+        return basis_of(run)
 
     def facts(self, config: Tree) -> dict[str, str]:
         model, data = config.get("model") or {}, config.get("data") or {}
