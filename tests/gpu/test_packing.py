@@ -1,53 +1,69 @@
 """Ray on real cards."""
 
-import math
 import re
 
 import pytest
-import torch
 
 from tests.support import QUICK
 
 pytestmark = pytest.mark.usefixtures("ray_installed", "without_charts")
 
-SOURCE = """
-import os, time, torch
+HALVES = """
+import time, psutil, torch
 from pathlib import Path
 
 def train(config, context):
     held = torch.ones(1 << 20, device=context.device)
-    folder = Path(config["trainer"]["folder"])
-    (folder / f"on-{held.device.type}-{os.getpid()}").touch()
+    # Each trial is a fork, and Ray's worker is the ancestor that the raylet has started.
+    line = [psutil.Process(), *psutil.Process().parents()]
+    worker = next(child for child, parent in zip(line, line[1:]) if parent.name() == "raylet")
+    folder, deadline = Path(config["trainer"]["folder"]), time.monotonic() + 60
+    (folder / f"on-{worker.pid}").touch()
     while len(list(folder.glob("on-*"))) < 2:
+        assert time.monotonic() < deadline, "no other trial runs"
         time.sleep(0.05)
-    context.report({"val_loss": torch.cuda.get_per_process_memory_fraction()})
+    assert not held.is_cpu
+    context.report({"val_loss": getattr(torch, held.device.type).get_per_process_memory_fraction()})
+"""
+
+HUNGRY = """
+import torch
+
+class Net(torch.nn.Linear):
+    def __init__(self, scratch):
+        super().__init__(64, 10)
+        self.scratch = scratch
+
+    def forward(self, x):
+        if not x.is_cpu:
+            torch.empty(self.scratch, dtype=torch.uint8, device=x.device)
+        return super().forward(x.flatten(1))
 """
 
 
 def test_two_halves_train_at_once_on_reused_workers(cli, tmp_path):
-    (tmp_path / "halves.py").write_text(SOURCE)
+    (tmp_path / "halves.py").write_text(HALVES)
     words = ("--config-dir", tmp_path, "trainer._target_=halves.train", "train.epochs=1")
     words += (f"trainer.folder='{tmp_path}'", "resources.gpus=0.5", "resources.cpus=0.5")
     sweep = cli.ok("-m", *words, "seed=range(4)", "sweep.max_concurrent=2")
     assert [trial["metrics"]["val_loss"] for trial in sweep["trials"]] == [0.5] * 4
-    assert len(list(tmp_path.glob("on-cuda-*"))) == 2
+    assert len(list(tmp_path.glob("on-*"))) == 2
 
 
-def test_auto_packs_small_trials_and_gives_a_large_one_more(cli):
-    def share(*words):
-        words = ("-m", *QUICK, "launcher=ray", "train.epochs=1", "sweep.fuse=off", *words)
-        done = cli(*words, "resources.gpus=auto", "resources.cpus=0.5", "seed=1,2,3", "--json")
-        assert [trial["status"] for trial in done.json["trials"]] == ["finished"] * 3, done.err
-        return float(re.search(r"each trial gets ([\d.]+) of a GPU", done.err)[1])
+@pytest.mark.parametrize(
+    ("part", "shares"), [(0, [0.3333]), (0.25, [0.5, 1])], ids=["small", "large"]
+)
+def test_auto_measures_the_user_s_own_module(real_card, cli, card, tmp_path, part, shares):
+    (tmp_path / "hungry.py").write_text(HUNGRY)
+    model = f"model={{_target_:hungry.Net,scratch:{int(part * card.mem_get_info()[1])}}}"
+    words = "-m", *QUICK, "--config-dir", tmp_path, model, "launcher=ray", "train.epochs=1"
+    done = cli(*words, "resources.gpus=auto", "resources.cpus=0.5", "seed=1,2,3", "--json")
+    assert [trial["status"] for trial in done.json["trials"]] == ["finished"] * 3, done.err
+    found = re.search(r"the largest trial takes .* each trial gets ([\d.]+) of a GPU", done.err)
+    assert found and float(found[1]) in shares, done.err
 
-    assert share() == 0.3333
-    # Its activations alone, in fp32, take a quarter of what is free.
-    side = math.isqrt(torch.cuda.mem_get_info()[0] // 4 // 4 // 180) // 8
-    layers = f"[{{type:usample,factor:{side}}},{{type:global_avgp}},{{type:fc,nop:auto}}]"
-    assert share(f"model.layers={layers}", "train.batch_size=180") >= 0.5
 
-
-def test_a_trial_without_a_gpu_sees_no_card(cli, tmp_path):
+def test_a_trial_without_a_gpu_sees_no_card(real_card, cli, tmp_path):
     source = "def train(config, context):\n    context.report({'val_loss': cuda.device_count()})"
     (tmp_path / "blind.py").write_text(f"from torch import cuda\n{source}")
     run = cli.ok("--config-dir", tmp_path, "trainer._target_=blind.train", "resources.gpus=0")

@@ -13,6 +13,8 @@ import torch
 from orchestrator.errors import is_out_of_memory
 from orchestrator.training.hardware import claimed
 
+pytestmark = pytest.mark.usefixtures("real_card")
+
 ROOT = Path(__file__).resolve().parents[3]
 # The first layer's weights alone.
 WIDTH, WEIGHT_BYTES = 200_000, 200_000 * 64 * 4
@@ -49,12 +51,16 @@ def card_bytes():
     return torch.cuda.mem_get_info()[1]
 
 
+def bytes_ever_taken():
+    """A trial resets the peak, as it measures its step."""
+    return torch.cuda.memory_stats()["allocated_bytes.all.allocated"]
+
+
 def test_a_trial_takes_the_gpu_by_default_and_gives_its_memory_back(train):
     train(gpus=None)  # Libraries keep their workspaces from here on.
-    before = torch.cuda.memory_reserved()
-    torch.cuda.reset_peak_memory_stats()
+    before, taken = torch.cuda.memory_reserved(), bytes_ever_taken()
     assert train(gpus=None)["status"] == "finished"
-    assert torch.cuda.max_memory_reserved() > before + 2 * WEIGHT_BYTES
+    assert bytes_ever_taken() > taken + 2 * WEIGHT_BYTES
     assert torch.cuda.memory_reserved() < before + WEIGHT_BYTES
 
 
