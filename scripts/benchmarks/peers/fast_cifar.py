@@ -1,7 +1,7 @@
 """Peer F: the recipe of `+exp=cifar_fast` as one plain script, written only for speed.
 
 It holds the network and all the images in fp16 on the GPU, and saves and validates nothing.
-Usage: python -m peers.fast_cifar FOLDER_OF_BINARY_BATCHES. It prints its figures as JSON.
+Usage: python -m peers.fast_cifar FOLDER_OF_BINARY_BATCHES EPOCHS BATCH_SIZE. It prints JSON.
 """
 
 import json
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-EPOCHS, BATCH, DEVICE = 8, 2000, "cuda"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def read(files):
@@ -76,14 +76,14 @@ def accuracy(model, images, labels):
         return model(x) + model(x.flip(3))
 
     right = 0
-    for x, y in zip(images.split(BATCH), labels.split(BATCH), strict=True):
+    for x, y in zip(images.split(2000), labels.split(2000), strict=True):
         padded = F.pad(x, (1, 1, 1, 1), "reflect")
         scores = 2 * mirrored(x) + mirrored(padded[..., :32, :32]) + mirrored(padded[..., 2:, 2:])
         right += (scores.argmax(1) == y).sum().item()
     return 100 * right / len(labels)
 
 
-def main(folder):
+def main(folder, epochs, batch_size):
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     x, y = read(sorted(folder.rglob("data_batch_?.bin")))
@@ -96,30 +96,30 @@ def main(folder):
     filters = [weight for weight in trained if weight.dim() == 4]
     velocities = [torch.zeros_like(weight) for weight in filters]
     biases = [weight for weight in trained if weight.dim() == 1]
-    steps = len(x) // BATCH
+    steps = len(x) // batch_size
     # Each group's weights, its first rate, and the epochs in which that falls to zero.
-    groups = [(biases[:1], 0.053, 3), (biases[1:], 0.053, EPOCHS), (trained[-1:], 0.67, EPOCHS)]
+    groups = [(biases[:1], 0.053, 3), (biases[1:], 0.053, epochs), (trained[-1:], 0.67, epochs)]
     settings = [{"params": weights, "weight_decay": 0.004 / lr} for weights, lr, _ in groups]
     sgd = torch.optim.SGD(settings, momentum=0.85, nesterov=True, fused=True)
     x = torch.where(torch.rand(len(x), 1, 1, 1, device=DEVICE) < 0.5, x.flip(3), x)
     padded, seconds = F.pad(x, (2, 2, 2, 2), "reflect"), []
-    for epoch in range(EPOCHS):
+    for epoch in range(epochs):
         began = time.perf_counter()
         images, order = shifted(padded.flip(3) if epoch % 2 else padded)
-        batches = zip(images.split(BATCH), y[order].split(BATCH), strict=True)
+        batches = zip(images.split(batch_size), y[order].split(batch_size), strict=True)
         for step, (inputs, labels) in enumerate(batches, epoch * steps):
             scores = compiled(inputs) / 256
             F.cross_entropy(scores, labels, label_smoothing=0.2, reduction="sum").backward()
-            for group, (_, lr, epochs) in zip(sgd.param_groups, groups, strict=True):
-                group["lr"] = lr * max(1 - step / (epochs * steps), 0)
+            for group, (_, lr, length) in zip(sgd.param_groups, groups, strict=True):
+                group["lr"] = lr * max(1 - step / (length * steps), 0)
             sgd.step()
-            muon_step(filters, velocities, 0.24 * (1 - step / (EPOCHS * steps)))
+            muon_step(filters, velocities, 0.24 * (1 - step / (epochs * steps)))
             model.zero_grad()
-        torch.accelerator.synchronize()
+        torch.get_device_module(DEVICE).synchronize()
         seconds.append(time.perf_counter() - began)
     speed = len(x) / float(np.median(seconds))
     print(json.dumps({"accuracy": accuracy(model.eval(), test_x, test_y), "speed": speed}))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
