@@ -5,7 +5,10 @@ from typing import Any
 
 MASK = "***"
 # A password may hold an unescaped '@' or '/', so take everything up to the last '@'.
-_USER_INFO = re.compile(r"(?<=://)(?:[^\s/:]*:\S*|[^\s/]+)@")
+# In Azure's addresses, a word without a colon before the '@' is the container.
+_USER_INFO = re.compile(
+    r"(?<=://)(?:[^\s/:]*:\S*|(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)[^\s/]+)@"
+)
 # MLflow's viewStateShareKey names a saved view, and is no secret.
 _SECRET_QUERY = re.compile(
     r"([?&;](?!viewStateShareKey=)"

@@ -10,7 +10,7 @@ from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.resources import Allocation, choose_allocation
-from orchestrator.redact import redact
+from orchestrator.masking import masked
 from orchestrator.run.events import Notice
 from orchestrator.run.stored import StoredRun
 from orchestrator.store.files import replace_file
@@ -126,4 +126,4 @@ def save_config(run: StoredRun, config: Tree, allocation: Allocation) -> None:
     run.record.model_copy(update={"config": config, "threads": allocation.threads}).write(
         run.folder.path
     )
-    replace_file(run.folder.artifacts / "config.yaml", to_yaml(redact(config)).encode())
+    replace_file(run.folder.artifacts / "config.yaml", to_yaml(masked(config)).encode())

@@ -15,6 +15,7 @@ from orchestrator.api.listing import (
 from orchestrator.api.summaries import summary_of
 from orchestrator.cli.call import Call
 from orchestrator.cli.tables import print_table, say_conclusion, say_leaderboard
+from orchestrator.masking import masked
 from orchestrator.sweeps.analysis.leaderboard import companions, estimate_text
 from orchestrator.sweeps.analysis.report.spreadsheet import to_csv
 from orchestrator.trees import ABSENT, Tree
@@ -71,7 +72,7 @@ class RunList:
             summaries = [item.summary for item in listed]
             call.emit(sweep | {"trials": summaries} if sweep else summaries)
         elif options.csv:
-            call.stdout.write(to_csv([item.columns for item in listed]))
+            call.stdout.write(to_csv(masked([item.columns for item in listed])))
         elif listed:
             self._print_table(listed, sweep)
         elif everything:

@@ -19,7 +19,7 @@ from orchestrator.trees import Tree
 
 # The grammar has no accents, brackets or '=' in a bare value, and reads some ids as numbers.
 _TEXT_KEY = re.compile(
-    r"reload|name|tracking\.\w+|cluster\.address|.*(_dir|path)|objective\.require"
+    r"reload|name|tracking\.(uri|experiment)|cluster\.address|.*(_dir|path)|objective\.require"
     r"|data\.(label|group|time|sheet)"
 )
 _NAME = r"""\s*(?:'([^']*)'|"([^"]*)"|([^,'"\[\]{}\s][^,\[\]{}]*?))\s*"""

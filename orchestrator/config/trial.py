@@ -78,6 +78,8 @@ class ClusterConfig(Config):
 class TrackingConfig(Config):
     uri: str | None = None
     experiment: Text = Field(default="orchestrator", min_length=1, max_length=250)
+    # Sends the uncommitted changes to a server too.
+    diff: bool = Field(default=False, exclude_if=lambda diff: not diff)
 
 
 class TrialConfig(Config):

@@ -44,13 +44,24 @@ def before_changing(path: AnyPath) -> None:
             require()
 
 
-def write_synced(path: AnyPath, content: Content, mode: str = "wb") -> None:
+def _only_for_owner(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def close_to_others(path: AnyPath) -> None:
+    """In S3, the bucket's policy decides who reads."""
+    if isinstance(path, Path) and (mode := path.stat().st_mode) & 0o077:
+        with suppress(PermissionError):  # It is someone else's, or its file system has no modes.
+            path.chmod(mode & ~0o077)
+
+
+def write_synced(path: AnyPath, content: Content, mode: str = "wb", private: bool = False) -> None:
     if isinstance(path, S3Path):
         if mode == "ab" and isinstance(content, bytes):
             content = (read_if_present(path) or b"") + content
         return path.write_bytes(content, lambda: before_changing(path))
     before_changing(path)
-    with path.open(mode) as file:
+    with open(path, mode, opener=_only_for_owner if private else None) as file:
         file.writelines([content] if isinstance(content, bytes) else content)
         file.flush()
         return os.fsync(file.fileno())
@@ -104,13 +115,13 @@ def _sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_file(path: AnyPath, content: bytes) -> None:
+def replace_file(path: AnyPath, content: bytes, private: bool = False) -> None:
     if isinstance(path, S3Path):
         write_synced(path, content)
         return
     aside = _aside(path)
     try:
-        write_synced(aside, content)
+        write_synced(aside, content, private=private)
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
@@ -123,8 +134,8 @@ def spare_of(path: AnyPath) -> Path | None:
 
 def open_log(path: AnyPath) -> tuple[IO[bytes], Callable[[], None]]:
     """A local file to append to, and a function that stores it at `path`."""
-    if isinstance(path, Path):
-        return path.open("a+b", buffering=0), lambda: None
+    if isinstance(path, Path):  # A program may print anything.
+        return open(path, "a+b", buffering=0, opener=_only_for_owner), lambda: None
     file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
     file.write(read_if_present(path) or b"")
 
@@ -262,7 +273,8 @@ def size_of(folders: Iterable[AnyPath]) -> int:
 def folders_with(parent: AnyPath, record: str, counts: Callable[[Path], bool]) -> list[AnyPath]:
     """On a disk a folder appears whole, so one that has lost its record may still count."""
     if isinstance(parent, Path):
-        return [folder for folder in parent.glob("[!.]*") if counts(folder)]
+        # Another user's run is closed if it holds a secret.
+        return [f for f in parent.glob("[!.]*") if os.access(f, os.X_OK) and counts(f)]
     return [file.parent for file in parent.glob(f"[!.]*/{record}")]
 
 

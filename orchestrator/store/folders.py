@@ -7,14 +7,17 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias
 
+from orchestrator.masking import masked_file
 from orchestrator.redact import redact_text
-from orchestrator.store.files import folders_with, remove_file, staged_folder
+from orchestrator.store.files import close_to_others, folders_with, remove_file, staged_folder
 from orchestrator.store.locks import exclusive, is_held, mark_if_mounted
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part, Record
 
 Ending: TypeAlias = Literal["finished", "stopped", "diverged", "failed"]
 Status: TypeAlias = Literal[Ending, "interrupted", "running"]
+# The artifact that has the uncommitted changes.
+DIFF = "git.diff"
 
 # No vowels and no leading digit, so that YAML and Hydra never read an id as anything but text.
 _ID_LETTERS = "ghjkmnpqrstvwxz"
@@ -90,6 +93,7 @@ class CodeRecord(Record):
     """The user's modules: see `usercode.bundle.Code`. A sweep has one for all of its trials."""
 
     FILE = "code.json"
+    IS_PRIVATE = True
     HAS_SPARE = True
 
     code: dict[str, Any]
@@ -113,9 +117,14 @@ class Folder:
             folder = cls(aside)
             if code:
                 folder.keep_code(code)
+            record.encode()  # Its secrets become known, under whatever name a file has them.
             folder.artifacts.mkdir()
             for name, text in files.items():
-                (folder.artifacts / name).write_bytes(redact_text(text).encode(errors="replace"))
+                # A masked diff could not be applied, so it is private, and masked on its way out.
+                content = redact_text(text) if name == DIFF else masked_file(name, text)
+                (folder.artifacts / name).write_bytes(content.encode(errors="replace"))
+            if DIFF in files:
+                close_to_others(folder.artifacts / DIFF)
             yield folder
             record.write(aside)
 

@@ -1,18 +1,28 @@
-"""The base of every stored JSON file: versioned, and free of credentials."""
+"""The base of every stored JSON file: versioned, and private if it holds a secret."""
 
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from orchestrator.errors import BadInput, DamagedRecord
+from orchestrator.masking import known_secrets, remember, secrets_in, secrets_in_code
 from orchestrator.redact import redact
 from orchestrator.store import damage
-from orchestrator.store.files import read_if_present, remove_file, replace_file, spare_of
+from orchestrator.store.files import (
+    close_to_others,
+    read_if_present,
+    remove_file,
+    replace_file,
+    spare_of,
+)
 from orchestrator.store.migrations import FORMAT_VERSION, migrate_record
 from orchestrator.store.paths import AnyPath
+
+# The fields that hold what users wrote, as opposed to their data and their programs' output.
+_WRITTEN = ("config", "template", "pending_changes", "params", "tags")
 
 
 class Part(BaseModel):
@@ -29,6 +39,8 @@ class Record(Part):
     HAS_SPARE: ClassVar[bool] = False
     # What follows if a damaged one is taken to be absent. None: it cannot be done without.
     IF_LOST: ClassVar[str | None] = None
+    # It may hold secrets that nothing gives away.
+    IS_PRIVATE: ClassVar[bool] = False
 
     # That of the file which it was read from.
     format_version: int = FORMAT_VERSION
@@ -80,6 +92,8 @@ class Record(Part):
                     f"{path} has format version {content['format_version']}, which is newer than "
                     f"this release reads (up to {FORMAT_VERSION}). Upgrade orchestrator."
                 )
+            is_listed = content["format_version"] > 1
+            remember(content.get("secrets", ()) if is_listed else _named_secrets(content))
             migrate_record(cls.FILE, content)
             return cls.model_validate(content)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -89,14 +103,35 @@ class Record(Part):
         # The user's source must run again as it was, whatever in it looks like a URI.
         fields = (self.model_dump(mode="json") | {"format_version": FORMAT_VERSION}).items()
         content = {key: value if key == "code" else redact(value) for key, value in fields}
-        return json.dumps(content).encode() + b"\n"
+        text, named = json.dumps(content), set(_named_secrets(content))
+        remember(named)
+        if held := named | {value for value in known_secrets() if json.dumps(value)[1:-1] in text}:
+            text = json.dumps({"secrets": sorted(held), **content})
+        return text.encode() + b"\n"
 
     @property
     def wants_spare(self) -> bool:
         return True
 
     def write(self, folder: AnyPath) -> None:
-        replace_file(folder / self.FILE, content := self.encode())
+        content = self.encode()
+        if has_secrets := lists_secrets(content):
+            close_to_others(folder)  # With whatever the user's program writes there.
+        replace_file(folder / self.FILE, content, private := has_secrets or self.IS_PRIVATE)
         if self.wants_spare and (spare := self._spare(folder)):
+            if private:
+                spare.touch(0o600)
+                close_to_others(spare)
             # A spare that a crash cuts short does no harm, so it costs no wait for the disk.
             spare.write_bytes(content)
+
+
+def lists_secrets(encoded: bytes) -> bool:
+    return encoded.startswith(b'{"secrets"')
+
+
+def _named_secrets(content: dict[str, Any]) -> list[str]:
+    swept = {dimension["key"]: dimension.get("choices") for dimension in content.get("space", ())}
+    command = (content.get("provenance") or {}).get("command")
+    written = [*map(content.get, _WRITTEN), swept, command]
+    return [*secrets_in(written), *secrets_in_code(content.get("code"))]

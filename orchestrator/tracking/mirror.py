@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from orchestrator.store.files import files_below
-from orchestrator.store.folders import Folder, TrackingLink
+from orchestrator.store.folders import DIFF, Folder, TrackingLink
 from orchestrator.store.lookup import Stored
-from orchestrator.store.paths import AnyPath, local_copy
+from orchestrator.store.paths import AnyPath
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.trainables import trainable_of
 
@@ -22,6 +22,7 @@ from orchestrator.tracking.failures import UploadFailed, was_refused
 from orchestrator.tracking.finding import Finder
 from orchestrator.tracking.pages import SAVED_VIEW_TAG
 from orchestrator.tracking.target import Target
+from orchestrator.tracking.uploads import without_secrets
 from orchestrator.tracking.view import (
     NAME_TAG,
     NOTE_MARK,
@@ -100,8 +101,9 @@ class Mirror:
         # Put back only on success: after a failure, MLflow is asked what it has.
         logged = self._logged.pop(folder.path, None) or self._open(folder, view, tags, new)
         if not trainable_of(view.record.config).SAVES_CHECKPOINTS and _was_rewritten(logged, view):
+            typed = _typed_in_mlflow(self._client.get_run(logged.run_id).data.tags)
             self._client.delete_run(logged.run_id)
-            logged = self._open(folder, view, tags, new=False)
+            logged = self._open(folder, view, tags | typed, new=False)
         self._log(logged, view, tags, _final_points(logged, view) if status != "running" else [])
         self._log_ranks(view)
         if view.saved_view and view.saved_view != logged.saved_view:
@@ -109,7 +111,7 @@ class Mirror:
             self._client.set_experiment_tag(logged.experiment_id, key, view.saved_view)
             logged.saved_view = view.saved_view
         try:
-            self._upload(logged, folder)
+            self._upload(logged, folder, view)
         finally:
             self._set_status(logged, view, _MLFLOW_STATUS[status])
         if status != "running" and logged.may_have_duplicates:
@@ -223,19 +225,29 @@ class Mirror:
                 if not was_refused(error):  # If it was, someone has deleted this trial there.
                     raise
 
-    def _upload(self, logged: _Logged, folder: Stored) -> None:
-        for name, path in files_below(folder.artifacts).items():
+    def _upload(self, logged: _Logged, folder: Stored, view: View) -> None:
+        files = files_below(folder.artifacts)
+        if not (self._target.sqlite_file or view.record.config["tracking"].get("diff")):
+            files.pop(DIFF, None)
+        for name, path in files.items():
             if logged.artifacts.get(name) != (changed := path.stat().st_mtime_ns):
                 try:
                     # The client's own call would first read the whole run back, to learn this URI.
                     repository = get_artifact_repository(
                         logged.artifact_uri, self._client.tracking_uri
                     )
-                    with local_copy(path) as file:
+                    with without_secrets(path) as file:
                         repository.log_artifact(str(file), name.rpartition("/")[0] or None)
                 except Exception as error:
                     raise UploadFailed(name) from error
                 logged.artifacts[name] = changed
+
+
+def _typed_in_mlflow(tags: dict[str, str]) -> dict[str, str]:
+    """A note and tags that the folder cannot give again."""
+    kept = {k: v for k, v in tags.items() if not k.startswith(("mlflow.", "orchestrator."))}
+    is_typed = NOTE_MARK not in tags.get(NOTE_TAG, NOTE_MARK)
+    return kept | ({NOTE_TAG: tags[NOTE_TAG]} if is_typed else {})
 
 
 def _was_rewritten(logged: _Logged, view: View) -> bool:

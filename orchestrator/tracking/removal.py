@@ -1,12 +1,14 @@
 """Takes runs out of MLflow."""
 
 import shutil
+import sqlite3
 from collections.abc import Callable
+from contextlib import closing
 
 from orchestrator.store.folders import TrackingLink
 from orchestrator.store.lookup import Stored
 
-from orchestrator.tracking.connection import connect  # isort: skip  (first: it quiets MLflow)
+from orchestrator.tracking.connection import MlflowClient, connect  # isort: skip  (first: it quiets MLflow)
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -14,10 +16,11 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.tracking.failures import reason_for, was_refused
 from orchestrator.tracking.pages import SAVED_VIEW_TAG
 from orchestrator.tracking.target import Target
+from orchestrator.tracking.view import ID_TAG
 
 
 def delete_runs(folders: list[Stored], target: Target) -> None:
-    """As MLflow's own UI deletes them. Artifacts go too if they lie on this machine."""
+    """Our own store forgets them. Any other hides them, as MLflow's UI does."""
     try:
         client = connect(target)
         for folder in folders:
@@ -29,11 +32,33 @@ def delete_runs(folders: list[Stored], target: Target) -> None:
                 # Only an id can be part of a path.
                 if (root := target.artifact_root) and link.run_id.isalnum():
                     shutil.rmtree(str(root / link.run_id), ignore_errors=True)
-    except (MlflowException, SQLAlchemyError) as error:
+        if target.chosen is None:
+            _purge(client, {folder.id for folder in folders}, target)
+    except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
         raise OrchestratorError(
             f"MLflow at {target.uri} cannot be written: {reason_for(error)}\n"
             "No folder was removed. --keep-mlflow removes it without MLflow."
         ) from None
+
+
+def _purge(client: MlflowClient, ids: set[str], target: Target) -> None:
+    """As `mlflow gc` does. A command that was started again has left several hidden runs."""
+    assert target.sqlite_file and target.artifact_root
+    store = client._tracking_client.store
+    with closing(sqlite3.connect(target.sqlite_file, timeout=60)) as database:
+        hidden = "SELECT run_uuid, value FROM tags JOIN runs USING (run_uuid) "
+        hidden += "WHERE key = ? AND lifecycle_stage = 'deleted'"
+        runs = [run for run, id_ in database.execute(hidden, [ID_TAG]) if id_ in ids]
+        for run in runs:
+            query = "SELECT model_id FROM logged_models WHERE source_run_id = ?"
+            models = [model for (model,) in database.execute(query, [run])]
+            for model in models:
+                store._hard_delete_logged_model(model)
+            store._hard_delete_run(run)
+            for name in (run, *(f"models/{model}" for model in models)):
+                if ".." not in name:
+                    shutil.rmtree(str(target.artifact_root / name), ignore_errors=True)
+        database.execute("VACUUM")  # Deleted rows would stay in the file's free pages.
 
 
 def _unless_gone(delete: Callable[..., None], *arguments: str) -> None:

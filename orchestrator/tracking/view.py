@@ -14,6 +14,7 @@ from orchestrator.config.objective import Objective
 from orchestrator.config.parameters import parameter_key
 from orchestrator.config.space import Dimension
 from orchestrator.config.sweep import SweepConfig
+from orchestrator.masking import masked, masked_command
 from orchestrator.run.stored import StoredRun
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
 from orchestrator.store.logged import Logged
@@ -141,7 +142,7 @@ def _logged_points(logged: Logged, run: StoredRun) -> list[MetricPoint]:
 
 def _trial_name(trial: StoredRun) -> str:
     """The values that trained its best epoch, and the id, since the UI searches only names."""
-    values = trial.params
+    values = masked(trial.params)
     if trial.info.confirms or trial.record.config["sweep"].get("seeds", 1) > 1:
         values = values | {"seed": trial.record.config["seed"]}
     shown = short_label(values, _choices(trial.folder.owner.path)) or trial.record.name
@@ -255,24 +256,24 @@ def _saved_view(
         "orderByAsc": bool(ranking) or objective.sign < 0,
         "selectedColumns": list(dict.fromkeys([*scores, *swept, *seed, *own])),
     }
-    name, created = _storable(record.name)[-60:], int(record.created * 1000)
+    name, created = _storable(masked(record.name))[-60:], int(record.created * 1000)
     return json.dumps({"name": name, "createdAt": created, "state": json.dumps(state)})
 
 
 def _common_tags(folder: Folder, record: FolderRecord) -> dict[str, Any]:
-    provenance, name = record.provenance, record.name
+    provenance, name = record.provenance, masked(record.name)
     if len(name) > _VISIBLE_NAME:  # The id at its end is what tells it from others.
         name = f"{record.id} {name.removesuffix(f'-{record.id}')}"
     return {
         ID_TAG: record.id,
         NAME_TAG: name[:_MAX_NAME],
-        **{f"{USER_TAG_PREFIX}{tag}": tag for tag in tags_of(folder, record.config)},
+        **{f"{USER_TAG_PREFIX}{tag}": tag for tag in masked(tags_of(folder, record.config))},
         "orchestrator.dir": str(folder.path),
         "mlflow.user": provenance.user,
         "mlflow.source.name": "orchestrator",
         "mlflow.source.git.commit": provenance.git_commit,
         "orchestrator.git_dirty": provenance.git_dirty if provenance.git_commit else None,
-        "orchestrator.command": provenance.command or None,
+        "orchestrator.command": masked_command(provenance.command) or None,
         "orchestrator.threads": record.threads,
         **{f"version.{name}": version for name, version in provenance.versions.items()},
     }
@@ -304,8 +305,8 @@ def _key(name: str) -> str:
 
 def _texts(values: dict[str, Any], nulls: bool = True) -> dict[str, str]:
     given = {key: value for key, value in values.items() if nulls or value is not None}
-    keys = _distinct_keys(given)
-    return {keys[key]: _storable(as_text(value))[:_MAX_VALUE] for key, value in given.items()}
+    keys, shown = _distinct_keys(given), masked(given)
+    return {keys[key]: _storable(as_text(value))[:_MAX_VALUE] for key, value in shown.items()}
 
 
 def _storable(text: str) -> str:

@@ -8,6 +8,8 @@ from orchestrator.cli.call import Call
 from orchestrator.cli.confirming import add_yes, confirmed
 from orchestrator.errors import BadInput
 
+_IN_MLFLOW = "MLflow's copy goes too, though a store that tracking.uri names only hides it."
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_yes(parser)
@@ -38,8 +40,8 @@ def run(call: Call) -> int:
             row = {"run": folder.id, "status": "damaged"}
         rows.append(row | {"on disk": decimal(size_of([folder.path]))})
     print_table(call, rows)
-    where = "" if call.options.keep_mlflow else ", from MLflow too"
-    removed = folders if confirmed(call, f"Remove for good{where}?") else []
+    kept = "MLflow keeps its copy." if call.options.keep_mlflow else _IN_MLFLOW
+    removed = folders if confirmed(call, f"{kept} Remove for good?") else []
     for folder in removed:
         remove(folder, request, from_mlflow=not call.options.keep_mlflow)
         call.say(f"Removed {folder.path}")

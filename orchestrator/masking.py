@@ -1,0 +1,194 @@
+"""Finds secrets, and masks them in whatever leaves a run's folder.
+
+A secret is known by its name (`db.password`, `--api-key`, `HF_TOKEN`) or by its form. Its value is
+then remembered for the rest of the process, and masked under any other name too. A record lists
+those that it holds, so they are still known once the environment has changed.
+"""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import yaml
+
+from orchestrator.redact import MASK, redact_text
+
+# A shorter value would match other text, so it is masked only beside its name.
+_SHORTEST = 8
+# Source code gives many ordinary strings such a name as `cache_key`.
+_SHORTEST_IN_CODE = 16
+_SURE = re.compile(
+    r"(pass(word|wd|phrase|code)s?|secrets?|credentials?|authorization"
+    r"|(api|access|secret|private|auth|account|license|signing|encryption|subscription|service"
+    r"|wandb|openai|hf|hub|github|gh|gitlab|bearer|refresh|session|bot|slack|sas)_?(key|token))"
+    r"(_(id|hash|value|base64))?$"
+)
+# `sort_key` and `eos_token` are none, so here the value decides.
+_DOUBTFUL = re.compile(
+    r"(^|_)(key|token|auth|pass|pwd|creds|cookie|pat|dsn|webhook(_url)?|connection_string)$"
+)
+_ABOUT_A_SECRET = re.compile(r"_(FILE|PATH|DIR|MODE|SOCK|NAME|TYPE|URL|LENGTH|SIZE|COUNT)$")
+# A placeholder, a variable, a version or a switch.
+_NO_VALUE = re.compile(
+    r"|\*\*\*.*|\$?\{.*\}|\$[A-Z_]+|\$\(.*|-?\d+(\.\d+)+\S{0,12}|(?i:null|none|true|false)"
+)
+_WORDS = re.compile(r"([a-z]{1,12}\d{0,3}|\d{1,3})([_./-]([a-z]{1,12}\d{0,3}|\d{1,3}))*")
+_MARKUP = re.compile(r"<.*>|\[.*\]|.*\s.*", re.DOTALL)
+_FLAG = re.compile(r"--?[\w.-]+")
+_NAMED = re.compile(
+    r"""(?<![\w.-])(?=(?P<name>[\w.-]{1,80}+)(?P<sign>["']?\]?[ \t]{0,8}[=:][ \t]{0,8}|[ \t])"""
+    r"""(?:"(?P<double>[^"\n]{1,4000})"|'(?P<single>[^'\n]{1,4000})'"""
+    r"""|(?P<bare>(?:Bearer |Basic )?[^\s"'=][^\s"']{0,4000})))"""
+)
+_BY_FORM = re.compile(
+    r"\b(?:(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abpr]-)(?=[\w-]{0,200}[A-Z\d])[\w-]{30,}"
+    r"|A[KS]IA[A-Z\d]{16}\b|(?<=Bearer )[\w.~+/=-]{8,})"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
+)
+_HINT = re.compile(r"(?i)pass|pwd|secret|cred|auth|key|token|cookie|pat\b|dsn|webhook|connection")
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_remembered: set[str] = set()
+
+
+def remember(values: Iterable[str]) -> None:
+    _remembered.update(value for value in values if len(value) >= _SHORTEST)
+
+
+def known_secrets() -> list[str]:
+    """With those of the environment, and as JSON writes them. The longest come first."""
+    variables = {
+        value
+        for name, value in os.environ.items()
+        if len(value) >= _SHORTEST
+        and _is_secret_variable(name)
+        and not (os.path.isabs(value) and os.path.exists(value))
+    }
+    values = variables | _remembered
+    forms = values | {json.dumps(value)[1:-1] for value in values}
+    return sorted(forms, key=lambda form: (-len(form), form))
+
+
+def secrets_in(value: Any, name: str = "") -> Iterator[str]:
+    """Those that JSON-like data gives away by a name or a form."""
+    if isinstance(value, dict | list | tuple):
+        for _, inner, item in _children(value, name):
+            yield from secrets_in(item, inner)
+    elif _is_secret(name, value):
+        yield str(value)
+    elif isinstance(value, str):
+        yield from _secrets_in_text(value, is_code=False)
+
+
+def secrets_in_code(code: dict[str, Any] | None) -> Iterator[str]:
+    """In a run's copy of the user's source files."""
+    for sources in (code or {}).get("modules", {}).values():
+        for name, text in sources["files"].items():
+            yield from _secrets_in_text(text, is_code=name.endswith(".py"))
+
+
+def masked(value: Any) -> Any:
+    """A copy of JSON-like data."""
+    return _masked(value, "", known_secrets())
+
+
+def masked_command(command: str) -> str:
+    return shlex.join(masked(shlex.split(command)))
+
+
+def masked_file(name: str, text: str, by_name: bool = True) -> str:
+    """A run's own config stays valid YAML."""
+    if name.endswith(("config.yaml", "space.yaml")):
+        with suppress(yaml.YAMLError):
+            # An alias could stand for a huge tree, and what is written here has none.
+            if not any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text, _Loader)):
+                tree = yaml.load(text, _Loader)
+                if (hidden := masked(tree)) != tree:
+                    return yaml.safe_dump(hidden, sort_keys=False, allow_unicode=True)
+                return text
+    return str(masked(text)) if by_name else without_known(text)
+
+
+def without_known(text: str, known: Iterable[str] | None = None) -> str:
+    """For text whose own `name: value` pairs must stay, such as source code or a vocabulary."""
+    for value in known_secrets() if known is None else known:
+        text = text.replace(value, MASK)
+    return text
+
+
+def _masked(value: Any, name: str, known: list[str]) -> Any:
+    if isinstance(value, dict | list | tuple):
+        items = {key: _masked(item, inner, known) for key, inner, item in _children(value, name)}
+        return items if isinstance(value, dict) else list(items.values())
+    if _is_secret(name, value):
+        return MASK
+    if not isinstance(value, str):
+        return value
+    text, parts, done = without_known(redact_text(value), known), [], 0
+    for start, end in sorted(_spans(text, is_code=False)):
+        if start >= done:
+            parts += [text[done:start], MASK]
+        done = max(done, end)
+    return "".join([*parts, text[done:]])
+
+
+def _children(value: Any, name: str) -> Iterator[tuple[Any, str, Any]]:
+    """Each with its key, and the name that it goes by: after a flag, that flag."""
+    if isinstance(value, dict):
+        is_sure = _kind(name) is _SURE
+        yield from ((key, name if is_sure else str(key), item) for key, item in value.items())
+        return
+    for index, (before, item) in enumerate(pairwise(["", *value])):
+        follows_flag = _FLAG.fullmatch(str(before)) and not _FLAG.fullmatch(str(item))
+        yield index, before if follows_flag and isinstance(before, str) else name, item
+
+
+@lru_cache(maxsize=4096)
+def _kind(name: str) -> re.Pattern[str] | None:
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    plain = "_".join(words).lower()
+    return next((kind for kind in (_SURE, _DOUBTFUL) if kind.search(plain)), None)
+
+
+@lru_cache(maxsize=4096)
+def _is_secret_variable(name: str) -> bool:
+    """As API_KEY_STAGING is, and TOKEN_PATH is not."""
+    if _kind(name):
+        return name != "PWD"
+    heads = (name[: gap.start()] for gap in re.finditer("_", name))
+    return name.isupper() and not _ABOUT_A_SECRET.search(name) and any(map(_kind, heads))
+
+
+def _is_secret(name: str, value: Any, shortest: int = _SHORTEST) -> bool:
+    if type(value) not in (str, int) or not _is_secret_variable(name):
+        return False
+    if _NO_VALUE.fullmatch(text := str(value)):
+        return False
+    if _kind(name) is _SURE:
+        return True
+    may_be_words = name.lstrip("+-").lower() != "token"
+    is_ordinary = _MARKUP.fullmatch(text) or (may_be_words and _WORDS.fullmatch(text))
+    return isinstance(value, str) and len(text) >= shortest and not is_ordinary
+
+
+@lru_cache(maxsize=1024)
+def _secrets_in_text(text: str, is_code: bool) -> list[str]:
+    """Cached, since every checkpoint holds the same source files."""
+    return [text[start:end] for start, end in _spans(text, is_code)]
+
+
+def _spans(text: str, is_code: bool) -> Iterator[tuple[int, int]]:
+    yield from (found.span() for found in _BY_FORM.finditer(text))
+    for found in _NAMED.finditer(text) if _HINT.search(text) else ():
+        name, part = found["name"], found.lastgroup or ""
+        if (found["sign"].isspace() and not name.startswith("--")) or (is_code and part == "bare"):
+            continue
+        value = found[part]
+        is_flag = found["sign"].isspace() and value.startswith("--")
+        if not is_flag and _is_secret(name, value, _SHORTEST_IN_CODE if is_code else _SHORTEST):
+            yield found.start(part), found.start(part) + len(value)
