@@ -6,7 +6,7 @@ Their order is one that has run on an H100. They go through the device's own mod
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from torch import Generator, Tensor, nn
 ResultT = TypeVar("ResultT")
 
 # From here on a step keeps a card busy by itself, so padding and graphs would only cost memory.
-_LARGE_MODEL_WEIGHTS = 800_000_000
+_LARGE_WEIGHTS, _LARGE_WEIGHTS_TIMES_TOKENS = 8e8, 1.5e12
 
 
 def is_cuda(device: torch.device) -> bool:
@@ -26,8 +26,16 @@ def api(device: torch.device) -> Any:
     return getattr(torch, device.type)
 
 
+def note_size(model: nn.Module, tokens: int) -> None:
+    """Settles `is_large`, given the most tokens in a batch."""
+    weights = sum(weight.numel() for weight in model.parameters())
+    vars(model)["is_large"] = (
+        weights >= _LARGE_WEIGHTS or weights * tokens >= _LARGE_WEIGHTS_TIMES_TOKENS
+    )
+
+
 def is_large(model: nn.Module) -> bool:
-    return sum(weight.numel() for weight in model.parameters()) >= _LARGE_MODEL_WEIGHTS
+    return bool(vars(model).get("is_large"))
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -82,6 +90,14 @@ def context_fault(device: torch.device) -> str | None:
     return None
 
 
+def _end_capture_in_allocator(device: torch.device, pool: Any) -> None:
+    """After a spoilt capture, PyTorch 2.11's allocator would never give cached memory back."""
+    # It raises where the capture has ended in order, and a build without CUDA lacks it.
+    with suppress(RuntimeError, AttributeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+
+
 class Lane:
     """A trial's own stream and generators, with which it overlaps with others on the card."""
 
@@ -97,6 +113,8 @@ class Lane:
         self._generator = Generator(device)
         self._default = self._cuda.default_generators[device.index]
         self._host_state = torch.get_rng_state()
+        # The bytes that a step takes while it runs, which a graph or the stream's cache keeps.
+        self.peak = 0
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -118,7 +136,7 @@ class Lane:
         After a failure the lane is usable again, but none of its earlier graphs is.
         """
         graph, state = self._cuda.CUDAGraph(), self._generator.get_state()
-        collects = gc.isenabled()
+        pool, collects = pool or self._cuda.graph_pool_handle(), gc.isenabled()
         gc.disable()  # Freeing an old graph would spoil the capture.
         try:
             # Under the default mode, the thread that writes checkpoints would break it too.
@@ -129,6 +147,7 @@ class Lane:
             self._generator = Generator(self.device)
             self._generator.set_state(state)
             self._default.graphsafe_set_state(self._generator)
+            _end_capture_in_allocator(self.device, pool)
             raise
         finally:
             if collects:

@@ -137,7 +137,11 @@ class Lanes(ExitStack):
         elif trial.stepped_at >= self._cold_until:
             if now - self._measured > _MEMORY_SECONDS:
                 self._measured = now
-                self.width.note_memory(lanes, *memory(self._device))
+                card = memory(self._device)
+                peaks = sum(other.lane.peak for other in self._trials.values() if other.lane)
+                self.width.note_memory(
+                    lanes, card.used + peaks, max(card.free - peaks, 0), card.total
+                )
             self.width.note_steps(lanes, waiting.kind, waiting.steps, now - trial.stepped_at, now)
         trial.steps, trial.stepped_at = trial.steps + waiting.steps, now
 

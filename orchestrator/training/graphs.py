@@ -81,6 +81,8 @@ class Replayer:
         self._what, self._graphs, self.fp32 = what, graphs, fp32
         self.is_on = graphs.lane is not None
         self._calls: Counter[Hashable] = Counter()
+        # The bytes that the last of the eager calls took.
+        self._peaks: dict[Hashable, int] = {}
 
     def give_up(self, reason: str | None) -> None:
         if self.is_on and reason:
@@ -99,24 +101,28 @@ class Replayer:
 
         A call that `is_rare`, such as that for a short last batch, is not worth a capture.
         """
+        if (lane := self._graphs.lane) is None:
+            return self._graphs.kernels.run(partial(function, *arguments), self.fp32)
+        given: list[Tensor] = []
+        key = self._what, _signature(arguments, given) if self.is_on else None
         result: ResultT
-        if self.is_on:
-            given: list[Tensor] = []
-            key = self._what, _signature(arguments, given)
-            if graph := self._graphs.proven.get(key):
-                result = graph.replay(given)
-                return result
-            if not is_rare and self._is_due(key):
-                result = self._prove(key, function, arguments, given, changing)
-                return result
-        return self._graphs.kernels.run(partial(function, *arguments), self.fp32)
-
-    def _is_due(self, key: Hashable) -> bool:
-        self._calls[key] += 1
-        if len(self._calls) > _MOST_SHAPES:
+        if graph := self._graphs.proven.get(key):
+            result = graph.replay(given)
+            return result
+        eagerly = partial(self._graphs.kernels.run, partial(function, *arguments), self.fp32)
+        self._calls[key] += not is_rare
+        if len(self._calls) > _MOST_SHAPES and self.is_on:
             self.give_up("its batches' shapes or its optimiser's numbers change too often")
-        has_room = len(self._graphs.proven) < _MOST_GRAPHS
-        return self.is_on and has_room and self._calls[key] > _EAGER_CALLS
+        if is_rare or self._calls[key] < _EAGER_CALLS:
+            return eagerly()
+        if key not in self._peaks:
+            result, self._peaks[key] = with_peak(eagerly, lane.device)
+            lane.peak = max(lane.peak, self._peaks[key])
+            return result
+        if not self.is_on or len(self._graphs.proven) >= _MOST_GRAPHS:
+            return eagerly()
+        result = self._prove(key, function, arguments, given, changing)
+        return result
 
     def _prove(
         self,
@@ -132,14 +138,14 @@ class Replayer:
         device, roots = graphs.lane.device, changing()
         card = memory(device)
         room = card.free if graphs.insists else min(card.free, card.total * _MOST_MEMORY)
-        room -= 2 * Snapshot.bytes_for(roots)
+        room -= 2 * Snapshot.bytes_for(roots) + self._peaks[key]
         if room < 0 or any(tensor.is_cpu for tensor in given):
             self.give_up(_TOO_LARGE if room < 0 else "a part of its batch stays on the host")
             return graphs.kernels.run(call, self.fp32)
         before = Snapshot(roots, device)
-        result, peak = with_peak(partial(graphs.kernels.run, call, self.fp32, True), device)
+        result = graphs.kernels.run(call, self.fp32, strict=True)
         after = Snapshot(changing(), device)
-        if obstacle := before.change_on_host(after) or (_TOO_LARGE if peak > room else None):
+        if obstacle := before.change_on_host(after):
             self.give_up(obstacle)
             return result
         try:
@@ -151,6 +157,7 @@ class Replayer:
             ):
                 if not graphs.kernels.deterministic:
                     # Only deterministic kernels can agree. The proof holds for the others too.
+                    # Its graph stays, since to free one is to free its stream's cuBLAS workspace.
                     graphs.proven["proof", key] = graph
                     graphs.proven[key] = graphs.capture(function, arguments, self.fp32, False)
                 return result
@@ -174,7 +181,7 @@ def obstacle(setup: Setup) -> str | None:
     modules, own = list(setup.model.modules()), list(setup.own_code)
     own += [type(m).__name__ for m in modules if m.__module__.startswith("transformers_modules")]
     if is_large(setup.model):
-        return "a model of this size keeps the card busy without one"
+        return "a step of this size keeps the card busy without one"
     if own and setup.train.graph is not True:
         return (
             f"{own[0]} is code of your own. If it does the same in every step, and keeps its "

@@ -37,10 +37,10 @@ class Kernels:
         """`strict` asks for deterministic kernels whatever `train.deterministic` is."""
         if not self._on_cuda:
             return function()
-        is_first = torch.is_grad_enabled() and not self._has_trained
+        strict |= self.deterministic
+        is_first = strict and torch.is_grad_enabled() and not self._has_trained
         bookmark = Bookmark(self._model, self._device) if is_first else None
         self._has_trained |= is_first
-        strict |= self.deterministic
         try:
             with _chosen(self._mode if strict else "default"), full_precision(fp32):
                 return function()

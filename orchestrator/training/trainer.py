@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator.cuda import Lane, is_cuda, is_large, mark
+from orchestrator.cuda import Lane, is_cuda, is_large, mark, note_size
 from orchestrator.data.dataset import Feed, Split
 from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.errors import BadInput
@@ -50,6 +50,7 @@ from orchestrator.waiting import Waiting
 _STEPS_PER_LOSS_CHECK = 200
 # A trial gives the card this many steps at a turn, and is never more turns ahead of it than so.
 _STEPS_PER_TURN, _TURNS_AHEAD = 16, 4
+_FEW_BATCHES = 64
 NO_CLOSURE_IN_FP16 = "train.precision: an optimiser with a closure needs fp32 or bf16."
 # In the training state, after a report that falls inside a pass over the data.
 _TENSORS, _LAYOUT = "pass/", "pass_layout"
@@ -74,6 +75,9 @@ class Trainer(Engine):
     def __init__(self, setup: Setup, shard: Shard = WHOLE) -> None:
         train, device = setup.train, setup.device
         self._setup, self._needs_closure = setup, setup.optim.needs_closure()
+        length, *others = setup.dataset.info.input_shape or [1]
+        is_sequence = isinstance(length, int) and not others
+        note_size(setup.model, train.batch_size * (length if is_sequence else 1))
         self.model = setup.model.to(device)
         if not self._needs_closure:  # LBFGS views every gradient as flat.
             channels_last(self.model)
@@ -308,8 +312,12 @@ class Trainer(Engine):
         size, changing = meter.rows or setup.train.eval_batch_size, [self.model, *meter.instances]
         for number, feed in enumerate(split.eval_feeds(size, setup.device, self._shard), 1):
             usual, arguments = usual or feed.size, (feed, meter.memory())
+            # A test split is scored only once.
+            is_rare = feed.size != usual or (
+                split is not setup.dataset.val and number < _FEW_BATCHES
+            )
             with torch.no_grad(), self._uncompiled():
-                measured = self._evaluation(measure, arguments, changing.copy, feed.size != usual)
+                measured = self._evaluation(measure, arguments, changing.copy, is_rare)
                 self._count(meter, *measured)
             if number % _STEPS_PER_TURN == 0:
                 yield from self._turn()

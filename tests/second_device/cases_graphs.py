@@ -1,6 +1,8 @@
 """A replayed run is its eager twin, bit for bit, or else is not replayed and says why."""
 
+import gc
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -180,7 +182,7 @@ def test_rates_that_only_the_host_can_read_are_never_frozen(cli, counts):
 def test_an_operation_without_a_deterministic_kernel_is_named_and_the_run_goes_on(cli, own):
     said = twins(cli, *own("pools"), VOUCHED)
     assert said.count("no deterministic kernel for _adaptive_avg_pool2d_backward") == 1
-    assert_same_run(cli.ok(*own("pools"), "train.deterministic=false"), cli.ok(*own("pools")))
+    assert "not replayed" not in twins(cli, *own("pools"), VOUCHED, "train.deterministic=false")
     assert torch.get_deterministic_debug_mode() == 0
 
 
@@ -191,8 +193,40 @@ def test_a_step_that_takes_much_of_the_card_gets_no_graph(cli, counts, monkeypat
     assert counts["captures"] <= 2, "only validation and the test, which need less, have graphs"
 
 
+def test_a_trial_that_just_fits_eagerly_fits_by_default(cli, monkeypatch):
+    words = *SMALL, "model.layers.1.nop=2000", "optim=adamw", "train.batch_size=35"
+    peaks, make = [], streams.Block.__init__
+
+    def noting(block, size):
+        make(block, size)
+        peaks.append(streams.Card.used)
+
+    monkeypatch.setattr(streams.Block, "__init__", noting)
+    eager = cli.ok(*words, EAGER)
+    monkeypatch.setattr(streams.Card, "total", max(peaks))
+    assert_same_run(cli.ok(*words, VOUCHED), eager)
+
+
+def test_no_old_graph_is_collected_during_a_capture():
+    def allocate():
+        return [[] for _ in range(5000)]
+
+    thresholds = gc.get_threshold()
+    with closing(cuda.Lane(torch.device("sim:0"))) as lane, lane.entered():
+        cycle = [lane.capture(list, None)]
+        cycle.append(cycle)
+        gc.collect()
+        gc.set_threshold(1000, 1, 1)
+        try:
+            gc.collect()
+            del cycle
+            assert len(lane.capture(lambda: [allocate() for _ in range(200)], None)[1]) == 200
+        finally:
+            gc.set_threshold(*thresholds)
+
+
 def test_a_large_model_is_neither_padded_nor_replayed(cli, counts, text, monkeypatch):
-    monkeypatch.setattr(cuda, "_LARGE_MODEL_WEIGHTS", 1000)
+    monkeypatch.setattr(cuda, "_LARGE_WEIGHTS_TIMES_TOKENS", 1e6)
     monkeypatch.setattr("orchestrator.pretrained.data.sequences.length_buckets", None)
     assert "keeps the card busy without one" in twins(cli, *text)
     assert not counts["captures"]

@@ -115,6 +115,34 @@ def test_a_trial_that_runs_out_of_memory_in_company_gets_more_room(cli, company,
         assert_same_run(trial, twin)
 
 
+def test_a_trial_whose_activations_fill_the_card_gets_no_company(cli, company, monkeypatch):
+    monkeypatch.delenv("SIMULATED_LANES")
+    monkeypatch.setattr("orchestrator.launch.width._STEPS_TO_JUDGE", 1)
+    monkeypatch.setattr("orchestrator.launch.width._SECONDS_TO_JUDGE", 0)
+    layers = (
+        "[{type:usample,factor:16},{type:conv,nop:8,kw:1},{type:global_avgp},{type:fc,nop:auto}]"
+    )
+    words = "-m", *SMALL, f"model.layers={layers}", "train.batch_size=2", "seed=1,2"
+    cli.ok(*words, "train.eval_batch_size=2")
+    assert max(company) == 2
+    company.clear()
+    monkeypatch.setattr(streams.Card, "total", streams.Card.used + 8_000_000)
+    cli.ok(*words, "train.eval_batch_size=2")
+    assert max(company) == 1
+
+
+def test_each_lane_has_a_generator_of_its_own_on_the_host_too():
+    lanes = [cuda.Lane(torch.device("sim:0")) for _ in range(2)]
+    for lane in lanes:
+        with lane.entered():
+            torch.manual_seed(0)
+    draws = []
+    for lane in lanes:
+        with closing(lane), lane.entered():
+            draws.append(torch.rand(()).item())
+    assert draws[0] == draws[1]
+
+
 def test_a_trial_that_diverges_or_fails_leaves_its_neighbours_alone(cli, monkeypatch):
     words, begin = (*SMALL, "optim.lr=0.1,1e30,0.02,0.03"), Trainer._begin
 

@@ -215,6 +215,7 @@ class _Module(_DummyBackendModule):
     CUDAGraph, Event, default_generators = _Graph, _Event, [default_generator]
     Stream, stream = staticmethod(streams.new_stream), staticmethod(streams.on_stream)
     set_stream, graph = staticmethod(streams.set_stream), staticmethod(graphs.graph)
+    graph_pool_handle = graphs.Pool
     synchronize = staticmethod(_locked(streams.synchronize))
 
     def manual_seed_all(self, seed):
@@ -305,6 +306,9 @@ def install():
     _autocast = torch.library.Library("_", "IMPL")
     _autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     torch.autograd.backward = _raising_afterwards(torch.autograd.backward)
+    # A card's rounding does not depend on the host's threads.
+    torch.set_num_threads(1)
+    torch.set_num_threads = lambda threads: None
     fused = torch._VF.lstm
     torch._VF.lstm = lambda x, *rest: (_lstm if isinstance(x, DeviceTensor) else fused)(x, *rest)
     # transformers asks this to learn whether it may look at a mask.

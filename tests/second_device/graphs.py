@@ -26,9 +26,9 @@ def as_bytes(tensor):
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-class _Pool:
+class Pool:
     def __init__(self):
-        self.graphs = weakref.WeakSet()
+        self.graphs, self.was_used = weakref.WeakSet(), False
 
 
 class CUDAGraph:
@@ -36,6 +36,10 @@ class CUDAGraph:
         self.token, self.operations, self.draws, self.is_spoilt = object(), [], 0, False
         # The memory from before the capture that it uses, and its own, with their bytes.
         self.outside, self.inside = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
+
+    def __del__(self, card=Card):
+        if card.capture:
+            card.capture.is_spoilt = True
 
     def pool(self):
         return self._pool
@@ -70,9 +74,9 @@ class CUDAGraph:
         self.stream, self.mode, self.thread = Streams.current, mode, threading.current_thread()
         if self.stream is Streams.default:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
-        if pool and not pool.graphs:
+        if pool and pool.was_used and not pool.graphs:
             raise RuntimeError("The pool's graphs are gone, and so is the pool.")
-        self._pool, self._counter, self._earlier = pool or _Pool(), default_generator.counter, []
+        self._pool, self._counter, self._earlier = pool or Pool(), default_generator.counter, []
         Card.capture, self._counter.is_captured = self, True
 
     def end(self):
@@ -87,6 +91,7 @@ class CUDAGraph:
             )
         self._counter.is_captured = False
         self._pool.graphs.add(self)
+        self._pool.was_used = True
         counts["captures"] += 1
 
 
