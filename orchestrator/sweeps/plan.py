@@ -11,7 +11,7 @@ from orchestrator.run.stored import StoredRun
 from orchestrator.store.runs import Cause, EpochLine, StopRequest
 from orchestrator.sweeps.failures import fail_alike
 from orchestrator.sweeps.fusion import frame
-from orchestrator.sweeps.schedulers import Turn
+from orchestrator.sweeps.schedulers import NextTrials
 from orchestrator.sweeps.searchers import Curve
 from orchestrator.sweeps.study import NOT_PROMOTED, Study
 from orchestrator.trainables import trainable_of
@@ -44,7 +44,7 @@ class SweepPlan(Plan):
         self.ended_by: StopRequest | None = None
         self._is_resumed = bool(study.trials)
         self._replay(list(study.trials.values()))
-        self._enqueue(Turn([c for c in self._live() if study.trial_of[c].info.confirms]))
+        self._enqueue(NextTrials([c for c in self._live() if study.trial_of[c].info.confirms]))
 
     def next_job(self, running: int) -> Job | None:
         study = self._study
@@ -146,16 +146,16 @@ class SweepPlan(Plan):
         return [curve for curve, trial in self._study.trial_of.items() if trial.outcome is None]
 
     def _ask(self) -> bool:
-        turn = self._study.scheduler.next_turn()
+        chosen = self._study.scheduler.next_trials()
         self._replay(self._study.take_reused())
-        if turn:
-            self._enqueue(turn)
-        return turn is not None
+        if chosen:
+            self._enqueue(chosen)
+        return chosen is not None
 
-    def _enqueue(self, turn: Turn) -> None:
-        for curve in turn.curves:
+    def _enqueue(self, chosen: NextTrials) -> None:
+        for curve in chosen.curves:
             if curve.state == "waiting":
-                curve.state, curve.until = "running", turn.until
+                curve.state, curve.until = "running", chosen.until
                 self._queue.append(curve)
                 if curve.epochs != curve.length:
                     self._reserve_epoch(curve)
@@ -187,9 +187,9 @@ class SweepPlan(Plan):
             }
             for curve in paused:
                 study.stop(curve, NOT_PROMOTED, now=study.trial_of[curve].folder not in leaders)
-            self._enqueue(Turn(paused))
+            self._enqueue(NextTrials(paused))
         if not self._queue and not self._is_cut_off:
-            self._enqueue(Turn(study.add_confirmations()))
+            self._enqueue(NextTrials(study.add_confirmations()))
 
     def _stack_around(self, first: Curve) -> list[Curve]:
         """Takes from the queue the trials that can train as one model with `first`."""

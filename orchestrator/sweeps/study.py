@@ -18,7 +18,7 @@ from orchestrator.sweeps.fusion import obstacle
 from orchestrator.sweeps.growth import with_added_keys
 from orchestrator.sweeps.points import PointChecker, identity
 from orchestrator.sweeps.repeats import Repeat
-from orchestrator.sweeps.schedulers import SCHEDULERS, Pool, Scheduler
+from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler, StudyState
 from orchestrator.sweeps.searchers import Curve, Result
 from orchestrator.sweeps.warm_start import Twins, observations_in
 from orchestrator.trainables import parse_config, trainable_of
@@ -26,7 +26,7 @@ from orchestrator.trainables import parse_config, trainable_of
 NOT_PROMOTED = StopRequest(reason="pruned: it was not promoted", cause=Cause.NOT_PROMOTED)
 
 
-class Study(Pool):
+class Study(StudyState):
     def __init__(
         self,
         folder: SweepFolder,

@@ -20,7 +20,7 @@ _MOST_HOPELESS = 50
 _WITNESSES = 8
 
 
-class Pool(ABC):
+class StudyState(ABC):
     """A sweep's configurations as a scheduler sees them, with nothing of folders or workers."""
 
     def __init__(self, space: Space, settings: SweepConfig, length: int | None) -> None:
@@ -132,11 +132,11 @@ class Pool(ABC):
 
 
 @dataclass(frozen=True)
-class Turn:
+class NextTrials:
     """Waiting trials that train next."""
 
     curves: list[Curve]
-    # They pause after this epoch, and wait for another turn.
+    # They pause after this epoch, and wait to be chosen again.
     until: int | None = None
 
 
@@ -147,7 +147,7 @@ SCHEDULERS: Registry["Scheduler"] = Registry("scheduler", __name__)
 class Scheduler:
     """Trains every trial to its end, in order. The others change a part of that.
 
-    A resume makes a new one, shows `stops` every saved epoch in order, and expects the same turns.
+    A resume makes a new one, shows `stops` every saved epoch in order, and expects the same.
     """
 
     # Trials wait at their `rungs` for the answer of `stops`.
@@ -163,8 +163,8 @@ class Scheduler:
     # The searcher that sweep.search=auto stands for.
     AUTO_SEARCH: ClassVar[str] = "auto"
 
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+    def __init__(self, study: StudyState) -> None:
+        self.study = study
 
     @classmethod
     def check(cls, settings: SweepConfig, objectives: int) -> None:
@@ -183,11 +183,11 @@ class Scheduler:
         """With the values that it decides once, when a sweep of trials of this length begins."""
         return settings
 
-    def next_turn(self) -> Turn | None:
+    def next_trials(self) -> NextTrials | None:
         """Asked when a worker is free. The sweep ends when there is none and nothing runs."""
-        while not (waiting := self.pool.waiting()) and self.pool.add_point():
+        while not (waiting := self.study.waiting()) and self.study.add_point():
             pass
-        return Turn(waiting) if waiting else None
+        return NextTrials(waiting) if waiting else None
 
     def rungs(self, length: int) -> Container[int]:
         """The epochs after which `stops` may stop a trial that can pause and knows its length."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
-from orchestrator.sweeps.schedulers import SCHEDULERS, Pool, Scheduler
+from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler, StudyState
 from orchestrator.sweeps.searchers import Curve, Result
 
 
@@ -14,8 +14,8 @@ from orchestrator.sweeps.searchers import Curve, Result
 class Asha(Scheduler):
     STOPS = True
 
-    def __init__(self, pool: Pool) -> None:
-        super().__init__(pool)
+    def __init__(self, study: StudyState) -> None:
+        super().__init__(study)
         self._rungs: dict[tuple[int, int], list[Result]] = {}
         self._verdicts: dict[tuple[int, int, Curve], str | None] = {}
 
@@ -28,18 +28,18 @@ class Asha(Scheduler):
             )
 
     def rungs(self, length: int) -> Container[int]:
-        settings = self.pool.settings.asha
+        settings = self.study.settings.asha
         return {settings.grace_epochs * settings.reduction**n for n in range(length.bit_length())}
 
     def stops(self, curve: Curve, epoch: int) -> str | None:
         # Only a later trial may show that the first report was no epoch, so both counts are kept.
         verdicts = [self._judge(curve, epoch, untrained) for untrained in (0, 1)]
-        return verdicts[self.pool.untrained_reports(curve)]
+        return verdicts[self.study.untrained_reports(curve)]
 
     def _judge(self, curve: Curve, epoch: int, untrained: int) -> str | None:
         if untrained and curve.starts_untrained is False:
             return None
-        settings, trained = self.pool.settings.asha, epoch - untrained
+        settings, trained = self.study.settings.asha, epoch - untrained
         rung = settings.grace_epochs
         while rung * settings.reduction <= trained:
             rung *= settings.reduction
@@ -53,11 +53,11 @@ class Asha(Scheduler):
         return self._verdicts[key]
 
     def _first_seed(self, curve: Curve) -> Curve:
-        observations = self.pool.search.observations if self.pool.settings.seeds > 1 else []
+        observations = self.study.search.observations if self.study.settings.seeds > 1 else []
         return next((o.curves[0] for o in reversed(observations) if curve in o.curves), curve)
 
     def _verdict(self, own: Result, earlier: list[Result]) -> str | None:
-        settings = self.pool.settings.asha
+        settings = self.study.settings.asha
         rivals = [result for result in earlier if result.allowed >= own.allowed]
         if own.others and not any(_dominates(rival, own) for rival in rivals):
             return None

@@ -18,7 +18,7 @@ from orchestrator.seeds import derive_seed
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.files import remove_folder
 from orchestrator.store.runs import Exploit
-from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler, Turn
+from orchestrator.sweeps.schedulers import SCHEDULERS, NextTrials, Scheduler
 from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.trainables import trainable_of
 from orchestrator.trainables.interface import CheckedConfig
@@ -38,7 +38,7 @@ class Pbt(Scheduler):
     AUTO_SEARCH = "random"
 
     # Members exchange checkpoints, so their curves are not enough.
-    pool: "Study"
+    study: "Study"
 
     @classmethod
     def check(cls, settings: SweepConfig, objectives: int) -> None:
@@ -84,8 +84,8 @@ class Pbt(Scheduler):
             f"cannot change. Start a new sweep with sweep.warm_start={sweep}."
         )
 
-    def next_turn(self) -> Turn | None:
-        study = self.pool
+    def next_trials(self) -> NextTrials | None:
+        study = self.study
         while study.add_point():
             pass
         if not (members := study.waiting()) or members != study.live():
@@ -93,7 +93,7 @@ class Pbt(Scheduler):
         every, epoch = study.settings.pbt.every, min(curve.epochs for curve in members)
         if epoch % every == 0 and 0 < epoch < (study.config.epochs or 0) and not study.closed:
             _evolve(study, [study.trial_of[curve] for curve in members], epoch)
-        return Turn(members, until=(epoch // every + 1) * every)
+        return NextTrials(members, until=(epoch // every + 1) * every)
 
 
 def _evolve(study: "Study", members: list[StoredRun], epoch: int) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from orchestrator.config.sweep import SweepConfig
-from orchestrator.sweeps.schedulers import SCHEDULERS, Pool, Scheduler, Turn
+from orchestrator.sweeps.schedulers import SCHEDULERS, NextTrials, Scheduler, StudyState
 from orchestrator.sweeps.searchers import Curve, Observation, places
 
 # With this many trainings' worth of epochs left, finishing trials comes before starting more.
@@ -38,10 +38,10 @@ class _Contender:
 class Promote(Scheduler):
     STOPS = PAUSES = True
 
-    def __init__(self, pool: Pool) -> None:
-        super().__init__(pool)
-        self._factor = pool.settings.promote.reduction
-        self._first = pool.search.first_rung = pool.settings.promote.grace_epochs or 1
+    def __init__(self, study: StudyState) -> None:
+        super().__init__(study)
+        self._factor = study.settings.promote.reduction
+        self._first = study.search.first_rung = study.settings.promote.grace_epochs or 1
 
     @classmethod
     def fitted(cls, settings: SweepConfig, length: int | None) -> SweepConfig:
@@ -56,35 +56,35 @@ class Promote(Scheduler):
         promote = settings.promote.model_copy(update={"grace_epochs": first})
         return settings.model_copy(update={"promote": promote})
 
-    def next_turn(self) -> Turn | None:
-        pool = self.pool
-        while not (turn := self._on_its_way()) and not pool.closed:
+    def next_trials(self) -> NextTrials | None:
+        study = self.study
+        while not (chosen := self._on_its_way()) and not study.closed:
             left, contenders = self._epochs_left(), self._contenders()
             if left < _ENDGAME * self._length and (contenders or left < self._length):
-                if pool.search.observations:
+                if study.search.observations:
                     return self._promoted(self._finisher(contenders, left))
             elif due := [c for c in contenders if c.is_due(self._factor)]:
                 return self._promoted(due[-1])
-            if not pool.add_point(in_full=False):
+            if not study.add_point(in_full=False):
                 # No more will come, so the leaders of small fields go on too.
                 due = [c for c in contenders if c.place < c.field / self._factor]
-                if not due and pool.exhausted and pool.settings.budget_epochs:
+                if not due and study.exhausted and study.settings.budget_epochs:
                     return self._promoted(self._finisher(contenders, left))
                 return self._promoted(due[0] if due else None)
-        return turn
+        return chosen
 
     def rungs(self, length: int) -> Container[int]:
-        """Its turns end there, so nobody waits."""
+        """Its trials pause there, so nobody waits."""
         return ()
 
     def stops(self, curve: Curve, epoch: int) -> str | None:
         """A trial that cannot pause is stopped where another would have waited."""
         if curve.can_pause:
             return None
-        trained = epoch - self.pool.untrained_reports(curve)
+        trained = epoch - self.study.untrained_reports(curve)
         if trained != self._next_rung(trained - 1, curve.length):
             return None
-        curves = (other for seen in self.pool.search.observations for other in seen.curves)
+        curves = (other for seen in self.study.search.observations for other in seen.curves)
         field = [curve, *(c for c in curves if c is not curve and c.epochs >= epoch)]
         place = places([other.result(epoch) for other in field])[0]
         return (
@@ -94,29 +94,29 @@ class Promote(Scheduler):
     @property
     def _length(self) -> float:
         """Until it is known, a tenth of the budget stands for it."""
-        settings = self.pool.settings
-        return self.pool.length or max((settings.budget_epochs or 0) / settings.repeats / 10, 1)
+        settings = self.study.settings
+        return self.study.length or max((settings.budget_epochs or 0) / settings.repeats / 10, 1)
 
     def _next_rung(self, epoch: int, length: int | None) -> int | None:
         """None is the end of the training. Just before it, a pause would save nothing."""
-        rung, length = self._first, length or self.pool.length
+        rung, length = self._first, length or self.study.length
         while rung <= epoch:
             rung *= self._factor
         return rung if length is None or rung * 1.5 <= length else None
 
-    def _on_its_way(self) -> Turn | None:
+    def _on_its_way(self) -> NextTrials | None:
         """New trials, and those that were interrupted between two rungs."""
-        for seen in self.pool.search.observations:
+        for seen in self.study.search.observations:
             if waiting := [curve for curve in seen.curves if curve.state == "waiting"]:
                 furthest = max([curve.epochs for curve in seen.curves])
                 until = self._next_rung(furthest - 1, waiting[0].length)
                 if behind := [curve for curve in waiting if until is None or curve.epochs < until]:
-                    return Turn(behind, until)
+                    return NextTrials(behind, until)
         return None
 
     def _contenders(self) -> list[_Contender]:
         """From the lowest rung up."""
-        field = [(seen, seen.reached) for seen in self.pool.search.observations]
+        field = [(seen, seen.reached) for seen in self.study.search.observations]
         paused: dict[int, set[Observation]] = {}
         for seen, reached in field:
             states = {curve.state for curve in seen.curves}
@@ -134,24 +134,24 @@ class Promote(Scheduler):
         return contenders
 
     def _epochs_left(self) -> float:
-        """For each trial of a configuration, once the running trials have had their turns."""
+        """For each trial of a configuration, once the running trials have paused."""
         owed = sum(
             max((c.can_pause and c.until) or c.length or self._length, c.epochs + 1) - c.epochs
-            for c in self.pool.live()
+            for c in self.study.live()
             if c.state == "running"
         )
-        left = min(self.pool.unspent() - owed, self.pool.epochs_in_time)
-        return left / self.pool.settings.repeats
+        left = min(self.study.unspent() - owed, self.study.epochs_in_time)
+        return left / self.study.settings.repeats
 
     def _finisher(self, contenders: list[_Contender], left: float) -> _Contender | None:
         """Sorts out the lower rungs for as long as the leader can still be finished."""
         if not contenders or left < 1:
             return None
         furthest, length = contenders[-1], self._length
-        none_complete = all(seen.reached < math.inf for seen in self.pool.search.observations)
+        none_complete = all(seen.reached < math.inf for seen in self.study.search.observations)
         kept = length - furthest.rung if furthest.place == 0 or none_complete else 0
         leader: _Contender | None = furthest
-        running = [c.until or length for c in self.pool.live() if c.state == "running"]
+        running = [c.until or length for c in self.study.live() if c.state == "running"]
         if max(running, default=0) > furthest.rung:  # The leader is among those.
             leader, kept = None, length - max(running)
 
@@ -162,8 +162,10 @@ class Promote(Scheduler):
         affordable = filter(is_affordable, contenders)
         return min(affordable, key=lambda c: c.place and (c.place + 0.5) / c.field, default=leader)
 
-    def _promoted(self, contender: _Contender | None) -> Turn | None:
+    def _promoted(self, contender: _Contender | None) -> NextTrials | None:
         if contender is None:
             return None
         waiting = [curve for curve in contender.seen.curves if curve.state == "waiting"]
-        return Turn(waiting, self._next_rung(max(c.epochs for c in waiting), waiting[0].length))
+        return NextTrials(
+            waiting, self._next_rung(max(c.epochs for c in waiting), waiting[0].length)
+        )

@@ -4,14 +4,14 @@ import math
 import random
 
 from orchestrator.config.sweep import SweepConfig
-from orchestrator.sweeps.schedulers import SCHEDULERS, Pool
+from orchestrator.sweeps.schedulers import SCHEDULERS, StudyState
 from orchestrator.sweeps.searchers import Curve, Observation
 from orchestrator.sweeps.searchers.choosing import searcher_of
 
 from .tasks import EPOCHS, Trainer
 
 
-class Replay(Pool):
+class Replay(StudyState):
     def __init__(self, trainer: Trainer, settings: SweepConfig) -> None:
         super().__init__(trainer.task.space, settings, EPOCHS)
         self._trainer, self._losses = trainer, {}
@@ -36,13 +36,13 @@ def run_ours(trainer, search, scheduler, budget, seed, earlier=()):
     """Returns the observations, from which a later search can start warm."""
     settings = SweepConfig(search=search, budget_epochs=budget, seed=seed)
     rule = SCHEDULERS.named(scheduler or searcher_of(settings).SCHEDULER, "sweep.scheduler")
-    pool = Replay(trainer, rule.fitted(settings, EPOCHS))
-    pool.search.earlier = list(earlier)
-    deciding = rule(pool)
-    while pool.unspent() > 0 and (turn := deciding.next_turn()):
-        for curve in turn.curves:
-            pool.train(curve, turn.until, deciding.stops)
-    return [seen for seen in pool.search.observations if seen.broken or seen.reached]
+    study = Replay(trainer, rule.fitted(settings, EPOCHS))
+    study.search.earlier = list(earlier)
+    deciding = rule(study)
+    while study.unspent() > 0 and (chosen := deciding.next_trials()):
+        for curve in chosen.curves:
+            study.train(curve, chosen.until, deciding.stops)
+    return [seen for seen in study.search.observations if seen.broken or seen.reached]
 
 
 def shuffled(observations, seed):
