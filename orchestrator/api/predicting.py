@@ -29,8 +29,11 @@ class Predictor:
     several inputs, a list with an array for each.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, extrapolate: bool = False) -> None:
         self.network, self.info = load_network(checkpoint), data_info(checkpoint)
+        if extrapolate:
+            inputs = self.info.preprocessing.extrapolating()
+            self.info = self.info.model_copy(update={"preprocessing": inputs})
         task = checkpoint.manifest.config.get("task", {})
         if not isinstance(task, dict):
             raise BadInput(f"{checkpoint.path}: task should be a mapping, found {task!r}.")
@@ -91,24 +94,29 @@ class TextPredictor(Predictor):
         ]
 
 
-def load_predictor(checkpoint: Checkpoint) -> Predictor:
+def load_predictor(checkpoint: Checkpoint, extrapolate: bool = False) -> Predictor:
     texts = data_info(checkpoint).preprocessing.PREDICTS_TEXT
-    return TextPredictor(checkpoint) if texts else Predictor(checkpoint)
+    return TextPredictor(checkpoint) if texts else Predictor(checkpoint, extrapolate)
 
 
 def predict_to_file(
-    checkpoint: Checkpoint, inputs: Sequence[Path], output: Path, top_k: int
+    checkpoint: Checkpoint,
+    inputs: Sequence[Path],
+    output: Path,
+    top_k: int,
+    extrapolate: bool = False,
 ) -> int:
     """Writes the network's output (.npy) or its top labels (.csv). Returns how many examples."""
     if output.suffix.lower() not in (".csv", ".npy") or output.is_dir():
         raise BadInput(f"--output: {output} should end in .npy (outputs) or .csv (top labels).")
     if output.resolve() in [path.resolve() for path in inputs]:
         raise BadInput(f"--output: {output} is also an input. Choose another name.")
+    predictor = load_predictor(checkpoint, extrapolate)
     if output.suffix.lower() == ".csv":
-        rows = load_predictor(checkpoint).rows(list(inputs), top_k)
+        rows = predictor.rows(list(inputs), top_k)
         count, content = len(rows), to_csv(rows).encode()
     else:
-        outputs, buffer = load_predictor(checkpoint).outputs(list(inputs)), io.BytesIO()
+        outputs, buffer = predictor.outputs(list(inputs)), io.BytesIO()
         np.save(buffer, outputs)
         count, content = len(outputs), buffer.getvalue()
     write_output(output, content)

@@ -104,6 +104,10 @@ class Preprocessing(Config):
     # Only a regression model has one.
     label: LabelScale | None = None
 
+    def extrapolating(self) -> Self:
+        """The same, but taking numbers however far they lie from training's."""
+        return self
+
     def names_files(self, inputs: Any) -> bool:
         """Whether `inputs` are for `read`, not for `take`."""
         given = inputs if isinstance(inputs, list | tuple) else [inputs]

@@ -56,7 +56,8 @@ def test_preprocessing_is_fitted_on_the_training_split_alone(table):
     assert before.preprocessing.numbers[0].mean == pytest.approx(np.delete(x, held).mean())
     x[held], kind[held], y[held] = [1e6, np.nan], "c", 1e6
     test = table("test.csv", x=[9e9, 9e9], kind=["d", "d"], y=[9e9, 9e9])
-    assert load("table", table(x=x, kind=kind, y=y), label="y", test_path=str(test)).info == before
+    path = table(x=x, kind=kind, y=y)
+    assert load("table", path, label="y", test_path=str(test), extrapolate=True).info == before
 
 
 def test_gaps_and_unseen_categories_become_inputs(table, caplog):

@@ -113,6 +113,8 @@ def test_the_order_of_day_and_month_is_settled_or_asked_for(table):
     assert torch.equal(inputs(table, doubtful, dates="month_first"), meant)
     assert not torch.equal(inputs(table, doubtful, dates="day_first"), meant)
 
+    pointed = table(when=[text.replace("/", ".") for text in doubtful], y=LABELS)
+    assert "data.dates=day_first" in refusal("table", pointed, label="y")
     beside = table(when=doubtful, other=TIMES.strftime("%m/%d/%Y"), y=LABELS)
     assert load("table", beside, label="y").info.preprocessing.dates[0].order == "month_first"
     mixed = table(when=["13/01/2020", "01/14/2020", *doubtful[2:]], y=LABELS)

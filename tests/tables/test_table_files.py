@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.data import limits
+from orchestrator.errors import BadInput
 from orchestrator.tables.sheets.numerals import by_decimal_mark
 from orchestrator.tables.sheets.sources import read_sheet
 from tests.data.reading import load, refusal, whole
@@ -299,7 +300,10 @@ def test_a_name_like_a_total_is_a_row(table, name):
     [
         ("x,z\nGood,1\nPoor,2\nAverage,3\n", 3, ""),
         ("x,y\nfine,a\nNote: my card broke,\n#fail again,\n", 3, ""),
-        ("x,z\na,1\n,\nb,2\n", 2, "1 row(s) have only empty cells"),
+        ("x,z\na,1\n,\nb,2\n,\n", 3, ""),
+        ("x,pass\n1,pass\nx,pass\n2,fail\n", 2, "1 row(s) repeat the header"),
+        ("x,z\ngreen,tiny\n" + "red,big\nblue,small\n" * 10, 21, ""),
+        ("x,z\nSubtotal,4\nPartial,2\nNone,1\n", 3, ""),
         ("x,z\na,1\nb,2\nTotal,3\nSource: us\n", 2, "hold totals"),
     ],
 )
@@ -307,6 +311,29 @@ def test_predict_answers_every_row_that_can_be_an_example(tmp_path, text, rows, 
     sheet = read_sheet(written(tmp_path, text), ["x"], predicting=True)
     assert len(sheet) == rows
     assert remark in " ".join(sheet.remarks)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"mark": [*range(20)] * 3, "pass": ["pass", "fail", "resit"] * 20},
+        {"colour": ["green", *["red"] * 29, *["blue"] * 30], "pass": ["?!", "a", *"ab" * 29]},
+        {"cut": ["Partial", "Total", "Subtotal"] * 20, "n": [1, 1, 2, 3] * 15, "pass": "ab" * 30},
+        {"firm": [*map(str, range(59)), "Total"], "n": [1, 5, 9] * 20, "pass": "ab" * 30},
+    ],
+)
+def test_rows_that_resemble_headers_or_totals_are_rows(table, columns):
+    dataset = load("table", table(**columns), label="pass", categorical=[next(iter(columns))])
+    assert len(dataset.train) + len(dataset.val) == 60
+
+
+def test_only_the_training_files_units_are_passed_over_in_predicting(tmp_path):
+    path = written(tmp_path, FORMS["row of units"])
+    inputs = load("table", path, label="price").info.preprocessing
+    assert len(inputs.read([path], (1,), 8).names) == 60
+    written(tmp_path, FORMS["row of units"].replace("m²", "big"))
+    with pytest.raises(BadInput, match="line 2, column 'Größe'"):
+        inputs.read([path], (1,), 8)
 
 
 def test_a_last_row_that_equals_a_sparse_sum_is_a_row(table):

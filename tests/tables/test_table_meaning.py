@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from orchestrator.errors import BadInput
 from tests.data.reading import load, refusal, whole
 
 ROWS = 200
@@ -76,13 +77,11 @@ def test_the_faults_of_all_columns_come_at_once(table):
 @pytest.mark.parametrize(
     ("name", "cells", "why"),
     [
-        ("RowNumber", range(1, ROWS + 1), "a counter"),
-        ("anything", SHUFFLED + 1000, "a counter"),
-        ("left", range(2 * ROWS, 0, -2), "a counter"),
+        ("RowNumber", range(1, ROWS + 1), "an identifier"),
+        ("No.", range(1, ROWS + 1), "an identifier"),
         ("ID_Cliente", SHUFFLED * 37, "an identifier"),
         ("RespondentID", SHUFFLED * 37, "an identifier"),
         ("Kunden-Nr", SHUFFLED * 37, "an identifier"),
-        ("account", SHUFFLED * 37 + 15_600_001, "an identifier"),
         ("key", [f"{n * 7919:x}-a" for n in SHUFFLED], "an identifier"),
         ("review", [f"it was a fine stay in room {n}" for n in SHUFFLED], "free text"),
     ],
@@ -94,7 +93,15 @@ def test_what_names_a_row_is_left_out(table, name, cells, why):
 @pytest.mark.parametrize(
     ("name", "cells", "kind"),
     [
-        ("paid", SHUFFLED * 37, "number"),
+        ("paid", SHUFFLED, "number"),
+        ("days_since_launch", range(ROWS), "number"),
+        ("atomic_number", SHUFFLED + 1, "number"),
+        ("votes_no", SHUFFLED * 37, "number"),
+        ("candidate_votes", SHUFFLED * 37 + 30_000, "number"),
+        ("sales_to_date", SHUFFLED * 37 + 30_000, "number"),
+        ("lifetime_value", SHUFFLED * 37 + 10**9, "number"),
+        ("OrderDate", SHUFFLED + 45_000, "date"),
+        ("created_at", SHUFFLED * 37 + 10**9, "date"),
         ("year", SHUFFLED + 1800, "number"),
         ("price", SHUFFLED * 10_000 + 10_000_000, "number"),
         ("revenue", SHUFFLED * 431_227 + 10_000_001, "number"),
@@ -108,9 +115,44 @@ def test_what_only_looks_so_is_kept(table, name, cells, kind):
     assert described(table, name, cells)[0] == kind
 
 
-def test_a_measure_that_was_taken_for_a_counter_is_easy_to_keep(table, caplog):
-    described(table, "depth", SHUFFLED)
-    assert "data.numeric=['depth']" in caplog.text
+def test_a_counter_beside_sorted_classes_must_be_explained(table):
+    path = table(left=range(2 * ROWS, 0, -2), noise=NOISE, y=CLASSES)
+    assert "data.numeric=['left']" in refusal("table", path, label="y")
+    kept = load("table", path, label="y", numeric=["left"])
+    assert kept.info.preprocessing.names == ["left", "noise"]
+
+
+def test_a_stored_run_keeps_the_guesses_of_its_version(table):
+    path = table(depth=SHUFFLED, candidate=SHUFFLED * 37 + 30_000, y=["a", "a.", "b", "b"] * 50)
+    dataset = load("table", path, label="y", version=2)
+    assert [column["kind"] for column in dataset.columns] == ["left out", "date", "label"]
+    assert dataset.info.classes == ["a", "a.", "b"]
+
+
+def test_a_full_stop_makes_no_other_class(table):
+    path = table(x=NOISE, y=[">50K", "<=50K"] * 60 + [">50K.", "<=50K."] * 40)
+    assert load("table", path, label="y").info.classes == ["<=50K", ">50K"]
+    test = table("test.csv", x=[1, 2], y=[">50K.", "<=50K."])
+    dataset = load("table", path, label="y", test_path=str(test))
+    assert whole(dataset.test).targets.tolist() == [1, 0]
+
+
+def test_a_class_named_like_a_gap_is_not_lost(table):
+    path = table(x=NOISE, y=["EU", "NA", "AS", "EU"] * 50)
+    assert "data.missing=[]" in refusal("table", path, label="y")
+    assert load("table", path, label="y", missing=[]).info.classes == ["AS", "EU", "NA"]
+    assert load("table", path, label="y", missing=["NA"]).info.classes == ["AS", "EU"]
+
+
+def test_a_unit_without_its_number_is_a_gap(table):
+    cells = ["bhp", *(f"{amount} bhp" for amount in AMOUNTS[1:])]
+    assert described(table, "power", cells)[1].endswith("bhp, 1 gaps")
+
+
+def test_a_rare_value_that_training_had_is_no_other_unit(table):
+    path = table(x=[1] + [0] * (ROWS - 2) + [1], noise=NOISE, y=CLASSES)
+    test = table("test.csv", x=[1], noise=[0.5], y=["no"])
+    assert len(load("table", path, label="y", test_path=str(test)).test) == 1
 
 
 @pytest.mark.parametrize(
@@ -129,15 +171,18 @@ def test_metres_are_not_millions(table):
     assert described(table, "race", ["400m", "800m", "5k", "10k"] * 50)[0] == "category"
 
 
-@pytest.mark.parametrize(
-    ("trained", "tested", "warned"),
-    [("{}%", "{}", True), ("{}", "{}%", True), ("{}%", "{}%", False)],
-)
-def test_another_unit_in_the_test_file_is_warned_of(table, caplog, trained, tested, warned):
+@pytest.mark.parametrize(("trained", "tested"), [("{}%", "{}"), ("{}", "{}%")])
+def test_another_unit_is_refused(table, trained, tested):
     path = table(x=[trained.format(n % 40 + 5) for n in SHUFFLED], y=CLASSES)
     test = table("test.csv", x=[tested.format(n) for n in (12, 30)], y=["no", "yes"])
-    load("table", path, label="y", test_path=str(test))
-    assert ("in the same unit?" in caplog.text) == warned
+    assert "data.extrapolate=true" in refusal("table", path, label="y", test_path=str(test))
+    inputs = load(
+        "table", path, label="y", test_path=str(test), extrapolate=True
+    ).info.preprocessing
+    with pytest.raises(BadInput, match="--extrapolate"):
+        inputs.read([test], (1,), 8)
+    assert inputs.extrapolating().read([test], (1,), 8).names == ["0", "1"]
+    assert len(inputs.read([path], (1,), 8).names) == ROWS
 
 
 def test_free_text_points_to_the_text_model(table, caplog):
@@ -161,12 +206,12 @@ def test_classes_keep_their_spelling(table, classes):
     assert len(dataset.train) + len(dataset.val) == 60
 
 
-def test_a_class_that_only_the_test_file_has_is_counted(table, caplog):
-    test = table("test.csv", x=[1, 2, 3], y=["yes", "maybe", "no"])
-    dataset = load("table", table(x=NOISE, y=CLASSES), label="y", test_path=str(test))
-    assert whole(dataset.test).targets.tolist() == [1, 0]
-    assert "line 3, column 'y': 'maybe' is no class" in caplog.text
-    assert "1 such row(s) of 3" in caplog.text
+def test_no_test_row_is_left_out_for_its_class(table):
+    path, test = table(x=NOISE, y=CLASSES), table("t.csv", x=[1, 2, 3], y=["yes", "maybe", "no"])
+    message = refusal("table", path, label="y", test_path=str(test))
+    assert "line 3, column 'y': 'maybe' is no class" in message and "1 of its 3" in message
+    stored = load("table", path, label="y", test_path=str(test), version=2)
+    assert whole(stored.test).targets.tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=".npy for the network's output, .csv for the top labels or predicted values",
     )
     parser.add_argument("--top-k", type=int, default=5, metavar="K", help="labels per row")
+    parser.add_argument(
+        "--extrapolate", action="store_true", help="take columns far outside training's range"
+    )
 
 
 def run(call: Call) -> int:
@@ -35,7 +38,9 @@ def run(call: Call) -> int:
 
     from orchestrator.api.predicting import predict_to_file
 
-    count = predict_to_file(checkpoint, inputs, output, call.options.top_k)
+    count = predict_to_file(
+        checkpoint, inputs, output, call.options.top_k, call.options.extrapolate
+    )
     call.say(f"Wrote {count:,} prediction(s) to {output}")
     call.emit({"examples": count, "output": str(output), "checkpoint": str(checkpoint.path)})
     return 0

@@ -30,7 +30,7 @@ class ImageOptions(Config):
     images_path: Text | None = None
     encoding: Encoding | None = None
     # Of the rules by which files are read. A stored run keeps its own.
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
 
 
 @dataclass
@@ -62,6 +62,12 @@ def labelled_images(options: ImageOptions, known: list[str] | None = None) -> La
             problem = f"The {split} split has classes that training lacks: {listed(new)}."
             if not kept:
                 raise BadInput(f"{problem} Training has {listed(found.classes)}.")
+            if options.version > 2:
+                key = "test_path" if split == "test" and options.test_path else "path"
+                raise BadInput(
+                    f"data.{key}: {problem} They cannot be scored. Correct their names, give "
+                    "training images of them, or move them away."
+                )
             found.remarks.append(f"{problem} Those images are left out of its scores.")
         found.files[split] = [path for name in kept for path in listing[name]]
         found.labels[split] = np.repeat(list(kept.values()), [len(listing[name]) for name in kept])
@@ -130,7 +136,7 @@ class _Finder:
             nested = sum(len(path.parts) > depth + 2 for path in listing[name])
             wraps = nested > len(listing[name]) / 2 and _folded(name) not in self._known
             if wraps:
-                self._pass_over(folder, listing, [""] * ("" in listing))
+                self._pass_over(folder, listing, [""] if "" in listing else [])
                 return self._unwrapped(folder / name)
         return folder, listing
 
@@ -171,7 +177,7 @@ class _Finder:
                 f"{folder} has no subfolder with images. Lay them out as CLASS/NAME.png, or give "
                 "a CSV file that lists them with their classes."
             )
-        self._pass_over(folder, listing, [""] * ("" in listing))
+        self._pass_over(folder, listing, [""] if "" in listing else [])
         return classes
 
     def _splits_inside_classes(self, root: Path, classes: Listing) -> dict[str, Listing]:
@@ -209,7 +215,8 @@ class _Finder:
             _existing(options.images_path, "images_path") if options.images_path else table.parent
         )
         self.lists.append(table)
-        rows = read_list(table, root, options.label, options.encoding, self.remarks)
+        version = max(options.version, 2)
+        rows = read_list(table, root, options.label, options.encoding, version, self.remarks)
         splits: dict[str, Listing] = {}
         for split, name, image in sorted(rows):
             splits.setdefault(split, {}).setdefault(name, []).append(image)

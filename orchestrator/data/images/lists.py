@@ -14,13 +14,18 @@ _ROWS_TO_TRY = 50
 
 
 def read_list(
-    table: Path, root: Path, label: str | None, encoding: str | None, remarks: list[str]
+    table: Path,
+    root: Path,
+    label: str | None,
+    encoding: str | None,
+    version: int,
+    remarks: list[str],
 ) -> list[tuple[str, str, Path]]:
     """The split, the class and the file of each row that has a class."""
     from orchestrator.tables.columns.labelled import read_classes
     from orchestrator.tables.sheets.sources import read_sheet
 
-    sheet = read_sheet(table, [label] if label else _USUAL_LABELS, encoding)
+    sheet = read_sheet(table, [label] if label else _USUAL_LABELS, encoding, version=version)
     index = _Index(root, split_named(table.stem) or "train")
     cells = {name: sheet.texts(name) for name in sheet.names if name}
     hits = {
@@ -41,7 +46,7 @@ def read_list(
         raise BadInput(
             f"data.label: name the column of classes. {table} has: {listed(list(cells))}."
         )
-    sheet, classes = read_classes(sheet, chosen[0], remarks)
+    sheet, classes = read_classes(sheet, chosen[0], version, remarks)
     splits = sheet.texts(split_column) if split_column else ["train"] * len(sheet)
     rows: dict[Path, tuple[str, str, Path]] = {}
     for row, (name, given, kind) in enumerate(

@@ -49,6 +49,8 @@ class Cells:
     def __init__(self, sheet: Sheet, spelling: Spelling) -> None:
         self.sheet, self._spelling = sheet, spelling
         self.first_rules = spelling.version == 1
+        # Earlier versions went by how a column's numbers and dates look.
+        self.guesses = spelling.version < 3
         self._marks_seen: set[str] = set()
         self._units = dict(spelling.units)
         self._gaps = ["", *(mark.strip().lower() for mark in spelling.missing)]
@@ -73,7 +75,10 @@ class Cells:
         marks = self._marks_seen
         habits = {self.sheet.delimiter: min(marks)} if len(marks) == 1 else {}
         units = dict(sorted(self._units.items()))
-        return self._spelling.model_copy(update={"habits": habits, "units": units})
+        headings = [] if self.guesses else list(self.sheet.headings)
+        return self._spelling.model_copy(
+            update={"habits": habits, "units": units, "headings": headings}
+        )
 
     def texts(self, name: str, also_missing: tuple[str, ...] = ()) -> pa.Array:
         """Trimmed, and null where missing."""
@@ -102,7 +107,11 @@ class Cells:
         # A typed timestamp is written in full, where a CSV has a date or whole seconds.
         keys = pc.replace_substring_regex(keys, rf"^({_DATE})[ T]({_TIME})(\.0+)?$", r"\1 \2")
         keys = pc.replace_substring_regex(keys, rf"^({_DATE}) 00:00:00$", r"\1")
-        return keys if self._spelling.match_case else pc.utf8_lower(keys)
+        if self._spelling.match_case:
+            return keys
+        if not self.guesses:  # Some files end each row with a full stop.
+            keys = pc.replace_substring_regex(keys, r"([\pL\pN])\.$", r"\1")
+        return pc.utf8_lower(keys)
 
     def numbers(self, name: str) -> Floats:
         """NaN where missing."""
@@ -123,7 +132,7 @@ class Cells:
         values = self._numbers(name, may_be_text=True)
         if values is None or self.first_rules:
             return values
-        counting = dates.counting_of(name, values)
+        counting = dates.counting_of(name, values, self.guesses)
         return Dates(dates.counted(values, counting), None, counting) if counting else values
 
     def _numbers(self, name: str, may_be_text: bool) -> Floats | None:
@@ -153,6 +162,8 @@ class Cells:
         """The cells, their unit, their values by decimal mark, and which of them are no number."""
         texts = self.texts(name, self._no_number)
         unit = "" if self.first_rules else self._units.get(name) or numerals.unit_of(texts)
+        if unit and not self.guesses:  # A unit without its number is a gap.
+            texts = self.texts(name, (*self._no_number, unit, f"{unit}s"))
         readings = by_decimal_mark(texts, unit, accounting=not self.first_rules)
         unread = np.all([np.isnan(values) for values in readings.values()], 0)
         return texts, unit, readings, np.asarray(texts.is_valid()) & unread
@@ -339,7 +350,7 @@ class Cells:
             evident.update(orders if len(orders) == 1 else ())
         if len(evident) == 1:
             return evident.pop()
-        if re.match(r"\d+\.", texts[row].as_py()):  # No country writes the month first with points.
+        if self.guesses and re.match(r"\d+\.", texts[row].as_py()):
             return "day_first"
         raise BadInput(
             f"{self.sheet.at(row, name)}: '{texts[row]}' may have the day or the month first, and "

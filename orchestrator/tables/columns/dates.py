@@ -18,6 +18,7 @@ from dateutil import parser
 
 from orchestrator.tables.columns.fitted import Counting, DateOrder
 from orchestrator.tables.sheets.numerals import Floats
+from orchestrator.tables.sheets.sheet import words
 
 DAY = 86_400
 _EPOCH = datetime.datetime(1970, 1, 1)
@@ -34,7 +35,15 @@ _YEAR_FIRST = re.compile(
 _YEAR_LAST = re.compile(r"(?:[^\W\d]+,? )?(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)")
 _MONTH = re.compile(r"(\d\d?)/(\d{4})")
 _QUARTER = re.compile(r"(?i)(\d{4})[- ]?Q([1-4])|Q([1-4])[- /]?(\d{4})")
-_DATE_NAME = re.compile(r"(?i)date|time|datum|fecha|epoch|created|updated|(\b|_)(at|ts|dt|day)$")
+# Of a column's words. Sales to date are no date.
+_DAY_NAME = r"(.* )?(?<!to )(date|datum|fecha)|(date|datum|fecha) .*"
+_MOMENT_NAME = (
+    rf"{_DAY_NAME}|(.* )?(timestamp|datetime|unix|unixtime)( .*)?|(.* )?(at|ts|dt)"
+    r"|time|epoch|created|updated"
+)
+# Up to data.version=2, any part of the name counted.
+_IN_DAY_NAME = r"(?i)date|datum"
+_IN_MOMENT_NAME = r"(?i)date|time|datum|fecha|epoch|created|updated|(\b|_)(at|ts|dt|day)$"
 
 
 class _Words(parser.parserinfo):  # type: ignore[misc]
@@ -149,8 +158,8 @@ def _day(text: str) -> tuple[float, float]:
     elif match := _QUARTER.fullmatch(text):
         found = _midnight(match[1] or match[4], 3 * int(match[2] or match[3]) - 2, 1)
     elif len(text) < 40 and re.search(r"\d{4}|\d\D+\d\d", text):
-        words = re.findall(r"[^\W\d_]+", text)
-        if any(map(_WORDS.month, words)):
+        spelt = re.findall(r"[^\W\d_]+", text)
+        if any(map(_WORDS.month, spelt)):
             with suppress(ValueError, OverflowError):
                 day = parser.parse(text, _WORDS, default=_EPOCH, ignoretz=True)
                 found = (day - _EPOCH).total_seconds()
@@ -164,7 +173,7 @@ def _midnight(year: int | str, month: int | str, day: int | str) -> float:
         return np.nan
 
 
-def counting_of(name: str, values: Floats) -> Counting | None:
+def counting_of(name: str, values: Floats, loosely: bool) -> Counting | None:
     """How a column of plain numbers stands for dates, if it does."""
     low, high = np.fmin.reduce(values), np.fmax.reduce(values)
     if low >= 19_000_101 and high <= 21_001_231:
@@ -176,7 +185,10 @@ def counting_of(name: str, values: Floats) -> Counting | None:
         "days": (25_000, 55_000),
     }
     found = next((c for c, (least, most) in ranges.items() if least <= low <= high <= most), None)
-    named = _DATE_NAME.search(name) if found != "days" else re.search("(?i)date|datum", name)
+    if loosely:
+        named = re.search(_IN_DAY_NAME if found == "days" else _IN_MOMENT_NAME, name)
+    else:
+        named = re.fullmatch(_DAY_NAME if found == "days" else _MOMENT_NAME, " ".join(words(name)))
     return found if named else None
 
 

@@ -20,6 +20,7 @@ from orchestrator.tables.columns.fitted import CategoryColumn, DateColumn, Numbe
 from orchestrator.tables.columns.inputs import TableInputs
 from orchestrator.tables.columns.labelled import LabelledRows
 from orchestrator.tables.columns.options import TableOptions
+from orchestrator.tables.sheets.numerals import Floats
 
 
 def decode(config: TableOptions, fitted: DataInfo | None, allocate: Allocate) -> Decoded:
@@ -59,6 +60,8 @@ def decode(config: TableOptions, fitted: DataInfo | None, allocate: Allocate) ->
         columns = features.read_columns(table.add("test"), inputs)
         arrays["test_x"] = allocate("test_x", (len(table.targets["test"]), width), np.float32)
         features.encode(columns, inputs, arrays["test_x"])
+        if not config.extrapolate:
+            features.require_same_units(columns, inputs, config.test_path, "data.extrapolate=true")
         doubts = features.doubts(columns, arrays["test_x"], inputs)
         table.remarks += [f"data.test_path: {remark}" for remark in doubts]
     info = DataInfo(input_shape=[inputs.width], classes=table.classes, preprocessing=inputs)
@@ -123,13 +126,21 @@ class _Fitter:
             why = None if cells.first_rules else roles.why_no_category(cells.sample.texts(name))
             return _Column(why) if why else self._categories(name)
         if name not in self._numeric:
-            if cells.first_rules and roles.is_first_identifier(name, values):
-                return _Column(roles.IDENTIFIER)
-            if not cells.first_rules and (why := roles.why_no_measure(name, values)):
+            if why := self._why_no_measure(name, values):
                 return _Column(why, may_be_measure=not roles.named_as_identifier(name))
             if not cells.first_rules and roles.is_code(name, values):
                 return self._categories(name)
-        return _Column(features.fit_numbers(name, values[rows]), values)
+        fit = features.fit_numbers(name, values[rows])
+        if isinstance(fit, NumberColumn) and not cells.guesses:
+            fit = features.with_sizes(fit, values[rows])
+        return _Column(fit, values)
+
+    def _why_no_measure(self, name: str, values: Floats) -> str | None:
+        if self._cells.first_rules:
+            return roles.IDENTIFIER if roles.is_first_identifier(name, values) else None
+        if self._cells.guesses:
+            return roles.why_no_measure(name, values)
+        return roles.IDENTIFIER if roles.is_identifier(name, values) else None
 
     def _categories(self, name: str) -> _Column:
         values = self._cells.categories(name)
@@ -156,10 +167,11 @@ class _Fitter:
         groups = {
             "Numbers": [column.name for column in inputs.numbers],
             "Dates": [
-                c.name + f" ({c.order})".replace("_", " ") * bool(c.order) for c in inputs.dates
+                f"{c.name} ({c.order.replace('_', ' ')})" if c.order else c.name
+                for c in inputs.dates
             ],
             "Categories": [f"{c.name} ({len(c.categories)})" for c in inputs.categories],
-            "Left out": unused + ["a column with no name"] * ("" in sheet.names),
+            "Left out": [*unused, "a column with no name"] if "" in sheet.names else unused,
         }
         remarks = [f"{group}: {listed(names)}." for group, names in groups.items() if names]
         remarks += self._advice()
@@ -190,6 +202,7 @@ class _Fitter:
                         f"all over. To score a forecast, add \"data.time='{name}'\"."
                     )
             elif used and values is not None and leaks.by(values):
+                self._refuse_row_number(name, values)
                 advice.append(
                     f"Warning: '{name}' alone gives the label away. If it is not known when you "
                     f"predict, add \"data.ignore=['{name}']\"."
@@ -204,6 +217,18 @@ class _Fitter:
                     f"seen, add \"data.group='{name}'\"."
                 )
         return advice
+
+    def _refuse_row_number(self, name: str, values: Floats | Categories) -> None:
+        """Of a column that gives the label away."""
+        if isinstance(values, Categories) or self._cells.guesses or not self._table.classes:
+            return
+        stated = name in self._numeric or roles.names_time(name)
+        if not stated and len(self.columns()) > 1 and roles.counts_rows(values):
+            raise BadInput(
+                f"{self._cells.sheet.source} is sorted by class, and '{name}' counts its rows. If "
+                f"it only numbers them, add \"data.ignore=['{name}']\". If it is a measure, add "
+                f"\"data.numeric=['{name}']\"."
+            )
 
     def described(self) -> list[dict[str, str]]:
         """For `check`."""
@@ -222,15 +247,14 @@ class _Fitter:
             return "left out", fit
         if isinstance(fit, DateColumn):
             parts = dict.fromkeys(part.name.partition("_")[0] for part in fit.parts)
-            return "date", ", ".join(parts) + f"; {fit.order}".replace("_", " ") * bool(fit.order)
+            return "date", ", ".join(parts) + (
+                f"; {fit.order.replace('_', ' ')}" if fit.order else ""
+            )
         if isinstance(fit, CategoryColumn):
             assert isinstance(values, Categories)
             rare = len(values.keys) - len(fit.categories)
-            return "category", f"{len(fit.categories)} values" + f", {rare:,} more too rare" * bool(
-                rare
-            )
-        numbers, unit = np.asarray(values), self._cells.learnt().units.get(name)
-        note = f"{np.fmin.reduce(numbers):g} to {np.fmax.reduce(numbers):g}" + f" {unit}" * bool(
-            unit
-        )
+            more = f", {rare:,} more too rare" if rare else ""
+            return "category", f"{len(fit.categories)} values{more}"
+        numbers, unit = np.asarray(values), self._cells.learnt().units.get(name, "")
+        note = f"{np.fmin.reduce(numbers):g} to {np.fmax.reduce(numbers):g} {unit}".strip()
         return "number", note + (f", {np.isnan(numbers).sum():,} gaps" if fit.gaps else "")

@@ -48,7 +48,7 @@ def each_column(work: Mapping[str, Callable[[], ResultT]]) -> dict[str, ResultT]
         results = dict(zip(work, pool.map(attempt, work), strict=True))
     if faults := [str(result) for result in results.values() if isinstance(result, BadInput)]:
         more = len(faults) - _MOST_FAULTS_SHOWN
-        rest = [f"{more:,} more column(s) have faults."] * (more > 0)
+        rest = [f"{more:,} more column(s) have faults."] if more > 0 else []
         raise BadInput("\n".join(faults[:_MOST_FAULTS_SHOWN] + rest))
     return {name: result for name, result in results.items() if not isinstance(result, BadInput)}
 
@@ -64,6 +64,13 @@ def fit_numbers(name: str, values: Floats) -> NumberColumn | str:
         return "constant"
     mean, std = float(known.mean()), 1.0 if constant else float(known.std()) or 1.0
     return NumberColumn(name=name, mean=mean, std=std, gaps=gaps)
+
+
+def with_sizes(fit: NumberColumn, values: Floats) -> NumberColumn:
+    sizes = np.abs(values)
+    if not len(sizes := sizes[sizes > 0]):
+        return fit
+    return fit.model_copy(update={"sizes": [float(sizes.min()), float(sizes.max())]})
 
 
 def fit_dates(name: str, values: Dates, rows: Indices) -> DateColumn | str:
@@ -125,7 +132,7 @@ def encode(columns: Columns, inputs: FittedColumns, rows: NDArray[np.float32]) -
         for fit, values in zip(inputs.measures, _measures(columns, inputs, part), strict=True):
             scaled, gaps = ((values - fit.mean) / fit.std).astype(np.float32), np.isnan(values)
             scaled[gaps] = 0
-            encoded += [scaled, *[gaps] * fit.gaps]
+            encoded += [scaled, gaps] if fit.gaps else [scaled]
         encoded += [place[codes[part]] for place, codes in places]
         rows[part] = np.array(encoded, np.float32).T
 
@@ -144,29 +151,36 @@ def _measures(columns: Columns, inputs: FittedColumns, rows: slice) -> Sequence[
 
 def doubts(columns: Columns, rows: NDArray[np.float32], inputs: FittedColumns) -> list[str]:
     """Remarks on how a file to test or predict on differs from the training file."""
-    return _unknown_categories(rows, inputs) + _other_scales(columns, inputs)
+    unbounded = (fit for fit in inputs.numbers if not fit.sizes)
+    scales = [_other_scale(columns, fit) for fit in unbounded]
+    return [*_unknown_categories(rows, inputs), *filter(None, scales)]
 
 
 def _unknown_categories(rows: NDArray[np.float32], inputs: FittedColumns) -> list[str]:
-    """A remark on them, if there are any."""
     counts = (rows[:, inputs.number_width :] < 0).sum(0)
     found = [f"{c.name} ({n:,})" for c, n in zip(inputs.categories, counts, strict=True) if n]
     remark = f"Cells of a rare or unseen category, read as none of the known: {listed(found)}."
     return [remark] if found else []
 
 
-def _other_scales(columns: Columns, inputs: FittedColumns) -> list[str]:
-    """A warning for each column that seems to have another unit, as 12 has where 12% was learnt."""
-    warnings = []
+def require_same_units(columns: Columns, inputs: FittedColumns, source: str, words: str) -> None:
+    """The `words` would let any pass. Without `sizes`, a rare 1 among zeros would be refused."""
     for fit in inputs.numbers:
-        values = np.asarray(columns[fit.name])
-        if not len(values := values[np.abs(values) > 0]):
-            continue
-        far = np.abs(values - fit.mean) > 10 * fit.std
-        tiny = (np.abs(values) < abs(fit.mean) / 20) & (abs(fit.mean) > fit.std)
-        if (far | tiny).all():
-            warnings.append(
-                f"Warning: '{fit.name}' is about {np.median(values):.3g} here, and was about "
-                f"{fit.mean:.3g} in training. Is it in the same unit? 12% is read as 0.12."
-            )
-    return warnings
+        if fit.sizes and (problem := _other_scale(columns, fit)):
+            raise BadInput(f"{source}: {problem} If it is, add {words}.")
+
+
+def _other_scale(columns: Columns, fit: NumberColumn) -> str | None:
+    """A column may seem to have another unit, as 12 has where 12% was learnt."""
+    values = np.asarray(columns[fit.name])
+    if not len(values := values[np.abs(values) > 0]):
+        return None
+    sizes, (least, greatest) = np.abs(values), fit.sizes or (np.inf, 0)
+    huge = (sizes > 2 * greatest) & (np.abs(values - fit.mean) > 10 * fit.std)
+    tiny = (sizes < min(least / 2, abs(fit.mean) / 20)) & (abs(fit.mean) > fit.std)
+    if (huge | tiny).mean() <= 0.5:
+        return None
+    return (
+        f"'{fit.name}' is about {np.median(values):.3g} here, and was about {fit.mean:.3g} in "
+        "training. Is it in the same unit? 12% is read as 0.12."
+    )

@@ -37,7 +37,9 @@ class Spelling(Config):
     sheet: str | None = _unless(None)
     columns: list[str] = _unless([])
     quotes: bool | None = _unless(None)
-    version: Literal[1, 2] = _unless(1)
+    # The cells of the training file's further header rows, which other files may have too.
+    headings: list[str] = _unless([])
+    version: Literal[1, 2, 3] = _unless(1)
 
 
 class NumberColumn(Config):
@@ -46,6 +48,8 @@ class NumberColumn(Config):
     std: float
     # Whether a second input marks the missing values, which are read as the mean.
     gaps: bool
+    # The least and the greatest size among training's numbers other than 0.
+    sizes: list[float] = _unless([])
 
 
 class DateColumn(Config):

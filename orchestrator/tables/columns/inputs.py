@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -39,13 +39,18 @@ class TableInputs(FittedColumns, Preprocessing):
 
         if len(paths) != 1:
             raise BadInput(f"--input: the model takes one table, but {len(paths)} were given.")
-        sheet = read_spelt(paths[0], self.names, self.spelling, predicting=True)
+        wanted = {"version": max(self.spelling.version, 2), "headings": self.spelling.headings}
+        sheet = read_spelt(paths[0], self.names, self.spelling, predicting=True, **wanted)
         return self._inputs(sheet, batch_size)
 
     def take(self, values: list[Any], shape: Shape, batch_size: int) -> Inputs:
         from orchestrator.tables.sheets.sources import sheet_of
 
         return self._inputs(sheet_of(values[0]), batch_size)
+
+    def extrapolating(self) -> Self:
+        numbers = [column.model_copy(update={"sizes": []}) for column in self.numbers]
+        return self.model_copy(update={"numbers": numbers})
 
     def input_columns(self) -> list[str]:
         return self.names
@@ -60,6 +65,7 @@ class TableInputs(FittedColumns, Preprocessing):
 
         rows = np.empty((len(sheet), self.number_width + len(self.categories)), np.float32)
         columns = features.read_columns(cells.Cells(sheet, self.spelling), self)
+        features.require_same_units(columns, self, sheet.source, "--extrapolate")
         features.encode(columns, self, rows)
         for remark in (*sheet.remarks, *features.doubts(columns, rows, self)):
             _log.warning("%s", remark)

@@ -46,6 +46,7 @@ class LabelledRows:
     # The training file's `groups` or `times`, as `split_rows` takes them.
     keys: dict[str, NDArray[Any]] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    _headings: Sequence[str] = ()
 
     @classmethod
     def of(
@@ -78,21 +79,24 @@ class LabelledRows:
             Path(getattr(options, key)),
             names,
             self.spelling,
-            tidy=options.version > 1,
+            version=options.version,
             strict=training,
+            headings=None if training else self._headings,
         )
+        self._headings = sheet.headings
         if not self._label:
             found = listed(sheet.names, 30)
             raise BadInput(f"data.label: name the column to predict. {sheet.source} has: {found}.")
         if len(sheet.namesakes(self._label, "data.label")) > 1:
             raise BadInput(
-                f"data.label: {sheet.source} has several columns named '{self._label}'. Rename one."
+                f"data.label: {sheet.source} has several columns named '{self._label}'. Rename "
+                "one, or give every column a name of its own in data.columns."
             )
         self.remarks += sheet.remarks
         cells, values = self._with_labels(Cells(sheet, self.spelling), f"data.{key}")
         targets = self._targets(cells, values, training)
         if self.classes and (targets < 0).any():
-            self._remark_on_new_classes(cells, targets < 0)
+            self._review_new_classes(cells, targets < 0)
             cells, targets = cells.only(targets >= 0), targets[targets >= 0]
         if training and options.group:
             self.keys["groups"] = self._groups(cells, options.group)
@@ -111,6 +115,11 @@ class LabelledRows:
                 f"{key}: no row of {sheet.source} has a value in the column '{self._label}'."
             )
         written = sheet.strings(self._label).filter(~keep).fill_null("").unique().to_pylist()
+        if "NA" in written and self._may_be_a_code(values):
+            raise BadInput(
+                f"{key}: in the column '{self._label}' of {sheet.source}, NA may be a gap or a "
+                "class like the others. Say which, with data.missing=[NA] or data.missing=[]."
+            )
         self.remarks.append(
             f"{key}: {len(keep) - keep.sum():,} row(s) have no label and are left out, first "
             f"{sheet.place(int(keep.argmin()))}. They hold {listed(list(map(repr, written)), 4)}. "
@@ -118,6 +127,13 @@ class LabelledRows:
         )
         cells = cells.only(keep)
         return cells, self._labels(cells)
+
+    def _may_be_a_code(self, values: Floats | Categories) -> bool:
+        """Among EU and AS, the default's NA would take a whole class away."""
+        unstated = self.options.missing == LabelledTable.model_fields["missing"].default
+        if self.options.version < 3 or not unstated or not isinstance(values, Categories):
+            return False
+        return all(len(key) == 2 and key.isalpha() for key in values.keys.to_pylist() if key)
 
     def _labels(self, cells: Cells) -> Floats | Categories:
         if self.task == "regression":
@@ -144,7 +160,7 @@ class LabelledRows:
         if found.respelled:
             self.remarks.append(
                 f"Labels are read alike: {listed(found.respelled, 4)}. data.match_case=true "
-                "tells letter cases apart."
+                "tells them apart."
             )
         if self.classes is None:
             self._review(found, cells)
@@ -164,13 +180,19 @@ class LabelledRows:
             shown = [f"'{names[found.codes[row]]}' on {sheet.place(row)}" for row in lone[:3]]
             self.remarks.append(f"{len(lone):,} class(es) occur only once: {listed(shown)}.")
 
-    def _remark_on_new_classes(self, cells: Cells, new: NDArray[np.bool_]) -> None:
+    def _review_new_classes(self, cells: Cells, new: NDArray[np.bool_]) -> None:
         row, texts = int(new.argmax()), cells.texts(self._label)
         problem = (
             f"{cells.sheet.at(row, self._label)}: '{texts[row]}' is no class of the training data"
         )
         if new.all():
             raise BadInput(f"{problem}, nor is any other. Those are {listed(self.classes or [])}.")
+        if self.options.version > 2:
+            raise BadInput(
+                f"data.test_path: {problem}, so {new.sum():,} of its {len(new):,} rows cannot be "
+                "scored. Correct them, or give training rows of that class. If it stands for no "
+                "label, add it to data.missing."
+            )
         self.remarks.append(
             f"{problem}. {new.sum():,} such row(s) of {len(new):,} are left out of the test "
             "scores, and the model would get them all wrong."
@@ -212,10 +234,13 @@ def read_labelled(
     return table
 
 
-def read_classes(sheet: Sheet, name: str, remarks: list[str]) -> tuple[Sheet, list[str]]:
+def read_classes(
+    sheet: Sheet, name: str, version: int, remarks: list[str]
+) -> tuple[Sheet, list[str]]:
     """The rows that have a class in that column, and the class of each as it is mostly spelt."""
     sheet.position(name, "data.label")
-    cells = Cells(sheet, Spelling(missing=[], decimal=None, match_case=False, habits={}))
+    plain = Spelling(missing=[], decimal=None, match_case=False, habits={})
+    cells = Cells(sheet, plain.model_copy(update={"version": 3}) if version > 2 else plain)
     keep = labels.labelled(cells.categories(name))
     remarks += sheet.remarks
     if not keep.all():

@@ -68,7 +68,7 @@ class LabelledTable(DataConfig):
     columns: Names = []
     quotes: bool | None = None
     # Of the rules by which files are read. A stored run keeps its own.
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
 
     @model_validator(mode="after")
     def _one_way_to_split(self) -> Self:
@@ -97,5 +97,7 @@ class TableOptions(LabelledTable):
     categorical: Names = []
     ignore: Names = []
     max_categories: int = Field(default=100, ge=1, le=10_000)
+    # Whether a test file may have a column whose numbers lie far from all of training's.
+    extrapolate: bool = Field(default=False, exclude_if=lambda given: not given)
     # Whether gradient boosting is scored on the same split.
     baseline: bool = True

@@ -11,23 +11,26 @@ from numpy.typing import NDArray
 from orchestrator.data.splitting import Indices
 from orchestrator.tables.columns.cells import Categories
 from orchestrator.tables.sheets.numerals import Floats
+from orchestrator.tables.sheets.sheet import words
 
 IDENTIFIER, COUNTER, FREE_TEXT = "an identifier", "a counter", "free text"
 TOO_MANY = "too many different values"
 
 _ID_NAME = re.compile(r"(.*[\W_])?id|index|unnamed: \d+|__index_level_\d+__")
 _NUMBER_WORDS = {"no", "nr", "num", "number", "nummer", "numero", "code", "key", "idx", "#"}
+# Of a column's words. An atomic number and the votes for no are measures.
+_ROW_NAME = re.compile(
+    r"(.* )?(nr|nummer|idx|#)|row|sno"
+    r"|(row|line|record|serial|s|sr|sl|order|account|customer|patient) ?(no|num|number)"
+)
+_TIME_WORD = re.compile(r"(second|minute|hour|day|week|month|year|time|age|step|epoch)s?")
 _SUBJECTS = {"subject", "patient", "participant", "user", "customer", "speaker"}
 _FEWEST_ROWS_TO_JUDGE = 20
 _ROWS_TO_SCORE = 5000
 
 
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+|#", re.sub("([a-z])([A-Z])", r"\1 \2", name).casefold())
-
-
 def named_as_identifier(name: str) -> bool:
-    return "id" in _words(name) or bool(_ID_NAME.fullmatch(name.casefold()))
+    return "id" in words(name) or bool(_ID_NAME.fullmatch(name.casefold()))
 
 
 def is_first_identifier(name: str, values: Floats) -> bool:
@@ -41,8 +44,31 @@ def is_first_identifier(name: str, values: Floats) -> bool:
     return bool(distinct > len(values) / 2 if named else counts_rows)
 
 
+def is_identifier(name: str, values: Floats) -> bool:
+    """Only its name can say so: a measure may count up just as a row's number does."""
+    named = named_as_identifier(name)
+    said = " ".join(words(name))
+    # Such as No. or PASSENGERID, which need the numbers to bear them out.
+    hinted = said in _NUMBER_WORDS or re.search(r"\w{4}id$", said)
+    if not (named or _ROW_NAME.fullmatch(said) or (hinted and counts_rows(values))):
+        return False
+    known = values[~np.isnan(values)]
+    return not (known % 1).any() and len(np.unique(known)) > len(known) * (0.5 if named else 0.98)
+
+
+def names_time(name: str) -> bool:
+    return any(map(_TIME_WORD.fullmatch, words(name)))
+
+
+def counts_rows(values: Floats) -> bool:
+    """Whole numbers that rise or fall with the rows, with few left out."""
+    steps = np.diff(values)
+    ordered = (steps > 0).all() or (steps < 0).all()
+    return bool(ordered and not (values % 1).any() and np.ptp(values) < 3 * len(values))
+
+
 def why_no_measure(name: str, values: Floats) -> str | None:
-    """A row number often gives the label away, in a file that is sorted by it."""
+    """The rule of data.version=2, which goes by how the numbers look."""
     named = named_as_identifier(name)
     head = values[:1000][~np.isnan(values[:1000])]
     if (head % 1).any() or (not named and len(np.unique(head)) < 0.9 * len(head)):
@@ -64,7 +90,7 @@ def why_no_measure(name: str, values: Floats) -> str | None:
         return None
     if ordered and high - low < 3 * count:
         return COUNTER
-    if _NUMBER_WORDS.intersection(_words(name)[-1:]):
+    if _NUMBER_WORDS.intersection(words(name)[-1:]):
         return IDENTIFIER
     # Account numbers have one length, where amounts vary and are rounded.
     digits = len(str(int(low)))
@@ -75,12 +101,12 @@ def why_no_measure(name: str, values: Floats) -> str | None:
 
 def is_code(name: str, values: Floats) -> bool:
     """A number such as store_id names a thing, so its size means nothing."""
-    return "id" in _words(name) and not np.nan_to_num(values % 1).any()
+    return "id" in words(name) and not np.nan_to_num(values % 1).any()
 
 
 def names_subjects(name: str, values: Categories) -> bool:
     """Whether it looks like a patient or a customer who has several rows."""
-    named = named_as_identifier(name) or _SUBJECTS.intersection(_words(name))
+    named = named_as_identifier(name) or _SUBJECTS.intersection(words(name))
     return bool(named) and 10 <= len(values.keys) < len(values.codes)
 
 

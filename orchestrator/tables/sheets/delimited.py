@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from numpy.typing import NDArray
 
 from orchestrator.data.plain_text import DELIMITERS, delimiter_of
 from orchestrator.errors import BadInput
@@ -40,13 +41,14 @@ class _Text:
     header: Sequence[str] = ()
     header_end: int = 0
 
-    def records(self) -> Iterator[tuple[int, int, list[str]]]:
+    def records(self, blank_too: bool = False) -> Iterator[tuple[int, int, list[str]]]:
         """The first line, the last line and the cells of each row below the header."""
         reader, end = self.reader(_lines(self.content)), 0
         try:
             for cells in reader:
                 start, end = end + 1, reader.line_num
-                if start > self.header_end and any(cell.strip() for cell in cells):
+                gaps = blank_too and len(cells) == len(self.header) > 1
+                if start > self.header_end and (gaps or any(cell.strip() for cell in cells)):
                     yield start, end, cells
         except csv.Error:
             raise self.open_quote(f"line {end + 1}") from None
@@ -76,7 +78,8 @@ class _Text:
 
     def rewritten(self, end: int) -> pa.Buffer:
         writer = csv.writer(text := io.StringIO(), delimiter=self.delimiter)
-        writer.writerows(c for _, _, c in replace(self, content=self.content[:end]).records())
+        rows = replace(self, content=self.content[:end]).records(blank_too=True)
+        writer.writerows(cells for _, _, cells in rows)
         return pa.py_buffer(text.getvalue().encode())
 
 
@@ -106,15 +109,16 @@ def _read(text: _Text, wanted: Wanted, load: Callable[[], bytes]) -> Sheet:
     text = _as_wide_as_its_rows(_with_header(text, wanted))
     end, notes = _footer(text, wanted.predicting) if wanted.tidy else (len(text.content), [])
     records = _parse(text, end)
-    table = _without_blank_rows(records).rename_columns(text.header)
+    filled = ~_blank_rows(records)
+    # A row of gaps is owed a prediction too.
+    whole = wanted.predicting or filled.all()
+    table = (records if whole else records.filter(filled)).rename_columns(text.header)
     hollow = replace(text, content=b"")
-    place = lambda row: replace(hollow, content=load()).line_of(row)  # noqa: E731
+
+    def place(row: int) -> str:
+        return replace(hollow, content=load()).line_of(int(filled[:row].sum()) if whole else row)
+
     sheet = Sheet(text.source, table, place, text.delimiter)
-    if wanted.predicting and (blank := len(records) - len(table)):
-        sheet = sheet.remarking(
-            f"{text.source}: {blank:,} row(s) have only empty cells. They get no prediction, and "
-            "the others are numbered without them."
-        )
     if text.quotes and b'"' in text.content:
         # A quote left open in the last column takes in the rest of the file, and no row is uneven.
         last = (table.columns[-1][-1].as_py() or "").strip()
@@ -326,10 +330,10 @@ def _uneven(text: _Text, error: Exception) -> BadInput:
     )
 
 
-def _without_blank_rows(table: pa.Table) -> pa.Table:
+def _blank_rows(table: pa.Table) -> NDArray[np.bool_]:
     blank = np.ones(len(table), bool)
     for column in table.columns:
         blank &= pc.utf8_is_space(column).fill_null(True).to_numpy()
         if not blank.any():
-            return table
-    return table.filter(~blank)
+            break
+    return blank

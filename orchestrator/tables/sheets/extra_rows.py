@@ -1,36 +1,49 @@
 """Rows of a spreadsheet that are no examples: further headers, and totals."""
 
 import re
+from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 import pyarrow.compute as pc
 
 from orchestrator.data.remarks import listed
 from orchestrator.tables.sheets.numerals import NO_NUMBER
-from orchestrator.tables.sheets.sheet import Sheet, folded
+from orchestrator.tables.sheets.sheet import Sheet, Wanted, folded
 from orchestrator.tables.sheets.totals import first_rules_total, total_rows
 
 _SAMPLE_ROWS = 1000
 _MOST_IN_A_ROW = 3
 
 
-def without_extra_rows(sheet: Sheet, tidy: bool, predicting: bool) -> Sheet:
-    """Unless `tidy`, only what no stored run of data.version=1 can have been trained on."""
+def without_extra_rows(sheet: Sheet, wanted: Wanted) -> Sheet:
+    """A stored run keeps the rows that its `data.version` gave it, except to predict from."""
     keep, found = np.ones(len(sheet), bool), {}
-    if tidy:
-        found["repeat the header"] = _repeated_headers(sheet)
-        found["belong to the header"] = _further_headers(sheet)
-    found["hold totals"] = total_rows(sheet, predicting) if tidy else first_rules_total(sheet)
+    loosely = wanted.version < 3 and not wanted.predicting
+    if wanted.tidy:
+        found["repeat the header"] = _repeated_headers(sheet, loosely)
+        found["belong to the header"] = above = _second_headers(sheet, wanted, loosely)
+        headings = {cell for row in above for cell in sheet.folded_row(row) if cell}
+        sheet = replace(sheet, headings=tuple(sorted(headings)))
+        found["hold totals"] = total_rows(sheet, wanted.predicting, loosely)
+    else:
+        found["hold totals"] = first_rules_total(sheet)
     for what, rows in found.items():
         if rows:
             keep[rows] = False
-            places = listed([sheet.place(row) for row in rows[:3]]) + ", ..." * (len(rows) > 3)
+            places = listed([sheet.place(row) for row in rows[:3]])
+            places += ", ..." if len(rows) > 3 else ""
             remark = f"{sheet.source}: {len(rows):,} row(s) {what} and are left out ({places})."
             sheet = sheet.remarking(remark)
+    # Empty rows are kept only to predict from, and those at the end are a spreadsheet's padding.
+    for row in range(len(sheet) - 1, -1, -1):
+        if keep[row] and any(sheet.folded_row(row)):
+            break
+        keep[row] = False
     return sheet.only(keep)
 
 
-def _repeated_headers(sheet: Sheet) -> list[int]:
+def _repeated_headers(sheet: Sheet, whatever_the_first_cell: bool) -> list[int]:
     """Files that were joined end to end keep theirs."""
     if len(header := [folded(name) for name in sheet.header]) < 2 or not header[-1]:
         return []
@@ -38,11 +51,27 @@ def _repeated_headers(sheet: Sheet) -> list[int]:
     if not pc.any(same).as_py():
         return []
     rows = pc.indices_nonzero(same.fill_null(False).combine_chunks()).to_pylist()
-    return [row for row in rows if sheet.folded_row(row)[1:] == header[1:]]
+
+    def repeats(cells: list[str]) -> bool:
+        first = cells[0].removeprefix("\ufeff").strip('"')
+        return cells[1:] == header[1:] and (whatever_the_first_cell or first == header[0])
+
+    return [row for row in rows if repeats(sheet.folded_row(row))]
 
 
-def _further_headers(sheet: Sheet) -> list[int]:
-    """Units or a survey's questions: words where numbers or a few categories follow."""
+def _second_headers(sheet: Sheet, wanted: Wanted, loosely: bool) -> list[int]:
+    if wanted.version < 3 or (wanted.headings is None and not wanted.predicting):
+        return _words_above_numbers(sheet, or_categories=loosely)
+    known = set(wanted.headings or ())
+
+    def is_known(row: int) -> bool:
+        return bool(cells := set(sheet.folded_row(row)) - {""}) and cells <= known
+
+    return list(takewhile(is_known, range(min(_MOST_IN_A_ROW, len(sheet)))))
+
+
+def _words_above_numbers(sheet: Sheet, or_categories: bool) -> list[int]:
+    """Units or a survey's questions."""
     rows: list[int] = []
     if len(sheet) < 10:
         return rows
@@ -59,7 +88,7 @@ def _further_headers(sheet: Sheet) -> list[int]:
                 return rows
             if all(re.fullmatch(r"\W*\d[\d\W]*", text) for text in others[:20]):
                 evidence += 1
-            elif len(set(others)) <= min(len(others) / 5, 12):
+            elif or_categories and len(set(others)) <= min(len(others) / 5, 12):
                 evidence += 0.5
         if evidence < 1:
             break

@@ -1,5 +1,6 @@
 """A table whose columns are found by name, and whose rows can be pointed to in a message."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,6 +19,10 @@ from orchestrator.errors import BadInput, nearest
 
 def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+|#", re.sub("([a-z])([A-Z])", r"\1 \2", name).casefold())
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -41,12 +46,18 @@ class Wanted:
     sheet: str | None = None
     columns: Sequence[str] = ()
     quotes: bool | None = None
-    # Whether rows that are no examples are looked for. data.version=1 takes every row as one.
-    tidy: bool = True
+    version: int = 3
+    # The training file's `Sheet.headings`. With them, no other row is taken for a second header.
+    headings: Sequence[str] | None = None
     # Otherwise `sheet` was named for another file, and this one may have a single other sheet.
     strict: bool = False
     # Then a row is left out only if it cannot be an example, since each one is owed an answer.
     predicting: bool = False
+
+    @property
+    def tidy(self) -> bool:
+        """Whether rows that are no examples are looked for. At first, every row was one."""
+        return self.version > 1
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,8 @@ class Sheet:
     delimiter: str = ""
     # What the user should know of how it was read.
     remarks: tuple[str, ...] = ()
+    # The folded cells of the header's further rows, such as units.
+    headings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not len(self):

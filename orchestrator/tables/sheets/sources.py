@@ -74,7 +74,8 @@ def _read(source: str, load: Load, wanted: Wanted, unzipped: bool = False) -> Sh
     if content.startswith(b"PK\x03\x04") and not is_workbook(content) and not unzipped:
         return _read_zip(source, content, wanted)
     if content.startswith((b"PK\x03\x04", OLD_WORKBOOK)):
-        return without_extra_rows(read_workbook(source, content, wanted), True, wanted.predicting)
+        rules = replace(wanted, version=max(wanted.version, 2))
+        return without_extra_rows(read_workbook(source, content, wanted), rules)
 
     def text(content: bytes, warn: Callable[[str], None] = lambda _: None) -> bytes:
         # Ctrl-Z ends some files from Windows.
@@ -85,7 +86,7 @@ def _read(source: str, load: Load, wanted: Wanted, unzipped: bool = False) -> Sh
     if _JSON.match(content):
         return Sheet(source, _flat(_read_json(source, content))).remarking(*remarks)
     sheet = read_delimited(source, content, wanted, lambda: text(load())).remarking(*remarks)
-    return without_extra_rows(sheet, wanted.tidy, wanted.predicting)
+    return without_extra_rows(sheet, wanted)
 
 
 def _read_zip(source: str, content: bytes, wanted: Wanted) -> Sheet:
@@ -164,7 +165,7 @@ def _read_parts(folder: Path, wanted: Wanted) -> Sheet:
     if others := [str(file) for file in files if file not in parts]:
         remarks.append(f"These are not read: {listed(others)}.")
     remarks += [remark for sheet in sheets for remark in sheet.remarks]
-    return Sheet(str(folder), whole, place, sheets[0].delimiter, tuple(remarks))
+    return Sheet(str(folder), whole, place, sheets[0].delimiter, tuple(remarks), sheets[0].headings)
 
 
 def _flat(table: pa.Table) -> pa.Table:

@@ -1,7 +1,7 @@
 """Rows that sum up other rows: totals, subtotals, and the statistics below a table."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,7 @@ _TOTAL = re.compile(
 _STATISTIC = re.compile(r"(count|min(imum)?|max(imum)?|median|std\.? ?(dev)?|stdev)\W*")
 _MOST_AT_THE_END = 8
 _MOST_SUBTOTALS = 10_000
+_Test = Callable[[int], bool]
 
 
 def first_rules_total(sheet: Sheet) -> list[int]:
@@ -28,11 +29,21 @@ def first_rules_total(sheet: Sheet) -> list[int]:
     return [last] if named and 0 < pc.index(first, first[last]).as_py() == last else []
 
 
-def total_rows(sheet: Sheet, predicting: bool) -> list[int]:
-    """When `predicting`, a word such as Average may be a category, so the numbers must agree."""
+def total_rows(sheet: Sheet, predicting: bool, by_name: bool) -> list[int]:
+    """A word such as Average may be a category. Only data.version=2 goes `by_name` alone."""
     sums = _Sums(sheet)
-    inside = _subtotals(sheet, sums)
-    return sorted({*inside, *_at_the_end(sheet, sums, inside, predicting)})
+
+    def is_confirmed(row: int) -> bool:
+        return by_name or (not predicting and (_is_hollow(sheet, row) or sums.stands_out(row)))
+
+    inside = _subtotals(sheet, sums, is_confirmed, by_name)
+    return sorted({*inside, *_at_the_end(sheet, sums, inside, is_confirmed)})
+
+
+def _is_hollow(sheet: Sheet, row: int) -> bool:
+    """It has gaps, and no word besides its name."""
+    cells = sheet.folded_row(row)
+    return not all(cells) and sum(bool(c) and not re.search(r"\d", c) for c in cells) == 1
 
 
 class _Sums:
@@ -60,6 +71,22 @@ class _Sums:
                     most_terms = max(most_terms, int((np.abs(readings[0][parts]) > 0).sum()))
         return float(np.mean(verdicts)) if most_terms >= fewest else 0
 
+    def stands_out(self, row: int) -> bool:
+        """Whether most of its numbers are the sum or the mean of those above, or far larger."""
+
+        def fits(values: Floats) -> bool:
+            if not len(above := values[:row][np.isfinite(values[:row])]):
+                return False
+            sums_up = np.isclose([above.sum(), above.mean()], values[row], rtol=0.01, atol=0).any()
+            return bool(sums_up or abs(values[row]) > 2 * np.abs(above).max())
+
+        verdicts = [
+            any(map(fits, readings))
+            for readings in self._columns_with_number(row)
+            if any(np.isfinite(values[row]) for values in readings)
+        ]
+        return sum(verdicts) > len(verdicts) / 2
+
 
 def _readings(column: pa.ChunkedArray) -> list[Floats]:
     if plain := plain_numbers(column):
@@ -68,27 +95,35 @@ def _readings(column: pa.ChunkedArray) -> list[Floats]:
     return list(by_decimal_mark(texts).values())
 
 
-def _subtotals(sheet: Sheet, sums: _Sums) -> list[int]:
+def _subtotals(sheet: Sheet, sums: _Sums, is_confirmed: _Test, by_name: bool) -> list[int]:
     """Rows such as "East Total", which sum the block above, the block below or all the rest."""
     first = sheet.table.columns[0]
     says_so = pc.or_(pc.match_substring(first, "otal"), pc.match_substring(first, "OTAL"))
     rows = pc.indices_nonzero(says_so.fill_null(False).combine_chunks()).to_pylist()
-    named = {row for row in rows if first[row].as_py().startswith("Subtotal")}
+    named = [row for row in rows if first[row].as_py().startswith("Subtotal")]
     if len(rows) > min(len(sheet) / 2, _MOST_SUBTOTALS):
-        return sorted(named)
-    for number, (before, row, after) in enumerate(
-        zip([-1, *rows], rows, [*rows[1:], len(sheet)], strict=False)
-    ):
-        blocks = slice(before + 1, row), slice(row + 1, after)
-        shares = [sums.share_matching(row, block, []) for block in blocks]
-        if number in (0, len(rows) - 1):
-            shares.append(sums.share_matching(row, slice(None), rows))
-        if max(shares) > 0.5:
-            named.add(row)
-    return sorted(named)
+        return named if by_name else []
+
+    def summing(fewest: int) -> Iterator[int]:
+        for number, (before, row, after) in enumerate(
+            zip([-1, *rows], rows, [*rows[1:], len(sheet)], strict=False)
+        ):
+            blocks = slice(before + 1, row), slice(row + 1, after)
+            shares = [sums.share_matching(row, block, [], fewest) for block in blocks]
+            if number in (0, len(rows) - 1):
+                shares.append(sums.share_matching(row, slice(None), rows, fewest))
+            if max(shares) > 0.5:
+                yield row
+
+    found = list(summing(1))
+    if not by_name and len(found) <= len(rows) / 2:
+        # The word is a category here, whose rows match a short block by chance.
+        found = list(summing(4))
+        named = named if len({*named, *found}) == len(rows) else []
+    return sorted({*found, *filter(is_confirmed, named)})
 
 
-def _at_the_end(sheet: Sheet, sums: _Sums, subtotals: list[int], predicting: bool) -> list[int]:
+def _at_the_end(sheet: Sheet, sums: _Sums, subtotals: list[int], is_confirmed: _Test) -> list[int]:
     """Rows that say what they are, or that have an empty cell and sum the rows above."""
     rows: list[int] = []
     statistics: list[int] = []
@@ -102,7 +137,11 @@ def _at_the_end(sheet: Sheet, sums: _Sums, subtotals: list[int], predicting: boo
         named = named and any(re.search(r"\d", cell) for cell in cells)
         if named and is_statistic:
             statistics.append(row)
-        elif row in subtotals or (named and not predicting) or _is_sum(sheet, sums, row, subtotals):
+        elif (
+            row in subtotals
+            or (named and is_confirmed(row))
+            or _is_sum(sheet, sums, row, subtotals)
+        ):
             rows += [*statistics, row]
         else:
             break
