@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field, PlainValidator, SerializeAsAny, model_validator
 
 from orchestrator.data import PACKAGES
@@ -81,6 +83,15 @@ class Split(ABC):
         """This split's examples and the other's."""
         return _Joined(self, other)
 
+    @property
+    def hashes(self) -> NDArray[np.uint64] | None:
+        """One for each example's input, if they can be had cheaply."""
+        return None
+
+    def repeats(self, other: "Split") -> bool:
+        """Whether it is known to hold examples of the other, though it has no `hashes`."""
+        return False
+
 
 @dataclass(frozen=True)
 class _Joined(Split):
@@ -91,6 +102,11 @@ class _Joined(Split):
 
     def __len__(self) -> int:
         return len(self.first) + len(self.second)
+
+    @property
+    def hashes(self) -> NDArray[np.uint64] | None:
+        first, second = self.first.hashes, self.second.hashes
+        return None if first is None or second is None else np.concatenate([first, second])
 
     def _turns(self, batch_size: int) -> list[tuple[int, int]]:
         """For each batch, its part and its size."""
@@ -188,6 +204,8 @@ class DataConfig(Config):
     # Cross-validation: the validation split is this fold, from 0, of so many.
     folds: int | None = Field(default=None, ge=2, exclude_if=lambda count: count is None)
     fold: Natural = Field(default=0, exclude_if=lambda number: not number)
+    # Whether scores may come from examples that the weights were trained on.
+    allow_overlap: bool = Field(default=False, exclude_if=lambda allowed: not allowed)
 
     @model_validator(mode="after")
     def _fold_exists(self) -> Self:

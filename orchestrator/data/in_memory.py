@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -17,6 +18,7 @@ from orchestrator.cuda import is_cuda, memory, upload
 from orchestrator.data.augment import Augment
 from orchestrator.data.cache import Decoded
 from orchestrator.data.dataset import Batch, DataConfig, DataInfo, Dataset, Feed, Split
+from orchestrator.data.hashing import hash_rows
 from orchestrator.data.preprocessing import LabelScale, Standardise
 from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.data.splitting import Indices, by_class, by_group, by_time, limited
@@ -47,6 +49,10 @@ class ArraySplit(Split):
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    @cached_property
+    def hashes(self) -> NDArray[np.uint64]:
+        return hash_rows(self.inputs, self.indices)
 
     def train_batches(
         self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE

@@ -200,3 +200,13 @@ class Upsample(ImageLayer):
         # Plain "nearest" rounds to the wrong pixel for some factors, such as 41.
         module = nn.Upsample(scale_factor=factor, mode="nearest-exact")
         return module, (channels, height * factor, width * factor)
+
+
+def spare_narrow_shortcuts(model: nn.Module) -> None:
+    """With channels last, PyTorch 2.13 crashes in the backward pass of these layers on a CPU."""
+    for layer in model.modules():
+        if not isinstance(layer, nn.Conv2d) or layer.kernel_size != (1, 1):
+            continue
+        if layer.stride != (1, 1) and layer.in_channels < 12:
+            vars(layer)["keeps_layout"] = True
+            layer.register_forward_pre_hook(lambda _, inputs: tuple(x.contiguous() for x in inputs))

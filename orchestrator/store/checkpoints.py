@@ -30,6 +30,8 @@ class Manifest(Record):
     # What `nop: auto` stood for.
     auto_size: int | None = None
     data_fingerprint: str | None = None
+    # All the data behind these weights, earlier runs' too: see `data.overlap.TrainedOn`.
+    trained_on: list[dict[str, Any]] = []
     run: str | None = None
     epoch: int = 0
     # This epoch's line of metrics.jsonl, which is appended only after the checkpoint exists.

@@ -75,6 +75,16 @@ def _keep_assumed_encoding(record: Tree) -> None:
             config["data"]["encoding"] = "unchecked"
 
 
+def _keep_overlap(sweep: Tree) -> None:
+    """A sweep is checked again as it goes on, and its splits may have shared examples."""
+    for config in _configs(sweep):
+        if isinstance(data := config.get("data"), dict) and "split_seed" in data:
+            given = any(data.get(key) is not None for key in ("test_path", "val_path"))
+            with_splits = data.get("name") in ("arrays", "image_folder", "hub_images", "python")
+            if config.get("reload") or given or with_splits or "_target_" in data:
+                data["allow_overlap"] = True
+
+
 def _configs(record: Tree) -> list[Tree]:
     variants = record.get("template", {}).get("variants", [])
     return [record["config"], *(variant["tree"] for variant in variants)]
@@ -122,7 +132,7 @@ def _name_cause_of_end(outcome: Tree) -> None:
 
 _RECORDS_FROM_1: dict[str, list[Callable[[Tree], None]]] = {
     "run.json": [_keep_first_data_rules, _keep_assumed_encoding, _mark_evolving_trial],
-    "sweep.json": [_keep_first_data_rules, _keep_assumed_encoding],
+    "sweep.json": [_keep_overlap, _keep_first_data_rules, _keep_assumed_encoding],
     "manifest.json": [_keep_first_data_rules, _keep_assumed_encoding],
     "outcome.json": [_name_cause_of_end],
     "stop.json": [_name_cause_of_stop],

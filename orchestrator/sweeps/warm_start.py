@@ -156,5 +156,5 @@ def _twin_key(record: RunRecord) -> tuple[str, str | None]:
     """The fingerprint shows how the text was decoded, so the encoding's name does not count."""
     config = record.config
     if record.data_fingerprint:
-        config = config | {"data": config["data"] | {"encoding": None}}
+        config = config | {"data": config["data"] | {"encoding": None, "allow_overlap": None}}
     return identity(config), record.data_fingerprint

@@ -1,6 +1,5 @@
 """Outputs and targets that are kept, so that the user's function sees all of them at once."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +10,6 @@ from torch import Tensor
 from orchestrator.data.own.examples import IGNORED
 from orchestrator.tasks.devices import mapped, moved, tensors_in
 from orchestrator.tasks.task import MeanLoss
-
-_log = logging.getLogger(__name__)
 
 
 class Seen(NamedTuple):
@@ -76,38 +73,21 @@ def _joined(leaves: Sequence[Any], counts: list[int], fill: Callable[[Tensor], f
     return torch.cat([padded(leaf) for leaf in leaves])
 
 
-def past_the_limit(keys: Sequence[str], most_mb: float) -> str:
-    return (
-        f"WARNING: a split's outputs and targets take more than task.max_kept_mb={most_mb:g}, so "
-        f"{' and '.join(keys)} will be a mean over parts of that size. That is the value of the "
-        "whole split only for a mean over examples. Raise the limit, or give a metric as a class "
-        "with update() and compute()."
-    )
-
-
 class Kept:
-    """On the host. Past `most_mb`, the measures are averaged over parts of that size."""
+    """On the host."""
 
     def __init__(
         self,
         measures: dict[str, Callable[[Seen], Tensor]],
-        most_mb: float,
         padding: float | None,
         device: torch.device,
     ) -> None:
-        self._measures, self._most_mb = measures, most_mb
-        self._padding, self._device = padding, device
+        self._measures, self._padding, self._device = measures, padding, device
         self._parts: list[Seen] = []
         self.megabytes = 0.0
         self._means = {name: MeanLoss() for name in measures}
-        self._has_warned = False
 
     def add(self, seen: Seen) -> None:
-        if self.megabytes > self._most_mb:
-            if not self._has_warned:
-                _log.warning("%s", past_the_limit(list(self._measures), self._most_mb))
-            self._has_warned = True
-            self._measure()
         self._parts.append(seen.copy_to(torch.device("cpu")))
         self.megabytes += self._parts[-1].megabytes
 

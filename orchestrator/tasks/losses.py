@@ -1,6 +1,8 @@
 """Losses whose divisor is known, so that the means of batches add up to the mean of all."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.data.own.examples import IGNORED
+from orchestrator.errors import BadInput
 
 _OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss, F.cross_entropy, F.nll_loss)
 _OVER_VALUES = (
@@ -17,6 +20,25 @@ _OVER_VALUES = (
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
     *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
 )
+
+
+def same_order(first: Tensor, second: Tensor) -> bool:
+    """Whether one has the other's axes, but for those of size 1 and neighbours that are merged."""
+    one, other = ({1, *itertools.accumulate(t.shape, operator.mul)} for t in (first, second))
+    return first.numel() == second.numel() and (one <= other or other <= one)
+
+
+def shaped_like(targets: Tensor, outputs: Tensor) -> Tensor:
+    """Broadcasting or reshaping any others would compare values that do not belong together."""
+    if targets.shape == outputs.shape:
+        return targets
+    if not same_order(targets, outputs):
+        raise BadInput(
+            f"task: for a batch, the model's output is {list(outputs.shape)} and the target is "
+            f"{list(targets.shape)}. Give both the same axes in the same order, or relate them in "
+            "a task.loss of your own."
+        )
+    return targets.reshape(outputs.shape)
 
 
 @dataclass(frozen=True)
@@ -29,7 +51,7 @@ class ValueLoss:
         return targets.numel()
 
     def __call__(self, scores: Tensor, targets: Tensor) -> Tensor:
-        return self.function(scores, targets)
+        return self.function(scores, shaped_like(targets, scores))
 
 
 @dataclass(frozen=True)

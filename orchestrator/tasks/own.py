@@ -18,7 +18,7 @@ from orchestrator.schema import Positive
 from orchestrator.tasks.attributes import Attributes
 from orchestrator.tasks.devices import mapped, moved, tensors_in
 from orchestrator.tasks.kept import Kept, Seen, joined
-from orchestrator.tasks.losses import counted_targets, recognised
+from orchestrator.tasks.losses import counted_targets, recognised, same_order, shaped_like
 from orchestrator.tasks.task import TASKS, MeanLoss, Meter, Task, device_of
 from orchestrator.usercode.targets import Call
 
@@ -162,7 +162,7 @@ class OwnMeter(Meter):
             for name, function in metrics.items()
             if name not in self._updated
         } | ({"loss": self._loss_of} if self._keeps_loss else {})
-        self._kept = Kept(self.functions, task.max_kept_mb, task._padding, self._device)
+        self._kept = Kept(self.functions, task._padding, self._device)
         # The step's loss and, for each batch that is still to come, its gradient by the output.
         self._previewed: deque[tuple[Tensor, list[Tensor | None]]] = deque()
         # What `observe` has yet to get.
@@ -302,11 +302,7 @@ class OwnMeter(Meter):
         expected = self._task.expected(batch)
         scores = output if isinstance(output, Tensor) else part_named(output, "logits")
         # N,1 against N would broadcast to N,N, and a flat reconstruction has its image's values.
-        if (
-            scores is not None
-            and expected.is_floating_point()
-            and scores.numel() == expected.numel()
-        ):
+        if scores is not None and expected.is_floating_point() and same_order(scores, expected):
             expected = expected.reshape(scores.shape)
         return Seen(output, expected, batch.size)
 
@@ -337,7 +333,9 @@ class OwnMeter(Meter):
         function = getattr(self._loss, "func", self._loss)
         of_pytorch = getattr(function, "__module__", "").startswith("torch.nn.")
         output = scores_of(seen.output) if of_pytorch else seen.output
-        return _single((self._known_loss or self._loss)(output, seen.expected), "loss")
+        compared = of_pytorch and seen.expected.is_floating_point()
+        expected = shaped_like(seen.expected, output) if compared else seen.expected
+        return _single((self._known_loss or self._loss)(output, expected), "loss")
 
     def _metric_of(self, name: str, function: Any, seen: Seen) -> Tensor:
         return _single(function(*self._for_metrics(seen)[:2]), name)

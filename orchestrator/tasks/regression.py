@@ -10,6 +10,7 @@ from orchestrator.data.dataset import Batch, DataInfo, Dataset
 from orchestrator.errors import BadInput
 from orchestrator.nets.outputs import scores_of
 from orchestrator.nets.shapes import Shape, describe, first_of
+from orchestrator.tasks.losses import shaped_like
 from orchestrator.tasks.own import MeasuredTask
 from orchestrator.tasks.pictures import scatter_picture
 from orchestrator.tasks.task import TASKS, MeanLoss, Meter
@@ -60,8 +61,8 @@ class Regression(MeasuredTask):
 
 def _compared(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     """Outputs, targets, and the size of their unit in the labels' own, each N,K."""
-    outputs = scores_of(model(batch.inputs)).float()
-    outputs = outputs.reshape(len(outputs), -1)
+    given = scores_of(model(batch.inputs)).float()
+    outputs = given.reshape(len(given), -1)
     if isinstance(batch.targets, list):
         return outputs, batch.targets[0], batch.targets[1]
     if not batch.targets.is_floating_point() or batch.targets.numel() != outputs.numel():
@@ -69,7 +70,8 @@ def _compared(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
             f"task: regression needs a float label for each of the model's {outputs.shape[1]} "
             f"output(s), but a batch has {batch.targets.dtype} shaped {list(batch.targets.shape)}."
         )
-    return outputs, batch.targets.float().reshape_as(outputs), torch.ones_like(outputs)
+    targets = shaped_like(batch.targets.float(), given)
+    return outputs, targets.reshape_as(outputs), torch.ones_like(outputs)
 
 
 class RegressionMeter(Meter):

@@ -80,15 +80,15 @@ def test_the_limits_on_size(folder, cli):
     assert "vast.pgm has more than the limit of 80,000,000 pixels" in cli.refused(*words)
 
 
-def test_split_folders_share_the_training_classes(tmp_path, caplog):
+def test_split_folders_share_the_training_classes(tmp_path):
     for file in ("Train/cat/a", "Train/dog/a", "valid/dog/a", "test/dog/a", "test/dog/b"):
         save(tmp_path / f"{file}.png")
     dataset = load("image_folder", tmp_path)
     assert whole(dataset.test).targets.tolist() == [1, 1]
     assert (len(dataset.train), len(dataset.val)) == (2, 1)
     save(tmp_path / "test/fox/a.png")
-    assert len(load("image_folder", tmp_path).test) == 2
-    assert "classes that training lacks: fox (1)" in caplog.text
+    assert "classes that training lacks: fox (1)" in refusal("image_folder", tmp_path)
+    assert len(load("image_folder", tmp_path, version=2).test) == 2
 
 
 def test_images_are_decoded_once_and_never_all_in_memory(folder):

@@ -1,5 +1,6 @@
 """No loss or metric depends on how a split is cut into batches."""
 
+import re
 from functools import partial
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 from torch import nn
 
-from orchestrator.data.dataset import DataInfo, Dataset
+from orchestrator.data.dataset import Batch, DataInfo, Dataset
 from orchestrator.data.own.splits import IndexedSplit
+from orchestrator.errors import BadInput
 from orchestrator.optim.optimisers import Sgd
 from orchestrator.optim.schedules import Constant
 from orchestrator.tasks.task import TASKS
@@ -151,10 +153,70 @@ def test_a_function_gets_the_sorted_split_at_once_also_after_a_resume(cli, mine,
     assert_same_run(whole, cli.ok("resume", "last", f"output_dir={states[1]}", "--trust-code"))
 
 
-def test_past_the_limit_of_memory_the_user_is_told(cli, mine, caplog):
-    words = (*mine, POINTS, "task.metrics.f1._target_=mine.f1", "train.eval_batch_size=10")
-    assert "max_kept_mb" not in cli("check", *words).err + caplog.text
-    assert "max_kept_mb=0.001" in cli("check", *words, "task.max_kept_mb=0.001").err + caplog.text
+def test_a_metric_is_never_a_mean_over_parts(cli, mine):
+    words = (*mine, POINTS, "task.metrics.f1._target_=mine.f1", "task.max_kept_mb=0.001")
+    assert "task.max_kept_mb: f1 must get a whole" in cli.refused("check", *words)
+
+
+@pytest.mark.parametrize("task", ["supervised", "regression"])
+@pytest.mark.parametrize(
+    ("output", "target", "fits"),
+    [
+        ((3, 5), (5, 3), False),
+        ((3, 1, 5), (5, 3), False),
+        ((3,), (1,), False),
+        ((1,), (), True),
+        ((15,), (3, 5), True),
+        ((3, 5), (1, 3, 5), True),
+    ],
+)
+def test_a_target_is_reshaped_only_where_its_order_is_plain(
+    installed_code, task, output, target, fits
+):
+    loss = {"loss": {"_target_": "torch.nn.MSELoss"}} if task == "supervised" else {}
+    meter = TASKS.validate({"name": task, **loss}).start(nn.Identity(), training=False)
+    values = [torch.arange(4.0 * np.prod(shape)).view(4, *shape) for shape in (output, target)]
+    if fits:
+        assert meter.step(Batch(*values)) == 0
+    else:
+        with pytest.raises(BadInput, match=re.escape(str([4, *target]))):
+            meter.step(Batch(*values))
+
+
+WEIGHTED = """
+import torch
+
+class Net(torch.nn.Linear):
+    def __init__(self, weight):
+        super().__init__(4, 2)
+        self.of_classes = torch.tensor([1.0, weight])
+
+    def forward(self, x, labels=None):
+        scores = super().forward(x)
+        if labels is None:
+            return {"logits": scores}
+        loss = torch.nn.functional.cross_entropy(scores, labels, self.of_classes)
+        return {"loss": loss, "logits": scores}
+
+def data():
+    return [{"x": torch.randn(4), "labels": int(n == 399)} for n in range(400)]
+"""
+
+
+def test_a_models_own_loss_that_depends_on_the_batches_is_refused(cli):
+    Path("weighted.py").write_text(WEIGHTED)
+    words = ("+model._target_=weighted.Net", "+data._target_=weighted.data", "task=supervised")
+    words = ("check", *words, "train.eval_batch_size=2")
+    assert "Give it as task.loss" in cli.refused(*words, "+model.weight=50")
+    cli.ok(*words, "+model.weight=1")
+
+
+def test_a_narrow_strided_shortcut_trains(cli):
+    np.savez("a.npz", x=np.random.rand(18, 4, 58, 58).astype("f4"), y=np.arange(18) % 2)
+    convs = "{type:conv,nop:8,kw:3},{type:conv,nop:16,kw:1,dw:2}"
+    layers = f"model.layers=[{convs},{{type:flatten}},{{type:fc,nop:auto}}]"
+    words = ("data=arrays", "data.path=a.npz", "train.epochs=1", "resources.cpus=1")
+    assert cli.ok(*words, layers, "launcher=local")["status"] == "finished"
 
 
 @pytest.mark.parametrize("data", ["sentences", "Stream"])

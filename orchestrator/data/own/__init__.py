@@ -73,7 +73,10 @@ class _Reading(Config):
 
 @DATASETS.register_own
 class OwnData(Call, DataConfig):
-    OWN_KEYS = ("path", "limit", "val_fraction", "split_seed", "workers", "classes", "val", "test")
+    OWN_KEYS = (
+        *("path", "limit", "val_fraction", "split_seed", "allow_overlap"),
+        *("workers", "classes", "val", "test"),
+    )
 
     name: str = "python"
     # Loader processes. 0 reads in the training process.

@@ -107,6 +107,21 @@ class IndexedSplit(OwnSplit):
         with seeded(_EVAL_SEED):
             return [self.source[index] for index in self._indices[:count].tolist()]
 
+    def repeats(self, other: Split) -> bool:
+        """As when a Dataset ignores the argument that should choose its split."""
+        if not isinstance(other, IndexedSplit) or len(self.source) != len(other.source):
+            return False
+        shared = self._indices[torch.isin(self._indices, other._indices)][:_PROBED_EXAMPLES]
+        if not len(shared):
+            return False
+
+        def read(split: IndexedSplit, seed: int) -> Columns:
+            with seeded(seed):
+                return split.collator([split.source[index] for index in shared.tolist()])
+
+        # With two seeds, since examples that are drawn afresh each time are no repeats.
+        return all(map(torch.equal, read(self, 0), read(other, 1)))
+
     def _columns(
         self, batch_size: int, seed: int, shuffled: bool, device: torch.device, shard: Shard
     ) -> Iterator[Columns]:

@@ -12,6 +12,7 @@ from orchestrator.data.own import OwnData
 from orchestrator.errors import BadInput
 from orchestrator.nets.fitted import FittedLayer
 from orchestrator.nets.growing import growing
+from orchestrator.nets.images import spare_narrow_shortcuts
 from orchestrator.nets.network import Network
 from orchestrator.nets.norms import fewest_rows
 from orchestrator.optim.selection import require_matches, trained_weights
@@ -26,6 +27,7 @@ from orchestrator.trainables.builtin.reloading import (
     describe_reload,
     load_for_checkpoint,
     reloaded,
+    require_honest_scores,
 )
 from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.training.engine import Setup
@@ -114,8 +116,12 @@ def remembered_dataset(
     """With its key in the `memo`."""
     if len(memo) > _REMEMBERED:
         memo.clear()
-    if (key := repr((_data_for_task(config), config.reload, config.eval_only))) not in memo:
-        memo[key] = load_dataset(config, start)
+    key = repr((_data_for_task(config), config.reload, config.eval_only, config.validates))
+    if key not in memo:
+        dataset = load_dataset(config, start)
+        with in_code_directory(), user_errors("data"):
+            require_honest_scores(config, dataset, start)
+        memo[key] = dataset
     return key, memo[key]
 
 
@@ -251,6 +257,8 @@ def build_setup(
     config: RunConfig, dataset: Dataset, device: torch.device, start: Checkpoint | None = None
 ) -> Setup:
     network = initial_network(config, dataset, start)
+    if device.type == "cpu":
+        spare_narrow_shortcuts(network.module)
     config = config.model.tuned(config, network)
     return Setup(
         model=network.module,

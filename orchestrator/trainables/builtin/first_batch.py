@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from orchestrator.config.run import RunConfig
-from orchestrator.data.dataset import Dataset
+from orchestrator.data.dataset import Batch, Dataset
 from orchestrator.data.remarks import tell
-from orchestrator.errors import UserCodeError
-from orchestrator.tasks.kept import past_the_limit
+from orchestrator.errors import BadInput, UserCodeError
 from orchestrator.tasks.own import MeasuredTask, OwnMeter
 from orchestrator.tasks.task import Task
 from orchestrator.usercode.tracebacks import user_errors
@@ -20,11 +19,9 @@ _EXAMPLES_TO_COMPARE = 32
 
 
 def try_first_batch(config: RunConfig, model: nn.Module, dataset: Dataset) -> None:
-    remarks = []
     if unused := vars(model).get("unused_inputs"):
-        remarks.append(
-            f"model: its forward() has no parameter for {unused}, so it never gets them."
-        )
+        remark = f"model: its forward() has no parameter for {unused}, so it never gets them."
+        tell(dataset.fingerprint, remark)
     with user_errors("task: a first batch"), torch.no_grad():
         task = config.task.for_data(dataset)
         meter = task.start(model.eval(), training=False)
@@ -36,31 +33,43 @@ def try_first_batch(config: RunConfig, model: nn.Module, dataset: Dataset) -> No
         in_training = meter.functions.keys() - {"loss"} and not config.eval_only
         splits = [dataset.val, dataset.test, dataset.train if in_training else None]
         most = max(len(split) for split in splits if split is not None)
-        if meter.kept_megabytes / batch.size * most > task.max_kept_mb:
-            remarks.append(past_the_limit(list(meter.functions), task.max_kept_mb))
-        _try_functions(meter, task, model, dataset, config.train.eval_batch_size)
-        if meter.takes_the_models_loss and _depends_on_batches(task, model, dataset, config):
-            remarks.append(
-                "WARNING: the loss that the model returns is no plain mean, so its value and its "
-                "gradient depend on the batch size. Give it as task.loss, which gets whole splits."
+        if (needed := meter.kept_megabytes / batch.size * most) > task.max_kept_mb:
+            raise BadInput(
+                f"task.max_kept_mb: {' and '.join(meter.functions)} must get a whole split's "
+                f"outputs and targets at once, which take about {math.ceil(needed):,} MB. Raise "
+                "it, or give a metric as a class with update() and compute()."
             )
-    tell(dataset.fingerprint, "\n".join(remarks))
+        _try_functions(meter, task, model, dataset, config.train.eval_batch_size)
+        if meter.takes_the_models_loss and _depends_on_batches(task, model, dataset):
+            raise BadInput(
+                "task.loss: the loss that the model returns is no plain mean, so its value and its "
+                "gradient would depend on the batch size. Give it as task.loss, which gets whole "
+                "splits."
+            )
 
 
 @torch.no_grad()
-def _depends_on_batches(task: Task, model: nn.Module, dataset: Dataset, config: RunConfig) -> bool:
+def _depends_on_batches(task: Task, model: nn.Module, dataset: Dataset) -> bool:
     """As a loss with class weights does. What it divides by cannot be known from outside."""
-    examples = min(config.train.eval_batch_size, len(dataset.val), _EXAMPLES_TO_COMPARE) // 2 * 2
-    if examples < 4:
-        return False
+    split = dataset.val if len(dataset.val) >= _EXAMPLES_TO_COMPARE else dataset.train
+    # Whole multiples, since a last batch of one example joins the batch before it.
+    examples = min(len(split) - 2, _EXAMPLES_TO_COMPARE) // 2 * 2
+    classes = len(dataset.info.classes or ())
 
     def loss(batch_size: int) -> float:
         meter = task.start(model, training=False)
         assert isinstance(meter, OwnMeter)
-        for batch in islice(dataset.val.eval_batches(batch_size, _CPU), examples // batch_size):
-            meter.step(batch)
+        batches = islice(split.eval_batches(batch_size, _CPU), examples // batch_size)
+        for number, (inputs, targets) in enumerate(batches):
+            if classes and torch.is_tensor(targets) and targets.dim() == 1:
+                # A rare class would not be among so few, so each pair is given a class in turn.
+                places = number * batch_size + torch.arange(len(targets))
+                targets = (-(places // 2) % classes).to(targets.dtype)
+            meter.step(Batch(inputs, targets))
         return meter.loss
 
+    if examples < 4:
+        return False
     with user_errors("task: a first batch"):
         whole, again, apart = loss(examples), loss(examples), loss(2)
     # A loss that draws random numbers differs anyway.

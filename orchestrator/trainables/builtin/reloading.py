@@ -6,6 +6,12 @@ from torch import Tensor, nn
 
 from orchestrator.config.run import RunConfig
 from orchestrator.data.dataset import DataInfo, Dataset, Origin
+from orchestrator.data.overlap import (
+    TrainedOn,
+    has_learnt_validation,
+    require_apart,
+    require_unseen,
+)
 from orchestrator.data.remarks import tell
 from orchestrator.errors import BadInput
 from orchestrator.nets.extra_state import PACKED
@@ -15,7 +21,7 @@ from orchestrator.nets.network import ModelConfig
 from orchestrator.nets.shapes import describe
 from orchestrator.optim.selection import any_matches, listed, names_by_tensor, require_matches
 from orchestrator.store.checkpoints import Checkpoint, Manifest
-from orchestrator.trees import lookup
+from orchestrator.trees import Tree, lookup
 
 
 @dataclass(frozen=True)
@@ -114,12 +120,55 @@ def load_for_checkpoint(config: RunConfig, saved: Manifest, info: DataInfo) -> D
         return data.load_for(Origin(info, options, evaluating=False))
     dataset = data.load_for(Origin(_with_positions(info, saved), options, evaluating=True))
     _require_same_kind(dataset.info, info)
-    # Without a path, any option may be what locates the data.
-    same_place = data.path == options.get("path") if data.path else data.to_tree() == options
-    return _to_score(dataset, saved, same_place)
+    now = TrainedOn.of(data.to_tree(), dataset.fingerprint, all_data=False)
+    return _to_score(dataset, saved, any(run.is_same_data(now) for run in trained_on(saved)))
 
 
-def _to_score(dataset: Dataset, saved: Manifest, same_place: bool) -> Dataset:
+def trained_on(saved: Manifest) -> list[TrainedOn]:
+    """An imported model's data is unknown, and format 1 tells only of its last run."""
+    if saved.trained_on or not saved.data_fingerprint:
+        return [TrainedOn.parse(run, "trained_on") for run in saved.trained_on]
+    all_data = lookup(saved.config, "train.all_data") is True
+    return [TrainedOn.of(saved.config.get("data") or {}, saved.data_fingerprint, all_data)]
+
+
+def will_be_trained_on(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> list[Tree]:
+    earlier = trained_on(start.manifest) if start else []
+    now = TrainedOn.of(
+        config.data.to_tree(), dataset.fingerprint, not config.validates, dataset.train
+    )
+    return [run.to_tree() for run in (earlier if now in earlier else [*earlier, now])]
+
+
+def scores_validation(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> bool:
+    """`eval` leaves out a validation split that the model has been trained on."""
+    if config.eval_only and start:
+        earlier = trained_on(start.manifest)
+        return not has_learnt_validation(earlier, config.data, dataset.fingerprint)
+    return config.validates
+
+
+def require_honest_scores(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> None:
+    if config.data.allow_overlap:
+        return
+    validates = scores_validation(config, dataset, start)
+    if start:
+        saved, earlier = start.manifest, trained_on(start.manifest)
+        require_unseen(earlier, config.data, dataset, validates)
+        # With the same options, another fingerprint means other files, and so another split.
+        changed = dataset.fingerprint != saved.data_fingerprint and dataset.test is None
+        unknown = changed and earlier and not earlier[-1].sample
+        if config.eval_only and unknown and config.data.to_tree() == saved.config.get("data"):
+            raise BadInput(
+                "data.path: the data has changed since the model was trained on it, so which "
+                "examples are new is unknown. Give those alone as data.path. "
+                "data.allow_overlap=true scores the validation split anyway."
+            )
+    if not config.eval_only:
+        require_apart(config.data, dataset, validates)
+
+
+def _to_score(dataset: Dataset, saved: Manifest, same_data: bool) -> Dataset:
     """Data that the model never trained on is all test data, unless it has a test part."""
     if dataset.fingerprint == saved.data_fingerprint:
         return dataset
@@ -127,7 +176,7 @@ def _to_score(dataset: Dataset, saved: Manifest, same_place: bool) -> Dataset:
     dataset = replace(dataset, fingerprint=f"{dataset.fingerprint}-eval")
     if dataset.test is not None:
         return dataset
-    if saved.data_fingerprint and same_place:
+    if same_data:
         remark = "The data is where the model's training data was, so only its val split is scored."
         tell(dataset.fingerprint, remark)
         return dataset

@@ -24,7 +24,7 @@ from orchestrator.store.runs import STEP, steps_done
 from orchestrator.trainables.builtin.baseline import baseline_metrics
 from orchestrator.trainables.builtin.build import build_setup, load_dataset
 from orchestrator.trainables.builtin.mid_epoch import MidEpochSaver
-from orchestrator.trainables.builtin.reloading import reloaded
+from orchestrator.trainables.builtin.reloading import reloaded, scores_validation
 from orchestrator.trainables.pytorch.runner import PyTorchRunner
 from orchestrator.training.engine import Engine, Metrics, Past, Position, Setup, State
 from orchestrator.training.hardware import claim
@@ -121,10 +121,8 @@ class BuiltIn(PyTorchRunner):
             engine.load_state_dict(State(reloaded(engine.model, best, config).weights))
         else:
             engine.load_state_dict(State(completed(engine.model, best.weights())))
-        # A model that trained on the validation split has no honest score there.
-        has_seen_it = (best.manifest.config.get("train") or {}).get("all_data")
-        has_seen_it = has_seen_it and best.manifest.data_fingerprint == dataset.fingerprint
-        if config.eval_only and dataset.val is not dataset.test and not has_seen_it:
+        apart = config.eval_only and dataset.val is not dataset.test
+        if apart and scores_validation(config, dataset, best):
             metrics = yield from self._validation()
         if dataset.test is not None:
             scores = yield from engine.evaluate(dataset.test)

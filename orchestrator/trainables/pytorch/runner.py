@@ -16,6 +16,7 @@ from orchestrator.run.runner import Runner
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.trainables import parse_config, trainable_of
 from orchestrator.trainables.builtin.build import dataset_identity, load_dataset
+from orchestrator.trainables.builtin.reloading import will_be_trained_on
 from orchestrator.trainables.pytorch import config_of
 from orchestrator.training.hardware import claimed
 from orchestrator.training.kernels import choose_kernels
@@ -36,11 +37,13 @@ class PyTorchRunner(Runner):
         if is_cuda(self.device) and not has_model:  # The built-in loop chooses for each step.
             choose_kernels("warn" if self.config.train.deterministic else "default")
         auto_size = self.config.task.auto_size(dataset.info) if has_model else None
+        trained_on = will_be_trained_on(self.config, dataset, self.run.start)
         for run in runs:
             run.describe_model(
                 data=dataset.info.to_tree(),
                 auto_size=auto_size,
                 data_fingerprint=dataset.fingerprint,
+                trained_on=trained_on,
             )
 
     @staticmethod
