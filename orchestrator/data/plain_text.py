@@ -31,8 +31,10 @@ UNCHECKED = "unchecked"
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _CODE_PAGES = (
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp850", "cp874"),
-    *("cp932", "cp949", "gb18030", "big5", "mac-roman"),
+    *("cp1257", "cp932", "cp949", "gb18030", "big5", "mac-roman"),
 )
+# Of 129 made-up lists of a few words, chardet's first choice garbled 2, both in a tie.
+_MARGIN = 1.1
 _JUDGED_BYTES = 1 << 18
 _SNIFFED_CHARACTERS = 1 << 13
 _CHECKED_BYTES = 1 << 20
@@ -56,18 +58,15 @@ def _known(encoding: str) -> str:
 Encoding = Annotated[Text, AfterValidator(_known)]
 
 
-def _likeliest(content: bytes, among: Sequence[str]) -> str:
-    import chardet
-
-    found = chardet.detect(
-        content, max_bytes=len(content) + 1, include_encodings=among, compat_names=False
-    )
-    return found["encoding"] or ""
-
-
 def encoding_of(content: bytes, named: str | None, otherwise: str = "utf-8") -> str:
     """The form of Unicode that the content is in, or else the encoding that the user named."""
-    if (found := _likeliest(content, ("ascii", "cp1252", *_UNICODE))).startswith("utf"):
+    import chardet
+
+    among = ("ascii", "cp1252", *_UNICODE)
+    found = chardet.detect(
+        content, max_bytes=len(content) + 1, include_encodings=among, compat_names=False
+    )["encoding"]
+    if found and found.startswith("utf"):
         return found
     return named if named and named != UNCHECKED else otherwise
 
@@ -92,13 +91,36 @@ def decode(
         raise BadInput(f"{source} is not text.")
     if codec == "cp1252" and not encoding and not text.isascii():
         words = _telling_words(text)
-        raw, shown = words.encode(codec), repr(words[:30])
-        # chardet has no confident answer for a table: on 102 small ones its confidence stayed below
-        # 0.3, and its guess garbled 32. So it only confirms Windows-1252, and picks no other.
-        if raw.decode(_likeliest(raw, ("utf-8", *_CODE_PAGES)) or "ascii", "replace") != words:
+        shown = repr(words[:30])
+        if not _is_western(words):
             raise BadInput(f"{source} is not UTF-8, and may be misread, as in {shown}. {advice}")
-        warn(f"{source} is read as Windows-1252, which gives {shown}. Is that garbled? {advice}")
+        warn(f"{source} is read as Windows-1252, as in {shown}. If that is wrong: {advice}")
     return text
+
+
+def _is_western(words: str) -> bool:
+    """Whether this reading clearly beats every other. chardet only confirms, and picks no other.
+
+    Its confidence in a table's few words stays below 0.3, and its free guess garbled 32 of 102.
+    """
+    import chardet
+
+    raw, best = words.encode("cp1252"), {True: 0.0, False: 0.0}
+    for found in chardet.detect_all(
+        raw, ignore_threshold=True, include_encodings=("utf-8", *_CODE_PAGES), compat_names=False
+    ):
+        alike = raw.decode(found["encoding"] or "ascii", "replace") == words
+        best[alike] = max(best[alike], found["confidence"])
+    # Signs such as € belong to no language, so they always tie.
+    margin = _MARGIN if any(c.isalpha() and not c.isascii() for c in words) else 1
+    return best[True] > 0 and best[True] >= margin * best[False]
+
+
+def mended(text: str, source: object, advice: str, warn: Callable[[str], None]) -> str:
+    """`decode` for a piece of a stream that was read as UTF-8 with `surrogateescape`."""
+    if text.isascii() or not re.search(r"[\udc80-\udcff]", text):
+        return text
+    return decode(text.encode(errors="surrogateescape"), source, None, advice, warn)
 
 
 def _telling_words(text: str) -> str:

@@ -68,8 +68,10 @@ def _keep_first_data_rules(record: Tree) -> None:
 
 
 def _keep_assumed_encoding(record: Tree) -> None:
-    """Any text but Unicode was read as Windows-1252, where today it may be refused."""
-    readers = ("table", "image_folder", "hub_text", "hub_language", "hub_images")
+    """Any text but Unicode was read as Windows-1252 or escaped, where today it may be refused."""
+    readers = ("table", "image_folder", "hub_text", "hub_language", "hub_images", "clicks")
+    if isinstance(layout := lookup(record, "data.preprocessing.layout"), dict):
+        layout.setdefault("encoding", "unchecked")
     for config in _configs(record):
         if lookup(config, "data.name") in readers and not config["data"].get("encoding"):
             config["data"]["encoding"] = "unchecked"

@@ -45,6 +45,19 @@ def test_a_table_in_another_code_page_is_not_garbled(tmp_path, encoding):
     assert "data.encoding" in refusal("table", path, label="city")
 
 
+@pytest.mark.parametrize(("city", "encoding"), [("Muğla", "cp1254"), ("café", "mac-roman")])
+def test_a_tie_between_code_pages_is_refused(tmp_path, city, encoding):
+    path = saved(tmp_path / "a.csv", [city, "Bern"], encoding)
+    assert "data.encoding" in refusal("table", path, label="city")
+
+
+@pytest.mark.parametrize("reader", ["clicks", "text"])
+def test_streams_are_read_as_western_or_refused_as_tables_are(tmp_path, reader):
+    paths = (saved(tmp_path / name, CITIES["cp1252"], name) for name in ("cp1252", "utf-8"))
+    assert len({load(reader, path).fingerprint for path in paths}) == 1
+    assert "data.encoding" in refusal(reader, saved(tmp_path / "a", CITIES["cp1251"], "cp1251"))
+
+
 def test_a_western_table_is_read_and_shown(tmp_path, caplog):
     path = saved(tmp_path / "a.csv", CITIES["cp1252"], "cp1252")
     assert load("table", path, label="city").info.classes == CITIES["cp1252"]
@@ -69,4 +82,4 @@ def test_a_run_of_format_1_reads_its_table_as_it_did(tmp_path, encoding):
     misread = path.read_bytes().decode(encoding.replace("1251", "1252"))
     (clean := tmp_path / "b.csv").write_text(misread, "utf-8")
     found = load(path=path, label="city", **record["config"]["data"])
-    assert found.fingerprint == load("table", clean, label="city").fingerprint
+    assert found.fingerprint == load("table", clean, label="city", version=2).fingerprint

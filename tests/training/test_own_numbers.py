@@ -61,10 +61,10 @@ def test_a_metric_gets_the_probabilities_that_the_model_gives(cli, model):
 
 
 @pytest.mark.parametrize("rare", [1.0, 9.0])
-def test_a_models_own_loss_that_depends_on_the_batch_is_warned_of(cli, caplog, rare):
+def test_a_models_own_loss_that_depends_on_the_batch_is_refused(cli, rare):
     model = f"model={{_target_:figures.WithLoss,rare:{rare}}}"
-    cli.ok("check", *QUICK, "data={_target_:figures.points}", model)
-    assert ("depend on the batch size" in caplog.text) == (rare != 1)
+    done = cli("check", *QUICK, "data={_target_:figures.points}", model)
+    assert ("depend on the batch size" in done.err, done.status) == (rare != 1, 2 * (rare != 1))
 
 
 def test_what_a_function_returns_leaves_its_best_epoch_its_score(cli):

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,6 +14,7 @@ from orchestrator.data.plain_text import (
     UNPACKING_ERRORS,
     delimiter_of,
     encoding_of,
+    mended,
     open_unpacked,
 )
 from orchestrator.data.remarks import tell
@@ -57,12 +59,19 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[Lines]:
     try:
         with open_unpacked(path) as raw:
             codec = encoding_of(raw.peek(_SAMPLE_BYTES), encoding)
-            # Bytes of another encoding are escaped, so that categories stay distinct.
-            text = io.TextIOWrapper(raw, codec, "backslashreplace")
+            unknown = not encoding and codec == "utf-8"
+            # Stray bytes in a known encoding are escaped, so that categories stay distinct.
+            text = io.TextIOWrapper(
+                raw, codec, "surrogateescape" if unknown else "backslashreplace"
+            )
             while block := text.readlines(_BLOCK_CHARACTERS):
                 if not done and "\0" in block[0]:
                     raise BadInput(f"{path} is not text. Give CSV, TSV or MultiSlot, or its gzip.")
-                if _ESCAPED.search("".join(block)):
+                whole = "".join(block)
+                if unknown and not whole.isascii():
+                    whole = mended(whole, path, NAME_THE_ENCODING, partial(tell, str(path)))
+                    block = io.StringIO(whole).readlines()
+                elif _ESCAPED.search(whole):
                     tell(str(path), f"{path} is not {codec} throughout. {NAME_THE_ENCODING}")
                 kept = [row for row, line in enumerate(block) if line.lstrip(_BLANK)]
                 if kept:

@@ -45,7 +45,7 @@ class ClickLog:
 
     def __init__(self, files: list[Path], layout: Layout, fingerprint: str | None = None) -> None:
         self._files, self._layout = files, layout
-        identity = ("clicks", str(files[0]), layout.to_tree())
+        identity = ("click logs", str(files[0]), layout.to_tree())
         decoded = decode_once(identity, files, self._decode)
         if fingerprint not in (None, decoded.fingerprint):
             raise BadInput(f"data.path: {files[0]} or a file beside it changed during the run.")

@@ -3,12 +3,15 @@
 import io
 import unicodedata
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from orchestrator.data.plain_text import NAME_THE_ENCODING, encoding_of
+from orchestrator.data.plain_text import NAME_THE_ENCODING, encoding_of, mended
+from orchestrator.data.remarks import tell
 from orchestrator.errors import BadInput
 
 _CHUNK = 1 << 22
+_ADVICE = f"{NAME_THE_ENCODING} In a folder, data.pattern='*.txt' leaves other files out."
 
 
 def text_files(path: Path, pattern: str, key: str) -> list[Path]:
@@ -33,24 +36,22 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """The normalised text, in pieces that never end inside a word."""
     try:
         with path.open("rb") as raw:
-            encoding = encoding_of(raw.peek(), encoding)
-            file, tail = io.TextIOWrapper(raw, encoding), ""
+            named, encoding = encoding, encoding_of(raw.peek(), encoding)
+            errors = "surrogateescape" if not named and encoding == "utf-8" else "strict"
+            file, tail = io.TextIOWrapper(raw, encoding, errors), ""
             while chunk := file.read(_CHUNK):
                 if "\0" in chunk:
                     raise BadInput(
                         f"{path} is not plain text. Unpack or convert it; in a folder, "
                         "data.pattern='*.txt' leaves other files out."
                     )
-                chunk = tail + chunk
+                chunk = tail + mended(chunk, path, _ADVICE, partial(tell, str(path)))
                 end = max(chunk.rfind(" "), chunk.rfind("\n")) + 1
                 yield normalised(chunk[:end])
                 tail = chunk[end:]
             yield normalised(tail)
     except UnicodeError as error:
         reason = getattr(error, "reason", error)
-        raise BadInput(
-            f"{path} is not {encoding} text ({reason}). {NAME_THE_ENCODING} In a folder, "
-            "data.pattern='*.txt' leaves other files out."
-        ) from None
+        raise BadInput(f"{path} is not {encoding} text ({reason}). {_ADVICE}") from None
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
