@@ -36,7 +36,7 @@ with tempfile.TemporaryDirectory() as folder:
     path = Path(folder, "images.npz")
     x = np.random.default_rng(0).integers(256, size=(IMAGES, 32, 32, 3), dtype=np.uint8)
     y = np.arange(IMAGES) % 10
-    np.savez(path, x_train=x, y_train=y, x_val=x[:10], y_val=y[:10])
+    np.savez(path, x_train=x, y_train=y, x_val=255 - x[:10], y_val=y[:10])
     ours = [*ORCHESTRATOR, "+exp=cifar", "data=arrays", f"data.path={path}", "--json"]
     ours += ["data.augment={flip:true,crop:2}", f"train.epochs={EPOCHS}"]
     commands = {

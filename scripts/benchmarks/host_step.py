@@ -141,7 +141,7 @@ if options.child:
 with tempfile.TemporaryDirectory() as folder:
     arrays, rows = {}, []
     for split, count in (("train", STEPS * 128), ("val", VALIDATION_BATCHES * 256)):
-        images = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
+        images = np.random.default_rng(count).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
         arrays |= {f"x_{split}": images, f"y_{split}": np.arange(count) % 10}
     np.savez(Path(folder, "images.npz"), **arrays)
     for lanes in options.lanes:

@@ -62,7 +62,7 @@ def test_all_data_trains_until_the_best_epoch_and_claims_no_validation_score(cli
         assert not [name for name in result["metrics"] if name.startswith(("val", "neg"))]
     longer = cli.ok("resume", whole["run"], "train.epochs=7")
     assert [line["best_epoch"] for line in history(longer)] == list(range(1, 8))
-    assert "val_loss" in cli.ok(f"reload={whole['run']}", "train.epochs=1")["metrics"]
+    assert "train.all_data=true" in cli.refused(f"reload={whole['run']}", "train.epochs=1")
 
 
 def test_what_needs_a_validation_split_is_refused(cli):

@@ -40,6 +40,7 @@ def everything(tmp_path):
         tmp_path,
         "+exp=everything",
         *paths,
+        "data.allow_overlap=true",
         "launcher=local",
         "resources.cpus=1",
     ]

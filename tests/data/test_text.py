@@ -108,10 +108,10 @@ def test_encodings_and_line_ends_read_alike(tmp_path, content):
 
 
 def test_another_encoding_must_be_named(tmp_path):
-    path = write(tmp_path / "a.txt", "café café café".encode("cp1252"))
-    with pytest.raises(BadInput, match=r"a\.txt is not utf-8 text.*data\.encoding=cp1252"):
+    path = write(tmp_path / "a.txt", "тепло холодно тепло".encode("cp1251"))
+    with pytest.raises(BadInput, match=r"a\.txt is not UTF-8.*data\.encoding=cp1252"):
         load(path)
-    assert read(load(path, encoding="cp1252"), "train").startswith("café")
+    assert read(load(path, encoding="cp1251"), "train").startswith("тепло")
 
 
 def test_splits_share_nothing_and_the_vocabulary_is_the_training_parts(tmp_path):
