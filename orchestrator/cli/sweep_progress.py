@@ -108,8 +108,10 @@ class SweepProgress:
         if (left := self._seconds_left()) is not None:
             parts.append(f"about {timedelta(seconds=round(left))} left")
         # Until all of its seeds are in, a configuration may lead by luck.
-        scored = [ranked for ranked in leaderboard if ranked.estimate]
-        if best := next((s for s in scored if s.settled), scored[0] if scored else None):
+        scored = [ranked for ranked in leaderboard if ranked.can_win]
+        repeats = self._study.settings.repeats
+        complete = (s for s in scored if s.search and len(s.search.values) >= repeats)
+        if best := next(complete, scored[0] if scored else None):
             values = printable(label(best.trials[0].params))[:200]
             parts.append(
                 f"best so far {self._metric} {best.estimate}{f' ({values})' * bool(values)}"

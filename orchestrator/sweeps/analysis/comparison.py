@@ -11,6 +11,7 @@ from orchestrator.config.composer import OPERATIONAL_KEYS
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Dimension, Point, label
 from orchestrator.errors import BadInput, suggest
+from orchestrator.masking import masked
 from orchestrator.run.stored import StoredRun
 from orchestrator.store.folders import Tuning
 from orchestrator.sweeps.analysis.leaderboard import counted_trials
@@ -171,8 +172,10 @@ def rows_by(
     for value, group in groups.items():
         if group:
             params, runs, rivals = best_of(group, objective)
-            name = f"{key}={value}"
-            rows.append(Row(name, value, source, params, runs, tuning_of(group), rivals))
+            title = as_text(masked({key: value})[key])
+            rows.append(
+                Row(f"{key}={title}", title, source, params, runs, tuning_of(group), rivals)
+            )
     return rows
 
 
@@ -223,8 +226,7 @@ class Comparison:
         keys = dict.fromkeys(key for config in configs for key in config)
         differing = [key for key in keys if len({as_text(c.get(key)) for c in configs}) > 1]
         return [
-            row.params
-            | {key: config[key] for key in differing if key in config and self.by is None}
+            masked(row.params | {k: config[k] for k in differing if k in config and not self.by})
             for row, config in zip(self.rows, configs, strict=True)
         ]
 
@@ -237,7 +239,7 @@ class Comparison:
                 {
                     "name": row.name,
                     "source": row.source,
-                    "params": row.params or settings,
+                    "params": masked(row.params) or settings,
                     "n": len(row.measured),
                     "metrics": {name: row.interval(name).to_json() for name in self.metrics},
                     "difference": gap.get(metric),
@@ -340,7 +342,7 @@ class Comparison:
             own, other = row.tuning, most.tuning
             fewer = _MUCH_MORE * own.configurations <= other.configurations
             shorter = other.configurations > 1 and _MUCH_MORE * own.epochs <= other.epochs
-            if row is not most and (fewer or shorter) and other.epochs:
+            if row is not most and row.measured and (fewer or shorter) and other.epochs:
                 yield (
                     f"{title} had much less tuning than {most_title}: {own.configurations} "
                     f"configuration(s) in {own.epochs} epochs, against {other.configurations} in "
@@ -389,6 +391,7 @@ def _measure_name(metric: str) -> str:
 def _differences(first: Tree, second: Tree) -> str:
     """Empty if there are none."""
     keys = [key for key in first | second if first.get(key) != second.get(key)]
+    first, second = masked(first), masked(second)
     return "; ".join(
         f"{label({key: first.get(key)})} against {as_text(second.get(key))}" for key in keys[:3]
     )

@@ -94,7 +94,11 @@ def assert_report_agrees(page, sweep):
     rows = page.locator("#leaderboard tr").all_inner_texts()[1:]
     assert [row.split()[1] for row in rows] == [entry["runs"][0] for entry in ranking]
     # The winner's curve is drawn last.
-    page.locator(".figure").first.locator(".trace").last.locator(".point").nth(1).hover(force=True)
+    points = page.locator(".figure").first.locator(".trace").last.locator(".point")
+    points.first.scroll_into_view_if_needed()
+    one, other = (points.nth(number).bounding_box() for number in (0, 1))
+    between = [(one[at] + other[at] + one["width"]) / 2 for at in "xy"]
+    page.mouse.move(*between)
     ((key, value),) = sweep["best_params"].items()
     expect(page.locator(".hovertext")).to_contain_text(f"{sweep['best']}{key}={value}")
 
@@ -138,6 +142,8 @@ def test_the_report_is_offline_and_keeps_text_as_text(cli, page):
     assert page.get_by_role("cell", name=hostile, exact=True).count() == 8
     assert page.locator("img").count() == 0
     assert "2 diverged" in page.locator("#counts").inner_text()
+    expect(page.get_by_text("diverged or failed, and are red")).to_have_count(3)
+    expect(page.locator("#leaderboard tr").nth(1)).to_be_in_viewport()
 
 
 def test_ui_serves_on_loopback_and_trials_can_be_compared(tracked_cli, shell, page, tmp_path):

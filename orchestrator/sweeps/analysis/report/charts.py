@@ -2,6 +2,7 @@
 
 import html
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from orchestrator.trees import Tree, as_text
 
 # These can be told apart with any kind of colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
-_GREY = "rgba(120, 130, 145, 0.45)"
+_GREY, _RED = "rgba(120, 130, 145, 0.45)", "#b3261e"
 _MOST_LINES, _MOST_POINTS, _MOST_TICKS, _MOST_KEYS = 400, 200, 12, 12
 # An axis reaches this many times as far as the better half of the configurations do.
 _REACH = 4
@@ -35,11 +36,19 @@ class _Line:
 
     rank: int
     ranked: RankedConfig
-    score: float
+    # None if one of its trials diverged or failed.
+    score: float | None
     hover: str
 
     @property
+    def style(self) -> Tree:
+        width = 1 if self.colour in (_GREY, _RED) else 2
+        return {"color": self.colour, "width": width, "dash": "dot" if self.score is None else None}
+
+    @property
     def colour(self) -> str:
+        if self.score is None:
+            return _RED
         return _COLOURS[self.rank - 1] if self.rank <= len(_COLOURS) else _GREY
 
     def value(self, key: str) -> Any:
@@ -51,20 +60,25 @@ def draw_charts(
 ) -> list[Chart]:
     """A chart with nothing to show is left out."""
     lines = [
-        _Line(rank, ranked, ranked.search.mean, _hover(rank, ranked, objective))
+        _Line(rank, ranked, ranked.search and ranked.search.mean, _hover(rank, ranked, objective))
         for rank, ranked in enumerate(leaderboard, 1)
-        if ranked.search
+        if ranked.search or _breakage(ranked)
     ]
+    broken = sum(line.score is None for line in lines)
     every = len(lines) // _MOST_LINES + 1
     lines = lines[: len(_COLOURS)] + lines[len(_COLOURS) :: every]
-    if not lines:
+    if all(line.score is None for line in lines):
         return []
     notes = [f"After the leaders, one configuration in {every} is drawn."] if every > 1 else []
+    if broken:
+        notes.append(f"{broken} configuration(s) diverged or failed, and are red.")
+    if unscored := sum(not (ranked.search or _breakage(ranked)) for ranked in leaderboard):
+        notes.append(f"{unscored} have no result yet, and are left out.")
     charts = [_learning_curves(lines, dimensions, objective, notes)]
     if dimensions:
         charts.append(_scores_by_key(lines, dimensions[:_MOST_KEYS], objective, notes))
     if len(dimensions) > 1:
-        charts.append(_parallel_coordinates(lines, dimensions, objective))
+        charts.append(_parallel_coordinates(lines, dimensions, objective, notes))
     return charts
 
 
@@ -73,12 +87,17 @@ def _text(text: str) -> str:
     return html.escape(text, quote=False)
 
 
+def _breakage(ranked: RankedConfig) -> str:
+    return " and ".join(sorted({t.outcome.status for t in ranked.trials if t.outcome and t.broken}))
+
+
 def _hover(rank: int, ranked: RankedConfig, objective: Objective) -> str:
     best, seeds = ranked.trials[0], len(ranked.search.values) if ranked.search else 0
     who = f"best run {best.folder.id}" if len(ranked.trials) > 1 else best.folder.id
     score = f"mean {objective.metric}" if seeds > 1 else f"best {objective.metric}"
     values = [label({key: value})[:80] for key, value in best.params.items()]
-    return "<br>".join(map(_text, [f"#{rank} {who}", *values, f"{score} {ranked.search}"]))
+    result = f"{score} {ranked.search}" if ranked.search else _breakage(ranked)
+    return "<br>".join(map(_text, [f"#{rank} {who}", *values, result]))
 
 
 def _figure(data: list[Tree], height: int, x: Tree, y: Tree, **layout: Any) -> Tree:
@@ -110,19 +129,21 @@ def _score_axis(series: Sequence[Sequence[float]], objective: Objective) -> tupl
     span = top - np.quantile(np.concatenate(signed[: (len(signed) + 1) // 2]), 0.05)
     # Where the leaders tie, the next best score gives the scale.
     span = span or top - everything[everything < top].max(initial=-np.inf)
+    if len(signed) <= _MOST_TICKS:  # Of so few, the better half may lie close together by chance.
+        span = max(span, 10 * abs(top))
     bottom = everything[everything >= top - _REACH * span].min()
     if not (cut := sum(values.min() < bottom for values in signed)):
         return axis, []
     edge = (top - bottom) / 20 or span
     axis["range"] = sorted(float(objective.sign * end) for end in (bottom - edge, top + edge))
-    return axis, [f"{cut} of them go beyond the axis. Double-click to see everything."]
+    return axis, [f"{cut} configuration(s) go beyond the axis. Double-click to see everything."]
 
 
 def _mean_curve(ranked: RankedConfig, metric: str) -> dict[int, float]:
     """Over the epochs that all of its seeds have."""
     trials = [t for t in ranked.trials if not t.info.confirms] or counted_trials(ranked)
     curves = [{line["epoch"]: line.get(metric) for line in t.history} for t in trials if t.history]
-    epochs = [e for e in curves[0] if all(curve.get(e) is not None for curve in curves)]
+    epochs = [e for e in (curves or [{}])[0] if all(curve.get(e) is not None for curve in curves)]
     kept = {*epochs[:: len(epochs) // _MOST_POINTS + 1], *epochs[-1:], trials[0].best_epoch}
     return {e: sum(curve[e] or 0 for curve in curves) / len(curves) for e in epochs if e in kept}
 
@@ -139,12 +160,11 @@ def _learning_curves(
             "name": _text(
                 f"#{line.rank} {short_label(line.ranked.trials[0].params, choices)[:60]}"
             ),
-            "meta": [line.hover],
-            "hovertemplate": "%{meta[0]}<br>epoch %{x}: %{y:.4g}<extra></extra>",
+            "meta": [line.hover, [f"<br>epoch {x}: {y:.4g}" for x, y in curve.items()]],
             "mode": "lines+markers",
-            "line": {"color": line.colour, "width": 1 if line.colour == _GREY else 2},
-            "marker": {"size": 3 if line.colour == _GREY or len(curve) > 50 else 6},
-            "showlegend": line.colour != _GREY,
+            "line": line.style,
+            "marker": {"size": 3 if line.colour not in _COLOURS or len(curve) > 50 else 6},
+            "showlegend": line.colour in _COLOURS,
             "legendrank": line.rank,
         }
         for line, curve in zip(lines, curves, strict=True)
@@ -158,15 +178,27 @@ def _learning_curves(
     means = ["Each is the mean over a configuration's seeds."] if is_repeated else []
     # What is drawn last lies on top.
     figure = _figure(traces[::-1], 440, x, y, showlegend=True, legend=legend)
-    note = " ".join(["Point at a curve to see its values.", *means, *notes, *cut])
+    empty = sum(not curve for curve in curves)
+    missing = [f"{empty} finished no epoch, and so have no curve."] if empty else []
+    note = " ".join(["Point at a curve to see its values.", *means, *notes, *missing, *cut])
     return Chart("Learning curves", [figure], note)
 
 
 def _scores_by_key(
     lines: list[_Line], dimensions: Sequence[Dimension], objective: Objective, notes: list[str]
 ) -> Chart:
-    y, cut = _score_axis([[line.score] for line in lines], objective)
-    figures, lines = [], lines[::-1]
+    estimates = (line.ranked.search for line in lines if line.ranked.search)
+    y, cut = _score_axis(
+        [[e.mean - (e.margin or 0), e.mean + (e.margin or 0)] for e in estimates], objective
+    )
+    figures, lines, layout = [], lines[::-1], {}
+    scored = [index for index, line in enumerate(lines) if line.score is not None]
+    margins = [(estimate := lines[index].ranked.search) and estimate.margin for index in scored]
+    # Those without a score get a strip of their own, below the axis.
+    if broken := [index for index, line in enumerate(lines) if line.score is None]:
+        y |= {"domain": [0.14, 1]}
+        strip = {"tickvals": [0], "ticktext": ["no score"], "zeroline": False, "fixedrange": True}
+        layout = {"yaxis2": {"domain": [0, 0.1], "anchor": "x", "showgrid": False} | strip}
     for dimension in dimensions:
         values = [line.value(dimension.key) for line in lines]
         x: Tree = {"title": {"text": _text(dimension.key)}}
@@ -175,28 +207,57 @@ def _scores_by_key(
         else:
             values, ticks = _positions(values, dimension.log)
             x |= {"tickvals": list(ticks), "ticktext": list(ticks.values()), "range": [-0.15, 1.15]}
-        trace = {
-            "x": values,
-            "y": [line.score for line in lines],
-            "hovertext": [line.hover for line in lines],
-            "mode": "markers",
-            "marker": {"color": [line.colour for line in lines], "size": 8},
-        }
-        figures.append(_figure([trace], 280, x, y))
-    return Chart("Score by value", figures, " ".join(["A dot is a configuration.", *notes, *cut]))
+            values = _side_by_side(values, len(ticks)) if any(margins) else values
+
+        def dots(chosen: list[int], values: list[Any] = values) -> Tree:
+            return {
+                "x": [values[index] for index in chosen],
+                "y": [lines[index].score or 0 for index in chosen],
+                "hovertext": [lines[index].hover for index in chosen],
+                "mode": "markers",
+                "marker": {"color": [lines[index].colour for index in chosen], "size": 8},
+            }
+
+        traces = [dots(scored)]
+        if any(margins):
+            traces[0]["error_y"] = {
+                "array": margins,
+                "color": "#5c6672",
+                "thickness": 1,
+                "width": 3,
+            }
+        if broken:
+            crosses = {"color": _RED, "symbol": "x", "size": 8}
+            traces.append(dots(broken) | {"yaxis": "y2", "marker": crosses})
+            x["anchor"] = "y2"
+        figures.append(_figure(traces, 280, x, y, **layout))
+    what = "A dot is a configuration" + (", with its 95% interval." if any(margins) else ".")
+    return Chart("Score by value", figures, " ".join([what, *notes, *cut]))
+
+
+def _side_by_side(places: list[float], levels: int) -> list[float]:
+    """Dots at one value would hide each other's error bars."""
+    counts, seen, spread = Counter(places), Counter[float](), []
+    for place in places:
+        step = min(0.03, 0.25 / levels / counts[place])
+        spread.append(place + step * (seen[place] - (counts[place] - 1) / 2))
+        seen[place] += 1
+    return spread
 
 
 def _parallel_coordinates(
-    lines: list[_Line], dimensions: Sequence[Dimension], objective: Objective
+    lines: list[_Line], dimensions: Sequence[Dimension], objective: Objective, notes: list[str]
 ) -> Chart:
     columns = [_positions([line.value(d.key) for line in lines], d.log) for d in dimensions]
-    columns.append(_positions([line.score for line in lines], log=False, by_rank=True))
+    scores = ["no score" if line.score is None else line.score for line in lines]
+    columns.append(_positions(scores, log=False, by_rank=True))
     traces = [
         {
+            "x": list(range(len(columns))),
             "y": [heights[row] for heights, _ in columns],
-            "hovertext": line.hover,
+            "meta": [line.hover, []],
             "mode": "lines+markers",
-            "line": {"color": line.colour, "width": 1 if line.colour == _GREY else 2},
+            "line": line.style,
             "marker": {"size": 4},
         }
         for row, line in enumerate(lines)
@@ -210,7 +271,7 @@ def _parallel_coordinates(
     x = {"tickvals": list(range(len(names))), "ticktext": list(map(_text, names))}
     figure = _figure(traces[::-1], 400, x | {"gridcolor": "#444"}, {"visible": False})
     figure["layout"]["annotations"] = labels
-    return Chart("Parallel coordinates", [figure], "A line is a configuration.")
+    return Chart("Parallel coordinates", [figure], " ".join(["A line is a configuration.", *notes]))
 
 
 def _positions(

@@ -4,7 +4,8 @@ Keys are taken one at a time. The next is the one that explains most of what tho
 unexplained, and it is taken only if it does better than it does on shuffled scores.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,9 +16,9 @@ from orchestrator.trees import as_text
 
 Array: TypeAlias = NDArray[np.float64]
 
-FEWEST_CONFIGURATIONS = 6
 # The chance that any key is named in a sweep of pure noise.
 _FALSE_ALARMS = 0.05
+_FEWEST_SCORES, _ENOUGH_SCORES = 6, 30
 _SHUFFLES = 1999
 _SMALLEST_SHARE = 0.01
 _MOST_CONFIGURATIONS = 1000
@@ -25,23 +26,30 @@ _MOST_LEVELS = 5
 
 
 def parameter_importance(
-    points: Sequence[Point], scores: Sequence[float], keys: Sequence[str]
+    points: Sequence[Point],
+    scores: Sequence[float],
+    keys: Sequence[str],
+    repeats: Sequence[Hashable] = (),
 ) -> dict[str, float]:
     """Each key's share of the scores' variance, for the keys that beat chance.
 
-    Higher scores are better, and that of a configuration which diverged is -inf.
+    Higher scores are better, and that of a trial which diverged is -inf. Where the scores are
+    those of single trials, `repeats` has each one's seed and fold, whose own effect is set aside.
     """
-    if len(points) < FEWEST_CONFIGURATIONS or not np.isfinite(scores).any():
+    if len(points) < _FEWEST_SCORES or not np.isfinite(scores).any():
         return {}
     rng = np.random.default_rng(0)
     taken = rng.permutation(len(points))[:_MOST_CONFIGURATIONS]
     left = _tamed(np.array(scores)[taken])
     if np.ptp(left) == 0:
         return {}
+    blocks = _features([repr(repeats[i]) if repeats else "" for i in taken])
+    explained = _new_directions(blocks, np.zeros((len(left), 0)))
     left = (left - left.mean()) / np.ptp(left)
-    total = left @ left
+    left -= explained @ (explained.T @ left)
+    if (total := left @ left) < 1e-18:
+        return {}
     features = {key: _features([points[i].get(key) for i in taken]) for key in keys}
-    explained = _new_directions(np.ones((len(left), 1)), np.zeros((len(left), 0)))
     shares: dict[str, float] = {}
     while features and left @ left > _SMALLEST_SHARE * total:
         shuffled = rng.permuted(np.tile(left, (_SHUFFLES, 1)), axis=1)
@@ -57,6 +65,24 @@ def parameter_importance(
         explained = np.hstack([explained, bases[key]])
         del features[key]
     return dict(sorted(shares.items(), key=lambda pair: -pair[1]))
+
+
+def is_full_grid(points: Sequence[Point], keys: Sequence[str]) -> bool:
+    """Then no key can stand in for another, and each trial is evidence of its own."""
+    return len(points) == math.prod(len({as_text(p.get(key)) for p in points}) for key in keys)
+
+
+def too_few_for(points: Sequence[Point], keys: Sequence[str]) -> list[str]:
+    """The keys that would not be named even if they alone decided the scores."""
+    if len(points) < _FEWEST_SCORES:
+        return list(keys)
+    rng, hopeless = np.random.default_rng(0), []
+    for key in keys if len(points) < _ENOUGH_SCORES else ():
+        columns = _features([point.get(key) for point in points])
+        scores = columns @ rng.normal(size=columns.shape[1])
+        if key not in parameter_importance(points, scores.tolist(), keys):
+            hopeless.append(key)
+    return hopeless
 
 
 def _tamed(scores: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import math
 import time
 from collections.abc import Sequence
 from importlib import resources
@@ -22,20 +23,17 @@ from orchestrator.sweeps.analysis.leaderboard import (
 from orchestrator.sweeps.analysis.ranking import RankedConfig
 from orchestrator.sweeps.analysis.report.charts import draw_charts
 from orchestrator.sweeps.analysis.report.importance import (
-    FEWEST_CONFIGURATIONS,
+    is_full_grid,
     parameter_importance,
+    too_few_for,
 )
 from orchestrator.sweeps.analysis.report.reproducing import winning_command
 from orchestrator.sweeps.lineage import kept_its_values
+from orchestrator.sweeps.repeats import Repeat
 from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree, as_text
 
 _MOST_ROWS = 1000
-_DRAW = """
-const figures = JSON.parse(document.getElementById("figures").textContent);
-document.querySelectorAll(".figure").forEach((place, index) => Plotly.newPlot(
-  place, figures[index].data, figures[index].layout, {displayModeBar: false, responsive: true}));
-"""
 
 
 def report_page(
@@ -48,7 +46,8 @@ def report_page(
     """`sweep` is its JSON."""
     charts = draw_charts(leaderboard, space, objective)
     library = resources.files("plotly") / "package_data" / "plotly.min.js"
-    scripts = [library.read_text("utf-8"), _DRAW] if charts else []
+    drawing = resources.files(__package__) / "draw.js"
+    scripts = [file.read_text("utf-8") for file in (library, drawing)] if charts else []
     winner = next(
         (s.trials[0] for s in leaderboard if s.trials[0].folder.id == sweep["best"]), None
     )
@@ -130,8 +129,23 @@ def _importance(
     ]
     scores = [objective.sign * s.search.mean if s.search else float("-inf") for s in judged]
     points = [ranked.trials[0].params for ranked in judged]
+    keys, repeats = [dimension.key for dimension in space], []
+    # Seeds that a script never reads repeat one result, and are no further evidence.
+    if any(s.search and s.search.margin for s in judged) and is_full_grid(points, keys):
+        trials = [
+            trial
+            for ranked in judged
+            for trial in ranked.trials
+            if trial.outcome and not trial.info.confirms
+            if trial.outcome.status == "diverged" or math.isfinite(trial.score(objective))
+        ]
+        points, scores = [t.params for t in trials], [t.score(objective) for t in trials]
+        repeats = [] if "seed" in keys else list(map(Repeat.of, trials))
+    importance = parameter_importance(points, scores, keys, repeats)
     why_none = "No key explains their scores better than chance does."
-    if len(judged) < FEWEST_CONFIGURATIONS:
-        why_none = f"It takes at least {FEWEST_CONFIGURATIONS} configurations that have ended."
-    keys = [dimension.key for dimension in space]
-    return {"importance": parameter_importance(points, scores, keys), "why_none": why_none}
+    if not importance and (hopeless := too_few_for(points, keys)):
+        why_none = (
+            f"This sweep is too small to tell: even if {' or '.join(hopeless)} decided the scores, "
+            "chance could have done the same. Try more values, or a grid with more sweep.seeds."
+        )
+    return {"importance": importance, "why_none": why_none}
