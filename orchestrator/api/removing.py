@@ -15,59 +15,12 @@ from orchestrator.store.checkpoints import TRAINING_STATE
 from orchestrator.store.files import clear, leftovers_in, remove_folder, withdraw, withdrawn_in
 from orchestrator.store.locks import exclusive, is_held
 from orchestrator.store.lookup import Store, Stored
+from orchestrator.store.needs import Needs
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import RunFolder, RunRecord
 from orchestrator.store.sweeps import SweepFolder, SweepRecord
-from orchestrator.store.tags import tags_of
-from orchestrator.sweeps.analysis.leaderboard import was_pruned
+from orchestrator.sweeps.sparing import expendable
 from orchestrator.tracking.target import Target
-from orchestrator.trees import flatten
-
-
-class Needs:
-    """The paths in a store that its runs' configs name, such as a model to start from."""
-
-    def __init__(self, store: Store) -> None:
-        self._named: set[tuple[str, str, bool]] = set()
-        for folder in store.top_level():
-            with suppress(BadInput):  # A damaged record names nothing that can be known.
-                for key, text in _texts(folder):
-                    if (
-                        "/runs/" in text
-                        or "/sweeps/" in text
-                        or text.startswith(("runs/", "sweeps/"))
-                    ):
-                        # What is reloaded is copied, so the run can do without the original.
-                        self._named.add((folder.id, f"{text}/", key == "reload"))
-
-    def who_needs(self, path: AnyPath, owner: str, copies_count: bool) -> list[str]:
-        """By the end of the path, from the owner's id on, since a store can move."""
-        end = str(path)[str(path).rindex(owner) :]
-        return sorted(
-            {
-                run
-                for run, text, copied in self._named
-                if run != owner and (copies_count or not copied) and _overlap(text, end, owner)
-            }
-        )
-
-
-def _overlap(text: str, end: str, owner: str) -> bool:
-    """Whether one lies in the other."""
-    _, found, rest = text.partition(f"/{owner}/")
-    named = f"{owner}/{rest}"
-    return bool(found) and (named.startswith(f"{end}/") or f"{end}/".startswith(named))
-
-
-def _texts(folder: Stored) -> Iterator[tuple[str, str]]:
-    record = folder.record()
-    values = list(flatten(record.config).items())
-    if isinstance(record, SweepRecord):
-        values += [(dimension["key"], dimension.get("choices")) for dimension in record.space]
-    for key, value in values:
-        for item in value if isinstance(value, list) else [value]:
-            if isinstance(item, str) and key != "output_dir" and not key.startswith("sweep."):
-                yield key, item
 
 
 def _members(folder: Stored) -> list[Stored]:
@@ -186,26 +139,11 @@ def _older_checkpoints(run: StoredRun) -> list[AnyPath]:
 
 
 def _of_worse_trials(folder: SweepFolder) -> Iterator[AnyPath]:
-    result, record = SweepResult.read(folder), folder.record()
-    settings, shared_tags = SweepConfig.parse(record.config["sweep"]), set(result.tags)
-    chosen = {*result.to_json().get("pareto", ()), result.best and result.best.run}
-    for place, ranked in enumerate(result.leaderboard):
-        trials = ranked.trials
-        is_spared = place < max(settings.keep_top, settings.confirm) or any(
-            trial.folder.id in chosen
-            or trial.info.evolves
-            or set(tags_of(trial.folder, trial.record.config)) - shared_tags
-            or _would_go_on(trial)
-            for trial in trials
-        )
-        for trial in trials:
-            if is_spared:
-                yield from _older_checkpoints(trial)
-            elif trial.folder.has_checkpoints():
-                yield trial.folder.checkpoints
-
-
-def _would_go_on(trial: StoredRun) -> bool:
-    """A resume of its sweep may take it up."""
-    failed = trial.outcome is not None and trial.outcome.status == "failed"
-    return failed or (trial.cut_short and not was_pruned(trial))
+    leaderboard = SweepResult.read(folder).leaderboard
+    worse = expendable(leaderboard, SweepConfig.parse(folder.record().config["sweep"]))
+    going = {t.folder for ranked in worse if ranked.settled for t in ranked.trials}
+    for trial in (trial for ranked in leaderboard for trial in ranked.trials):
+        if trial.folder not in going:
+            yield from _older_checkpoints(trial)
+        elif trial.folder.has_checkpoints():
+            yield trial.folder.checkpoints

@@ -1,5 +1,6 @@
 """What the user asked for: overrides and config folders, composed on demand."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +11,7 @@ from orchestrator.api.results import model_checkpoint
 from orchestrator.config.composer import OPERATIONAL_KEYS, Composer
 from orchestrator.config.interpolation import resolve
 from orchestrator.config.overrides import Override
+from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput, nearest
 from orchestrator.redact import MASK
 from orchestrator.store.checkpoints import Checkpoint
@@ -18,10 +20,12 @@ from orchestrator.store.lookup import Store, run_of
 from orchestrator.tracking.target import Target
 from orchestrator.trainables import trainable_asked_for, trainable_of
 from orchestrator.trainables.interface import Trainable
-from orchestrator.trees import Tree
+from orchestrator.trees import Tree, flatten
 from orchestrator.usercode.bundle import Code
 
 _LOCATION_KEYS = ("output_dir", "reload", "tracking")
+# A single run does what these sweep keys say, whatever their values.
+_MET = ("fuse", "max_concurrent")
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,9 @@ class Request:
             return self.composer.compose(overrides)
         checkpoint = model_checkpoint(_store(location).find(str(location["reload"])))
         tree = self.composer.compose(overrides, _reload_base(checkpoint))
+        keeps_name = tree["eval_only"] or any(override.key == "name" for override in overrides)
+        if tree["name"] == checkpoint.manifest.config.get("name") and not keeps_name:
+            tree["name"] = _name_after(tree["name"])
         return {**tree, "reload": str(checkpoint.path)}
 
     def single_tree(self) -> Tree:
@@ -84,6 +91,14 @@ class Request:
                     "them, write [a,b] for a list, or quote text that has commas."
                 )
         return self.tree()
+
+    def require_no_sweep_keys(self) -> None:
+        defaults = SweepConfig().model_dump()
+        for override in self.overrides:
+            for key, value in flatten(override.value, override.key).items():
+                section, _, name = key.partition(".")
+                if section == "sweep" and value != defaults.get(name, {}) and name not in _MET:
+                    raise BadInput(f"{key}: only a sweep reads it, and this is one run. Add -m.")
 
     def store(self) -> Store:
         return _store(self._location(self.fixed))
@@ -115,6 +130,14 @@ class Request:
         relevant = [Override(o.key, o.value, o.prefix or "++", o.is_group) for o in relevant]
         tree = resolve(self.composer.compose(relevant), _LOCATION_KEYS)
         return dict.fromkeys(_LOCATION_KEYS) | tree
+
+
+def _name_after(source: str) -> str:
+    """A name stands for the newest run that has it, and the source is to keep its own."""
+    stem, found, count = source.rpartition("-reloaded")
+    if found and re.fullmatch(r"(-\d+)?", count):
+        return f"{stem}-reloaded-{int(count[1:] or 1) + 1}"
+    return f"{source}-reloaded"
 
 
 def _store(location: Tree) -> Store:

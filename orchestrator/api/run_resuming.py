@@ -38,6 +38,7 @@ def resume_run(folder: RunFolder, changes: Tree, listener: Listener) -> RunResul
     with folder.writing(lambda text: listener(Notice(text))):
         run = StoredRun.read(folder)
     config = changed_config(run.record, changes)
+    _keep_length_of_grid(run, config)
     outcome = run.outcome
     goes_on = has_work_left(run, config) or (outcome is not None and outcome.status == "stopped")
     if goes_on:
@@ -61,6 +62,18 @@ def resume_run(folder: RunFolder, changes: Tree, listener: Listener) -> RunResul
     if goes_on and folder.owner.path != folder.path:
         _rank_again(SweepFolder(folder.owner.path), config, listener)
     return RunResult.read(folder)
+
+
+def _keep_length_of_grid(run: StoredRun, config: TrialConfig) -> None:
+    if (sweep := run.folder.owner).path == run.folder.path or config.sweep.search != "grid":
+        return
+    before = parse_config(run.record.config)
+    if (before.epochs, before.steps) != (config.epochs, config.steps):
+        key = "train.steps" if config.steps else "train.epochs"
+        raise BadInput(
+            f"{key}: a grid ranks its trials at one length. Extend them all with `resume "
+            f"{sweep.id} {key}=...`, or train on from this one with reload={run.folder.id}."
+        )
 
 
 def _rank_again(sweep: SweepFolder, config: TrialConfig, listener: Listener) -> None:
@@ -109,7 +122,7 @@ def check_resumable(run: StoredRun, config: TrialConfig) -> Iterable[str]:
     if checkpoint is None and (run.history or faults) and trainable.SAVES_CHECKPOINTS:
         raise CorruptCheckpoint(
             f"Run {folder.id} has no whole checkpoint to go on from. "
-            + (faults[0] if faults else "They were removed (see sweep.max_disk_gb).")
+            + (faults[0] if faults else "`gc` or sweep.max_disk_gb removed them.")
         )
     return trainable.check_resume(run, config)
 

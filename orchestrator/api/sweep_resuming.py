@@ -20,9 +20,11 @@ from orchestrator.errors import BadInput, CorruptCheckpoint
 from orchestrator.launch.launcher import Launcher
 from orchestrator.run.events import Notice
 from orchestrator.run.stored import StoredRun
-from orchestrator.store.files import replace_file
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.files import is_whole, replace_file
 from orchestrator.store.runs import Cause, StopRequest
 from orchestrator.store.sweeps import SweepFolder
+from orchestrator.sweeps.analysis.leaderboard import was_pruned
 from orchestrator.sweeps.analysis.ranking import budget_to_confirm
 from orchestrator.sweeps.design import changed_space
 from orchestrator.sweeps.packing import sweep_allocation
@@ -68,6 +70,8 @@ def resume_sweep(
             replace_file(folder.artifacts / "space.yaml", space_yaml(space).encode())
         for trial, trial_config in going_on:
             request = StopRequest.read_if_present(trial.folder.path)
+            if (reload := trial_config.reload) and not is_whole(trial.folder.start_path):
+                Checkpoint.open(folder.start_path(reload)).copy_to(trial.folder.start_path)
             if trial.outcome or (request and request.cause in (*_LIFTED_BY, Cause.SWEEP_STOPPED)):
                 trial.folder.reopen()
             save_config(trial, trial_config.to_tree(), allocation)
@@ -111,7 +115,7 @@ def _trials_that_go_on(
         )
     may_grow = grows or folder.outcome() is None or "sweep" in changes
     going_on: list[tuple[StoredRun, TrialConfig]] = []
-    compared, stranded = set(), 0
+    compared, stranded, anew = set(), 0, 0
     for trial in (trial for trial in trials if trial.record.data_fingerprint):
         own = parse_config(merged(trial.record.config, changes))
         if not (has_work_left(trial, own) or _was_lifted(trial, changes)):
@@ -120,21 +124,25 @@ def _trials_that_go_on(
             if may_grow and data not in compared and not _was_removed(trial):
                 compared.add(data)
                 trainable_of(trial.record.config).check_resume(trial, own)
-        elif _was_removed(trial):
+        elif _was_removed(trial) and was_pruned(trial):
             stranded += 1
+        elif _was_removed(trial):  # Or else it would be ranked against longer ones.
+            anew += 1
+            going_on.append((trial, own))
         else:
             try:
                 remarks = check_resumable(trial, own)
             except CorruptCheckpoint as error:
                 listener(Notice(f"{error} It is trained again from its start."))
                 remarks = ()
-            for text in () if going_on else remarks:
+            for text in () if len(going_on) > anew else remarks:
                 listener(Notice(text))
             going_on.append((trial, own))
+    lost = "lost their checkpoints to `gc` or sweep.max_disk_gb"
     if stranded:
-        listener(
-            Notice(f"{stranded} trial(s) cannot go on: sweep.max_disk_gb took their checkpoints.")
-        )
+        listener(Notice(f"{stranded} pruned trial(s) {lost}, and stay pruned."))
+    if anew:
+        listener(Notice(f"{anew} trial(s) {lost}, and are trained again from their start."))
     return going_on
 
 

@@ -13,6 +13,7 @@ from orchestrator.config.composer import to_yaml
 from orchestrator.config.interpolation import resolve
 from orchestrator.config.tracking_uri import chosen_uri
 from orchestrator.config.trial import TrialConfig, with_absolute_paths
+from orchestrator.errors import BadInput
 from orchestrator.launch.dispatch import Dispatcher, Plan, SingleJob
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.resources import Allocation, choose_allocation
@@ -59,6 +60,12 @@ def validated(tree: Tree) -> TrialConfig:
 def check_here(config: TrialConfig) -> None:
     """What can be known about the store and the resources without starting anything."""
     Store.at(config.output_dir).require_writable()
+    tracking = config.tracking
+    if (tracking.uri or "").startswith("databricks") and not tracking.experiment.startswith("/"):
+        raise BadInput(
+            "tracking.experiment: Databricks takes only a path of its workspace, such as "
+            "/Users/you@example.com/NAME."
+        )
     if not (launcher := Launcher(config)).joins_cluster:
         choose_allocation(config, launcher.machines())
 
@@ -66,6 +73,7 @@ def check_here(config: TrialConfig) -> None:
 def check(request: Request) -> CheckedConfig:
     """Refuses bad input. Starts neither Ray nor MLflow, and writes no run."""
     config = validated(request.single_tree())
+    request.require_no_sweep_keys()
     check_here(config)
     start = Checkpoint.open(parse_path(config.reload)) if config.reload else None
     activate_for_new([tree := config.to_tree()], [start] if start else [], request.code)

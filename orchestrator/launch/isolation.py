@@ -1,10 +1,9 @@
-"""Keeps a trial from changing or ending another, and within `trial.max_minutes`.
+"""Keeps a trial from changing or ending another, and within its time and its sweep's.
 
 The user's Python gets a process of its own, if it has neighbours or a time limit.
 """
 
 import atexit
-import math
 import os
 import signal
 import socket
@@ -29,7 +28,7 @@ from orchestrator.run.events import (
     RunEnded,
     WorkerResources,
 )
-from orchestrator.store.runs import Cause, Outcome
+from orchestrator.store.runs import OUT_OF_TIME, Cause, Outcome, StopRequest
 from orchestrator.trainables import trainable_of
 from orchestrator.usercode.bundle import Code, users_targets
 from orchestrator.usercode.importing import activate, active_code
@@ -78,7 +77,7 @@ def run_job(job: Job, resources: WorkerResources) -> _Events:
     if trainable_of(job.runs[0].config).STARTS_PROCESS:
         return (yield from work(job, resources))
     settings = TrialSettings.parse(job.runs[0].config.get("trial", {}))
-    reported = set()
+    reported, began = set(), time.monotonic()
     try:
         with closing(_attempt(job, resources, settings)) as events:
             for event in events:
@@ -87,12 +86,22 @@ def run_job(job: Job, resources: WorkerResources) -> _Events:
                 yield event
     except (_OutOfTime, _Exited) as cause:
         left = [run for run in job.runs if run.folder not in reported]
-        if len(job.runs) > 1:
+        if isinstance(cause, _OutOfTime) and time.monotonic() - began >= job.seconds:
+            yield from map(_stopped_with_sweep, left)
+        elif len(job.runs) > 1:
             yield Notice(f"{len(left)} fused trials were ended together, and go on one by one.")
             for run in left:
                 yield from run_job(replace(job, runs=(run,), fused=False), resources)
         elif left:
             yield _end(left[0], cause, settings)
+
+
+def _stopped_with_sweep(run: Assignment) -> Event:
+    if not (folder := run.folder).outcome():
+        stop = StopRequest.read_if_present(folder.path) or OUT_OF_TIME
+        outcome = Outcome(status="stopped", time=time.time(), reason=stop.reason, cause=stop.cause)
+        outcome.after(folder.history()).write(folder.path)
+    return RunEnded(folder)
 
 
 def _end(run: Assignment, cause: _OutOfTime | _Exited, settings: TrialSettings) -> Event:
@@ -113,10 +122,10 @@ def _end(run: Assignment, cause: _OutOfTime | _Exited, settings: TrialSettings) 
 
 
 def _attempt(job: Job, resources: WorkerResources, settings: TrialSettings) -> _Events:
-    first, seconds, code = job.runs[0], math.inf, None
+    first, seconds, code = job.runs[0], job.seconds, None
     with suppress(OrchestratorError, OSError):  # `work` meets it again, and reports it.
         if settings.max_minutes:
-            seconds = min(settings.seconds_left(run.folder.history()) for run in job.runs)
+            seconds = min(seconds, *(settings.seconds_left(r.folder.history()) for r in job.runs))
         if users_targets(first.config):
             code = Code.parse(first.folder.code())  # The driver has trusted it.
     if code is None:

@@ -1,5 +1,6 @@
 """What the driver asks of a worker, and what the worker tells it."""
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -36,6 +37,8 @@ class Job:
     fused: bool = False
     # The most jobs that its card may have, after trouble in a larger company.
     most_lanes: int | None = None
+    # After this long its sweep's time is over, and a run that has not stopped by itself is ended.
+    seconds: float = math.inf
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,11 @@ class StopRequest(Record):
     cause: Cause
 
 
+OUT_OF_TIME = StopRequest(
+    reason="the sweep's time ran out (sweep.max_minutes)", cause=Cause.SWEEP_MINUTES
+)
+
+
 def steps_done(history: list[EpochLine]) -> int | None:
     """None unless the run counts steps, and has reported."""
     return history[-1].get(STEP) if history else None

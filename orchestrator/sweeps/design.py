@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from orchestrator.config.composer import OPERATIONAL_KEYS, Composer, require_dec
 from orchestrator.config.interpolation import resolve, with_environment_frozen
 from orchestrator.config.overrides import Override
 from orchestrator.config.space import Dimension, Point, Space, Template, Variant, conditions_last
-from orchestrator.config.sweep import SweepConfig
+from orchestrator.config.sweep import SPENDING_KEYS, SweepConfig
 from orchestrator.config.tracking_uri import chosen_uri
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
@@ -23,6 +24,7 @@ from orchestrator.store.sweeps import SweepFolder, WarmStart
 from orchestrator.sweeps.analysis.effects import repeats_foreseen
 from orchestrator.sweeps.first import by_swept_key, first_points, outside_the_space
 from orchestrator.sweeps.growth import grown
+from orchestrator.sweeps.measure import require_one_measure
 from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.repeats import refuse_sweeping
 from orchestrator.sweeps.schedulers import SCHEDULERS
@@ -30,7 +32,7 @@ from orchestrator.sweeps.searchers import Observation, Search
 from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.sweeps.warm_start import read_warm_start
 from orchestrator.trainables.interface import CheckedConfig
-from orchestrator.trees import ABSENT, TARGET, Tree, escaped, lookup, merged
+from orchestrator.trees import ABSENT, TARGET, Tree, escaped, flatten, lookup, merged
 from orchestrator.usercode.bundle import Code
 
 _DEFAULT_TRIALS = 20
@@ -149,6 +151,7 @@ def _checked(
     candidates, faults, invalid = checker.check_all(points)
     if not candidates or (invalid and not settings.skip_invalid):
         raise BadInput(f"{faults}\nMend the space, or let them fail alone: sweep.skip_invalid=true")
+    require_one_measure(candidates)
     return candidates, faults
 
 
@@ -216,7 +219,7 @@ def _dimensions_and_settings(request: Request) -> tuple[list[Dimension], SweepCo
     first = [_choice(d, d.extremes()[0]) for d in swept.values() if d.selects_files]
     given = resolve(request.tree(first), ["sweep"]).get("sweep") or {}
     settings = SweepConfig.parse(given, "sweep")
-    if not swept and not settings.space and settings.suggested:
+    if not (swept or settings.space or _only_repeats(settings)) and settings.suggested:
         explicit = {key: value for key, value in given.items() if value not in (None, {})}
         # The user's budget takes the place of the suggested number of trials.
         unlimited = {"trials": None} if settings.budget_epochs else {}
@@ -229,7 +232,21 @@ def _dimensions_and_settings(request: Request) -> tuple[list[Dimension], SweepCo
     dimensions = conditions_last(list((declared | swept).values()))
     _refuse_unsweepable(dimensions, settings)
     settings = _with_defaults(settings, dimensions)
+    _refuse_idle_keys(request, settings)
     return dimensions, settings.model_copy(update={"first": by_swept_key(settings, dimensions)})
+
+
+def _only_repeats(settings: SweepConfig) -> bool:
+    """To ask only for seeds or folds is to ask for that one config, and no search."""
+    searches = settings.search or any(getattr(settings, key) for key in SPENDING_KEYS)
+    return settings.repeats > 1 and not searches
+
+
+def _refuse_idle_keys(request: Request, settings: SweepConfig) -> None:
+    for key in (key for o in request.overrides for key in flatten(o.value, o.key)):
+        found = re.match(r"sweep\.(\w+)\.", key)
+        if found and (name := found[1]) in SCHEDULERS.classes() and name != settings.scheduler:
+            raise BadInput(f"{key}: nothing reads it without sweep.scheduler={name}.")
 
 
 def _refuse_unsweepable(dimensions: list[Dimension], settings: SweepConfig) -> None:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from orchestrator.errors import UserCodeError
+from orchestrator.launch.isolation import contained
 from orchestrator.launch.resources import Allocation
 from orchestrator.store.sweeps import Fusion
 from orchestrator.sweeps.points import identity
@@ -24,7 +26,11 @@ def frame(config: Tree) -> str:
 
 def obstacle(candidate: CheckedConfig) -> str | None:
     """Why a trial trains alone, if it must."""
-    return trainable_of(candidate.config).stacking_obstacle(candidate)
+    try:
+        with contained(candidate.config):
+            return trainable_of(candidate.config).stacking_obstacle(candidate)
+    except UserCodeError as error:  # Its own trial meets that again, and fails alone.
+        return str(error)
 
 
 def decide_fusion(

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 from orchestrator.launch.dispatch import Plan
 from orchestrator.run.events import EVERY_EPOCH, Assignment, EpochSaved, Event, Job, RunEnded
 from orchestrator.run.stored import StoredRun
-from orchestrator.store.runs import Cause, EpochLine, StopRequest
+from orchestrator.store.runs import OUT_OF_TIME, Cause, EpochLine, StopRequest
 from orchestrator.sweeps.failures import fail_alike
 from orchestrator.sweeps.fusion import frame
 from orchestrator.sweeps.schedulers import NextTrials
@@ -16,9 +16,6 @@ from orchestrator.sweeps.searchers import Curve
 from orchestrator.sweeps.study import NOT_PROMOTED, Study
 from orchestrator.trainables import trainable_of
 
-OUT_OF_TIME = StopRequest(
-    reason="the sweep's time ran out (sweep.max_minutes)", cause=Cause.SWEEP_MINUTES
-)
 OUT_OF_EPOCHS = StopRequest(
     reason="the sweep's epochs ran out (sweep.budget_epochs)", cause=Cause.SWEEP_EPOCHS
 )
@@ -26,6 +23,8 @@ TARGET_REACHED = StopRequest(
     reason="the sweep reached its target (sweep.target)", cause=Cause.SWEEP_TARGET
 )
 _CLOCK_SAVE_SECONDS = 5
+_GRACE_SHARE, _LEAST_GRACE_SECONDS = 0.1, 10
+_OLDEST_REPORT_SECONDS = 1
 _MOST_SET_ASIDE = 256
 # Configurations differ in speed, so the time that is left is reckoned with this margin.
 _SLOWER = 1.3
@@ -66,7 +65,13 @@ class SweepPlan(Plan):
         members = [study.trial_of[curve] for curve in curves]
         runs = tuple(Assignment(trial.folder, trial.record.config) for trial in members)
         self._pace.workers = max(self._pace.workers, running + 1)
-        return Job(runs, first.until, self._rungs(curves), fused)
+        return Job(runs, first.until, self._rungs(curves), fused, seconds=self._seconds_for_a_job)
+
+    @property
+    def _seconds_for_a_job(self) -> float:
+        """With some more, in which a trial ends its epoch and is tested."""
+        limit = 60 * (self._settings.max_minutes or math.inf)
+        return max(limit - self._seconds, 0) + max(limit * _GRACE_SHARE, _LEAST_GRACE_SECONDS)
 
     def _rungs(self, curves: list[Curve]) -> Container[int]:
         """Where these trials wait for the driver. A budget that is nearly spent is doled out."""
@@ -279,7 +284,8 @@ class _Pace:
         self._first, self._last, self._epochs = math.inf, -math.inf, 0
 
     def count(self, saved: float) -> None:
-        """By the workers' clocks, since their reports arrive in batches."""
+        """Reports arrive in batches. The wall clock may jump, so it gives only their age."""
+        saved = time.monotonic() - min(max(time.time() - saved, 0), _OLDEST_REPORT_SECONDS)
         self._first, self._last = min(self._first, saved), max(self._last, saved)
         self._epochs += 1
 

@@ -11,6 +11,8 @@ from orchestrator.errors import BadInput, OutOfTime, UserCodeError
 from orchestrator.run.stored import StoredRun
 from orchestrator.store.files import remove_folder
 from orchestrator.store.folders import new_id
+from orchestrator.store.lookup import Store
+from orchestrator.store.needs import Needs
 from orchestrator.store.runs import Cause, Outcome, RunFolder, RunRecord, StopRequest, TrialInfo
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.analysis.ranking import RankedConfig, rank
@@ -20,6 +22,7 @@ from orchestrator.sweeps.points import PointChecker, identity
 from orchestrator.sweeps.repeats import Repeat
 from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler, StudyState
 from orchestrator.sweeps.searchers import Curve, Result
+from orchestrator.sweeps.sparing import expendable
 from orchestrator.sweeps.warm_start import Twins, observations_in
 from orchestrator.trainables import parse_config, trainable_of
 
@@ -134,10 +137,7 @@ class Study(StudyState):
         self._bytes[trial.folder] = sum(path.stat().st_size for path in files)
 
     def keep_within_disk_limit(self) -> None:
-        """Removes the worst configurations' checkpoints first, and never their metrics.
-
-        It spares the leaders, and every configuration with a trial that failed or is on its way.
-        """
+        """Removes the worst configurations' checkpoints first, and never their metrics."""
         excess = sum(self._bytes.values()) - self.settings.max_disk_gb * 1e9
         if excess <= 0:
             return
@@ -147,16 +147,20 @@ class Study(StudyState):
             for ranked in self.leaderboard()
             if all(t.outcome or self.curves[t.folder] in paused for t in ranked.trials)
         ]
-        for ranked in reversed(settled[max(self.settings.keep_top, self.settings.confirm) :]):
-            if any(trial.outcome and trial.outcome.status == "failed" for trial in ranked.trials):
-                continue
-            for trial in ranked.trials if excess > 0 else ():
+        needs = None
+        for ranked in expendable(settled, self.settings):
+            needs = needs or Needs(Store.at(self.config.output_dir))
+            for trial in ranked.trials:
+                if needs.who_needs(trial.folder.checkpoints, self.folder.id, copies_count=True):
+                    continue
                 if trial.outcome is None:
                     self.stop(self.curves[trial.folder], NOT_PROMOTED, now=True)
                 if excess > 0 and self._bytes.get(trial.folder):
                     remove_folder(trial.folder.checkpoints)
                     excess -= self._bytes.pop(trial.folder)
                     self.removed += 1
+            if excess <= 0:
+                return
 
     def add_confirmations(self) -> list[Curve]:
         settings, added = self.config.sweep, []

@@ -11,12 +11,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, UserCodeError
 from orchestrator.locations import cache_dir
 from orchestrator.store.paths import AnyPath
 from orchestrator.trees import Tree
 from orchestrator.usercode.bundle import Code, targets_in
 from orchestrator.usercode.importing import activate, active_code
+from orchestrator.usercode.settings import exits_raised
+from orchestrator.usercode.tracebacks import user_traceback
 
 # From a trial's checkpoint up to its sweep.
 _LEVELS_TO_OWNER = 4
@@ -40,7 +42,13 @@ def code_session(config_dirs: Sequence[Path], trust_code: bool) -> Iterator[None
     _session = _Session([*folders, *(folder / "exp" for folder in folders)], trust_code)
     activate(None)
     try:
-        yield
+        with exits_raised():
+            yield
+    except SystemExit as error:
+        if not active_code():
+            raise
+        summary = f"Your code ended the command, with SystemExit({error})."
+        raise UserCodeError(summary, user_traceback(error)) from None
     finally:
         _session = before
         activate(earlier_code)

@@ -56,7 +56,8 @@ def test_a_time_limit_finishes_trials_in_place_of_starting_a_wide_stack(cli, mon
 
     clock = SimpleNamespace(time=one_epoch_later, monotonic=lambda: seconds[0])
     monkeypatch.setattr("orchestrator.run.recorder.time", clock)
-    monkeypatch.setattr("orchestrator.sweeps.plan.time", clock)
+    driver = SimpleNamespace(time=clock.monotonic, monotonic=clock.monotonic)
+    monkeypatch.setattr("orchestrator.sweeps.plan.time", driver)
     sweep = cli.ok(*SWEEP, "train.epochs=5", "sweep.max_minutes=1")
     statuses = [trial["status"] for trial in sweep["trials"]]
     assert sweep["fusion"]["width"] == 32

@@ -241,11 +241,11 @@ def test_an_extension_does_not_read_the_environment_again(cli, monkeypatch):
     assert [config(trial)["optim"]["momentum"] for trial in trials] == [0.1, 0.1]
 
 
-def test_more_epochs_pass_over_trials_whose_checkpoints_are_gone(cli):
+def test_more_epochs_retrain_trials_whose_checkpoints_are_gone(cli):
     cli.ok(*SWEEP, "optim.lr=0.001,0.1", "sweep.max_disk_gb=0", "sweep.keep_top=1")
     done = cli("resume", "last", "train.epochs=4", "--json")
-    assert [trial["epochs"] for trial in done.json["trials"]] == [3, 4]
-    assert "cannot go on" in done.err
+    assert [trial["epochs"] for trial in done.json["trials"]] == [4, 4]
+    assert "trained again from their start" in done.err
 
 
 def test_a_crash_in_the_middle_of_an_extension_still_extends_every_trial(cli, monkeypatch):
@@ -265,8 +265,9 @@ def test_more_patience_takes_up_the_trials_that_ran_out_of_it(cli):
 
 def test_finishing_a_pruned_trial_updates_its_sweep(cli):
     sweep = cli.ok(*SWEEP, "optim.lr=0.1,0.09", "sweep.scheduler=asha")
-    pruned = cli.ok("resume", sweep["trials"][1]["run"], "train.epochs=12")
-    assert json.loads(Path(sweep["dir"], "outcome.json").read_text())["best"] == pruned["run"]
+    assert "not all of their trials ran to the end" in sweep["verdict"]
+    cli.ok("resume", sweep["trials"][1]["run"])
+    assert "one seed" in json.loads(Path(sweep["dir"], "outcome.json").read_text())["verdict"]
 
 
 def test_a_trials_model_is_freed_before_the_next_is_built(cli, monkeypatch):

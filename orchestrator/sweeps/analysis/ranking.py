@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from orchestrator.config.objective import Objective
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.run.stored import StoredRun
+from orchestrator.store.runs import Cause
 from orchestrator.sweeps.repeats import Repeat, is_incomplete
 
 
@@ -138,8 +139,20 @@ def budget_to_confirm(trials: list[StoredRun], settings: SweepConfig) -> int:
 
 def winner(leaderboard: list[RankedConfig], objective: Objective) -> StoredRun | None:
     """The best trial of the first configuration that has a sound one, and breaks no requirement."""
+    if only_pruned_are_left(leaderboard):
+        return None
     leaders = (ranked.trials[0] for ranked in leaderboard if not ranked.unmet)
     return next((trial for trial in leaders if math.isfinite(trial.score(objective))), None)
+
+
+def only_pruned_are_left(leaderboard: list[RankedConfig]) -> bool:
+    """They gave way to trials that then broke, and so are the worst that were tried."""
+    trials = [trial for ranked in leaderboard for trial in ranked.trials]
+    sound = [trial for trial in trials if trial.history and not trial.broken]
+    if not sound or any(t.cause not in (Cause.PRUNED, Cause.NOT_PROMOTED) for t in sound):
+        return False
+    furthest = max(len(trial.history) for trial in sound)
+    return any(trial.broken and len(trial.history) >= furthest for trial in trials)
 
 
 def _estimate(trials: list[StoredRun], objective: Objective) -> Estimate | None:

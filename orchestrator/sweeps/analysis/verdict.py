@@ -5,7 +5,13 @@ import statistics
 from orchestrator.config.objective import Objective
 from orchestrator.store.migrations import first_direction
 from orchestrator.sweeps.analysis.effects import keys_without_effect
-from orchestrator.sweeps.analysis.ranking import Estimate, RankedConfig, gaps_by_seed, welch_margin
+from orchestrator.sweeps.analysis.ranking import (
+    Estimate,
+    RankedConfig,
+    gaps_by_seed,
+    only_pruned_are_left,
+    welch_margin,
+)
 from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.repeats import words_for
 from orchestrator.trees import as_text
@@ -17,6 +23,11 @@ def verdict(
     can_confirm: bool = True,
     resume_command: str = "resume",
 ) -> str:
+    if only_pruned_are_left(leaderboard):
+        return (
+            "There is no winner: the only trials left were pruned in favour of ones that then "
+            "failed or diverged. Mend the cause, or sweep again with sweep.scheduler=none."
+        )
     sound = [s for s in leaderboard if s.estimate and not any(t.broken for t in s.trials)]
     ruled_out = _ruled_out(sound)
     sound = [ranked for ranked in sound if ranked.can_win]
@@ -59,10 +70,14 @@ def _lead(sound: list[RankedConfig], objective: Objective, advice: str) -> str:
     if first is None or second is None:
         return f"{untested}: the leader and the runner-up share no finished seeds."
     figures = f"{objective.metric} {first} against {second}"
+    if is_negligible := f"{first.mean:.4g}" == f"{second.mean:.4g}":
+        figures += ", a negligible gap"
     if any(t.cut_short for s in sound[:2] for t in s.trials if t.info.confirms == fresh):
         return f"{untested}, since not all of their trials ran to the end ({figures}).{advice}"
     if min(len(first.values), len(second.values)) < 2:
         return f"{untested}, since one seed cannot show that noise ({figures}).{advice}"
+    if len(set(first.values)) == len(set(second.values)) == 1:
+        return f"{untested}, since every seed gave the same score ({figures})."
     seeds, noise = words_for(sound[0].trials[0], fresh)
     if len((gaps := gaps_by_seed(first, second)).values) >= 2:
         gap, margin = gaps.mean, gaps.margin or 0.0
@@ -70,6 +85,8 @@ def _lead(sound: list[RankedConfig], objective: Objective, advice: str) -> str:
     else:
         gap, margin = first.mean - second.mean, welch_margin(first, second)
         basis = f"{figures}, over {len(first.values)} {seeds}"
+    if is_negligible:
+        return f"The leader cannot be told from the runner-up ({basis})."
     if objective.sign * gap > margin:
         return f"The leader beats the runner-up by more than {noise}, at 95% ({basis})."
     return f"The leader cannot be told from the runner-up: the gap is within {noise} ({basis})."
