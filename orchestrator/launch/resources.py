@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -16,7 +17,9 @@ from orchestrator.trainables import trainable_of
 
 # Beyond this, more threads no longer speed up one model.
 _MOST_AUTO_CPUS = 16
-_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_CGROUP = Path("/sys/fs/cgroup")
+# Where versions 2 and 1 of cgroups keep a container's quota, and then its period.
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 # Processes take turns on a card, so more would only wait for it.
 _MOST_PER_GPU = 16
 
@@ -76,10 +79,11 @@ class Allocation:
 def this_machine(for_pytorch: bool = True) -> Machine:
     affinity = getattr(os, "sched_getaffinity", None)
     cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
-    if os.access(_CONTAINER_QUOTA, os.R_OK):
-        quota, period = _CONTAINER_QUOTA.read_text().split()
-        if quota != "max":
-            cpus = min(cpus, max(int(quota) // int(period), 1))
+    for names in _QUOTA_FILES:
+        with suppress(OSError):
+            quota, period = " ".join((_CGROUP / name).read_text() for name in names).split()
+            if quota not in ("max", "-1"):
+                cpus = min(cpus, max(int(quota) // int(period), 1))
     if not for_pytorch:  # The trial's own libraries decide what it can do with them.
         return Machine(cpus, _visible_cards())
     from orchestrator.training.gpus import usable_gpus
@@ -122,7 +126,14 @@ def choose_allocation(
         return replace(allocation, slots=room)
     if not (config.cluster.autoscales and machines[0].in_cluster):
         raise _too_much(allocation, machines)
-    return allocation if actors else replace(allocation, cpus=asked.cpus or earlier_threads or 1)
+    if actors:
+        return allocation
+    if asked.gpus in (None, "auto") and not any(machine.cpus for machine in machines):
+        raise BadInput(
+            "resources.gpus: no worker is up to show whether this cluster has GPUs. Set it to "
+            "what a trial needs, such as 1 or 0, so that the autoscaler starts the right nodes."
+        )
+    return replace(allocation, cpus=asked.cpus or earlier_threads or 1)
 
 
 def _packed(machines: list[Machine], cpus: float, jobs: int, per_gpu: int) -> float:

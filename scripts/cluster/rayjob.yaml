@@ -41,7 +41,7 @@ spec:
         spec:
           containers:
             - name: head
-              # EDIT: an image with orchestrator and ray[default] installed.
+              # EDIT: an image with orchestrator and ray[default], and wget for KubeRay 1.5's probes.
               image: &image orchestrator:0.3.0
               resources:
                 requests: {cpu: "2", memory: 8Gi}

@@ -7,6 +7,7 @@
 #
 #SBATCH --job-name=orchestrator
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --no-kill
 #SBATCH --signal=B:USR1@120
@@ -26,19 +27,23 @@ fail() {
 
 choose_command() {
     local word runs where="output_dir='${output_dir//\'/\\\'}'"
-    for word in "$@"; do
+    local own=() kept=()
+    # What follows `--` is the user's command.
+    while (($#)) && [[ $1 != -- ]]; do
+        word=$1
         case ${word#"${word%%[!+]*}"} in
-        output_dir=* | cluster.address=*) fail 2 "this script sets ${word%%=*}. See docs/reference/cluster.md." ;;
+        output_dir=* | cluster.address=*) fail 2 "this script sets ${word%%=*}. Leave it out." ;;
+        launcher=slurm | --queue) fail 2 "$word submits jobs itself. Run it without this script." ;;
+        --json | --trust-code) kept+=("$word") ;;
         esac
+        own+=("$word")
+        shift
     done
     runs=$(orchestrator runs "$where" --json)
     if [[ $runs == "[]" ]]; then
-        command=("$@" "$where")
+        command=("${own[@]}" "$where" "$@")
     elif ((restarts)); then
-        command=(resume last "$where")
-        for word in "$@"; do
-            case $word in --json | --trust-code) command+=("$word") ;; esac
-        done
+        command=(resume last "$where" "${kept[@]}")
     else
         fail 2 "$output_dir holds a run of an earlier job with this id. Set another OUTPUT_ROOT."
     fi
@@ -88,6 +93,8 @@ be_a_node() {
 start_nodes() {
     local node up=0
     local -A steps
+    # srun would take these for requests of its own. Without them, a step has all its node's GPUs.
+    unset SLURM_GPUS SLURM_GPUS_PER_TASK SLURM_NTASKS_PER_GPU SLURM_NTASKS_PER_NODE
     # A step for each, since a step ends as a whole when one of its nodes fails.
     for node in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do
         srun --nodes=1 --ntasks=1 --nodelist="$node" --whole --overlap --export=ALL \

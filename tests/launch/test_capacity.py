@@ -7,7 +7,7 @@ from orchestrator.api.training import validated
 from orchestrator.config.trial import ClusterConfig, ResourcesConfig
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.launch.monitor import Capacity
-from orchestrator.launch.resources import Allocation, Machine, choose_allocation
+from orchestrator.launch.resources import Allocation, Machine, choose_allocation, this_machine
 
 HEAD, NODE = Machine(0, 0, in_cluster=True), Machine(4, 1, in_cluster=True)
 HALF_A_CARD = Allocation(1, 0.5, slots=2, most_slots=7)
@@ -40,13 +40,40 @@ def test_a_grant_can_be_placed_and_a_refusal_cannot(config, sizes, cpus, gpus, w
     machines = [Machine(*size, in_cluster=True) for size in sizes]
     default_gpus = any(cores and cards for cores, cards in sizes)
     at_most = places(cpus or 1, default_gpus if gpus is None else gpus)
-    if at_most or autoscales:
+    if autoscales and gpus is None and not any(cores for cores, _ in sizes):
+        with pytest.raises(BadInput, match=r"^resources\.gpus: no worker is up"):
+            choose_allocation(config, machines, jobs=5)
+    elif at_most or autoscales:
         allocation = choose_allocation(config, machines, jobs=5)
         assert allocation.slots == max(min(at_most, 5), 1)
         assert not at_most or places(allocation.cpus, allocation.gpus) >= allocation.slots
     else:
         with pytest.raises(BadInput, match=r"^resources\.\w+: .* there is only \d CPU"):
             choose_allocation(config, machines, jobs=5)
+
+
+def test_an_autoscaler_without_workers_has_to_be_told_about_gpus(config):
+    changes = {"resources": ResourcesConfig(gpus="auto"), "cluster": ClusterConfig(autoscales=True)}
+    with pytest.raises(BadInput, match=r"^resources\.gpus: no worker is up"):
+        choose_allocation(config.model_copy(update=changes), [HEAD])
+
+
+@pytest.mark.parametrize(
+    ("files", "cpus"),
+    [
+        ({"cpu.max": "350000 100000"}, 3),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_a_container_has_the_cpus_of_its_quota(files, cpus, tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr("orchestrator.launch.resources._CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    assert this_machine(for_pytorch=False).cpus == cpus
 
 
 def test_this_machine_alone_never_grows(cli):

@@ -97,6 +97,6 @@ def test_a_late_node_that_cannot_train_stops_the_run_resumably(
         cluster.add_node(environment=python_with(tmp_path / "site", line))
 
     with meanwhile(add_node):
-        done = cli(*RUN, "cluster.autoscales=true")
+        done = cli(*RUN, "cluster.autoscales=true", "resources.gpus=0")
     assert done.status != 0 and expected in done.err and "died" not in done.out
     assert cli.ok("runs")[0]["status"] == "interrupted"
