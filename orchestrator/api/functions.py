@@ -137,10 +137,18 @@ def load_state(run: Run, *overrides: Overrides) -> Any:
         return trainable_of(checkpoint.manifest.config).saved_state(checkpoint)
 
 
-def predict(run: Run, inputs: Any, *overrides: Overrides, trust_code: bool = False) -> NDArray[Any]:
+def predict(
+    run: Run,
+    inputs: Any,
+    *overrides: Overrides,
+    extrapolate: bool = False,
+    trust_code: bool = False,
+) -> NDArray[Any]:
     """The best network's output for raw inputs: an array, tensor, data frame, texts or files."""
     with _session("predict", overrides, None, trust_code) as request:
-        return load_predictor(request.model(_reference(run), "predict")).outputs(inputs)
+        return load_predictor(request.model(_reference(run), "predict"), extrapolate).outputs(
+            inputs
+        )
 
 
 def log_model(run: Run, *overrides: Overrides, trust_code: bool = False) -> str:

@@ -14,6 +14,7 @@ from orchestrator.errors import BadInput
 from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.damage import forget_below, noted_below
+from orchestrator.store.doubts import doubts_of
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Status, Tuning
 from orchestrator.store.lookup import Stored
@@ -77,6 +78,8 @@ class RunResult:
     pruned: bool = False
     # Its share of a card's time.
     gpu_seconds: float = 0.0
+    # Why its scores may flatter.
+    doubts: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, run: StoredRun) -> Self:
@@ -106,6 +109,7 @@ class RunResult:
             tags=tags_of(folder, run.record.config),
             pruned=was_pruned(run),
             gpu_seconds=(outcome and outcome.gpu_seconds) or gpu_seconds(run.history),
+            doubts=doubts_of(folder),
         )
 
     @classmethod
@@ -147,6 +151,7 @@ class RunResult:
             "epochs": self.epochs,
             "steps": self.steps,
             "gpu_seconds": self.gpu_seconds,
+            "doubts": self.doubts,
             "best_epoch": self.best_epoch,
             "metrics": self.metrics,
             "checkpoints": {kind: path and str(path) for kind, path in checkpoints.items()},

@@ -178,10 +178,12 @@ def _number_classes(labels: Arrays, source: object) -> tuple[Arrays, list[str] |
         flat = {split: y if y.ndim == 1 else y.argmax(1) for split, y in flat.items()}
     if len({y.shape[1:] for y in flat.values()}) > 1:
         raise BadInput(f"{source}: the splits' labels differ in shape.")
-    flat = {
-        s: np.strings.decode(y, errors="replace") if y.dtype.kind == "S" else y
-        for s, y in flat.items()
-    }
+    try:
+        flat = {s: np.strings.decode(y) if y.dtype.kind == "S" else y for s, y in flat.items()}
+    except UnicodeError:
+        raise BadInput(
+            f"data.label: the labels in {source} are bytes that are not UTF-8. Save them as text."
+        ) from None
     if len({y.dtype.kind == "U" for y in flat.values()}) > 1:
         raise BadInput(f"{source}: some splits' labels are text and others numbers.")
     if any(y.ndim > 1 or (y.dtype.kind == "f" and (y % 1).any()) for y in flat.values()):

@@ -35,6 +35,8 @@ class Decoded:
     remarks: list[str] = field(default_factory=list)
     # The same holds for what `check` shows of each column of a table.
     columns: list[dict[str, str]] = field(default_factory=list)
+    # Those of the remarks that say why scores may flatter.
+    doubts: list[str] = field(default_factory=list)
 
     def fingerprinted(self) -> "Decoded":
         digest = hashlib.sha256(json.dumps(self.notes, sort_keys=True).encode())
@@ -123,6 +125,6 @@ def _write(entry: Path, stamp: str, decoded: Decoded) -> None:
                 np.save(file, np.ascontiguousarray(array), allow_pickle=False)
                 file.flush()
             os.fsync(file.fileno())
-    content = [decoded.notes, decoded.fingerprint, decoded.remarks, decoded.columns]
+    content = [decoded.notes, decoded.fingerprint, decoded.remarks, decoded.columns, decoded.doubts]
     index = {"stamp": stamp, "arrays": list(decoded.arrays), "content": content}
     (entry / "index.json").write_text(json.dumps(index))

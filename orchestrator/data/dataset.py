@@ -163,6 +163,8 @@ class Dataset:
     fingerprint: str
     # Of a table: each column's name, kind, example and note.
     columns: Sequence[dict[str, str]] = ()
+    # Why its scores may flatter, which only its owner can tell.
+    doubts: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

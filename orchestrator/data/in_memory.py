@@ -238,7 +238,7 @@ def dataset_of(info: DataInfo, decoded: Decoded, parts: Parts, **how: Any) -> Da
         for name, (source, rows) in parts.items()
     }
     train, val, test = splits["train"], splits["val"], splits.get("test")
-    return Dataset(info, train, val, test, decoded.fingerprint, decoded.columns)
+    return Dataset(info, train, val, test, decoded.fingerprint, decoded.columns, decoded.doubts)
 
 
 def split_rows(config: DataConfig, arrays: dict[str, NDArray[Any]], stratify: bool) -> Parts:

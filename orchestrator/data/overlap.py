@@ -183,7 +183,7 @@ def _key_of(data: DataConfig, split: str) -> str:
 def _is_training_file(data: DataConfig, dataset: Dataset, name: str, validates: bool) -> bool:
     """A sample cannot tell where every example has copies, or where there are no hashes."""
     train, val, scored = (s.hashes for s in (dataset.train, dataset.val, getattr(dataset, name)))
-    if train is not None and val is not None:
+    if train is not None and val is not None and scored is not None:
         whole = np.concatenate([train, val]) if validates else train
         return len(whole) == len(scored) and np.array_equal(np.sort(whole), np.sort(scored))
     if not (data.path and (other := getattr(data, f"{name}_path", None))):

@@ -59,7 +59,24 @@ def _read_safetensors(source: Source) -> Imported:
         raise _corrupt(source, error) from None
 
     # The format keeps no order.
-    return _onto_spec({name: state[name] for name in sorted(state, key=natural)}, source)
+    state = {name: state[name] for name in sorted(state, key=natural)}
+    imported = _onto_spec(state, source)
+    if imported.warnings:  # Its layers were paired by order.
+        _require_numbered(_layers(state), source)
+    return imported
+
+
+def _require_numbered(layers: dict[str, str], source: Source) -> None:
+    """Names tell the order of layers of one shape only if they count, as fc1 and fc2 do."""
+    first: dict[str, str] = {}
+    for name, shapes in layers.items():
+        other = first.setdefault(shapes, name)
+        if re.sub(r"\d+", "", other) != re.sub(r"\d+", "", name):
+            raise BadInput(
+                f"{source.path} keeps no order, and its layers {other} and {name} have the same "
+                "shapes, so either could come first in model.layers. Number their names, or save "
+                "the weights with torch.save(model.state_dict(), PATH)."
+            )
 
 
 def _corrupt(source: Source, error: Exception) -> BadInput:
@@ -104,7 +121,7 @@ def _fitted(state: dict[str, Tensor], source: Source, shape: Shape, auto_size: i
         layer, _, key = name.rpartition(".")
         weights[name] = state[f"{pairs[layer]}.{key}".lstrip(".")].to(tensor.dtype)
     renamed = ", ".join(f"{old} as {new}" for new, old in pairs.items() if old != new)
-    notes = [f"Layers were matched by shape and order, not by name: {renamed}."] * bool(renamed)
+    notes = [f"Layers were matched by shape and order, not by name: {renamed}."] if renamed else []
     model = Model(Part(source.layers, weights), shape, auto_size)
     return Imported({"model": model}, notes)
 

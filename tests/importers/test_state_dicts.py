@@ -41,6 +41,13 @@ def test_weights_with_other_names_land_on_the_spec(cli, writer):
     torch.testing.assert_close(torch.from_numpy(np.load("y.npy")), model(x))
 
 
+def test_the_order_of_like_layers_is_not_taken_from_the_alphabet(cli):
+    state = own_model().state_dict()
+    save_file({k.replace("fc1.", "stem."): tensor for k, tensor in state.items()}, "w.safetensors")
+    words = ("import", "w.safetensors", SPEC, "--input-shape", 4, "--output", "model")
+    assert "fc10 and stem have the same shapes" in cli.refused(*words)
+
+
 def test_an_experiment_gives_the_spec_the_data_and_if_asked_its_standardisation(cli):
     run = cli.ok("+exp=digits", "train.epochs=1", *LOCAL)
     words = ("import", Path(run["checkpoints"]["best"], "model.safetensors"), "+exp=digits")

@@ -63,6 +63,14 @@ def test_a_test_file_of_training_rows_is_refused(cli, rows):
     assert "data.test_path: about" in message
 
 
+def test_a_doubt_about_the_scores_stays_with_them(cli, trained):
+    assert trained["doubts"] == []
+    save(Path("a.csv"), [[*ROWS[0], "taxed"], *([*row, row[4] * 1.19] for row in ROWS[1:])])
+    (doubt,) = cli.ok(*TABLE, "data.path=a.csv")["doubts"]
+    assert "'taxed' alone gives the label away" in doubt
+    assert cli.ok("eval", "last", *LOCAL)["doubts"] == [doubt]
+
+
 def test_rows_that_recur_by_nature_are_no_overlap(cli):
     save(Path("a.csv"), [[row[2], row[4]] for row in ROWS])
     save(Path("b.csv"), [[row[2], row[4]] for row in houses(50, 1)])

@@ -39,6 +39,7 @@ def decode(config: TableOptions, fitted: DataInfo | None, allocate: Allocate) ->
         if cells.sheet.position(label) in map(cells.sheet.position, inputs.names):
             raise BadInput(f"data.label: '{label}' is one of this model's inputs.")
         columns = features.read_columns(cells, inputs)
+        table.remarks += _note_doubts(config, table, columns, rows)
     else:
         fitter = _Fitter(config, cells, rows, table)
         inputs, columns, described = fitter.inputs(), fitter.columns(), fitter.described()
@@ -65,7 +66,40 @@ def decode(config: TableOptions, fitted: DataInfo | None, allocate: Allocate) ->
         doubts = features.doubts(columns, arrays["test_x"], inputs)
         table.remarks += [f"data.test_path: {remark}" for remark in doubts]
     info = DataInfo(input_shape=[inputs.width], classes=table.classes, preprocessing=inputs)
-    return Decoded(arrays | table.arrays, info.to_tree(), remarks=table.remarks, columns=described)
+    told: dict[str, Any] = {"remarks": table.remarks, "columns": described, "doubts": table.doubts}
+    return Decoded(arrays | table.arrays, info.to_tree(), **told)
+
+
+def _note_doubts(
+    config: TableOptions, table: LabelledRows, columns: features.Columns, rows: Indices
+) -> list[str]:
+    """Why scores may flatter. Only the user knows what a prediction will have to go by."""
+    leaks, doubts = roles.Leaks(table.targets["train"], rows), table.doubts
+    split_at_random = not (config.group or config.time)
+    for name, values in columns.items():
+        if isinstance(values, Dates):
+            steps = np.diff(values.seconds)
+            if split_at_random and ((steps >= 0).all() or (steps <= 0).all()):
+                split_at_random = False
+                doubts.append(
+                    f"The rows are in order of '{name}', and validation rows are drawn from "
+                    f"all over. To score a forecast, add \"data.time='{name}'\"."
+                )
+        elif leaks.by(values):
+            doubts.append(
+                f"Warning: '{name}' alone gives the label away. If it is not known when you "
+                f"predict, add \"data.ignore=['{name}']\"."
+            )
+        elif (
+            split_at_random
+            and isinstance(values, Categories)
+            and roles.names_subjects(name, values)
+        ):
+            doubts.append(
+                f"Rows share a value of '{name}'. To score on values that training has not "
+                f"seen, add \"data.group='{name}'\"."
+            )
+    return doubts
 
 
 @dataclass(frozen=True)
@@ -181,11 +215,8 @@ class _Fitter:
         return inputs
 
     def _advice(self) -> list[str]:
-        config, advice = self._config, []
-        leaks = roles.Leaks(self._table.targets["train"], self._rows)
-        split_at_random = not (config.group or config.time)
+        advice = []
         for name, column in self._found.items():
-            values, used = column.values, not isinstance(column.fit, str)
             if column.fit == roles.FREE_TEXT:
                 advice.append(
                     f"To learn from the text in '{name}', use +exp=finetune_text "
@@ -193,42 +224,24 @@ class _Fitter:
                 )
             elif column.may_be_measure:
                 advice.append(f"If '{name}' is a measure, add \"data.numeric=['{name}']\".")
-            elif isinstance(values, Dates):
-                steps = np.diff(values.seconds)
-                if used and split_at_random and ((steps >= 0).all() or (steps <= 0).all()):
-                    split_at_random = False
-                    advice.append(
-                        f"The rows are in order of '{name}', and validation rows are drawn from "
-                        f"all over. To score a forecast, add \"data.time='{name}'\"."
-                    )
-            elif used and values is not None and leaks.by(values):
-                self._refuse_row_number(name, values)
-                advice.append(
-                    f"Warning: '{name}' alone gives the label away. If it is not known when you "
-                    f"predict, add \"data.ignore=['{name}']\"."
-                )
-            elif (
-                split_at_random
-                and isinstance(values, Categories)
-                and roles.names_subjects(name, values)
-            ):
-                advice.append(
-                    f"Rows share a value of '{name}'. To score on values that training has not "
-                    f"seen, add \"data.group='{name}'\"."
-                )
-        return advice
+        columns = self.columns()
+        self._refuse_row_numbers(columns)
+        return advice + _note_doubts(self._config, self._table, columns, self._rows)
 
-    def _refuse_row_number(self, name: str, values: Floats | Categories) -> None:
-        """Of a column that gives the label away."""
-        if isinstance(values, Categories) or self._cells.guesses or not self._table.classes:
+    def _refuse_row_numbers(self, columns: features.Columns) -> None:
+        if self._cells.guesses or not self._table.classes or len(columns) < 2:
             return
-        stated = name in self._numeric or roles.names_time(name)
-        if not stated and len(self.columns()) > 1 and roles.counts_rows(values):
-            raise BadInput(
-                f"{self._cells.sheet.source} is sorted by class, and '{name}' counts its rows. If "
-                f"it only numbers them, add \"data.ignore=['{name}']\". If it is a measure, add "
-                f"\"data.numeric=['{name}']\"."
-            )
+        leaks = roles.Leaks(self._table.targets["train"], self._rows)
+        for name, values in columns.items():
+            stated = name in self._numeric or roles.names_time(name)
+            if stated or isinstance(values, Dates | Categories):
+                continue
+            if leaks.by(values) and roles.counts_rows(values):
+                raise BadInput(
+                    f"{self._cells.sheet.source} is sorted by class, and '{name}' counts its rows. "
+                    f"If it only numbers them, add \"data.ignore=['{name}']\". If it is a measure, "
+                    f"add \"data.numeric=['{name}']\"."
+                )
 
     def described(self) -> list[dict[str, str]]:
         """For `check`."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -128,7 +128,7 @@ def encode(columns: Columns, inputs: FittedColumns, rows: NDArray[np.float32]) -
 
     def fill(first: int) -> None:
         part = slice(first, first + _ROWS_AT_ONCE)
-        encoded = []
+        encoded: list[NDArray[Any]] = []
         for fit, values in zip(inputs.measures, _measures(columns, inputs, part), strict=True):
             scaled, gaps = ((values - fit.mean) / fit.std).astype(np.float32), np.isnan(values)
             scaled[gaps] = 0

@@ -46,6 +46,7 @@ class LabelledRows:
     # The training file's `groups` or `times`, as `split_rows` takes them.
     keys: dict[str, NDArray[Any]] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
     _headings: Sequence[str] = ()
 
     @classmethod

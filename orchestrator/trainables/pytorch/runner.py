@@ -14,6 +14,7 @@ from orchestrator.run.events import WorkerResources
 from orchestrator.run.recorder import Recorder
 from orchestrator.run.runner import Runner
 from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.doubts import save_doubts
 from orchestrator.trainables import parse_config, trainable_of
 from orchestrator.trainables.builtin.build import dataset_identity, load_dataset
 from orchestrator.trainables.builtin.reloading import will_be_trained_on
@@ -39,6 +40,7 @@ class PyTorchRunner(Runner):
         auto_size = self.config.task.auto_size(dataset.info) if has_model else None
         trained_on = will_be_trained_on(self.config, dataset, self.run.start)
         for run in runs:
+            save_doubts(run.folder, dataset.doubts)
             run.describe_model(
                 data=dataset.info.to_tree(),
                 auto_size=auto_size,
