@@ -11,13 +11,40 @@ from typing import ClassVar
 from orchestrator.config.space import Point, Space
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.schema import Registry
-from orchestrator.sweeps.searchers import Curve, Observation, Search
+from orchestrator.sweeps.searchers import Curve, Observation, Search, View
 from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.sweeps.searchers.starts import starting_points
 from orchestrator.trainables.interface import CheckedConfig
 
 _MOST_HOPELESS = 50
 _WITNESSES = 8
+
+
+class _Ledger(View):
+    """Which trials wait or run, and what all have cost."""
+
+    def __init__(self) -> None:
+        # Each with its place in the order of the search.
+        self.waiting: dict[Curve, tuple[int, int]] = {}
+        self.running: dict[Curve, tuple[int, int]] = {}
+        self.spent = 0
+        self._costs: dict[Curve, int] = {}
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        for index, seen in changed.items():
+            for repeat, curve in enumerate(seen.curves):
+                self.waiting.pop(curve, None)
+                self.running.pop(curve, None)
+                cost = curve.epochs
+                if curve.state == "waiting":
+                    self.waiting[curve] = index, repeat
+                elif curve.state == "running":
+                    self.running[curve] = index, repeat
+                else:
+                    # The epoch that broke counts too, so trials that fail at once use up a budget.
+                    cost = max(cost + (curve.state == "broken"), 1)
+                self.spent += cost - curve.reused - self._costs.get(curve, 0)
+                self._costs[curve] = cost - curve.reused
 
 
 class StudyState(ABC):
@@ -32,23 +59,19 @@ class StudyState(ABC):
         self.epochs_in_time = math.inf
         # The sweep has reached a limit, or the searcher has no new point.
         self.closed = self.exhausted = False
-        self._live: list[Curve] = []
-        self._spent_by_ended = 0
-
-    def live(self) -> list[Curve]:
-        """The trials that have not ended, oldest first."""
-        live = []
-        for curve in self._live:
-            if curve.state in ("waiting", "running"):
-                live.append(curve)
-            else:  # The epoch that broke counts too, so trials that fail at once use up a budget.
-                cost = max(curve.epochs + (curve.state == "broken"), 1)
-                self._spent_by_ended += cost - curve.reused
-        self._live = live
-        return live
+        self.observation_of: dict[Curve, Observation] = {}
 
     def waiting(self) -> list[Curve]:
-        return [curve for curve in self.live() if curve.state == "waiting"]
+        """Oldest first. Under a scheduler that pauses, these may be most of the trials."""
+        waiting = self.search.view(_Ledger).waiting
+        return sorted(waiting, key=waiting.__getitem__)
+
+    def running(self) -> list[Curve]:
+        return list(self.search.view(_Ledger).running)
+
+    def live(self) -> list[Curve]:
+        """The trials that have not ended."""
+        return self.waiting() + self.running()
 
     def untrained_reports(self, curve: Curve) -> int:
         """1 if its first report is of the model as it began. A tie among trials shows that."""
@@ -67,8 +90,7 @@ class StudyState(ABC):
 
     def spent(self) -> int:
         """The epochs that the search has trained."""
-        live = self.live()
-        return self._spent_by_ended + sum(len(curve.scores) - curve.reused for curve in live)
+        return self.search.view(_Ledger).spent
 
     def add_point(self, in_full: bool = True) -> Observation | None:
         """One more configuration, whose trials then wait. None if there is to be no other now.
@@ -115,7 +137,7 @@ class StudyState(ABC):
 
     def _observe(self, params: Point, curves: list[Curve]) -> Observation:
         self.search.observations.append(observation := Observation(params, curves))
-        self._live += curves
+        self.observation_of |= dict.fromkeys(curves, observation)
         return observation
 
     @cached_property

@@ -88,7 +88,7 @@ class Pbt(Scheduler):
         study = self.study
         while study.add_point():
             pass
-        if not (members := study.waiting()) or members != study.live():
+        if study.running() or not (members := study.waiting()):
             return None
         every, epoch = study.settings.pbt.every, min(curve.epochs for curve in members)
         if epoch % every == 0 and 0 < epoch < (study.config.epochs or 0) and not study.closed:

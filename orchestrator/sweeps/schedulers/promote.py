@@ -5,12 +5,14 @@ follows from the curves alone, so a resume makes the same ones.
 """
 
 import math
+from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass
 
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.sweeps.schedulers import SCHEDULERS, NextTrials, Scheduler, StudyState
-from orchestrator.sweeps.searchers import Curve, Observation, places
+from orchestrator.sweeps.searchers import Curve, Observation, View
+from orchestrator.sweeps.standings import Ladder, standings
 
 # With this many trainings' worth of epochs left, finishing trials comes before starting more.
 _ENDGAME = 1.3
@@ -32,6 +34,75 @@ class _Contender:
     def is_due(self, factor: int) -> bool:
         """Without the quota, most points of a searcher that keeps improving would go on."""
         return self.place < self.field // factor and self.promoted < self.field // (factor + 1)
+
+
+def _paused_at(seen: Observation) -> int | None:
+    states = {curve.state for curve in seen.curves}
+    is_paused = "waiting" in states and states <= {"waiting", "ended"} and seen.reached < math.inf
+    return int(seen.reached) if is_paused else None
+
+
+class _Progress(View):
+    """Where the configurations stand."""
+
+    def __init__(self) -> None:
+        self.complete: set[int] = set()
+        # How many are paused at each rung.
+        self.paused = Counter[int]()
+        self._rungs: dict[int, int] = {}
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        for index, seen in changed.items():
+            self.complete.discard(index)
+            if seen.reached == math.inf:
+                self.complete.add(index)
+            if index in self._rungs:
+                self.paused[self._rungs.pop(index)] -= 1
+            if (rung := _paused_at(seen)) is not None:
+                self._rungs[index] = rung
+                self.paused[rung] += 1
+        self.paused = +self.paused
+
+
+class _Unchecked(View):
+    """The configurations that may be between two rungs, which lie where `length` puts them."""
+
+    def __init__(self, length: int | None) -> None:
+        self.newest_first = Ladder()
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        for index in reversed(changed):
+            self.newest_first.put(index, -index)
+
+
+class _Rung(View):
+    """The configurations that got to an epoch. Those that are paused there are marked."""
+
+    def __init__(self, epoch: int, objectives: int) -> None:
+        self._epoch, self.field = epoch, standings(objectives)
+        self.promoted: set[int] = set()
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        epoch = self._epoch
+        arrived = {index: seen for index, seen in changed.items() if seen.reached >= epoch}
+        results = {index: seen.result(epoch) for index, seen in arrived.items()}
+        paused = {index for index, seen in arrived.items() if _paused_at(seen) == epoch}
+        self.field.update(dict.fromkeys(changed) | results, paused)
+        self.promoted.difference_update(changed)
+        self.promoted.update(i for i, s in arrived.items() if s.reached > epoch or s.pending)
+
+
+class _TrialsAt(View):
+    """The single trials that got to an epoch."""
+
+    def __init__(self, epoch: int, objectives: int) -> None:
+        self._epoch, self.field = epoch, standings(objectives)
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        epoch, curves = self._epoch, (c for seen in changed.values() for c in seen.curves)
+        self.field.update(
+            {c.number: c.result(epoch) if c.epochs >= epoch else None for c in curves}
+        )
 
 
 @SCHEDULERS.register("promote")
@@ -84,12 +155,10 @@ class Promote(Scheduler):
         trained = epoch - self.study.untrained_reports(curve)
         if trained != self._next_rung(trained - 1, curve.length):
             return None
-        curves = (other for seen in self.study.search.observations for other in seen.curves)
-        field = [curve, *(c for c in curves if c is not curve and c.epochs >= epoch)]
-        place = places([other.result(epoch) for other in field])[0]
-        return (
-            None if place < len(field) / self._factor else "pruned: it cannot pause and is behind"
-        )
+        search = self.study.search
+        field = search.view(_TrialsAt, epoch, search.objectives).field
+        is_ahead = field.place(curve.number) < len(field) / self._factor
+        return None if is_ahead else "pruned: it cannot pause and is behind"
 
     @property
     def _length(self) -> float:
@@ -106,39 +175,35 @@ class Promote(Scheduler):
 
     def _on_its_way(self) -> NextTrials | None:
         """New trials, and those that were interrupted between two rungs."""
-        for seen in self.study.search.observations:
+        search = self.study.search
+        unchecked = search.view(_Unchecked, self.study.length).newest_first
+        while unchecked.entries:
+            seen = search.observations[index := unchecked.entries[-1][1]]
             if waiting := [curve for curve in seen.curves if curve.state == "waiting"]:
                 furthest = max([curve.epochs for curve in seen.curves])
                 until = self._next_rung(furthest - 1, waiting[0].length)
                 if behind := [curve for curve in waiting if until is None or curve.epochs < until]:
                     return NextTrials(behind, until)
+            unchecked.put(index, None)
         return None
 
     def _contenders(self) -> list[_Contender]:
         """From the lowest rung up."""
-        field = [(seen, seen.reached) for seen in self.study.search.observations]
-        paused: dict[int, set[Observation]] = {}
-        for seen, reached in field:
-            states = {curve.state for curve in seen.curves}
-            if "waiting" in states and states <= {"waiting", "ended"} and reached < math.inf:
-                paused.setdefault(int(reached), set()).add(seen)
-        contenders = []
-        for rung in sorted(paused):
-            field = [(seen, reached) for seen, reached in field if reached >= rung]
-            ranked = places([seen.result(rung) for seen, _ in field]).tolist()
-            place, index = min(
-                (ranked[i], i) for i, (s, _) in enumerate(field) if s in paused[rung]
-            )
-            promoted = sum(reached > rung or seen.pending for seen, reached in field)
-            contenders.append(_Contender(field[index][0], rung, place, len(field), promoted))
+        search, contenders = self.study.search, []
+        for epoch in sorted(search.view(_Progress).paused):
+            rung = search.view(_Rung, epoch, search.objectives)
+            best = rung.field.best_marked()
+            standing = rung.field.place(best), len(rung.field), len(rung.promoted)
+            contenders.append(_Contender(search.observations[best], epoch, *standing))
         return contenders
 
     def _epochs_left(self) -> float:
         """For each trial of a configuration, once the running trials have paused."""
+        if self.study.settings.budget_epochs is None:
+            return self.study.epochs_in_time / self.study.settings.repeats
         owed = sum(
             max((c.can_pause and c.until) or c.length or self._length, c.epochs + 1) - c.epochs
-            for c in self.study.live()
-            if c.state == "running"
+            for c in self.study.running()
         )
         left = min(self.study.unspent() - owed, self.study.epochs_in_time)
         return left / self.study.settings.repeats
@@ -148,10 +213,10 @@ class Promote(Scheduler):
         if not contenders or left < 1:
             return None
         furthest, length = contenders[-1], self._length
-        none_complete = all(seen.reached < math.inf for seen in self.study.search.observations)
+        none_complete = not self.study.search.view(_Progress).complete
         kept = length - furthest.rung if furthest.place == 0 or none_complete else 0
         leader: _Contender | None = furthest
-        running = [c.until or length for c in self.study.live() if c.state == "running"]
+        running = [c.until or length for c in self.study.running()]
         if max(running, default=0) > furthest.rung:  # The leader is among those.
             leader, kept = None, length - max(running)
 

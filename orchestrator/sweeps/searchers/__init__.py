@@ -3,9 +3,11 @@
 import math
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple
+from functools import partial
+from itertools import count, takewhile
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +27,8 @@ class Result(NamedTuple):
 
 
 WORST = Result(False, -math.inf)
+# A view for each epoch of very long trials would fill the memory.
+_MOST_VIEWS = 256
 
 
 def places(results: Sequence[Result]) -> NDArray[np.intp]:
@@ -68,6 +72,17 @@ class Curve:
     reused: int = 0
     # Its result up to each epoch, if there are requirements or several objectives.
     results: dict[int, Result] = field(default_factory=dict)
+    # Each is called whenever a field is set.
+    watchers: list[Callable[[], None]] = field(default_factory=list, init=False, repr=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        for tell in getattr(self, "watchers", ()):
+            tell()
+
+    def record(self, scores: list[float], best: float, after: int) -> None:
+        """These take the place of all scores after that epoch."""
+        self.scores[after:], self.best = scores, best
 
     @property
     def epochs(self) -> int:
@@ -120,6 +135,17 @@ class Observation:
         return Result(all(result.allowed for result in results), score, tuple(others))
 
 
+class View(ABC):
+    """What follows from the observations, for `Search.view` to keep up to date."""
+
+    @abstractmethod
+    def update(self, changed: dict[int, Observation]) -> None:
+        """Takes those that are new or may have changed, by their position in the search."""
+
+
+ViewT = TypeVar("ViewT", bound=View)
+
+
 @dataclass
 class Search:
     """All that a proposal may depend on, so that a resume proposes the same."""
@@ -133,6 +159,32 @@ class Search:
     objectives: int = 1
     # The epoch at which new trials pause, if they do.
     first_rung: int | None = None
+
+    def __post_init__(self) -> None:
+        self._clock = count(1)
+        # When each observation last changed and each view was last read, the latest last.
+        self._changed: dict[int, int] = {}
+        self._views: dict[Hashable, tuple[Any, int]] = {}
+
+    def view(self, kind: Callable[..., ViewT], *arguments: Hashable) -> ViewT:
+        """`kind(*arguments)`, at the cost of only what has changed since it was last read."""
+        for index in range(len(self._changed), len(self.observations)):
+            self._note(index)
+            for curve in self.observations[index].curves:
+                curve.watchers.append(partial(self._note, index))
+        view: ViewT
+        view, read = self._views.pop((kind, arguments), None) or (kind(*arguments), 0)
+        news = takewhile(lambda change: change[1] > read, reversed(self._changed.items()))
+        if changed := {index: self.observations[index] for index, _ in sorted(news)}:
+            view.update(changed)
+        self._views[kind, arguments] = view, next(self._clock)
+        if len(self._views) > _MOST_VIEWS:
+            del self._views[next(iter(self._views))]
+        return view
+
+    def _note(self, index: int) -> None:
+        self._changed.pop(index, None)
+        self._changed[index] = next(self._clock)
 
 
 class Searcher(ABC):

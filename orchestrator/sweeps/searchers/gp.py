@@ -10,12 +10,14 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.config.space import Point
 from orchestrator.seeds import derive_seed
 from orchestrator.sweeps.cube import Array, Cube
-from orchestrator.sweeps.searchers import SEARCHERS, Observation, Search, Searcher, places
+from orchestrator.sweeps.searchers import SEARCHERS, Observation, Search, Searcher, View, places
 from orchestrator.sweeps.searchers.random import Random
+from orchestrator.sweeps.standings import ByDominance
 
 if TYPE_CHECKING:
     from threadpoolctl import ThreadpoolController
@@ -39,34 +41,62 @@ _SHORTLIST = 12
 _WARM_POINTS = 20
 
 
-def normal_scores(observations: Sequence[Observation]) -> Array:
-    """Each one's rank among all that trained at least as long, at its own last epoch.
+def _judged_at(seen: Observation) -> float:
+    """The epoch at which it is compared, or -1 while it has no result."""
+    return 0 if seen.broken else seen.reached or -1
+
+
+class _Known(View):
+    def __init__(self) -> None:
+        self.judged_at = np.empty(0)
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        if (new := max(changed) + 1 - len(self.judged_at)) > 0:
+            self.judged_at = np.append(self.judged_at, np.empty(new))
+        self.judged_at[list(changed)] = list(map(_judged_at, changed.values()))
+
+
+class _Field(View):
+    """All that are compared at this epoch or a later one."""
+
+    def __init__(self, epoch: float, objectives: int) -> None:
+        self._epoch, self.ranked = epoch, ByDominance(objectives)
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        until = None if self._epoch in (0, math.inf) else int(self._epoch)
+        results = {i: s.result(until) for i, s in changed.items() if _judged_at(s) >= self._epoch}
+        self.ranked.update(dict.fromkeys(changed) | results)
+
+
+def normal_scores(search: Search) -> tuple[NDArray[np.intp], Array]:
+    """The observations that the model sees, and each one's rank among all that trained as long.
 
     Under halving those others were the leaders, so this is also about its rank among all.
     """
     from scipy.special import ndtri
 
-    reached = np.array([0 if seen.broken else seen.reached for seen in observations])
-    ranks = np.empty(len(observations))
-    for epoch in np.unique(reached):
-        field = np.flatnonzero(reached >= epoch)
-        until = None if epoch in (0, math.inf) else int(epoch)
-        ranked = _middle_places([observations[index] for index in field.tolist()], until)
-        ranks[field] = ranked
-    return np.asarray(-ndtri((ranks + 0.5) / len(ranks)))
+    judged_at = search.view(_Known).judged_at
+    known, ranks = np.flatnonzero(judged_at >= 0), np.empty(len(judged_at))
+    for epoch in np.unique(judged_at[known]).tolist():
+        own = np.flatnonzero(judged_at == epoch)
+        ranks[own] = search.view(_Field, epoch, search.objectives).ranked.middle_places(own)
+    if len(older := known[:-_LATEST]) > _BEST:
+        near = older[ranks[older] <= np.partition(ranks[older], _BEST)[_BEST]]
+        best = near[np.argsort(ranks[near], kind="stable")[:_BEST]]
+        kept = np.append(np.sort(best), known[-_LATEST:])
+    else:
+        kept = known
+    return kept, np.asarray(-ndtri((ranks[kept] + 0.5) / len(known)))
+
+
+def _picked(search: Search, positions: NDArray[np.intp]) -> list[Observation]:
+    return [search.observations[index] for index in positions.tolist()]
 
 
 def _middle_places(observations: Sequence[Observation], epoch: int | None) -> Array:
     """Equals share the middle of their places."""
     found = places([seen.result(epoch) for seen in observations])
     return np.asarray(found + (np.bincount(found)[found] - 1) / 2)
-
-
-def _thinned(scores: Array) -> list[int]:
-    older = len(scores) - _LATEST
-    if older <= _BEST:
-        return list(range(len(scores)))
-    return [*sorted(np.argsort(-scores[:older], kind="stable")[:_BEST]), *range(older, len(scores))]
 
 
 @cache
@@ -86,32 +116,28 @@ class Gp(Searcher):
         self._earlier: list[Posterior] | None = None
 
     def propose(self, search: Search) -> Iterator[Point]:
-        known = [seen for seen in search.observations if seen.broken or seen.reached]
+        known = np.flatnonzero(search.view(_Known).judged_at >= 0)
         if search.space.dimensions and (search.earlier or len(known) >= _START):
-            yield from self._shortlist(search, known)
+            yield from self._shortlist(search, _picked(search, known[: _BEST + _LATEST]))
         yield from Random().propose(search)
 
-    def _shortlist(self, search: Search, known: list[Observation]) -> list[Point]:
+    def _shortlist(self, search: Search, oldest: list[Observation]) -> list[Point]:
         # Threads would take the trials' cores, and make the rounding depend on the machine.
         with _thread_pools().limit(limits=1):
-            return self._most_promising(search, known)
+            return self._most_promising(search, oldest)
 
-    def _most_promising(self, search: Search, known: list[Observation]) -> list[Point]:
+    def _most_promising(self, search: Search, oldest: list[Observation]) -> list[Point]:
         from orchestrator.sweeps.gaussian_process import Posterior, fitted_kernel
 
         cube = Cube(search.space)
         rng = np.random.default_rng(derive_seed(search.seed, "gp", len(search.observations)))
-        positions, scores = (
-            self._located(known, cube),
-            normal_scores(known) if known else np.empty(0),
-        )
+        kernel = fitted_kernel(*self._settled(oldest, cube.features(self._located(oldest, cube))))
+        kept, scores = normal_scores(search)
+        positions = self._located(_picked(search, kept), cube)
         x = cube.features(positions)
-        kernel = fitted_kernel(*self._settled(known, x))
-        kept = _thinned(scores)
-        positions, x, scores = positions[kept], x[kept], scores[kept]
         expected, trends = self._transferred(search, cube, x)
         model = Posterior(kernel, x, scores - expected, trends)
-        if waiting := [s for s in search.observations if not (s.broken or s.reached)][-_BEST:]:
+        if waiting := _picked(search, np.flatnonzero(search.view(_Known).judged_at < 0)[-_BEST:]):
             # They are taken to end as foreseen, which sends the next proposal elsewhere.
             more = cube.features(self._located(waiting, cube))
             more_trends = self._transferred(search, cube, more)[1]
@@ -149,7 +175,7 @@ class Gp(Searcher):
         """The kernel's data, which seldom changes: the oldest results, at an epoch all reached."""
         from scipy.special import ndtri
 
-        count = min(len(known), _BEST + _LATEST)
+        count = len(known)
         count = int(_REFIT ** int(math.log(count, _REFIT))) if count > 8 else count
         if not (oldest := known[:count]):
             return x, np.empty(0)
@@ -161,7 +187,9 @@ class Gp(Searcher):
         """What the earlier sweeps expect at `x`, and the trends by which this one may differ."""
         level = np.ones((len(x), 1))
         if self._earlier is None:
-            self._earlier = [self._model_of(sweep, cube) for sweep in search.earlier]
+            self._earlier = [
+                self._model_of(Search(search.space, 0, s), cube) for s in search.earlier
+            ]
         if not self._earlier:
             return np.zeros(len(x)), 0.3 * level
         each = np.stack([model.mean(x, 0 * level) for model in self._earlier], 1)
@@ -169,13 +197,27 @@ class Gp(Searcher):
         own = 0.5 * (each - shared) / len(self._earlier) ** 0.5
         return _TRUST * shared[:, 0], np.hstack([0.3 * level, 0.5 * shared, own])
 
-    def _model_of(self, sweep: list[Observation], cube: Cube) -> "Posterior":
+    def _model_of(self, sweep: Search, cube: Cube) -> "Posterior":
         from orchestrator.sweeps.gaussian_process import Posterior, fitted_kernel
 
-        scores = normal_scores(sweep)
-        kept = _thinned(scores)
-        x, y = cube.features(self._located(sweep, cube))[kept], scores[kept]
+        kept, y = normal_scores(sweep)
+        x = cube.features(self._located(_picked(sweep, kept), cube))
         return Posterior(fitted_kernel(x, y), x, y, np.zeros((len(x), 1)))
+
+
+class _Settled(View):
+    """The sound configurations that have no result on its way."""
+
+    def __init__(self) -> None:
+        self.whole: set[int] = set()
+        self.cut_short: set[int] = set()
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        for index, seen in changed.items():
+            self.whole.discard(index)
+            self.cut_short.discard(index)
+            if not (seen.pending or seen.broken):
+                (self.whole if seen.reached == math.inf else self.cut_short).add(index)
 
 
 @SEARCHERS.register("auto")
@@ -188,10 +230,8 @@ class Auto(Gp):
     SCHEDULER = "promote"
 
     def propose(self, search: Search) -> Iterator[Point]:
-        known = [s.reached for s in search.observations if not (s.pending or s.broken)]
-        whole = known.count(math.inf)
-        count = len(search.observations)
-        takes_turns = whole >= _START or (search.earlier and count < _WARM_POINTS)
-        if whole == len(known) or (takes_turns and count % 2 == 0):
+        settled, count = search.view(_Settled), len(search.observations)
+        takes_turns = len(settled.whole) >= _START or (search.earlier and count < _WARM_POINTS)
+        if not settled.cut_short or (takes_turns and count % 2 == 0):
             return super().propose(search)
         return Random().propose(search)

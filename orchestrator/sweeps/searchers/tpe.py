@@ -2,17 +2,34 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from orchestrator.config.space import Dimension, Point, Space
 from orchestrator.seeds import derive_seed
-from orchestrator.sweeps.searchers import SEARCHERS, Observation, Result, Search, Searcher
+from orchestrator.sweeps.searchers import SEARCHERS, Observation, Result, Search, Searcher, View
 from orchestrator.sweeps.searchers.random import Random
+from orchestrator.sweeps.standings import Ladder
 
 _TRIES = 3
 _RANDOM_START = 8
 # Of a longer history it sees the best and the latest, so that each proposal costs the same.
 _BEST, _LATEST = 40, 120
+
+
+class _Ranked(View):
+    def __init__(self) -> None:
+        self.worst_first = Ladder()
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        for index, seen in changed.items():
+            self.worst_first.put(index, (seen.result(), -index))
+
+
+def _remembered(search: Search) -> list[Observation]:
+    ranked, older = search.view(_Ranked).worst_first.entries, len(search.observations) - _LATEST
+    best = islice((index for _, index in reversed(ranked) if index < older), _BEST)
+    return [search.observations[index] for index in sorted(best)] + search.observations[-_LATEST:]
 
 
 @SEARCHERS.register("tpe")
@@ -23,9 +40,7 @@ class Tpe(Searcher):
 
             seed = derive_seed(search.seed, "tpe", number) % 2**32
             study = new_study(TPESampler(seed=seed, n_startup_trials=1, constant_liar=True), search)
-            older, latest = search.observations[:-_LATEST], search.observations[-_LATEST:]
-            best = set(sorted(older, key=Observation.result, reverse=True)[:_BEST])
-            for seen in (*filter(best.__contains__, older), *latest):
+            for seen in _remembered(search):
                 study.add_trial(
                     as_trial(seen.params, None if seen.pending else seen.result(), search)
                 )

@@ -26,8 +26,7 @@ class Replay(StudyState):
             if math.isnan(loss := next(self._losses[curve])):
                 curve.state = "broken"
                 return
-            curve.scores.append(-loss)
-            curve.best = max(curve.best, -loss)
+            curve.record([-loss], max(curve.best, -loss), after=curve.epochs)
             if stops(curve, curve.epochs) or curve.epochs == EPOCHS:
                 curve.state = "ended"
 
