@@ -194,10 +194,11 @@ class LabelledRows:
                 "scored. Correct them, or give training rows of that class. If it stands for no "
                 "label, add it to data.missing."
             )
-        self.remarks.append(
+        self.doubts.append(
             f"{problem}. {new.sum():,} such row(s) of {len(new):,} are left out of the test "
             "scores, and the model would get them all wrong."
         )
+        self.remarks.append(self.doubts[-1])
 
     def _groups(self, cells: Cells, name: str) -> NDArray[Any]:
         cells.sheet.position(name, "data.group")
