@@ -134,7 +134,7 @@ class _Job:
         config = {**self._manifest.config, "model": specs.model_of(model.spec)}
         manifest = self._manifest.model_copy(
             update={"config": config, "data": self._info.to_tree()}
-        )
+        ).for_others()
         Checkpoint.save(output, manifest, model.weights)
         if manifest.code:
             # It was trusted where it came from, or the model would not have loaded.

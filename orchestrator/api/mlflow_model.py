@@ -41,7 +41,8 @@ def log_checkpoint(checkpoint: Checkpoint, request: Request) -> str:
     with tempfile.TemporaryDirectory() as aside:
         # Without the optimiser's state, which is as large again, but with every weight.
         copy = Path(aside, "checkpoint")
-        Checkpoint.save(copy, checkpoint.manifest, predictor.network.module.state_dict())
+        weights = predictor.network.module.state_dict()
+        Checkpoint.save(copy, checkpoint.manifest.for_others(), weights)
         return log_model(target, run, copy, __name__, signature, preprocessing.LIBRARIES)
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import CorruptCheckpoint, DamagedRecord
+from orchestrator.masking import masked, without_known
 from orchestrator.store.files import share_file, staged_folder, write_synced
 from orchestrator.store.migrations import FORMAT_VERSION, migrate_training_state
 from orchestrator.store.paths import AnyPath, local_copy
-from orchestrator.store.records import Record
+from orchestrator.store.records import Record, lists_secrets
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,6 +42,11 @@ class Manifest(Record):
     checksums: dict[str, str] = {}
     # The user's modules, if the config has a `_target_`: see `usercode.bundle.Code`.
     code: dict[str, Any] | None = None
+
+    def for_others(self) -> Self:
+        """Without its secrets, for a checkpoint that leaves its run."""
+        code = self.code and json.loads(without_known(json.dumps(self.code)))
+        return self.model_copy(update={"config": masked(self.config), "code": code})
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,8 @@ class Checkpoint:
             manifest = manifest.model_copy(update=update)
             own = {Manifest.FILE: _own_checksum(manifest.encode())}
             manifest = manifest.model_copy(update={"checksums": checksums | own})
-            write_synced(aside / Manifest.FILE, manifest.encode())
+            content = manifest.encode()
+            write_synced(aside / Manifest.FILE, content, private=lists_secrets(content))
         return cls(path, manifest)
 
     def weights(self) -> dict[str, "Tensor"]:

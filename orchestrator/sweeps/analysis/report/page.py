@@ -11,7 +11,8 @@ import jinja2
 
 from orchestrator.config.objective import Objective
 from orchestrator.config.space import Dimension, label
-from orchestrator.redact import redact, redact_text
+from orchestrator.masking import masked, masked_command
+from orchestrator.redact import redact_text
 from orchestrator.run.output import CONTROL_CHARACTERS
 from orchestrator.store.sweeps import SweepRecord
 from orchestrator.sweeps.analysis.leaderboard import (
@@ -44,7 +45,9 @@ def report_page(
     objective: Objective,
 ) -> str:
     """`sweep` is its JSON."""
-    charts = draw_charts(leaderboard, space, objective)
+    # Before a label or a cell shortens one, after which it could not be recognised.
+    sweep, swept = masked(sweep), {dimension.key: dimension.choices for dimension in space}
+    charts = draw_charts(leaderboard, space, objective) if masked(swept) == swept else []
     library = resources.files("plotly") / "package_data" / "plotly.min.js"
     drawing = resources.files(__package__) / "draw.js"
     scripts = [file.read_text("utf-8") for file in (library, drawing)] if charts else []
@@ -53,7 +56,11 @@ def report_page(
     )
     rows, note = table_rows(sweep["ranking"][:_MOST_ROWS], objective.metric)
     reasons = [
-        {t.outcome.reason for t in ranked.trials if t.broken and t.outcome and t.outcome.reason}
+        {
+            masked(t.outcome.reason)
+            for t in ranked.trials
+            if t.broken and t.outcome and t.outcome.reason
+        }
         for ranked in leaderboard[:_MOST_ROWS]
     ]
     tested = {name: value for name, value in sweep["metrics"].items() if name.startswith("test_")}
@@ -63,18 +70,19 @@ def report_page(
         sweep=sweep,
         record=record,
         objective=objective,
-        space=space,
-        subject=_subject(record, leaderboard),
+        space=masked({dimension.key: dimension.describe() for dimension in space}),
+        typed=masked_command(record.provenance.command),
+        subject=masked(_subject(record, leaderboard)),
         started=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(record.created)),
         counts=dict.fromkeys(("finished", "pruned", "diverged", "failed"), 0) | sweep["counts"],
         score=estimate_text(sweep["score"]),
         scores=companions(sweep["metrics"], objective.metric, test=True) | tested,
         is_tested=bool(tested),
-        command=winner and winning_command(record, space, winner),
+        command=masked_command((winner and winning_command(record, space, winner)) or ""),
         rows=list(zip(rows, reasons, strict=True)),
         note=note,
         charts=charts,
-        figures=redact([figure for chart in charts for figure in chart.figures]),
+        figures=masked([figure for chart in charts for figure in chart.figures]),
         scripts=scripts,
         allowed=" ".join(map(_hash_source, scripts)) or "'none'",
         **_importance(leaderboard, space, objective),

@@ -1,0 +1,173 @@
+import json
+import os
+import random
+import stat
+import string
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import orchestrator
+from orchestrator import masking
+from orchestrator.masking import masked, masked_command
+from orchestrator.redact import redact_text
+from tests.support import QUICK, mlflow_client, mlflow_runs, write_experiment
+
+NAMES = [
+    "password",
+    "db.password",
+    "hf_token",
+    "apiKey",
+    "API_KEY",
+    "aws_secret_access_key",
+    "client-secret",
+    "token",
+    "WANDB_API_KEY",
+    "PGPASSWORD",
+    "MY_KEY",
+    "GITHUB_TOKEN_2",
+    "API_KEY_STAGING",
+    "credentials",
+]
+FORMS = ("{}={}", "--{}={}", "--{} {}", "export {}='{}'", "+{}: {}", '{{"{}": "{}"}}', "{} = '{}'")
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered(monkeypatch):
+    monkeypatch.setattr(masking, "_remembered", set())
+
+
+def made_up(rng):
+    return "Z9" + "".join(rng.choices(string.ascii_letters + string.digits, k=rng.randint(14, 40)))
+
+
+def test_no_named_secret_survives_in_any_form():
+    rng = random.Random(0)
+    for name in NAMES:
+        secret = made_up(rng)
+        texts = [f"before {form.format(name, secret)} after" for form in FORMS]
+        shown = masked([*texts, {name: secret}, {"a": [{name: [secret]}]}, [f"--{name}", secret]])
+        assert secret not in repr(shown) + masked_command(f"run --{name} {secret}"), name
+        assert all(text.startswith("before") and text.endswith("after") for text in shown[:7])
+
+
+def test_ordinary_settings_stay(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    monkeypatch.setenv("PWD", os.getcwd())
+    settings = {
+        "tokenizer": "bert-base-uncased",
+        "max_tokens": 512,
+        "eos_token": "<|endoftext|>",
+        "cls_token": True,
+        "pooling_token": "first_token",
+        "sort_key": "model.layers.1.nop",
+        "n_pass": 2,
+        "password_length": 12,
+        "google-auth": "2.30.0",
+        "command": ["--token", "{token}", "hf_token=${HF_TOKEN}", "disabled", os.getcwd()],
+        "address": "abfss://container@account.dfs.core.windows.net/data",
+    }
+    assert masked(settings) == settings
+    assert redact_text("abfss://me:word@account") == "abfss://***@account"
+
+
+APP = """
+import os, sys, hydra, mlflow
+
+@hydra.main(config_path=".", config_name="app", version_base="1.3")
+def main(config):
+    if config.lr == 2:
+        sys.exit(f"refused {os.environ['SERVICE_TOKEN']} {config.plain} {os.environ['OWN_KEY']}")
+    mlflow.log_param("remark", os.environ["SERVICE_TOKEN"])
+    mlflow.log_text(f"got {config.hf_token}", "said.txt")
+    print("loss", config.lr)
+
+main()
+"""
+LAYER = """
+import torch
+API_KEY = "%s"
+
+class Same(torch.nn.Module):
+    def forward(self, x):
+        return x
+"""
+
+
+def test_planted_secrets_stay_in_private_files(tracked_cli, tmp_path, monkeypatch):
+    cli, rng = tracked_cli, random.Random(1)
+    kinds = "word swept flag hydra script diff variable expanded interpolated yaml code address"
+    secret = {kind: made_up(rng) for kind in kinds.split()}
+    git = ["git", "-c", "user.name=a", "-c", "user.email=a@b"]
+    Path("settings.env").write_text("KEY=\n")
+    for words in (["init", "-q"], ["add", "settings.env"], ["commit", "-qm", "first"]):
+        subprocess.run([*git, *words], check=True)
+    Path("settings.env").write_text(f"KEY={secret['diff']}\n")
+    Path("app.py").write_text(APP)
+    app = {"lr": 1, "hf_token": 0, "api_key": 0, "plain": 0, "db": {"password": secret["hydra"]}}
+    Path("app.yaml").write_text(json.dumps(app))
+    script = f'export OWN_KEY={secret["script"]}\nshift 2\nexec {sys.executable} app.py "$@"'
+    Path("run.sh").write_text(script)
+    variables = {"SERVICE_TOKEN": "variable", "A_SECRET": "expanded", "MY_KEY": "interpolated"}
+    for name, kind in variables.items():
+        monkeypatch.setenv(name, secret[kind])
+
+    sweep = cli(
+        *("-m", "lr=1,2", f"api_key=choice({secret['swept']})", f"plain={secret['expanded']}"),
+        *("launcher=local", "resources.cpus=1", "--metric", r"val_loss=loss (\S+)", "--json", "--"),
+        *(
+            "sh",
+            "run.sh",
+            "--password",
+            secret["flag"],
+            "{overrides}",
+            f"hf_token={secret['word']}",
+        ),
+    ).json
+    assert sweep["counts"] == {"finished": 1, "failed": 1}
+    layers = "[{type: flatten}, {_target_: mine.Same}, {type: fc, nop: auto}]"
+    text = f"vars: {{db: {{password: {secret['yaml']}}}}}\nmodel: {{layers: {layers}}}"
+    mine = write_experiment(tmp_path, "mine", text)
+    Path("configs/mine.py").write_text(LAYER % secret["code"])
+    words = ["+vars.plain=${oc.env:MY_KEY}", f"+vars.url='https://me:{secret['address']}@host'"]
+    run = cli.ok(*mine, *QUICK[1:4], "train.epochs=1", *words)
+
+    # A later command has neither the variables nor this process's memory.
+    for name in variables:
+        monkeypatch.delenv(name)
+    masking._remembered.clear()
+    cli.ok("report", sweep["sweep"], "--output", "out/report.html")
+    cli.ok("export", run["run"], "--output", "out/exported")
+    orchestrator.log_model(run["run"])
+    cli.ok("compare", sweep["sweep"], "--by", "lr", "--format", "html", "--output", "out/by.html")
+    Path("out/runs.csv").write_text(cli("runs", sweep["sweep"], "--csv").out)
+    again = cli.ok(f"reload={run['run']}", "train.epochs=1")
+    assert cli.ok("show", again["run"])["config"]["vars"]["plain"] == secret["interpolated"]
+
+    files = [path for top in ("outputs", "out") for path in Path(top).rglob("*") if path.is_file()]
+    holders = {p: [k for k, v in secret.items() if v.encode() in p.read_bytes()] for p in files}
+    leaks = {
+        path: kinds
+        for path, kinds in holders.items()
+        if kinds and (path.parts[1] not in ("runs", "sweeps") or not is_private(path))
+    }
+    assert leaks == {}
+    assert {kind for kinds in holders.values() for kind in kinds} == secret.keys() - {"address"}
+    params = [run.data.params for run in mlflow_runs(mlflow_client(tmp_path / "outputs"))]
+    assert {"lr": "1", "db.password": "***", "remark": "***"}.items() <= next(
+        found for found in params if "remark" in found
+    ).items()
+    assert cli.ok("eval", "out/exported")["metrics"]["val_loss"] == run["metrics"]["val_loss"]
+
+    cli.ok("rm", sweep["sweep"], "--yes")
+    assert b"run.sh" not in Path("outputs/mlflow.db").read_bytes()
+    assert not list(Path("outputs/mlartifacts").rglob("said.txt"))
+
+
+def is_private(path):
+    """What the script itself wrote is covered by its run's folder."""
+    is_scripts = {"files", "hydra", "said.txt"} & set(path.parts)
+    places = path.parents[:-3] if is_scripts else [path]
+    return any(not place.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for place in places)
