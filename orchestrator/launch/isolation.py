@@ -4,6 +4,7 @@ The user's Python gets a process of its own, if it has neighbours or a time limi
 """
 
 import atexit
+import math
 import os
 import signal
 import socket
@@ -45,7 +46,27 @@ atexit.register(preloader.close)
 
 
 class _OutOfTime(Exception):
-    pass
+    def __init__(self, of_sweep: bool) -> None:
+        self.of_sweep = of_sweep
+
+
+class _Deadline:
+    """A trial's own limit is exact. Its sweep's lets it finish an epoch, unless it hangs."""
+
+    def __init__(self, job: Job, own_seconds: float) -> None:
+        self._heard, self._patience = time.monotonic(), job.grace
+        self._own, self._of_sweep = self._heard + own_seconds, self._heard + job.seconds
+
+    def note_event(self) -> None:
+        before, self._heard = self._heard, time.monotonic()
+        self._patience = max(self._patience, 2 * (self._heard - before))
+
+    @property
+    def at(self) -> float:
+        return min(self._own, max(self._of_sweep, self._heard) + self._patience)
+
+    def passed(self) -> _OutOfTime:
+        return _OutOfTime(of_sweep=self.at < self._own)
 
 
 class _Exited(Exception):
@@ -77,7 +98,7 @@ def run_job(job: Job, resources: WorkerResources) -> _Events:
     if trainable_of(job.runs[0].config).STARTS_PROCESS:
         return (yield from work(job, resources))
     settings = TrialSettings.parse(job.runs[0].config.get("trial", {}))
-    reported, began = set(), time.monotonic()
+    reported = set()
     try:
         with closing(_attempt(job, resources, settings)) as events:
             for event in events:
@@ -86,7 +107,7 @@ def run_job(job: Job, resources: WorkerResources) -> _Events:
                 yield event
     except (_OutOfTime, _Exited) as cause:
         left = [run for run in job.runs if run.folder not in reported]
-        if isinstance(cause, _OutOfTime) and time.monotonic() - began >= job.seconds:
+        if isinstance(cause, _OutOfTime) and cause.of_sweep:
             yield from map(_stopped_with_sweep, left)
         elif len(job.runs) > 1:
             yield Notice(f"{len(left)} fused trials were ended together, and go on one by one.")
@@ -122,10 +143,10 @@ def _end(run: Assignment, cause: _OutOfTime | _Exited, settings: TrialSettings) 
 
 
 def _attempt(job: Job, resources: WorkerResources, settings: TrialSettings) -> _Events:
-    first, seconds, code = job.runs[0], job.seconds, None
+    first, seconds, code = job.runs[0], math.inf, None
     with suppress(OrchestratorError, OSError):  # `work` meets it again, and reports it.
         if settings.max_minutes:
-            seconds = min(seconds, *(settings.seconds_left(r.folder.history()) for r in job.runs))
+            seconds = min(settings.seconds_left(run.folder.history()) for run in job.runs)
         if users_targets(first.config):
             code = Code.parse(first.folder.code())  # The driver has trusted it.
     if code is None:
@@ -162,35 +183,39 @@ def _in_this_process(job: Job, resources: WorkerResources, seconds: float) -> _E
     except ImportError as error:
         yield Halted(f"{socket.gethostname()} cannot train: {error}. Mend that, then `resume`.")
         return
-    deadline = time.monotonic() + seconds
+    deadline = _Deadline(job, seconds)
     with closing(work(job, resources)) as events:
-        while (left := deadline - time.monotonic()) > 0:
+        while (left := deadline.at - time.monotonic()) > 0:
             try:
                 with alarm(left):
                     event = next(events, None)
             except KeyboardInterrupt:
-                if time.monotonic() < deadline:
+                if time.monotonic() < deadline.at:
                     raise
                 break
             if event is None:
                 return
             yield event
-    raise _OutOfTime
+            deadline.note_event()
+    raise deadline.passed()
 
 
 def _in_own_process(job: Job, resources: WorkerResources, code: Code, seconds: float) -> _Events:
-    process = None
+    process, deadline = None, _Deadline(job, seconds)
     try:
-        process = preloader.fork(job.runs[0], code, resources, seconds)
-        deadline = time.monotonic() + seconds
+        process = preloader.fork(
+            job.runs[0], code, resources, min(seconds, job.seconds + job.grace)
+        )
+        deadline = _Deadline(job, seconds)
         process.call(_begin, job, resources)
-        while not isinstance(event := process.call(_next, deadline=deadline), Imports):
+        while not isinstance(event := process.call(_next, deadline=deadline.at), Imports):
             yield event
+            deadline.note_event()
         preloader.learn(event)
     except TimeoutError:
         if process:
             process.end(_OVERTIME_SECONDS)
-        raise _OutOfTime from None
+        raise deadline.passed() from None
     except Died:
         status = process.end(_UNWINDING_SECONDS) if process else -signal.SIGKILL
         if process is None:  # A fork server was killed.

@@ -37,8 +37,10 @@ class Job:
     fused: bool = False
     # The most jobs that its card may have, after trouble in a larger company.
     most_lanes: int | None = None
-    # After this long its sweep's time is over, and a run that has not stopped by itself is ended.
+    # After `seconds` its sweep's time is over. From then on, a run that is silent for `grace`
+    # seconds, and for longer than is its habit, counts as hung and is ended.
     seconds: float = math.inf
+    grace: float = 0
 
 
 @dataclass(frozen=True)

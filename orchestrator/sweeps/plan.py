@@ -65,13 +65,9 @@ class SweepPlan(Plan):
         members = [study.trial_of[curve] for curve in curves]
         runs = tuple(Assignment(trial.folder, trial.record.config) for trial in members)
         self._pace.workers = max(self._pace.workers, running + 1)
-        return Job(runs, first.until, self._rungs(curves), fused, seconds=self._seconds_for_a_job)
-
-    @property
-    def _seconds_for_a_job(self) -> float:
-        """With some more, in which a trial ends its epoch and is tested."""
         limit = 60 * (self._settings.max_minutes or math.inf)
-        return max(limit - self._seconds, 0) + max(limit * _GRACE_SHARE, _LEAST_GRACE_SECONDS)
+        left, grace = max(limit - self._seconds, 0), max(limit * _GRACE_SHARE, _LEAST_GRACE_SECONDS)
+        return Job(runs, first.until, self._rungs(curves), fused, seconds=left, grace=grace)
 
     def _rungs(self, curves: list[Curve]) -> Container[int]:
         """Where these trials wait for the driver. A budget that is nearly spent is doled out."""
