@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import torch
+from safetensors import safe_open
 from torch import nn
 
 from orchestrator.errors import BadInput
 from orchestrator.pretrained.loading import load_config, reading, require_only_safetensors
+from orchestrator.pretrained.source import weight_files
 
 Job: TypeAlias = Literal["text", "images", "language"]
 
@@ -19,6 +21,7 @@ _AUTO_CLASSES = {
     "images": "AutoModelForImageClassification",
     "language": "AutoModelForCausalLM",
 }
+_MOST_HEAD_LAYERS = 3
 
 
 @dataclass(frozen=True)
@@ -57,15 +60,37 @@ def load_base(folder: Path, name: str, head: Head, dtype: torch.dtype) -> Base:
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    new = set(head_weights(model)) if head.outputs else set()
     absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    names = dict(model.named_parameters()).keys()
+    names, new = dict(model.named_parameters()).keys(), set[str]()
+    if head.outputs:
+        _require_plain_head(model, head.outputs, name)
+        # A norm in the head is new too, unless the files have it.
+        new = {*head_weights(model), *(n for n in absent if not n.startswith(_encoders(model)))}
     if lacking := sorted(names & absent - new):
         raise BadInput(
             f"{_cannot(name, head)}: its files lack {len(lacking)} weight(s), or have them in "
             f"another shape, such as {lacking[0]}."
         )
-    return Base(model, frozenset(names - new))
+    base = Base(model, frozenset(names - new))
+    _require_as_in_files(base, folder, name)
+    return base
+
+
+def _require_as_in_files(base: Base, folder: Path, name: str) -> None:
+    """Those that transformers renames or fuses as it loads are vouched for by its report."""
+    prefix = f"{base.model.base_model_prefix}."
+    weights = {n.removeprefix(prefix): base.model.get_parameter(n) for n in base.pretrained}
+    for path in weight_files(folder):
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (it is no dict)
+                weight = weights.get(key.removeprefix(prefix))
+                if weight is None or list(weight.shape) != file.get_slice(key).get_shape():
+                    continue
+                if not torch.equal(weight, file.get_tensor(key).to(weight.dtype)):
+                    raise BadInput(
+                        f"model.hub: once {name} is loaded as {type(base.model).__name__}, its "
+                        f"{key} is NaN or differs from the file's. Choose another model."
+                    )
 
 
 @lru_cache(maxsize=1)
@@ -79,7 +104,10 @@ def untrained_base(folder: Path, name: str, head: Head, dtype: torch.dtype) -> B
     config, own_code = _configured(folder, name, head)
     with reading(_cannot(name, head)) as transformers:
         auto = getattr(transformers, _AUTO_CLASSES[head.job])
-        return Base(auto.from_config(config, dtype=dtype, trust_remote_code=own_code))
+        model = auto.from_config(config, dtype=dtype, trust_remote_code=own_code)
+    if head.outputs:
+        _require_plain_head(model, head.outputs, name)
+    return Base(model)
 
 
 def load_exported(folder: Path, original: Any) -> Any:
@@ -94,7 +122,9 @@ def _configured(folder: Path, name: str, head: Head) -> tuple[Any, bool]:
         raise BadInput(f"{_cannot(name, head)}: it has an encoder. Choose a decoder-only model.")
     if head.outputs:
         config.id2label = {number: str(number) for number in range(head.outputs)}
-        config.label2id, config.problem_type = None, None
+        config.num_labels, config.label2id, config.problem_type = head.outputs, None, None
+    # Of the several classes that some types have, transformers picks by this list.
+    config.architectures = config.architectures or []
     if head.pad_id is not None:
         # A decoder finds a text's last token by it.
         config.pad_token_id = head.pad_id
@@ -105,15 +135,34 @@ def _cannot(name: str, head: Head) -> str:
     return f"model.hub: {name} cannot be loaded with {_AUTO_CLASSES[head.job]}"
 
 
+def _encoders(model: Any) -> tuple[str, ...]:
+    """How their weights' names begin. `base_model_prefix` alone names no part of a CLIP."""
+    from transformers import PreTrainedModel
+
+    children = model.named_children()
+    inner = [name for name, child in children if isinstance(child, PreTrainedModel)]
+    return tuple(f"{name}." for name in (model.base_model_prefix, *inner))
+
+
 def head_layers(model: Any) -> dict[str, nn.Module]:
     """A classifier's layers after the encoder, and a BERT's pooler, which served another task."""
-    inside = f"{model.base_model_prefix}."
+    encoders, pooler = _encoders(model), f"{model.base_model_prefix}.pooler"
     return {
         name: layer
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear)
-        and (not name.startswith(inside) or name.startswith(f"{inside}pooler"))
+        and (not name.startswith(encoders) or name in (pooler, f"{pooler}.dense"))
     }
+
+
+def _require_plain_head(model: Any, outputs: int, name: str) -> None:
+    """The head is reset, so whatever else is taken for it would be lost."""
+    layers = head_layers(model).values()
+    if len(layers) > _MOST_HEAD_LAYERS or all(layer.out_features != outputs for layer in layers):
+        raise BadInput(
+            f"model.hub: {name} is a {type(model).__name__}, whose head cannot be told from its "
+            "pretrained layers. Choose another architecture."
+        )
 
 
 def head_weights(model: Any) -> list[str]:

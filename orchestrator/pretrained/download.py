@@ -1,6 +1,8 @@
 """Gets a model's files from the Hugging Face hub, unless they are in its cache already."""
 
 import os
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from orchestrator.errors import BadInput
@@ -19,20 +21,18 @@ SMALL_FILES = (
 def fetch(name: str, revision: str | None, download: bool) -> Path:
     """The folder of the model's snapshot. The network is used only if that is not whole."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
+    wanted = [*WEIGHTS, WEIGHT_INDEX, *SMALL_FILES, *VOCABULARIES]
+    snapshot = partial(
+        snapshot_download, name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"
+    )
     try:
-        config = try_to_load_from_cache(name, "config.json", revision=revision)
-        if isinstance(config, str) and _is_whole(Path(config).parent):
-            return Path(config).parent
-        wanted = [*WEIGHTS, WEIGHT_INDEX, *SMALL_FILES, *VOCABULARIES]
-        folder = snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=wanted,
-            ignore_patterns="*/*",
-            local_files_only=not download,
-        )
+        # Another program may have wanted only some files, which only the cached listing can show.
+        with suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
+            get_cached_repo_tree(name, revision=revision)
+            return Path(snapshot(local_files_only=True))
+        folder = snapshot(local_files_only=not download)
     except Exception as error:  # The client also passes on the errors of its HTTP library.
         if not download:
             raise BadInput(
@@ -41,19 +41,6 @@ def fetch(name: str, revision: str | None, download: bool) -> Path:
             ) from None
         raise BadInput(_explained(error, name, revision)) from None
     return Path(folder)
-
-
-def _is_whole(folder: Path) -> bool:
-    """A download may have been cut short, or another program may have wanted only some files.
-
-    `snapshot_download` alone asks the hub at every new run, and with `local_files_only` it returns
-    a snapshot that holds nothing but the config.
-    """
-    shards = list(folder.glob(WEIGHTS[1]))
-    sharded = shards and len(shards) == int(shards[0].stem.rpartition("-")[2])
-    weights = (folder / WEIGHTS[0]).exists() or (sharded and (folder / WEIGHT_INDEX).exists())
-    tokenizer = all((folder / f"tokenizer{part}.json").exists() for part in ("", "_config"))
-    return bool(weights) and (tokenizer or (folder / "preprocessor_config.json").exists())
 
 
 def _explained(error: Exception, name: str, revision: str | None) -> str:

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import re
 from functools import cache
-from importlib.util import find_spec
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from orchestrator.errors import BadInput
@@ -11,6 +12,8 @@ from orchestrator.pretrained.download import WEIGHTS, fetch
 from orchestrator.schema import Config, Text
 
 CONFIG = "config.json"
+# As in the extra `hub`, which a user who has these libraries already may not have installed.
+_OLDEST = {"transformers": "5.27", "peft": "0.22", "huggingface-hub": "2.4"}
 
 
 class Source(Config):
@@ -35,11 +38,21 @@ class Source(Config):
 
 
 def require_extra() -> None:
-    if missing := [name for name in ("transformers", "peft") if find_spec(name) is None]:
-        raise BadInput(
-            f"model.hub: pretrained models need {' and '.join(missing)}. Install the extra: "
-            "pip install 'orchestrator[hub]'."
-        )
+    for name, oldest in _OLDEST.items():
+        try:
+            found = version(name)
+        except PackageNotFoundError:
+            found = None
+        if found is None or _numbers(found) < _numbers(oldest):
+            raise BadInput(
+                f"model.hub: pretrained models need {name} {oldest} or later, and "
+                f"{found or 'none'} is installed. Install the extra: "
+                "pip install 'orchestrator[hub]'."
+            )
+
+
+def _numbers(release: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", release)]
 
 
 def _locate(source: Source) -> Path:

@@ -105,6 +105,8 @@ def test_a_snapshot_that_another_program_began_is_completed(hub):
     partial = Path(snapshot_download("ours/bert", local_files_only=True))
     assert not (partial / "model.safetensors").exists()
     assert (fetch("ours/bert", None, download=True) / "model.safetensors").exists()
+    (partial / "tokenizer_config.json").unlink()
+    assert (fetch("ours/bert", None, download=True) / "tokenizer_config.json").exists()
 
 
 @pytest.mark.parametrize(
@@ -158,8 +160,9 @@ def test_a_model_that_sees_its_targets_is_no_language_model(cli, language, model
     assert "looks ahead" in cli.refused("check", *language, "model.hub=base")
 
 
-def test_a_missing_extra(cli, text, monkeypatch):
-    monkeypatch.setattr("orchestrator.pretrained.source.find_spec", lambda name: None)
+@pytest.mark.parametrize("wanted", [{"no-such-library": "1.0"}, {"transformers": "10.1"}])
+def test_a_missing_or_old_extra(cli, text, monkeypatch, wanted):
+    monkeypatch.setattr("orchestrator.pretrained.source._OLDEST", wanted)
     assert "pip install 'orchestrator[hub]'" in cli.refused("check", *text)
 
 
