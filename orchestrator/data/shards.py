@@ -25,6 +25,8 @@ class Shard:
     epoch: int | None = None
     # Sequences are padded to one of a few lengths, since each length needs a CUDA graph.
     bucketed: bool = False
+    # Several sequences may share a row, since the model keeps them apart.
+    packed: bool = False
 
     def rows(self, size: int, start: int = 0) -> slice:
         """Of a batch of `size` examples that begins at `start`. The first worker has the most."""

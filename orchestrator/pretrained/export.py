@@ -1,5 +1,6 @@
 """`export` of a pretrained model. `--format hub` is a folder that `transformers` loads alone."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -10,7 +11,6 @@ from orchestrator.errors import BadInput
 from orchestrator.pretrained.base import last_layer, load_exported
 from orchestrator.pretrained.data.inputs import PretrainedInputs
 from orchestrator.pretrained.data.raw_text import RawTextInputs
-from orchestrator.pretrained.files import content
 from orchestrator.pretrained.loading import reading
 from orchestrator.pretrained.lora import merge_adapters
 from orchestrator.pretrained.module import Pretrained
@@ -57,9 +57,8 @@ def _write_hub_folder(checkpoint: Checkpoint, output: Path, tolerance: float) ->
         with reading(f"--output: the model could not be written to {output}"):
             model.to(memory_format=torch.contiguous_format).save_pretrained(aside)
             inputs.processor().save_pretrained(aside)
-        if model.can_generate() and "generation_config.json" in inputs.files:
-            name = "generation_config.json"
-            (aside / name).write_bytes(content(inputs.files, name))
+        if generation := inputs.generation_settings():
+            (aside / "generation_config.json").write_text(json.dumps(generation, indent=2))
         written = Pretrained(load_exported(aside, model), (), half=False)
         found = outputs_of(written, (example,))
         return require_agreement(expected, found, "Export as hub", tolerance)

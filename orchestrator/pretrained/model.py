@@ -18,6 +18,7 @@ from orchestrator.pretrained.base import (
     untrained_base,
 )
 from orchestrator.pretrained.files import Files, unpacked
+from orchestrator.pretrained.language_model import LanguageModel
 from orchestrator.pretrained.loading import load_config
 from orchestrator.pretrained.lora import Lora
 from orchestrator.pretrained.module import Pretrained, PretrainedForText
@@ -65,7 +66,7 @@ class HubModel(Source):
             if not model.supports_gradient_checkpointing:
                 raise BadInput(f"model.gradient_checkpointing: {self.hub} does not support it.")
             model.activation_checkpointing_enable()
-        kind = PretrainedForText if head.job == "text" else Pretrained
+        kind = {"text": PretrainedForText, "language": LanguageModel}.get(head.job, Pretrained)
         module = kind(model, base.pretrained, half=self.dtype == "bf16")
         module.own(saved)
         return module

@@ -49,15 +49,21 @@ class Pretrained(nn.Module):
         with self.precision(next(iter(named.values())).device.type):
             return self._logits(named)
 
+    def try_short_cuts(self) -> None:
+        """Before it trains or is scored, on the CPU."""
+
     def precision(self, device: str) -> AbstractContextManager[Any]:
         """Frozen weights in bf16 meet trained ones in fp32, which takes autocast."""
         return torch.autocast(device, torch.bfloat16) if self._half else nullcontext()
 
     def _logits(self, inputs: dict[str, Tensor]) -> Tensor:
+        logits: Tensor = self._run(inputs).logits
+        return logits.float()
+
+    def _run(self, inputs: dict[str, Tensor], part: Any = None) -> Any:
         no_cache = {"use_cache": False} if getattr(self.wrapped.config, "use_cache", 0) else {}
         with _masks_kept() if self._keeps_masks else nullcontext():
-            logits: Tensor = self.wrapped(**inputs, **no_cache).logits
-        return logits.float()
+            return (part or self.wrapped)(**inputs, **no_cache)
 
     def to(self, *where: Any, **options: Any) -> Self:
         """On a GPU, the trials of one process share the weights that none of them changes."""

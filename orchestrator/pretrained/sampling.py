@@ -10,7 +10,7 @@ from orchestrator.pretrained.module import Pretrained
 
 @torch.no_grad()
 def continuation(
-    model: Pretrained, ids: list[int], length: int, temperature: float, seed: int, ends: set[int]
+    model: Pretrained, ids: list[int], length: int, temperature: float, seed: int, ends: list[int]
 ) -> list[int]:
     """Up to `length` more tokens, without the one among `ends` that stops them.
 

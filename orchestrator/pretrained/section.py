@@ -49,6 +49,7 @@ class HubSection(HubModel, ModelSection):
             tasks = "classification or task=regression" if labels else "causal_lm"
             raise BadInput(f"task: {run.task.name} does not fit model.hub here. Use task={tasks}.")
         network, module = _built(self, info, outputs, saved, shared=True)
+        module.try_short_cuts()
         if not run.eval_only:
             head, train = _head_name(network), self.tuned(run, network).train
             if head and not start and matches(f"{head}.weight", train.freeze):

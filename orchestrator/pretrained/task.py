@@ -3,11 +3,9 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.data.dataset import Batch, DataInfo, Dataset
-from orchestrator.data.text.token_stream import NO_TARGET
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
 from orchestrator.pretrained.data.language import LanguageInputs
@@ -67,14 +65,12 @@ class _TokenMeter(Meter):
         self._totals = Totals(counts=1)
 
     def divisor(self, batch: Batch) -> Tensor:
-        count: Tensor = (batch.targets != NO_TARGET).sum()
+        count: Tensor = batch.targets[0].sum()
         return count
 
     def measure(self, batch: Batch, memory: None) -> tuple[Tensor, Any]:
-        scores, count = self._model(batch.inputs).flatten(0, 1), self.divisor(batch)
-        nats = F.cross_entropy(
-            scores, batch.targets.flatten(), ignore_index=NO_TARGET, reduction="sum"
-        )
+        _, places, tokens = batch.targets
+        nats, count = self._model(batch.inputs, scored=(places, tokens)), self.divisor(batch)
         return nats / count.clamp(min=1), (nats.detach(), count[None])
 
     def count(self, loss: Tensor, record: Any) -> None:

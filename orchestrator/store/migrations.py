@@ -87,6 +87,15 @@ def _keep_overlap(sweep: Tree) -> None:
                 data["allow_overlap"] = True
 
 
+def _keep_first_chat_rules(record: Tree) -> None:
+    """Chats were read by fewer of their keys, cut without a limit, and not packed."""
+    for config in _configs(record):
+        if lookup(config, "data.name") == "hub_language":
+            config["data"] |= {"version": 1, "pack": False}
+    if lookup(record, "data.preprocessing.name") == "hub_language":
+        record["data"]["preprocessing"]["version"] = 1
+
+
 def _configs(record: Tree) -> list[Tree]:
     variants = record.get("template", {}).get("variants", [])
     return [record["config"], *(variant["tree"] for variant in variants)]
@@ -133,9 +142,19 @@ def _name_cause_of_end(outcome: Tree) -> None:
 
 
 _RECORDS_FROM_1: dict[str, list[Callable[[Tree], None]]] = {
-    "run.json": [_keep_first_data_rules, _keep_assumed_encoding, _mark_evolving_trial],
-    "sweep.json": [_keep_overlap, _keep_first_data_rules, _keep_assumed_encoding],
-    "manifest.json": [_keep_first_data_rules, _keep_assumed_encoding],
+    "run.json": [
+        _keep_first_data_rules,
+        _keep_assumed_encoding,
+        _keep_first_chat_rules,
+        _mark_evolving_trial,
+    ],
+    "sweep.json": [
+        _keep_overlap,
+        _keep_first_data_rules,
+        _keep_assumed_encoding,
+        _keep_first_chat_rules,
+    ],
+    "manifest.json": [_keep_first_data_rules, _keep_assumed_encoding, _keep_first_chat_rules],
     "outcome.json": [_name_cause_of_end],
     "stop.json": [_name_cause_of_stop],
     "mlflow.json": [_track_again_without_page],

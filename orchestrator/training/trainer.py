@@ -87,7 +87,9 @@ class Trainer(Engine):
             compile_in_place(self.model)
         self._frozen_statistics = choose_trained(self.model, train.trainable, train.freeze)
         # Whether or not steps are replayed, so that `train.graph` changes no result.
-        self._shard = replace(shard, bucketed=is_cuda(device) and not is_large(self.model))
+        bucketed = is_cuda(device) and not is_large(self.model)
+        packed = vars(self.model).get("takes_packed", False)
+        self._shard = replace(shard, bucketed=bucketed, packed=packed)
         dtype = self._agreed(_compute_dtype(train.precision, device))
         if self._needs_closure and dtype == torch.float16:
             raise BadInput(NO_CLOSURE_IN_FP16)

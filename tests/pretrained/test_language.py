@@ -7,7 +7,6 @@ import torch
 import transformers
 
 import orchestrator
-from orchestrator.pretrained.data.chats import tokenised
 from tests.pretrained.tiny import WORDS, rows_of
 from tests.support import history, weights
 
@@ -65,17 +64,6 @@ def test_predict_puts_the_passage_with_the_prompt_as_training_does(cli, language
     words = ("train.steps=200", "train.eval_every=200", "optim.lr=0.01", "train.batch_size=8")
     cli.ok(*language, *words, f"model.hub={models}/llama", "data.path=asked.jsonl")
     assert list(orchestrator.predict("last", rows)) == ["one", "two"]
-
-
-def test_only_the_answers_of_a_chat_are_scored(models):
-    turns = zip(["user", "assistant"] * 2, ["red", "red blue", "cat dog", "bird"], strict=True)
-    chat = [{"role": role, "content": content} for role, content in turns]
-    ids, scored = tokenised(plain(models / "llama")[1], chat, "here")
-    pairs = zip(ids, scored, strict=True)
-    marked = " ".join(WORDS[n].upper() if counts else WORDS[n].lower() for n, counts in pairs)
-    assert marked == (
-        "[cls] user red [sep] assistant RED BLUE [SEP] user cat dog [sep] assistant BIRD [SEP]"
-    )
 
 
 def test_every_form_of_a_chat_gives_the_same_run(cli, language, models):

@@ -1,6 +1,7 @@
 """What the datasets for pretrained models have in common."""
 
 import json
+import sys
 from abc import abstractmethod
 from typing import Any, Self
 
@@ -36,6 +37,10 @@ class PretrainedInputs(Preprocessing):
     def example(self, shape: Shape) -> Any:
         """A small made-up batch, ready for the model."""
 
+    def generation_settings(self) -> dict[str, Any] | None:
+        """What an exported model's generation_config.json holds, if it writes text."""
+        return None
+
     @classmethod
     def of(cls, fitted: DataInfo | None) -> Self | None:
         return fitted.preprocessing if fitted and isinstance(fitted.preprocessing, cls) else None
@@ -54,12 +59,19 @@ class PretrainedData(DataConfig):
         return fitted.files if fitted else pack(self.model.folder())
 
 
+def position_limit(files: Files) -> int:
+    config = settings(files, CONFIG)
+    positions = config.get("max_position_embeddings") or config.get("n_positions") or sys.maxsize
+    return positions - 2 if config.get("model_type") in _OFFSET_POSITIONS else positions
+
+
+def token_limit(files: Files) -> int:
+    return min(int(load_tokenizer(files).model_max_length), position_limit(files))
+
+
 def most_tokens(files: Files, asked: int | None, usual: int) -> int:
     """`data.max_length`, which must lie within the model's own limit."""
-    config = settings(files, CONFIG)
-    limit = int(load_tokenizer(files).model_max_length)
-    if positions := config.get("max_position_embeddings") or config.get("n_positions"):
-        limit = min(limit, positions - 2 * (config.get("model_type") in _OFFSET_POSITIONS))
+    limit = token_limit(files)
     if asked and asked > limit:
         raise BadInput(f"data.max_length: this model takes at most {limit} tokens, not {asked}.")
     return asked or min(usual, limit)

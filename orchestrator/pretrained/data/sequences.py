@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +14,8 @@ from orchestrator.cuda import upload
 from orchestrator.data.dataset import Batch, Split
 from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.data.splitting import Indices
+from orchestrator.pretrained.files import Files
+from orchestrator.pretrained.loading import load_tokenizer
 
 _WIDTH_STEP, _MOST_BUCKETS, _TOLERATED_PADDING = 8, 4, 1.15
 
@@ -90,8 +92,27 @@ def length_buckets(lengths: Indices, together: int) -> list[int]:
 class SequenceSplit(Split):
     sequences: Sequences
     rows: Indices
+    # Those of the tokenizer.
+    files: Files
     # Makes a batch of some of the rows, given the buckets.
     collate: Callable[[Indices, torch.device, Sequence[int]], Batch]
+    # Takes its place in training, for a model that keeps packed sequences apart.
+    pack: Callable[[Indices, torch.device, Sequence[int]], Batch] | None = None
+    scores_tokens: bool = False
+
+    def example(self) -> list[tuple[str, bool]]:
+        """The first as the model sees it: its stretches of text, and whether each is scored."""
+        own = slice(*self.sequences.ends[[self.rows[0], self.rows[0] + 1]])
+        columns = {name: column[own].tolist() for name, column in self.sequences.columns.items()}
+        ids, decode = columns["input_ids"], load_tokenizer(self.files).decode
+        scored = [False, *columns.get("scored", [self.scores_tokens] * len(ids))[1:]]
+        parts, shown, stop = [], 0, 0
+        for counts, run in itertools.groupby(scored):
+            stop += len(list(run))
+            text = decode(ids[:stop])  # A token alone may lose the space before it.
+            parts.append((text[shown:], bool(counts)))
+            shown = len(text)
+        return parts
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -100,7 +121,8 @@ class SequenceSplit(Split):
         self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE
     ) -> Iterator[Batch]:
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
-        return self._batches(self.rows[order.numpy()], batch_size, device, shard, batch_size)
+        split = replace(self, collate=self.pack) if self.pack and shard.packed else self
+        return split._batches(self.rows[order.numpy()], batch_size, device, shard, batch_size)
 
     def eval_batches(
         self, batch_size: int, device: torch.device, shard: Shard = WHOLE

@@ -109,7 +109,7 @@ class TextData(PretrainedData, LabelledTable):
         for name, source in notes["splits"].items():
             sequences = Sequences.from_arrays(arrays, source)
             collate = partial(_labelled, sequences, arrays[f"{source}_y"], inputs)
-            splits[name] = SequenceSplit(sequences, arrays[f"{name}_rows"], collate)
+            splits[name] = SequenceSplit(sequences, arrays[f"{name}_rows"], files, collate)
         info = DataInfo(
             input_shape=[inputs.max_length], classes=notes["classes"], preprocessing=inputs
         )

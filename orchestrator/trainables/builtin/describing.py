@@ -30,6 +30,7 @@ def describe_network(built: CheckedNetwork, show: Show) -> Tree:
     if dataset.columns:
         show(list(dataset.columns))
         show("")
+    example = _example(dataset, show)
     counted = _class_counts(dataset)
     if dataset.info.classes:
         named = [n if c is None else f"{n} ({c:,})" for n, c in counted.items()]
@@ -66,6 +67,7 @@ def describe_network(built: CheckedNetwork, show: Show) -> Tree:
         "examples": sizes,
         "classes": counted or None,
         **({"columns": list(dataset.columns)} if dataset.columns else {}),
+        **({"example": example} if example else {}),
         "layers": [
             {
                 "path": row.path,
@@ -76,6 +78,17 @@ def describe_network(built: CheckedNetwork, show: Show) -> Tree:
             for row in network.rows
         ],
     }
+
+
+def _example(dataset: Dataset, show: Show) -> list[Tree]:
+    """A training example, if its split can tell how a tokenizer has turned it into text."""
+    parts: list[tuple[str, bool]] = getattr(dataset.train, "example", list)()
+    if parts:
+        marks = ", with the scored tokens in ⟦ ⟧" if any(scored for _, scored in parts) else ""
+        text = "".join(f"⟦{text}⟧" if scored else text for text, scored in parts)
+        lines = [printable(f"  {line}") for line in text.split("\n")]
+        show("\n".join([f"An example as the model sees it{marks}:", *lines, ""]))
+    return [{"text": text, "scored": scored} for text, scored in parts]
 
 
 def _class_counts(dataset: Dataset) -> dict[str, int | None]:

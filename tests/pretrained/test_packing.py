@@ -1,0 +1,76 @@
+"""Packed rows and chunks of logits give the loss and the gradient of padded batches."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from orchestrator.data.shards import Shard
+from orchestrator.pretrained import language_model
+from orchestrator.pretrained.data.packing import next_tokens
+from orchestrator.pretrained.data.sequences import Sequences
+from orchestrator.pretrained.task import CausalLanguageModel
+from tests.support import weights
+
+CPU = torch.device("cpu")
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "vocab_size": 20, "initializer_range": 0.3}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 16}
+
+
+def made_up(count, longest):
+    draw = np.random.default_rng(0)
+    ids = [draw.integers(1, 20, draw.integers(4, longest + 1)) for _ in range(count)]
+    scored = [np.arange(len(row)) >= len(row) // 2 for row in ids]
+    sequences = Sequences.of([{"input_ids": ids, "scored": scored}])
+    return ids, scored, next_tokens(sequences, np.arange(count), {}, 0, 2 * longest)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "packs"),
+    [
+        ("llama", HEADS, True),
+        ("gpt2", {"n_head": 2}, True),
+        (
+            "gemma2",
+            HEADS | {"head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 2.0},
+            True,
+        ),
+        ("roberta", HEADS | {"is_decoder": True}, False),
+        ("bloom", {"n_head": 2}, False),
+        ("mamba", {"state_size": 2}, False),
+    ],
+)
+def test_no_short_cut_changes_the_loss_or_the_gradient(monkeypatch, kind, options, packs):
+    monkeypatch.setattr(language_model, "_CHUNK_TOKENS", 7)
+    monkeypatch.setattr(language_model, "_CHUNK_LOGITS", 0)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    module = language_model.LanguageModel(model, (), half=False)
+    module.try_short_cuts()
+    assert module.takes_packed == packs
+    ids, scored, split = made_up(6, 24)
+    nats = 0
+    for row, counts in zip(map(torch.tensor, ids), map(torch.tensor, scored), strict=True):
+        logits = model(row[None, :-1]).logits[0]
+        nats += F.cross_entropy(logits[counts[1:]], row[counts], reduction="sum")
+    expected = nats / sum(map(sum, scored))
+    gradient = torch.autograd.grad(expected, list(model.parameters()))
+    for bucketed in (False, True):
+        (batch,) = split.train_batches(6, 0, CPU, Shard(bucketed=bucketed, packed=packs))
+        assert bucketed or (len(batch.inputs["input_ids"]) < 6) == packs
+        loss = CausalLanguageModel(name="causal_lm").start(module, True).step(batch)
+        found = torch.autograd.grad(loss, list(model.parameters()))
+        torch.testing.assert_close((loss, found), (expected, gradient), atol=1e-4, rtol=1e-4)
+
+
+def test_graphs_need_few_shapes():
+    batches = made_up(800, 200)[2].train_batches(8, 0, CPU, Shard(bucketed=True, packed=True))
+    assert len({(b.inputs["input_ids"].shape, b.targets[1].shape) for b in batches}) <= 4
+
+
+def test_a_run_learns_the_same_packed_or_not(cli, language, models, files):
+    same = (*language, f"model.hub={models}/llama", f"data.path={files}/pairs.jsonl", "optim=sgd")
+    packed, padded = (weights(cli.ok(*same, f"data.pack={pack}")) for pack in ("true", "false"))
+    torch.testing.assert_close(packed, padded, atol=1e-7, rtol=1e-4)
