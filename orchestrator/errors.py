@@ -63,6 +63,10 @@ class OutOfTime(UserCodeError):
     """A trial has taken longer than trial.max_minutes."""
 
 
+class Interrupted(OrchestratorError):
+    """A run cannot go on until the user resumes it. It has not failed."""
+
+
 class WorkerLost(OrchestratorError):
     """A process that an engine relies on has died. The run goes on from its last checkpoint."""
 

@@ -2,7 +2,9 @@
 
 This file also runs as a script, which takes the end of its standard input for its owner's end:
 
-- `run PROGRAM ARGUMENTS...` runs a program. A byte of input asks all of its processes to end.
+- `run TERMINAL LOG MESSAGES LIMIT PROGRAM ARGUMENTS...` runs a program on the terminal that is this
+  script's standard error. It copies from the first descriptor, the terminal's other end, to the
+  next two, so that the owner's death loses nothing. It talks to its owner in single bytes.
 - `group FOLDER` leads a process group, in which the owner starts processes however early it then
   dies. In the end it kills them, and removes their folder.
 
@@ -21,8 +23,14 @@ from contextlib import suppress
 # The exit status when someone other than the owner, such as Slurm, asked the supervisor to end.
 INTERRUPTED = 251
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
-# For what a program leaves behind, such as a `tee`, to end by itself.
-_LINGER_SECONDS = 1.0
+# From the owner: ask all processes to end; the log has room again.
+END, GO_ON = b"!", b"+"
+# To the owner: there is more to read; the log is full; the program has left processes behind.
+# Digits are the number of an error that it has met.
+WROTE, FULL, LEFT = b".", b"F", b"L"
+# Begins a message of script/channel.py, which a line feed ends. It is kept out of the log.
+_MESSAGE = b"\x1b_orchestrator "
+_MAX_MESSAGE_BYTES = 1 << 20
 _INTERRUPTED_SECONDS = 30
 # A process that cannot be killed, say on a dead network mount, is then given up.
 _KILLING_SECONDS = 10
@@ -91,6 +99,7 @@ def _start(words: list[str]) -> int:
         os.setpgid(0, 0)
         _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them.
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's workers block SIGINT.
@@ -100,7 +109,57 @@ def _start(words: list[str]) -> int:
     os._exit(127)
 
 
-def _supervise(words: list[str]) -> int:
+class Relay:
+    """Each message is stored with the size that the log had when it came."""
+
+    def __init__(self, terminal: int, log: int, messages: int) -> None:
+        self.terminal, self._log, self._messages, self._rest = terminal, log, messages, b""
+
+    def copy(self) -> bool:
+        """Returns whether there was anything."""
+        try:
+            self.take(os.read(self.terminal, 1 << 16))
+        except BlockingIOError:
+            return False
+        return True
+
+    def take(self, data: bytes) -> None:
+        data, self._rest = self._rest + data, b""
+        while data:
+            text, mark, rest = data.partition(_MESSAGE)
+            message, end, data = rest.partition(b"\n")
+            if not mark and (start := text.rfind(_MESSAGE[:1])) >= 0:
+                if _MESSAGE.startswith(text[start:]):
+                    text, self._rest = text[:start], text[start:]
+            elif not end and len(message) < _MAX_MESSAGE_BYTES:
+                self._rest = mark + message
+            _write(self._log, text)
+            if end:
+                _write(self._messages, b"%d %s\n" % (self.size, message))
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._log).st_size
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+def _tell(word: bytes) -> None:
+    """An owner that is behind needs no further `WROTE`, and one that has died needs nothing."""
+    os.set_blocking(1, word != WROTE)
+    with suppress(BlockingIOError, BrokenPipeError):
+        os.write(1, word)
+
+
+def _supervise(arguments: list[str]) -> int:
+    *descriptors, limit = map(int, arguments[:4])
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    relay, words = Relay(*descriptors), arguments[4:]
+    os.set_blocking(relay.terminal, False)
     signals, wake_up = os.pipe()
     os.set_blocking(wake_up, False)
     signal.set_wakeup_fd(wake_up)
@@ -109,23 +168,31 @@ def _supervise(words: list[str]) -> int:
     # Only Linux hands orphans over. Elsewhere the program's process group has to do.
     group = None if sys.platform == "linux" else program
     statuses: dict[int, int] = {}
-    asked = interrupted = False
-    deadline = None
-    while reap(statuses):
-        if program in statuses and not asked:
-            deadline = deadline or time.monotonic() + _LINGER_SECONDS
-        timeout = deadline and max(deadline - time.monotonic(), 0)
-        ready = select.select([0, signals], [], [], timeout)[0]
-        if not ready or (0 in ready and not os.read(0, 1)):
-            break
+    interrupted = is_full = has_left = False
+    deadline = float("inf")
+    while reap(statuses) and time.monotonic() < deadline:
+        if program in statuses and not has_left:
+            has_left = True
+            _tell(LEFT)
+        watched = [0, signals] if is_full else [0, signals, relay.terminal]
+        ready = select.select(watched, [], [], 1 if interrupted else None)[0]
+        if relay.terminal in ready and relay.copy():
+            is_full = relay.size > limit
+            _tell(FULL if is_full else WROTE)
         if 0 in ready:
-            asked = True
-            _signal_all(signal.SIGTERM, group)
+            if not (word := os.read(0, 1)):
+                break
+            if word == END:
+                _signal_all(signal.SIGTERM, group)
+            else:
+                is_full = False
         if signals in ready and set(os.read(signals, 4096)) & set(_ENDING_SIGNALS):
             interrupted = True
-            deadline = deadline or time.monotonic() + _INTERRUPTED_SECONDS
+            deadline = min(deadline, time.monotonic() + _INTERRUPTED_SECONDS)
             _signal_all(signal.SIGTERM, group)
     kill_all(statuses, group)
+    while relay.copy():
+        pass
     if interrupted:
         return INTERRUPTED
     status = statuses.get(program, -signal.SIGKILL)
@@ -137,7 +204,12 @@ def _run(words: list[str]) -> int:
     inner = os.fork()
     adopt_orphans()
     if not inner:
-        return _supervise(words)
+        try:
+            return _supervise(words)
+        except OSError as error:  # Such as a full disk under the log.
+            _tell(b"%d" % (error.errno or 0))
+            kill_all({})
+            return INTERRUPTED
     status = os.waitstatus_to_exitcode(os.waitpid(inner, 0)[1])
     kill_all({})
     return status if status >= 0 else INTERRUPTED

@@ -19,7 +19,7 @@ from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Status, Tuning
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath, read_many
-from orchestrator.store.runs import EpochLine, RunFolder, gpu_seconds, metrics_of, steps_done
+from orchestrator.store.runs import FILES, EpochLine, RunFolder, gpu_seconds, metrics_of, steps_done
 from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.store.tags import tags_of
 from orchestrator.sweeps.analysis.comparison import tuning_of
@@ -129,6 +129,17 @@ class RunResult:
         """The updates that are done, if the run's length is `train.steps`."""
         return steps_done(self.history)
 
+    @property
+    def last_metrics(self) -> dict[str, float | None]:
+        return metrics_of(self.history[-1]) if self.history else {}
+
+    @property
+    def files(self) -> AnyPath | None:
+        """What `{dir}` stood for, if it is a command's run and still has any."""
+        path = self.dir / FILES
+        is_own = not trainable_of(self.config).SAVES_CHECKPOINTS
+        return path if is_own and any(path.glob("*")) else None
+
     def to_dataframe(self) -> "DataFrame":
         """A row of metrics for each epoch, indexed by the epoch."""
         from pandas import DataFrame
@@ -154,6 +165,8 @@ class RunResult:
             "doubts": self.doubts,
             "best_epoch": self.best_epoch,
             "metrics": self.metrics,
+            "last_metrics": self.last_metrics,
+            "files": (files := self.files) and str(files),
             "checkpoints": {kind: path and str(path) for kind, path in checkpoints.items()},
             "created": self.created,
             "tags": self.tags,
@@ -312,6 +325,8 @@ class SweepResult:
             **({"pareto": [trial.run for trial in self.pareto]} if self.objective.others else {}),
             "best_params": (self.best and self.best.params) or {},
             "score": estimate_json(self._estimate),
+            "last_score": self.best and self.best.last_metrics.get(self.objective.metric),
+            "files": (files := self.best and self.best.files) and str(files),
             "metrics": self.metrics,
             "counts": self.counts,
             "verdict": self.verdict,

@@ -20,7 +20,7 @@ from orchestrator.store.lookup import Stored, run_of
 from orchestrator.store.runs import RunFolder, StopRequest
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.trainables import trainable_of
-from orchestrator.trees import Tree, assign
+from orchestrator.trees import Tree, assign, merged
 
 _MOVES = (
     "resources",
@@ -57,7 +57,9 @@ def resume(
     changes["output_dir"] = str(folder.output_dir or store.path)
     with folder.owned(lambda text: listener(Notice(text))):
         _mend(folder)
-        for text in trainable_of(folder.record().config).resume_code(folder, update_code):
+        trainable = trainable_of(folder.record().config)
+        changes = merged(trainable.moved_settings(folder), changes)
+        for text in trainable.resume_code(folder, update_code):
             listener(Notice(text))
         if isinstance(folder, RunFolder):
             return resume_run(folder, changes, listener)

@@ -46,7 +46,7 @@ def retrain(
         saved = _on_all_data(saved, runs)
     elif not saved["resources"]["cpus"]:  # Results on a CPU depend on the threads.
         resources["cpus"] = record.threads
-    saved = merged(saved, {"resources": resources})
+    saved = merged(saved, {"resources": resources} | trainable_of(saved).moved_settings(folder))
     code = trainable_of(saved).stored_code(folder, saved)
     if not kept_its_values(record):
         listener(Notice(f"The values of {folder.id} changed as it trained. It gets the last ones."))

@@ -17,6 +17,7 @@ def add_command_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--resume-with", metavar="WORDS", help="add these to the command after an interruption"
     )
+    group.add_argument("--wandb", metavar="FILE", help="with -m: run a W&B sweep file, offline")
 
 
 def command_values(program: list[str] | None, options: argparse.Namespace) -> list[dict[str, Any]]:
@@ -39,4 +40,8 @@ def command_values(program: list[str] | None, options: argparse.Namespace) -> li
         metrics[name] = pattern
     if words := getattr(options, "resume_with", None):
         values["trial.resume_with"] = words
-    return [escaped(values)] if values else []
+    # First, so that all other words override it.
+    sweep = [{"trial.wandb": file}] if (file := getattr(options, "wandb", None)) else []
+    if sweep and not options.multirun:
+        raise BadInput("--wandb reads a sweep. Add -m.")
+    return [*sweep, escaped(values)] if values else sweep

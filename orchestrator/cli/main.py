@@ -22,7 +22,7 @@ from orchestrator.launch.interrupts import install_handlers, last_signal
 from orchestrator.redact import redact_text
 
 _OVERRIDE = re.compile(r"[+~]{0,2}[\w.@\-/]+=.*|~[\w.]+", re.DOTALL)
-_SHARED_FLAGS_WITH_VALUES = ("--config-dir", "-cd", "--cfg", "-c", "--metric")
+_SHARED_FLAGS_WITH_VALUES = ("--config-dir", "-cd", "--cfg", "-c", "--metric", "--wandb")
 
 
 class _Parser(argparse.ArgumentParser):

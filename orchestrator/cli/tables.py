@@ -98,4 +98,11 @@ def say_conclusion(call: Call, sweep: Tree) -> None:
         call.say(printable(f"Winner: {label(sweep['best_params'])}".strip()), "bold")
         of = f"Means of {seeds} runs" if seeds > 1 else f"Run {sweep['best']}"
         call.say(printable(f"  {of}: {', '.join(scores)}"))
+        best = next(trial for trial in sweep["trials"] if trial["run"] == sweep["best"])
+        # A script's files may hold its last model, and not its best.
+        if not best["checkpoints"]["best"] and best["best_epoch"] != best["epochs"]:
+            last = f"{metric} {cell(sweep['last_score'])}"
+            call.say(printable(f"  Its last report: {last}. objective.at=last ranks by that."))
+        if sweep["files"]:
+            call.say(printable(f"  Its files: {sweep['files']}"))
     call.say(sweep["verdict"])

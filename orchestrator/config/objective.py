@@ -26,6 +26,8 @@ class Objective(Config):
 
     metric: str = "neg_loss"
     mode: Mode = "auto"
+    # Which of a trial's reports is its score.
+    at: Literal["best", "last"] = Field(default="best", exclude_if=lambda at: at == "best")
     others: dict[str, Mode] = Field(default={}, exclude=True)
     require: list[str] = Field(default=[], exclude_if=lambda given: not given)
     # What the user's metrics say of themselves, kept so that reading a run imports none of them.

@@ -63,6 +63,9 @@ class Dimension(Config):
         return self.choices or [self.clipped(self.low), self.clipped(self.high)]
 
     def sample(self, rng: random.Random) -> Any:
+        if self.choices is not None and self.log:  # An interval that is rounded to its choices.
+            drawn = math.exp(rng.uniform(*self._ends))
+            return min(self.choices, key=lambda choice: abs(choice - drawn))
         if self.choices is not None:
             return self.choices[int(rng.random() * len(self.choices))]
         low, high = self._ends

@@ -1,6 +1,7 @@
 """Reads a YAML file as people save it. Whatever is wrong is named with its file and line."""
 
 from pathlib import Path
+from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -41,6 +42,11 @@ def read_yaml(path: Path) -> tuple[str, DictConfig]:
         raise BadInput(f"{path} cannot be read as a config: {error}") from None
     assert isinstance(config, DictConfig)
     return text, config
+
+
+def read_plain_yaml(path: Path) -> Any:
+    """Another program's file, in which `${...}` is only text."""
+    return OmegaConf.to_container(read_yaml(path)[1])
 
 
 def _decoded(path: Path) -> str:

@@ -9,6 +9,7 @@ from functools import cache
 
 from orchestrator.errors import (
     BadInput,
+    Interrupted,
     Locked,
     OrchestratorError,
     StorageError,
@@ -94,7 +95,7 @@ class Worker:
                 try:
                     if live:
                         yield from self._train_with_restarts(runner, live)
-                except (Locked, StorageError):
+                except (Interrupted, Locked, StorageError):
                     raise
                 except (Exception, SystemExit) as error:
                     self._excuse(error)

@@ -13,6 +13,7 @@ from orchestrator.waiting import Waiting
 
 def train(runner: Runner, runs: list[Recorder], job: Job) -> Iterator[Event]:
     """Takes the runs from wherever their folders stand to their ends, or to a pause."""
+    runner.until_epoch = job.until_epoch
     for run in runs:
         yield from _restore(runner, run, job)
 

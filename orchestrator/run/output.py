@@ -70,10 +70,11 @@ class OutputLog:
         lines = re.split("[\r\n]+", plain(data.decode(errors="replace")))
         return [CONTROL_CHARACTERS.sub("?", line[:300]) for line in lines if line.strip()]
 
-    def store(self, now: bool = False) -> None:
-        if now or time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+    def store(self, now: bool = False) -> bool:
+        if is_due := now or time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
             self._store()
             self._uploaded = time.monotonic()
+        return is_due
 
     def close(self) -> None:
         with self._file:

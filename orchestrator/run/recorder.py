@@ -25,6 +25,7 @@ from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import is_whole, remove_leftovers
 from orchestrator.store.folders import Ending
 from orchestrator.store.runs import (
+    BOOKKEEPING,
     GPU_SECONDS,
     Cause,
     EpochLine,
@@ -189,7 +190,7 @@ class Recorder:
             complete = epochs is not None and self.epoch >= epochs
         if self.config.eval_only or complete:
             return End("finished")
-        if patience and self.epoch - self.best_epoch >= patience:
+        if patience and self._epochs_since_best() >= patience:
             unit = "report" if steps else "epoch"
             reason = f"no new best for {patience} {unit}(s) (train.patience)"
             return End("stopped", reason, Cause.PATIENCE)
@@ -197,27 +198,55 @@ class Recorder:
             return End("stopped", request.reason, request.cause)
         return None
 
+    def _epochs_since_best(self) -> int:
+        if self.config.objective.at == "best" or not self.config.validates:
+            return self.epoch - self.best_epoch
+        scores = list(map(self.config.objective.of_epochs.score, self.history))
+        return len(scores) - 1 - scores.index(max(scores)) if scores else 0
+
     def save_steps(self, steps: list[Metrics]) -> None:
         """Those of the epoch that is about to be saved."""
         self.folder.append_steps([{"epoch": self.epoch + 1, **finite_or_none(s)} for s in steps])
 
     def add_epoch(self, trained: Epoch) -> None:
         """Saves it if that is due. Its tensors must not change before the next epoch begins."""
-        epoch, score = self.epoch + 1, self.config.objective.of_epochs.score
+        epoch = self.epoch + 1
         line: dict[str, Any] = {"epoch": epoch, **finite_or_none(trained.metrics)}
         line |= self._evolving_values()
-        has_rival = self.history and self.config.validates
-        improved = not has_rival or score(line) > score(self.history[self.best_epoch - 1])
-        line.update(best_epoch=epoch if improved else self.best_epoch, time=time.time())
+        line.update(best_epoch=self._best_with(line, self.best_epoch), time=time.time())
         if self._gpu_clock:
             line[GPU_SECONDS] = self._gpu_seconds()
         self.history.append(line)
         lines = [*self._unsaved[1], line] if self._unsaved else [line]
         self._unsaved = trained, lines
         is_due = len(lines) >= self.config.checkpoint.every or not self.saves_checkpoints
-        # Without validation every epoch counts as the best, and the last is saved in any case.
-        if is_due or (improved and self.config.validates):
+        # Where every epoch counts as the best, the last is saved in any case.
+        if is_due or (line["best_epoch"] == epoch and self._chooses):
             self.save()
+
+    @property
+    def _chooses(self) -> bool:
+        return self.config.validates and self.config.objective.at == "best"
+
+    def _best_with(self, line: EpochLine, best: int) -> int:
+        """`best` is that of the epochs before it."""
+        score = self.config.objective.of_epochs.score
+        is_behind = best and self._chooses and score(line) <= score(self.history[best - 1])
+        return best if is_behind else int(line["epoch"])
+
+    def revise(self, epochs: dict[int, Metrics]) -> None:
+        """Gives other metrics to epochs that have no checkpoint."""
+        lines, best = [], 0
+        for line in self.history:
+            if metrics := epochs.get(line["epoch"]):
+                kept = {k: v for k, v in line.items() if k in (*BOOKKEEPING, "epoch_seconds")}
+                line = kept | finite_or_none(metrics)
+            lines.append(dict(line))
+        before, self.history = self.history, lines
+        for line in lines:
+            best = line["best_epoch"] = self._best_with(line, best)
+        if lines != before:
+            self.folder.rewrite_history(lines)
 
     def save_epoch(self, trained: Epoch) -> None:
         """For a runner that reports an epoch by itself."""

@@ -20,6 +20,8 @@ class Runner(ABC):
     vital_metrics: tuple[str, ...] = ("train_loss", "val_loss")
     # The user's code has come to its end by itself, and has no more epochs to give.
     is_exhausted = False
+    # It is asked to pause after this epoch.
+    until_epoch: int | None = None
 
     def __init__(self, runs: list[Recorder], resources: WorkerResources, device: str) -> None:
         self.run, self.resources = runs[0], resources

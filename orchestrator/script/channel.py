@@ -1,4 +1,4 @@
-"""A script's way to its trial: a folder that the environment names, with a pipe in it."""
+"""A script's way to its trial: a folder that the environment names, with its terminal in it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,18 @@ from typing import Any
 
 VARIABLE = "ORCHESTRATOR_TRIAL"
 # The files in that folder.
-MESSAGES, PARAMS, TRIAL = "messages", "params.json", "trial.json"
+MESSAGES, PARAMS, TRIAL, COMPOSED = "messages", "params.json", "trial.json", "composed.json"
+# The stored source files; the signals that the script has caught; a request to train no further.
+CODE, SIGNALS, HOLD = "code", "signals", "hold"
+ENDING_SIGNALS = (1, 2, 15)
+# In {dir}: the newest checkpoints that a framework has written whole.
+CHECKPOINTS = "last-checkpoints.json"
+# The MLflow store that the script would have used.
+OWN_MLFLOW = "ORCHESTRATOR_OWN_MLFLOW"
+THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
+    *("VECLIB_MAXIMUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"),
+)
 
 
 def report(step: float | None = None, **metrics: Any) -> None:
@@ -45,24 +56,33 @@ def as_number(value: Any) -> float | None:
         return None
 
 
+def is_first_rank() -> bool:
+    return all(os.environ.get(name, "0") in ("0", "-1") for name in ("RANK", "LOCAL_RANK"))
+
+
 def send(kind: str, **content: Any) -> None:
     """Of the processes that train one model together, only the first is heard."""
-    if any(os.environ.get(name, "0") not in ("0", "-1") for name in ("RANK", "LOCAL_RANK")):
-        return
-    line = json.dumps({"kind": kind, **content}, default=str) + "\n"
+    if is_first_rank():
+        send_from_any_rank(kind, **content)
+
+
+def send_from_any_rank(kind: str, **content: Any) -> None:
+    """Through the terminal, so that it keeps its place among the printed lines."""
+    line = "\x1b_orchestrator " + json.dumps({"kind": kind, **content}) + "\n"
     try:
-        pipe = os.open(os.path.join(os.environ[VARIABLE], MESSAGES), os.O_WRONLY | os.O_NONBLOCK)
+        with open(os.open(path_of(MESSAGES), os.O_WRONLY | os.O_NOCTTY), "wb") as terminal:
+            terminal.write(line.encode())
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENXIO):  # The trial is over.
-            return
-        raise
-    os.set_blocking(pipe, True)
-    with open(pipe, "wb") as file:
-        file.write(line.encode())
+        if error.errno not in (errno.ENOENT, errno.EIO):  # The trial is over.
+            raise
+
+
+def path_of(name: str) -> str:
+    return os.path.join(os.environ[VARIABLE], name)
 
 
 def _read(name: str) -> dict[str, Any]:
     if VARIABLE not in os.environ:
         return {}
-    with open(os.path.join(os.environ[VARIABLE], name), "rb") as file:
+    with open(path_of(name), "rb") as file:
         return dict(json.load(file))

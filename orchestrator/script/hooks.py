@@ -3,30 +3,69 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import json
 import os
+import signal
 import sys
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from . import channel
 
-# In {dir}: the newest checkpoints that a framework has written whole.
-_CHECKPOINTS = "last-checkpoints.json"
 _trainings = 0
+# The folders that the script named, and those that its trial uses in their place.
+_moved: dict[str, str] = {}
 
 
 def lightning(module: Any) -> None:
     class Reporter(module.Callback):  # type: ignore[misc]
+        # The validation that waits for its epoch's training metrics, and the one that was sent.
+        waiting = sent = None
+
+        def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+            self.on_train_end(trainer, None)
+            _hold_if_asked(trainer.is_global_zero)
+
         def on_validation_end(self, trainer: Any, model: Any) -> None:
-            if trainer.is_global_zero and not trainer.sanity_checking:
-                fitting = trainer.state.fn == "fit"
-                _send(trainer.callback_metrics, trainer.global_step if fitting else None)
+            if trainer.sanity_checking:
+                return
+            if trainer.state.fn != "fit":
+                self.on_test_end(trainer, model)
+                return
+            self.waiting = trainer.global_step
+            if not trainer.is_last_batch:
+                self.on_train_epoch_end(trainer, model)
+
+        def on_train_epoch_end(self, trainer: Any, model: Any) -> None:
+            if self.waiting is not None:
+                # All ranks ask for the metrics, since they may compute them together.
+                metrics, saves = _numbers(trainer.callback_metrics), trainer.checkpoint_callback
+                if trainer.is_global_zero:
+                    _send(metrics, self.waiting, saves is not None)
+                self.waiting, self.sent = None, (self.waiting, metrics, saves is not None)
+
+        def on_train_end(self, trainer: Any, model: Any) -> None:
+            """The model's own `on_train_epoch_end` comes after that of a callback."""
+            self.on_train_epoch_end(trainer, model)
+            if self.sent:
+                (step, before, saves), self.sent = self.sent, None
+                now = _numbers(trainer.callback_metrics)
+                later = {k: v for k, v in now.items() if repr(v) != repr(before.get(k))}
+                if later and trainer.is_global_zero:
+                    _send(later, step, saves)
 
         def on_test_end(self, trainer: Any, model: Any) -> None:
             if trainer.is_global_zero:
                 _send(trainer.callback_metrics, None)
+
+        def on_exception(self, trainer: Any, model: Any, exception: BaseException) -> None:
+            # After SIGTERM it exits with status 0.
+            if getattr(trainer, "received_sigterm", False):
+                channel.send("interrupted")
 
     # Lightning pickles its callbacks for the processes that it spawns.
     Reporter.__qualname__ = "Reporter_" + module.__name__.replace(".", "_")
@@ -34,10 +73,21 @@ def lightning(module: Any) -> None:
 
     @_around(module.Trainer, "__init__")
     def create(call: inspect.BoundArguments, original: Callable[..., Any]) -> None:
-        # Trials that share a folder would race for its version_N.
-        if call.arguments.get("default_root_dir") is None:
-            call.arguments["default_root_dir"] = channel.trial()["dir"]
+        folder = call.arguments.get("default_root_dir")
+        call.arguments["default_root_dir"] = _own(folder) if folder else channel.trial()["dir"]
         original(call.arguments.pop("self"), **call.arguments)
+
+    def move_argument(owner: Any, name: str) -> None:
+        @_around(owner, "__init__")
+        def create(call: inspect.BoundArguments, original: Callable[..., Any]) -> None:
+            if call.arguments.get(name):
+                call.arguments[name] = _own(call.arguments[name])
+            original(*call.args, **call.kwargs)
+
+    # These come before the Trainer's own folder.
+    move_argument(module.callbacks.ModelCheckpoint, "dirpath")
+    for name in ("CSVLogger", "TensorBoardLogger", "WandbLogger"):
+        move_argument(getattr(module.loggers, name), "save_dir")
 
     def with_reporter(trainer: Any) -> None:
         if not any(isinstance(callback, Reporter) for callback in trainer.callbacks):
@@ -46,6 +96,8 @@ def lightning(module: Any) -> None:
 
     def evaluate(call: inspect.BoundArguments, original: Callable[..., Any]) -> Any:
         with_reporter(call.arguments["self"])
+        if call.arguments.get("ckpt_path"):
+            call.arguments["ckpt_path"] = _followed(call.arguments["ckpt_path"])
         return original(*call.args, **call.kwargs)
 
     _around(module.Trainer, "validate")(evaluate)
@@ -56,6 +108,11 @@ def lightning(module: Any) -> None:
         checkpoint = _begin_training()
         if checkpoint:
             call.arguments["ckpt_path"] = checkpoint
+            if "weights_only" in call.signature.parameters:
+                # This very script wrote it, with whatever its hyperparameters hold.
+                call.arguments["weights_only"] = False
+        elif _was_left_behind(call.arguments.get("ckpt_path")):
+            call.arguments["ckpt_path"] = None
         return evaluate(call, original)
 
     @_around(module.Trainer, "save_checkpoint")
@@ -77,12 +134,15 @@ def transformers(module: Any) -> None:
         def on_train_end(self, *_: Any, **__: Any) -> None:
             self.training = False
 
+        def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+            _hold_if_asked(state.is_world_process_zero)
+
         def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **_: Any) -> None:
             losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
             if state.is_world_process_zero and self.training:
-                _send(
-                    {"train_loss": losses[-1], **metrics} if losses else metrics, state.global_step
-                )
+                saves = args.save_strategy != "no" and not getattr(args, "save_only_model", False)
+                trained = {"train_loss": losses[-1]} if losses else {}
+                _send({**trained, **metrics}, state.global_step, saves)
             elif state.is_world_process_zero:
                 _send(metrics, None)
 
@@ -97,12 +157,9 @@ def transformers(module: Any) -> None:
 
     @_around(module.Trainer, "__init__")
     def create(call: inspect.BoundArguments, original: Callable[..., Any]) -> None:
-        args, trial = call.arguments.get("args"), channel.trial()
-        # Trials that share a folder would overwrite, remove and load each other's checkpoints.
-        if args is not None and trial["in_sweep"] and not _is_inside(args.output_dir, trial["dir"]):
-            own = os.path.join(trial["dir"], os.path.basename(os.path.abspath(args.output_dir)))
-            _say(f"This trial's output_dir is {own}, in place of {args.output_dir}.")
-            args.output_dir = own
+        args = call.arguments.get("args")
+        if args is not None:
+            args.output_dir = _own(args.output_dir)
         original(*call.args, **call.kwargs)
         call.arguments["self"].add_callback(Reporter())
 
@@ -111,6 +168,8 @@ def transformers(module: Any) -> None:
         checkpoint = _begin_training()
         if checkpoint:
             call.arguments["resume_from_checkpoint"] = checkpoint
+        elif _was_left_behind(call.arguments.get("resume_from_checkpoint")):
+            call.arguments["resume_from_checkpoint"] = None
         return original(*call.args, **call.kwargs)
 
 
@@ -122,7 +181,10 @@ def hydra(module: Any) -> None:
         @functools.wraps(task)
         def reporting(config: Any) -> Any:
             # Unresolved, as Hydra itself keeps it: a resolver may read a secret.
-            channel.send("config", config=sys.modules["omegaconf"].OmegaConf.to_container(config))
+            if channel.is_first_rank():
+                tree = sys.modules["omegaconf"].OmegaConf.to_container(config)
+                with open(channel.path_of(channel.COMPOSED), "w") as file:
+                    json.dump(tree, file, default=str)
             return task(config)
 
         # It comes first, so that one of the user's own wins.
@@ -140,11 +202,88 @@ def mlflow(module: Any) -> None:
 
     @functools.wraps(original)
     def set_tracking_uri(uri: Any) -> None:
-        if uri != own:
-            _say("What the script logs to MLflow goes to its trial's run, not to its own store.")
+        if uri and uri != own:
+            _say(
+                "What the script logs to MLflow goes to its trial's run, not to its own store. "
+                "trial.hooks=false leaves it alone."
+            )
+            os.environ[channel.OWN_MLFLOW] = str(uri)
+            if not os.environ.get("MLFLOW_REGISTRY_URI"):
+                module.set_registry_uri(str(uri))
         original(own)
 
+    def fall_back(name: str) -> None:
+        """Other runs and their artifacts are read from the store that the script named."""
+
+        @_around(client, name)
+        def read(call: inspect.BoundArguments, original: Callable[..., Any]) -> Any:
+            try:
+                return original(*call.args, **call.kwargs)
+            except module.exceptions.MlflowException:
+                if not os.environ.get(channel.OWN_MLFLOW):
+                    raise
+            call.arguments["self"] = client(os.environ[channel.OWN_MLFLOW])
+            return original(*call.args, **call.kwargs)
+
     module.set_tracking_uri = set_tracking_uri
+    client = importlib.import_module(
+        "mlflow.tracking._tracking_service.client"
+    ).TrackingServiceClient
+    for name in ("get_run", "get_logged_model"):
+        if hasattr(client, name):
+            fall_back(name)
+
+
+def wandb(module: Any) -> None:
+    """In a W&B sweep, the library runs disabled and the trial takes the service's place."""
+    config = channel.trial()["wandb"]
+    if config is None or not hasattr(module, "init"):
+        return
+    original = module.init
+
+    class Summary(module.sdk.lib.disabled.SummaryDisabled):  # type: ignore[misc]
+        def __setitem__(self, name: str, value: Any) -> None:
+            self.update({name: value})
+
+        __setattr__ = __setitem__
+
+        def update(self, *args: Any, **kwargs: Any) -> None:
+            dict.update(self, *args, **kwargs)
+            channel.send("summary", metrics=_flat(dict(*args, **kwargs)))
+
+    def log(data: Any, step: Any = None, commit: Any = None, **_: Any) -> None:
+        dict.update(module.summary, data)
+        numbers = {"step_" if name == "step" else name: v for name, v in _flat(data).items()}
+        channel.send("report", metrics=numbers if step is None else {**numbers, "step": int(step)})
+
+    @functools.wraps(original)
+    def init(*args: Any, **kwargs: Any) -> Any:
+        run = original(*args, **{**kwargs, "mode": "disabled"})
+        # As in a sweep of its own, the script's defaults cannot replace these values.
+        run.config.merge_locked(config, user="sweep", _allow_val_change=True)
+        run._settings.root_dir = channel.trial()["dir"]
+        os.makedirs(run.dir, exist_ok=True)
+        run.log = module.log = log
+        run.summary = module.summary = Summary()
+        return run
+
+    def refuse(name: str, *_: Any, **__: Any) -> None:
+        raise RuntimeError(f"wandb.{name} needs W&B's service, which --wandb never contacts.")
+
+    module.init, module.login = init, lambda *_, **__: True
+    for name in ("sweep", "agent"):
+        setattr(module, name, functools.partial(refuse, name))
+    module.Api.__init__ = functools.partial(refuse, "Api")
+
+
+def _flat(data: Any, prefix: str = "") -> dict[str, float]:
+    numbers = {}
+    for name, value in data.items():
+        if isinstance(value, dict):
+            numbers.update(_flat(value, f"{prefix}{name}."))
+        elif not isinstance(value, str) and (number := channel.as_number(value)) is not None:
+            numbers[f"{prefix}{name}"] = number
+    return numbers
 
 
 def _around(owner: Any, name: str) -> Callable[[Any], None]:
@@ -161,14 +300,67 @@ def _around(owner: Any, name: str) -> Callable[[Any], None]:
     return replace
 
 
-def _send(metrics: Any, step: int | None) -> None:
-    """A validation during training has a step. Any other evaluation gives final metrics."""
+def _numbers(metrics: Any) -> dict[str, float]:
     numbers = {name: channel.as_number(value) for name, value in metrics.items()}
-    numbers = {name: v for name, v in numbers.items() if v is not None and name != "epoch"}
+    return {name: v for name, v in numbers.items() if v is not None and name != "epoch"}
+
+
+def _send(metrics: Any, step: int | None, saves: bool = False) -> None:
+    """A validation during training has a step. Any other evaluation gives final metrics."""
     if step is None:
-        channel.send("evaluation", metrics=numbers)
+        channel.send("evaluation", metrics=_numbers(metrics))
     elif channel.trial()["frameworks_report"]:
-        channel.send("validation", metrics={**numbers, "step": step})
+        channel.send("validation", metrics={**_numbers(metrics), "step": step}, saves=bool(saves))
+
+
+def _hold_if_asked(is_first: bool) -> None:
+    """Before a batch, every save is over. The trial may then end the script."""
+    if is_first and os.path.exists(channel.path_of(channel.HOLD)):
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        channel.send("held")
+        while True:
+            time.sleep(60)
+
+
+def _own(folder: Any) -> Any:
+    """Trials that share a folder would overwrite, remove and load each other's checkpoints."""
+    trial = channel.trial()
+    if not trial["in_sweep"] or _is_inside(str(folder), trial["dir"]):
+        return folder
+    given = os.path.abspath(folder)
+    if given not in _moved:
+        own = _followed(given)
+        if own == given:
+            own = os.path.join(trial["dir"], os.path.basename(given))
+            while own in _moved.values():
+                own += "_"
+        _moved[given] = own
+        _say(f"This trial uses {own}, in place of {folder}.")
+    return _moved[given]
+
+
+def _followed(path: Any) -> Any:
+    """Where a path in a folder that was moved lies now, if it does."""
+    for given, own in _moved.items():
+        if _is_inside(str(path), given) and not _is_inside(str(path), channel.trial()["dir"]):
+            moved = os.path.normpath(os.path.join(own, os.path.relpath(path, given)))
+            if os.path.exists(moved) or not os.path.isfile(path):
+                return moved
+    return path
+
+
+def _was_left_behind(checkpoint: Any) -> bool:
+    """One in the folder that the script saves to is an earlier run's, and not this trial's."""
+    if not isinstance(checkpoint, (str, os.PathLike)) or not os.path.exists(checkpoint):
+        return False
+    is_old = not _is_inside(str(checkpoint), channel.trial()["dir"]) and any(
+        _is_inside(str(checkpoint), given) and not _is_inside(os.getcwd(), given)
+        for given in _moved
+    )
+    if is_old:
+        _say(f"This trial starts afresh, and not from {checkpoint}.")
+    return is_old
 
 
 def _begin_training() -> str | None:
@@ -185,6 +377,7 @@ def _begin_training() -> str | None:
         path, witness = (os.path.join(trial["dir"], name) for name in (path, witness))
         if os.path.exists(witness) and version in (None, os.stat(witness).st_mtime_ns):
             _say(f"Going on from {path}.")
+            channel.send("resuming")
             return str(path)
     return None
 
@@ -202,7 +395,7 @@ def _remember(path: str, witness: str) -> None:
 
 
 def _stored_checkpoints() -> list[Any]:
-    path = os.path.join(channel.trial()["dir"], _CHECKPOINTS)
+    path = os.path.join(channel.trial()["dir"], channel.CHECKPOINTS)
     if not os.path.exists(path):
         return []
     with open(path, "rb") as file:
@@ -211,7 +404,7 @@ def _stored_checkpoints() -> list[Any]:
 
 
 def _store_checkpoints(entries: list[Any]) -> None:
-    path = os.path.join(channel.trial()["dir"], _CHECKPOINTS)
+    path = os.path.join(channel.trial()["dir"], channel.CHECKPOINTS)
     aside = f"{path}.{os.getpid()}"
     with open(aside, "w") as file:
         json.dump({"format_version": 1, "checkpoints": entries}, file)

@@ -11,11 +11,12 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from orchestrator.errors import BadInput, OrchestratorError, StorageError
+from orchestrator.locations import cache_dir
 from orchestrator.store.outages import impatient
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.s3_path import Content, S3Path
@@ -338,24 +339,33 @@ def working_copy(folder: AnyPath) -> Iterator[tuple[Path, Callable[[], None]]]:
     if isinstance(folder, Path):
         yield folder, lambda: None
         return
-    with tempfile.TemporaryDirectory(prefix="artifacts-", ignore_cleanup_errors=True) as aside:
-        local = Path(aside).resolve()
-        for name, file in files_below(folder).items():
+    # Always the same path, since frameworks store that of their best checkpoint.
+    local = (cache_dir() / "working" / hashlib.sha256(str(folder).encode()).hexdigest()).resolve()
+    with ExitStack() as afterwards:
+        shutil.rmtree(local, ignore_errors=True)
+        local.mkdir(mode=0o700, parents=True)
+        afterwards.callback(shutil.rmtree, local, ignore_errors=True)
+        for file in folder.files_below():
             # An object's name may begin with '/'.
-            if (copy := (local / name).resolve()).is_relative_to(local):
+            copy = (local / str(file).removeprefix(f"{folder}/")).resolve()
+            if copy.is_relative_to(local):
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(file.read_bytes())
         stored = _versions(local)
 
         def store() -> None:
-            present = _versions(local)
-            for name in stored.keys() - present.keys():
-                remove_file(folder / name)
-                del stored[name]
+            """The code may be running. Old files go only once all the new ones are stored."""
+            present, is_whole = _versions(local), True
             for name, version in present.items():
                 if stored.get(name) != version:
-                    replace_file(folder / name, (local / name).read_bytes())
-                    stored[name] = version
+                    try:
+                        write_synced(folder / name, _pieces(local / name, version))
+                        stored[name] = version
+                    except _Changed:
+                        is_whole = False
+            for name in stored.keys() - present.keys() if is_whole else ():
+                remove_file(folder / name)
+                del stored[name]
 
         try:
             yield local, store
@@ -383,9 +393,32 @@ def stamp_of(folder: AnyPath, names_in: Callable[[Path], list[str]]) -> bytes | 
     return hashlib.sha256(repr(states).encode()).hexdigest().encode()
 
 
+class _Changed(Exception):
+    """A file was written to or removed while it was being stored."""
+
+
+def _pieces(path: Path, version: tuple[int, int]) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            yield from iter(lambda: file.read(1 << 20), b"")
+            if _version(os.fstat(file.fileno())) != version:
+                raise _Changed
+    except FileNotFoundError:
+        raise _Changed from None
+
+
+def _version(stat: os.stat_result) -> tuple[int, int]:
+    return stat.st_mtime_ns, stat.st_size
+
+
 def _versions(folder: Path) -> dict[str, tuple[int, int]]:
-    stats = {name: file.stat() for name, file in files_below(folder).items()}
-    return {name: (stat.st_mtime_ns, stat.st_size) for name, stat in stats.items()}
+    versions = {}
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):
+                if path.is_file():
+                    versions[str(path.relative_to(folder))] = _version(path.stat())
+    return versions
 
 
 def _is_record(file: AnyPath) -> bool:

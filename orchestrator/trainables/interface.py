@@ -182,6 +182,10 @@ class Trainable(ABC):
                 "with its own copy; --update-code takes up the changes."
             )
 
+    def moved_settings(self, folder: Stored) -> Tree:
+        """Those of a stored config that are different where its folder lies now."""
+        return {}
+
     def stored_code(self, folder: Folder, config: Tree) -> Code | None:
         """The user's code that a stored config runs. Refuses code from elsewhere."""
         if not targets_in(config):

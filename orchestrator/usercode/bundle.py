@@ -106,17 +106,13 @@ def gather(
     return Code(directory=directory, targets=sorted(targets), modules=modules)
 
 
-def imported_by(source: str, folders: Sequence[Path]) -> dict[str, Sources]:
-    """The modules in `folders` that a script needs, as far as they can be copied."""
+def imported_by(source: str, folders: Sequence[Path], known: Collection[str]) -> dict[str, Sources]:
+    """The modules in `folders` that a script imports, as far as they can be copied."""
     modules: dict[str, Sources] = {}
-    waiting, seen = list(_imports(source)), set(_NEVER_COPIED)
-    for name in waiting:
-        if name not in seen and name.isidentifier():
-            seen.add(name)
-            with suppress(BadInput):  # The script does not run from the copy.
-                if found := _find(name, folders):
-                    modules[name] = found
-                    waiting += (m for text in found.files.values() for m in _imports(text))
+    for name in set(_imports(source)) - _NEVER_COPIED - {*known}:
+        with suppress(BadInput):  # The script then imports it from where it lies.
+            if name.isidentifier() and (found := _find(name, folders)):
+                modules[name] = found
     return modules
 
 

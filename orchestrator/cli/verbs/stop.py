@@ -10,7 +10,9 @@ def run(call: Call) -> int:
     folder = call.location().store().find_stored(reference)
     if stopping := stop(folder):
         resume = call.command(folder.output_dir, "resume", folder.id)
-        call.say(f"{folder.id} stops after its current epoch. To go on later: {resume}")
+        grace = folder.record().config["trial"].get("grace_seconds")
+        limit = "" if grace is None else f", or in {grace:g} s (trial.grace_seconds)"
+        call.say(f"{folder.id} stops after its current epoch{limit}. To go on later: {resume}")
     else:
         call.say(f"{folder.id} is not running. Its status is {folder.status()}.")
     call.emit({"run": folder.id, "stopping": stopping})

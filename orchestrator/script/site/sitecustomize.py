@@ -22,15 +22,16 @@ _HOOKS = {
     "transformers.trainer": "transformers",
     "hydra._internal.hydra": "hydra",
     "mlflow": "mlflow",
+    "wandb": "wandb",
 }
 
 
-def _prepare(module: "Any") -> None:
+def _load(name: str) -> "Any":
     if _PACKAGE not in sys.modules:
         path = os.path.join(os.path.dirname(_HERE), "__init__.py")
         spec: Any = importlib.util.spec_from_file_location(_PACKAGE, path)
         sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
-    getattr(importlib.import_module(_PACKAGE + ".hooks"), _HOOKS[module.__name__])(module)
+    return importlib.import_module(f"{_PACKAGE}.{name}")
 
 
 class _AfterImport:
@@ -45,7 +46,7 @@ class _AfterImport:
 
             def exec_module(module: "Any") -> None:
                 execute(module)
-                _prepare(module)
+                getattr(_load("hooks"), _HOOKS[name])(module)
 
             spec.loader.exec_module = exec_module
         return spec
@@ -63,5 +64,6 @@ def _import_the_hidden_one() -> None:
 
 if "ORCHESTRATOR_TRIAL" in os.environ and sys.version_info[:2] >= (3, 8):
     sys.meta_path.insert(0, _AfterImport())
+    _load("start").prepare()
 if __name__ == "sitecustomize":
     _import_the_hidden_one()

@@ -121,6 +121,8 @@ def _idle_keys(sound: list[RankedConfig]) -> str | None:
 
 
 def _reversed_direction(sound: list[RankedConfig], objective: Objective) -> str | None:
+    if objective.at == "last":
+        return None
     objective = objective.of_epochs
     if objective.mode != "auto" or first_direction(objective.metric) == objective.direction:
         return None

@@ -9,13 +9,14 @@ from orchestrator.run.runner import Runner
 from orchestrator.run.stored import StoredRun
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.folders import Folder
-from orchestrator.store.lookup import Stored, stored_at
+from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.runs import FILES, EpochLine
 from orchestrator.trainables import TRAINABLES
 from orchestrator.trainables.interface import CheckedConfig, Show, Trainable
-from orchestrator.trainables.script.checks import changes_to, check_script, require_resumable
+from orchestrator.trainables.script.checks import check_script, require_resumable
 from orchestrator.trainables.script.config import REPORTED_STEP, ScriptConfig
+from orchestrator.trainables.script.resuming import directory_now, take_up_code
 from orchestrator.trainables.script.scripts import packages_of
 from orchestrator.trees import Tree, as_text
 from orchestrator.usercode.bundle import Code
@@ -29,8 +30,6 @@ _LISTED_COMMANDS = 100
 
 @TRAINABLES.register("command")
 class Script(Trainable):
-    """It cannot pause: it would have to be ended just after a report, when most scripts save."""
-
     NOUN = "a command"
     TAKES_ANY_KEY = STARTS_PROCESS = FAILS_FAST = READS_OUTPUT = True
 
@@ -58,7 +57,7 @@ class Script(Trainable):
         return check_script(config, {} if memo is None else memo)
 
     def describe(self, checked: Any, configs: Callable[[], Sequence[Any]], show: Show) -> Tree:
-        """`{dir}` and `{params}` stay, since no trial has a folder yet."""
+        """Paths and `{port}` stay, since no trial has a folder yet."""
         commands = [config.words({}) for config in configs()]
         for words in commands[:_LISTED_COMMANDS]:
             show(shlex.join(words))
@@ -77,8 +76,10 @@ class Script(Trainable):
         return ()
 
     def resume_code(self, folder: Stored, update: bool) -> Iterator[str]:
-        record = stored_at(folder.owner.path).record()
-        return changes_to(record, self.stored_code(folder, record.config))
+        return take_up_code(folder, self.stored_code(folder, folder.record().config), update)
+
+    def moved_settings(self, folder: Stored) -> Tree:
+        return {"trial": {"directory": directory_now(folder)}}
 
     def stored_code(self, folder: Folder, config: Tree) -> Code:
         words = shlex.join(map(str, config["command"]))

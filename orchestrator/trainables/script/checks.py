@@ -1,50 +1,87 @@
 """What the driver can know about a command without running it."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import BadInput, suggest
 from orchestrator.redact import MASK
-from orchestrator.run.provenance import git_commit
-from orchestrator.store.folders import FolderRecord
 from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.trainables.script.config import REPORTED_STEP, ScriptConfig
-from orchestrator.trainables.script.placeholders import check_placeholders, placeholders
+from orchestrator.trainables.script.placeholders import (
+    check_placeholders,
+    config_files,
+    mentions,
+    placeholders,
+    unplaced,
+)
 from orchestrator.trainables.script.scripts import (
-    changes_since,
     named_files,
     require_program,
     script_code,
+    source_of,
 )
-from orchestrator.usercode.bundle import Code
+from orchestrator.trainables.script.snapshot import stored_files
 
 _READS_PARAMS = re.compile(
     r"orchestrator\.params\b|from orchestrator import[^\n]*\bparams\b"
     r"|import orchestrator as (\w+)(?s:.*?)\b\1\.params\b"
 )
 _REPORTS_BY_ITSELF = re.compile(r"\b(import|from) +(orchestrator|\w*lightning|transformers|trl)\b")
-_LISTED_CHANGES = 5
 
 
 def check_script(config: ScriptConfig, known: dict[str, Any]) -> CheckedConfig:
     settings = config.trial
-    words = config.words({})
-    files = named_files(words, settings.directory)
+    words, files = config.words({}), sources_of(config)
     if (key := repr((config.command, files))) not in known:
         code = script_code(config.command, files, settings.directory)
-        texts = [text for sources in code.modules.values() for text in sources.files.values()]
-        source = "\n".join([*config.command, *texts])
-        known[key] = code, bool(_READS_PARAMS.search(source)), _REPORTS_BY_ITSELF.search(source)
-    code, reads_params, reports_by_itself = known[key]
+        texts = stored_files(code, settings.directory)
+        source = "\n".join([*config.command, *texts.values()])
+        reads_params = bool(settings.wandb or _READS_PARAMS.search(source))
+        known[key] = code, texts, reads_params, settings.wandb or _REPORTS_BY_ITSELF.search(source)
+    code, texts, reads_params, reports_by_itself = known[key]
     check_placeholders(config.command, config.params, reads_params)
     check_placeholders(settings.resume_with, config.params, reads_all=True)
-    require_program(words, settings.directory)
+    if (program := repr(words[:2])) not in known:  # It may be removed while the sweep runs.
+        require_program(words, settings.directory)
+        known[program] = True
+    trial_configs(config, {}, texts.get)
     names = settings.metrics.keys() - {REPORTED_STEP}
     for metric, key in config.objective.keys_by_metric.items():
         if names and metric not in {*names, "epoch_seconds"} and not reports_by_itself:
             raise BadInput(f"{key}: no --metric is named '{metric}'. {suggest(metric, names)}")
     return CheckedConfig(config, warning=_about_seeds(config), code=code)
+
+
+def sources_of(config: ScriptConfig) -> list[Path]:
+    """The files that the command itself names."""
+    directory, words = config.trial.directory, [*config.command, *config.trial.resume_with]
+    configs = [Path(os.path.abspath(Path(directory, name))) for name in config_files(words)]
+    return [*named_files(config.words({}), directory), *configs]
+
+
+def trial_configs(
+    config: ScriptConfig, built_in: dict[str, str], text_of: Callable[[Path], str | None]
+) -> dict[str, str]:
+    """The text for each `{config:FILE}`. `text_of` gives a file as it was stored."""
+    texts = {}
+    for name in config_files([*config.command, *config.trial.resume_with]):
+        path = Path(os.path.abspath(Path(config.trial.directory, name)))
+        if (text := text_of(path) or source_of(path)) is None:
+            fault = "is not UTF-8 text of at most 8 MiB" if path.is_file() else "is not there"
+            raise BadInput(f"{{config:{name}}}: {path} {fault}.")
+        texts[name] = text
+    if not texts:
+        return {}
+    from orchestrator.trainables.script.config_files import with_values
+
+    values = config.values(built_in)
+    has_list = placeholders(config.command) & {"flags", "overrides"}
+    own = {} if has_list else {name: values[name] for name in unplaced(config.command, values)}
+    added = [name for name, spelling in config.as_typed.items() if "+" in spelling.prefix]
+    return with_values(texts, own, added)
 
 
 def require_resumable(config: ScriptConfig) -> None:
@@ -54,25 +91,13 @@ def require_resumable(config: ScriptConfig) -> None:
             "command: an address in it held credentials, which are never stored, so it cannot "
             "be run again. Pass them to the script in an environment variable."
         )
-    require_program(words, config.trial.directory)
-
-
-def changes_to(record: FolderRecord, code: Code) -> Iterator[str]:
-    """A command runs the user's files themselves, so a resume can only say what has changed."""
-    config, origin = ScriptConfig.parse(record.config), record.provenance
-    changed = changes_since(code, config.words({})[0], origin.versions)
-    if origin.git_commit and (commit := git_commit(code.directory)) != origin.git_commit:
-        changed.append(f"the commit ({origin.git_commit[:8]}, now {(commit or 'none')[:8]})")
-    if changed:
-        named = ", ".join(changed[:_LISTED_CHANGES])
-        if more := changed[_LISTED_CHANGES:]:
-            named += f" and {len(more)} more"
-        yield f"{named} changed after {record.id} began. The command runs with the changes."
+    if not os.path.isdir(directory := config.trial.directory):
+        raise BadInput(f"trial.directory: {directory} is not a folder.")
 
 
 def _about_seeds(config: ScriptConfig) -> str | None:
     sweep, default = config.sweep, ScriptConfig.model_fields["seed"].default
-    if "seed" in placeholders(config.command):
+    if mentions("seed", config.command, config.params):
         return None
     if sweep.seeds > 1 or sweep.confirm or config.seed != default:
         return (

@@ -15,17 +15,21 @@ from orchestrator.config.space import Dimension
 from orchestrator.config.yaml_files import read_yaml
 from orchestrator.errors import BadInput
 from orchestrator.trainables.script.config import REPORTED_STEP
+from orchestrator.trainables.script.wandb_file import LOG_BETWEEN, read_sweep_file
 from orchestrator.trees import Tree, as_text, escaped, flatten, lookup, merged
 
 # What cannot be parsed, and has none of these, is meant as text.
 _LOOKS_LIKE_GRAMMAR = re.compile(r".*,.*|\s*\[.*|(range|choice|interval|tag|glob|sort)\(.*", re.S)
+_WANDB = "trial.wandb"
 _SCRIPT = re.compile(r"[\w./-]+\.(py|sh|R|jl|pl|rb|js)")
 
 
 def names_command(given: Sequence[str | Tree], config_dirs: Sequence[Path]) -> bool:
     """A command is typed, or named by the user's experiment or config.yaml."""
     pairs = [pair for item in given for pair in _pairs(item)]
-    if any(head.lstrip("+") == "command" for head, _ in pairs) or _root_with_command(config_dirs):
+    if any(head.lstrip("+") in ("command", _WANDB) for head, _ in pairs):
+        return True
+    if _root_with_command(config_dirs):
         return True
     chosen = [str(value) for head, value in pairs if _is_experiment(head, value, config_dirs)]
     return bool(chosen) and ScriptComposer(config_dirs).names_command(chosen[-1].split(",")[0])
@@ -33,6 +37,12 @@ def names_command(given: Sequence[str | Tree], config_dirs: Sequence[Path]) -> b
 
 def _pairs(item: str | Tree) -> list[tuple[str, Any]]:
     return [item.partition("=")[::2]] if isinstance(item, str) else [*item.items()]
+
+
+def _with_wandb_file_read(item: str | Tree) -> str | Tree:
+    if isinstance(item, dict) and isinstance(file := item.get(_WANDB), str):
+        return {k: v for k, v in item.items() if k != _WANDB} | read_sweep_file(Path(file))
+    return item
 
 
 def _is_experiment(head: str, value: Any, config_dirs: Sequence[Path]) -> bool:
@@ -64,7 +74,7 @@ class ScriptComposer(Composer):
 
     def parse(self, given: Sequence[str | Tree]) -> list[Override]:
         overrides, as_typed = [], {}
-        for item in given:
+        for item in map(_with_wandb_file_read, given):
             for head, value in _pairs(item):
                 key = head.lstrip("+~").removeprefix("sweep.space.")
                 name, prefix = parameter_name(key), head[: len(head) - len(head.lstrip("+~"))]
@@ -105,9 +115,15 @@ class ScriptComposer(Composer):
         return Override(key, parsed.value, dimension=dimension), words
 
     def parse_space(self, space: dict[str, Any]) -> list[Dimension]:
+        space, rounded = dict(space), {}
+        for key, entry in space.items():
+            if isinstance(entry, dict) and LOG_BETWEEN in entry:
+                space[key], (low, high) = entry["values"], entry[LOG_BETWEEN]
+                rounded[key] = {"low": low, "high": high, "log": True, "ordered": True}
         return [
             d.model_copy(
                 update={"key": _key(d.key), "when": {_key(k): v for k, v in d.when.items()}}
+                | rounded.get(d.key, {})
             )
             for d in super().parse_space(space)
         ]

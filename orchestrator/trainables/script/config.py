@@ -2,15 +2,15 @@
 
 import re
 import shlex
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from orchestrator.config.trial import ResourcesConfig, TrialConfig, TrialSettings
-from orchestrator.schema import Text
+from orchestrator.schema import Config, NonNegative, Text
 from orchestrator.store.runs import BOOKKEEPING
-from orchestrator.trainables.script.placeholders import Spelling, expanded
-from orchestrator.trees import as_text
+from orchestrator.trainables.script.placeholders import Spelling, expanded, filled
+from orchestrator.trees import Tree, as_text, assign
 
 # The metric that numbers a command's reports.
 REPORTED_STEP = "step"
@@ -33,6 +33,11 @@ def _words(given: Any) -> Any:
 Words = Annotated[list[str], BeforeValidator(_words)]
 
 
+class WandbSweep(Config):
+    # The parameters that the file nests, whose dotted names `wandb.config` nests again.
+    nested: list[str] = []
+
+
 class ScriptSettings(TrialSettings):
     # For each metric, the regular expression whose first group is its value in a line of output.
     metrics: dict[str, str] = {}
@@ -41,6 +46,14 @@ class ScriptSettings(TrialSettings):
     directory: Text
     # Whether a Python script's Lightning, Transformers, Hydra and MLflow take part by themselves.
     hooks: bool = True
+    # What counts when a step is reported again with another value.
+    repeated_steps: Literal["fail", "mean", "last"] = "fail"
+    # The longest that a stopped script may take to finish a save.
+    grace_seconds: NonNegative = 60
+    # Whether a sweep goes on when its trials overwrite the same model outside their folders.
+    shared_files: bool = False
+    # Set by --wandb. The script's calls of that library then reach its trial, and nothing else.
+    wandb: WandbSweep | None = None
 
     @field_validator("metrics")
     @classmethod
@@ -92,14 +105,32 @@ class ScriptConfig(TrialConfig):
                 "resources.workers: a command starts its own workers, as torchrun does. Give it "
                 "more with resources.cpus and resources.gpus."
             )
+        if self.trial.wandb and not self.trial.hooks:
+            raise ValueError("trial.hooks: only a hook keeps a W&B sweep's script offline.")
         if "\0" in "".join(self.words({}, resuming=True)):
             raise ValueError("command: a word cannot hold a NUL character.")
         return self
 
     def words(self, built_in: dict[str, str], resuming: bool = False) -> list[str]:
-        """`built_in` has the paths for `{dir}` and `{params}`."""
+        """`built_in` has the values for `{dir}`, `{port}`, `{params}` and `{config:FILE}`."""
         words = self.command + self.trial.resume_with if resuming else self.command
-        return expanded(words, self.params, self.as_typed, {"seed": str(self.seed), **built_in})
+        built_in = {"seed": str(self.seed), **built_in}
+        params = self.wandb_config(built_in) if self.trial.wandb else None
+        return expanded(words, self.params, self.as_typed, built_in, params)
+
+    def values(self, built_in: dict[str, str]) -> dict[str, Any]:
+        """The parameters, with the placeholders in them filled."""
+        return dict(filled(self.params, {"seed": str(self.seed), **built_in}))
+
+    def wandb_config(self, built_in: dict[str, str]) -> Tree:
+        assert self.trial.wandb is not None
+        tree: Tree = {}
+        for name, value in self.values(built_in).items():
+            if name.partition(".")[0] in self.trial.wandb.nested:
+                assign(tree, name, value)
+            else:
+                tree[name] = value
+        return tree
 
     @property
     def subject(self) -> str:

@@ -1,82 +1,106 @@
-"""A running command: its supervisor, and a thread that reads whatever it writes."""
+"""A running command, as its worker sees it through the supervisor."""
 
-import errno
 import os
-import selectors
+import select
 import signal
 import subprocess
 import termios
-import threading
 import tty
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator import supervisor
+import psutil
 
-# Between SIGTERM and SIGKILL.
-_GRACE_SECONDS = 3
+from orchestrator import supervisor
+from orchestrator.run import output
+from orchestrator.trainables.script.transcript import Transcript
 
 
 class ScriptProcess:
-    """Its output goes to a terminal, since most languages hold back what they write to a pipe.
-
-    The thread never waits for the driver, so the command never waits for its output to be read.
-    """
+    """Its output goes to a terminal, since most languages hold back what they write to a pipe."""
 
     def __init__(
         self,
         words: list[str],
         directory: str,
         environment: dict[str, str],
+        transcript: Transcript,
         channel: Path,
-        on_output: Callable[[bytes], None],
-        on_message: Callable[[bytes], None],
-        on_end: Callable[[], None],
     ) -> None:
-        """`channel` becomes a named pipe for messages. The thread calls the three functions."""
+        """`channel` becomes a link to the terminal, which keeps messages and output in order."""
         self.status: int | None = None
-        self.error: Exception | None = None
-        self._on_end = on_end
-        os.mkfifo(channel)
-        # Open for writing too, or else it would seem to end after each message.
-        messages = os.open(channel, os.O_RDWR | os.O_NONBLOCK)
-        output, terminal = os.openpty()
-        self._readers = {messages: on_message, output: on_output}
+        # Its program has ended, and other processes of its own have not.
+        self.has_left_others = False
+        self.log_is_full = False
+        self._errno = b""
+        reader, terminal = os.openpty()
         try:
             tty.setraw(terminal)
             # Wide, so that nothing wraps a line that a pattern is to match.
             termios.tcsetwinsize(terminal, (50, 200))
-            os.set_blocking(output, False)
+            channel.symlink_to(os.ttyname(terminal))
+            passed = (reader, transcript.log.fileno(), transcript.messages.fileno())
+            settings = map(str, (*passed, output.MAX_LOG_BYTES))
             self._supervisor = subprocess.Popen(
-                supervisor.command_line("run", *words),
+                supervisor.command_line("run", *settings, *words),
                 stdin=subprocess.PIPE,
-                stdout=terminal,
+                stdout=subprocess.PIPE,
                 stderr=terminal,
+                pass_fds=passed,
                 bufsize=0,
                 cwd=directory,
                 env=environment,
                 # Out of reach of Ctrl-C, after which a script may end as if it had finished.
                 start_new_session=True,
             )
-        except BaseException:
-            self._close_readers()
-            raise
         finally:
+            os.close(reader)
             os.close(terminal)
-        self._thread = threading.Thread(target=self._read, args=[output], daemon=True)
-        self._thread.start()
 
-    def end(self) -> None:
-        """Asks every process of the command to end, and soon makes them."""
+    def wait(self, seconds: float) -> None:
+        """Until there is news. Once it has a status, all of its output has been stored."""
+        news = self._supervisor.stdout
+        assert news is not None
+        if self.status is not None:
+            return
+        poll = select.poll()
+        poll.register(news, select.POLLIN)
+        if not poll.poll(1000 * seconds):
+            return
+        if words := news.read(1 << 16):
+            self.log_is_full |= supervisor.FULL in words
+            self.has_left_others |= supervisor.LEFT in words
+            self._errno += words.lstrip(supervisor.WROTE + supervisor.FULL + supervisor.LEFT)
+            return
+        status = self._supervisor.wait()
+        self.status = status if status >= 0 else supervisor.INTERRUPTED
+        news.close()
+        self.kill()
+        if self._errno:
+            raise OSError(int(self._errno), os.strerror(int(self._errno)))
+
+    def go_on(self) -> None:
+        self.log_is_full = False
+        self._tell(supervisor.GO_ON)
+
+    def terminate(self) -> None:
+        """Sends SIGTERM to all of its processes."""
+        self._tell(supervisor.END)
+
+    def kill(self) -> None:
         assert self._supervisor.stdin is not None
-        try:
-            with suppress(BrokenPipeError, ValueError):  # It has ended.
-                self._supervisor.stdin.write(b"!")
-            self._thread.join(_GRACE_SECONDS)
-        finally:
-            self._supervisor.stdin.close()
-        self._thread.join()
+        self._supervisor.stdin.close()
+
+    def files_being_written(self) -> set[str]:
+        """Those that are only appended to are logs, which no signal can spoil."""
+        paths = set[str]()
+        with suppress(psutil.Error):
+            for process in psutil.Process(self._supervisor.pid).children(recursive=True):
+                # A process or one of its files may go meanwhile. Only Linux tells the mode.
+                with suppress(psutil.Error, OSError):
+                    files = process.open_files()
+                    paths |= {f.path for f in files if getattr(f, "mode", "w") in ("w", "r+")}
+        return paths
 
     @property
     def ending(self) -> str:
@@ -86,42 +110,7 @@ class ScriptProcess:
             return f"was ended by signal {number} ({signal.strsignal(number)}{memory})"
         return f"ended with status {self.status}"
 
-    def _read(self, output: int) -> None:
+    def _tell(self, word: bytes) -> None:
         assert self._supervisor.stdin is not None
-        try:
-            with selectors.DefaultSelector() as selector:
-                for descriptor in self._readers:
-                    selector.register(descriptor, selectors.EVENT_READ)
-                # The supervisor holds the terminal until everything below it has ended.
-                while output in selector.get_map() and self._supervisor.poll() is None:
-                    for key, _ in selector.select(0.2):
-                        if self._relay(key.fd) == b"":
-                            selector.unregister(key.fd)
-            for descriptor in self._readers:
-                while self._relay(descriptor):
-                    pass
-        except Exception as error:  # The worker raises it.
-            self.error = error
-            self._supervisor.stdin.close()
-        finally:
-            self._close_readers()
-            status = self._supervisor.wait()
-            self.status = status if status >= 0 else supervisor.INTERRUPTED
-            self._on_end()
-
-    def _relay(self, descriptor: int) -> bytes | None:
-        """Returns None if nothing is there yet, and no bytes if nothing more will come."""
-        try:
-            data = os.read(descriptor, 1 << 16)
-        except BlockingIOError:
-            return None
-        except OSError as error:
-            if error.errno != errno.EIO:  # That is how a terminal ends.
-                raise
-            return b""
-        self._readers[descriptor](data)
-        return data
-
-    def _close_readers(self) -> None:
-        for descriptor in self._readers:
-            os.close(descriptor)
+        with suppress(BrokenPipeError, ValueError):  # It has ended.
+            self._supervisor.stdin.write(word)

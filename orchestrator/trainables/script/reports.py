@@ -1,23 +1,20 @@
-"""From a command's lines and messages to its reports."""
+"""From a command's output and messages to its reports. Nothing here knows the time."""
 
 import difflib
-import json
 import re
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from orchestrator.errors import OrchestratorError, suggest
-from orchestrator.run.output import plain
 from orchestrator.run.recorder import Metrics
 from orchestrator.store.runs import BOOKKEEPING
 from orchestrator.trainables.script.config import REPORTED_STEP, ScriptConfig
-from orchestrator.trainables.script.metric_buffer import MetricBuffer
+from orchestrator.trainables.script.grouping import Grouping
+from orchestrator.trainables.script.terminal import Terminal
+from orchestrator.trainables.script.whole_numbers import whole_number
+from orchestrator.trees import Tree
 
-_MAX_LINE_BYTES = 1 << 14
-# `(\S+)` takes the punctuation after a number with it, and `([\d.]+)` stops before its exponent.
-_PUNCTUATION = ".,;:|%)]}'\""
-_EXPONENT = re.compile(r"[eE][-+]?\d+")
 # Without another objective, the first of these that a script reports is minimised.
 _VALIDATION_LOSSES = (
     *("val_loss", "eval_loss", "valid_loss", "validation_loss"),
@@ -26,71 +23,51 @@ _VALIDATION_LOSSES = (
 
 
 class Reports:
-    """The thread that reads the command feeds it, and the worker takes from `waiting`."""
+    """Of one start of a command. After an `error` it reads no further."""
 
     def __init__(self, config: ScriptConfig) -> None:
         self._objective = config.objective.metric
         self._patterns = {name: re.compile(text) for name, text in config.trial.metrics.items()}
-        self.buffer = MetricBuffer(self._objective, set(self._patterns))
-        self.waiting = self.buffer.waiting
+        self._terminal = Terminal()
+        self.grouping = Grouping(
+            self._objective, config.objective.keys_by_metric, config.trial.repeated_steps
+        )
+        self.error: OrchestratorError | None = None
         self.remarks: deque[str] = deque()
-        # The config that a Hydra application has composed.
-        self.composed: Any = None
+        # The last message of each kind.
+        self.heard: dict[str, Tree] = {}
         # Of a framework's evaluations outside its training.
         self._evaluated: Metrics = {}
-        self._line, self._message = b"", b""
         self._not_numbers: dict[str, str] = {}
         self._step_without_objective: float | None = None
 
-    def read_output(self, data: bytes) -> None:
-        """A progress bar ends lines with a carriage return. Of an endless line, the end counts."""
-        if not self._patterns:
-            return
-        data = self._line + data
-        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        self._line = data[end:][-_MAX_LINE_BYTES:]
-        for line in re.findall("[^\r\n]+", plain(data[:end].decode(errors="replace"))):
-            if values := self._values_in(line[-_MAX_LINE_BYTES:]):
-                self._gather(values)
+    @property
+    def count(self) -> int:
+        return len(self.grouping.reports)
 
-    def read_messages(self, data: bytes) -> None:
-        """Lines of JSON from `script.channel`."""
-        *lines, self._message = (self._message + data).split(b"\n")
-        for message in map(json.loads, lines):
-            # Where a script both prints and reports a metric, the pattern decides.
-            values = {
-                f"{name}_" if name in BOOKKEEPING else name: value
-                for name, value in message.get("metrics", {}).items()
-                if name not in self._patterns
-            }
-            if message["kind"] == "config":
-                self.composed = message["config"]
-            elif message["kind"] == "training":
-                self._evaluated.clear()
-            elif message["kind"] == "evaluation":
-                # The first counts: a later one under the same names may be of the test data.
-                self._evaluated = self._completed(values) | self._evaluated
-            elif not self._gather(values) and message["kind"] == "validation":
-                self._refuse_second_validation(values[REPORTED_STEP])
+    def read(self, piece: bytes | Tree) -> None:
+        """Output, or a message from `script.channel`."""
+        if isinstance(piece, dict):
+            self.heard[piece["kind"]] = piece
+        if self.error is None:
+            with self._keeping_error():
+                if isinstance(piece, dict):
+                    self._read_message(piece)
+                elif self._patterns:
+                    self._read_lines(self._terminal.feed(piece))
 
-    def finish(self) -> None:
+    def close(self, has_finished: bool) -> None:
         """After the command's end. An evaluation is its one report, if it made no other."""
-        self.read_output(b"\n")
-        if not self.buffer.count and self._objective in self._evaluated:
-            self._gather(self._evaluated)
-        self.buffer.release()
-
-    def warnings(self) -> Iterator[str]:
-        """After `finish`."""
-        for name in self.buffer.recorded_late:
-            yield (
-                f"WARNING: {name} comes long after {self._wanted}, so each of its values was "
-                f"recorded one report late. Give it before {self._wanted}, or with the same step."
-            )
+        if self.error is None:
+            with self._keeping_error():
+                self._read_lines(self._terminal.close(has_finished))
+                if has_finished and not self.count and self._objective in self._evaluated:
+                    self.grouping.add(self._evaluated)
+        self.grouping.close(has_finished)
 
     def final(self, reported: Metrics) -> Metrics:
         """What came after the last report. Nothing takes the place of a `reported` value."""
-        later = self._evaluated | self.buffer.after_the_last
+        later = self._evaluated | self.grouping.left_over
         return {name: v for name, v in later.items() if name not in (*reported, REPORTED_STEP)}
 
     def why_none(self, lines: list[str]) -> str:
@@ -103,7 +80,7 @@ class Reports:
             return f"No line of the command's output matched --metric {name}={pattern.pattern}" + (
                 f"\nThe nearest lines:{near}" if near else ""
             )
-        if names := (self.buffer.values | self._evaluated).keys() - {REPORTED_STEP}:
+        if names := self.final({}).keys():
             return (
                 f"objective.metric: the command reported no {self._wanted}, which trials are "
                 f"ranked by. Set objective.metric. {suggest(name, names)}"
@@ -117,18 +94,47 @@ class Reports:
     def _wanted(self) -> str:
         return "val_loss" if self._objective == "neg_loss" else self._objective
 
+    @contextmanager
+    def _keeping_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OrchestratorError as error:
+            self.error = error
+
+    def _read_lines(self, lines: Iterable[tuple[int, str]]) -> None:
+        for row, line in lines:
+            if values := self._values_in(line):
+                self.grouping.add(self._completed(values), row)
+
+    def _read_message(self, message: Tree) -> None:
+        # Where a script both prints and reports a metric, the pattern decides.
+        given = message.get("metrics", {}).items()
+        values = {f"{k}_" if k in BOOKKEEPING else k: float(v) for k, v in given}
+        values = self._completed({k: v for k, v in values.items() if k not in self._patterns})
+        if (kind := message["kind"]) == "ranks":
+            self.grouping.has_ranks = True
+        elif kind == "training":
+            self._evaluated.clear()
+        elif kind == "evaluation":
+            # The first counts: a later one under the same names may be of the test data.
+            self._evaluated = values | self._evaluated
+        elif kind == "summary":
+            self._evaluated |= values
+        elif values:
+            self.grouping.add(values)
+            if kind == "validation" and not self.count:
+                self._refuse_second_validation(message["metrics"][REPORTED_STEP])
+
     def _values_in(self, line: str) -> Metrics:
         values = {}
         for name, pattern in self._patterns.items():
-            if (match := pattern.search(line)) and (text := match[1]):
-                if exponent := _EXPONENT.match(line, match.end(1)):
-                    text += exponent[0]
-                try:
-                    values[name] = float(text.strip().rstrip(_PUNCTUATION))
-                except ValueError:
-                    if name not in self._not_numbers:
-                        self._not_numbers[name] = text = ascii(text[:80])[1:-1]
-                        self.remarks.append(f"--metric {name}: '{text}' is no number. Left out.")
+            if not ((match := pattern.search(line)) and match[1]):
+                continue
+            if isinstance(number := whole_number(match), float):
+                values[name] = number
+            elif name not in self._not_numbers:
+                self._not_numbers[name] = text = ascii(number[:80])[1:-1]
+                self.remarks.append(f"--metric {name}: '{text}' is no number. Left out.")
         return values
 
     def _completed(self, values: Metrics) -> Metrics:
@@ -137,12 +143,9 @@ class Reports:
         loss = next((values[name] for name in _VALIDATION_LOSSES if name in values), None)
         return values if loss is None else {**values, "neg_loss": -loss}
 
-    def _gather(self, values: Metrics) -> bool:
-        return self.buffer.add(self._completed(values))
-
     def _refuse_second_validation(self, step: float) -> None:
         """One validation may come in parts, but a whole one without the objective is enough."""
-        if not self.buffer.count and self._step_without_objective not in (None, step):
+        if self._step_without_objective not in (None, step):
             raise OrchestratorError(self.why_none([]))
         self._step_without_objective = step
 

@@ -1,35 +1,39 @@
 """A command as a trial: any program, in any environment. Each of its reports is an epoch."""
 
-import json
+import codecs
 import math
-import shlex
 import shutil
-import tempfile
-import threading
 import time
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
+from functools import cached_property
 
 from orchestrator import supervisor
-from orchestrator.errors import OrchestratorError, OutOfTime, WorkerLost
+from orchestrator.errors import Interrupted, OrchestratorError, OutOfTime, WorkerLost
 from orchestrator.run.events import Event, Notice, Output, WorkerResources
-from orchestrator.run.output import LOG_FILE, OutputLog
-from orchestrator.run.recorder import End, Epoch, Metrics, Recorder
+from orchestrator.run.output import LOG_FILE
+from orchestrator.run.recorder import End, Epoch, Recorder
 from orchestrator.run.runner import Runner
 from orchestrator.script import channel
-from orchestrator.store.files import working_copy
-from orchestrator.store.runs import FILES, StopRequest
+from orchestrator.store.files import remove_folder, working_copy
+from orchestrator.store.runs import FILES, Cause, StopRequest
+from orchestrator.trainables.script.attempt import CONFIGS, Attempt
 from orchestrator.trainables.script.config import REPORTED_STEP, ScriptConfig
-from orchestrator.trainables.script.environment import environment_for
-from orchestrator.trainables.script.logged import MLFLOW_STORE, keep_logged
-from orchestrator.trainables.script.placeholders import placeholders
-from orchestrator.trainables.script.process import ScriptProcess
+from orchestrator.trainables.script.history import History
+from orchestrator.trainables.script.logged import MLFLOW_STORE
+from orchestrator.trainables.script.placeholders import mentions
 from orchestrator.trainables.script.reports import Reports
+from orchestrator.trainables.script.shared_files import overwritten
+from orchestrator.trainables.script.transcript import Transcript
 
 _TICK_SECONDS = 0.2
 _QUOTED_LINES = 15
+# For what a program leaves behind, such as a `tee`, to end by itself.
+_LINGER_SECONDS = 1.0
+# A script has read its source files by then.
+_STARTING_SECONDS = 60
+_BY_THE_USER = (Cause.RUN_STOPPED, Cause.SWEEP_STOPPED)
 
 
 class ScriptRunner(Runner):
@@ -38,179 +42,288 @@ class ScriptRunner(Runner):
         assert isinstance(self.run.config, ScriptConfig)
         self._config = self.run.config
         self.vital_metrics = (self._config.objective.metric,)
-        self._reports = Reports(self._config)
-        self._news = threading.Event()
-        self._opened = ExitStack()
-        self._process: ScriptProcess | None = None
-        # Whether the command was told to go on, and whether it has reported since it started.
-        self._resumed = self._starts_afresh = self._has_reported = False
-        # The report that the loop has been given, and how many epochs came before it.
-        self._handed_over: tuple[Metrics, int] | None = None
+        self._began = (self.run.folder.path / LOG_FILE).is_file()
+        self._opened, self._started = ExitStack(), ExitStack()
+        self._attempt: Attempt | None = None
+        # That of the attempt, or before it that of an earlier job's.
+        self._history: History | None = None
+        self._has_finished = self._is_recorded = self._starts_afresh = False
+        self._was_heard = time.monotonic()
+        # Reports past a pause or a limit stay in the transcript, for the job that goes on.
+        self._records_all = True
+        self._stop_deadline = math.inf
+        # When its program left other processes behind, and how many reports it had made by then.
+        self._left: tuple[float, int] | None = None
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
-        self._handed_over = None
-        if self._process is None:
-            self._start(may_resume=True)
-        while not self._reports.waiting:
-            assert self._process is not None
-            if self._process.status is not None:
-                yield from self._tick()
-                yield from self._judge_exit(self._process)
-                if self.is_exhausted:
-                    return {}
-            elif not self._news.wait(_TICK_SECONDS):
-                yield from self._tick()
-                if StopRequest.read_if_present(self.run.folder.path):
-                    return {}
-            self._news.clear()
-        yield from self._tick()
-        return {self.run: Epoch(self._next_report())}
+        history = self._history = self._history or self._recovered()
+        while history.unrecorded <= 0:
+            history.revise()
+            if history.reports.error:
+                raise history.reports.error
+            if self._has_finished:
+                yield from self._judge_finish(history)
+                return {}
+            if self._attempt is None:
+                self._start(may_resume=True)
+            elif self._attempt.process.status is not None:
+                yield from self._judge_exit(self._attempt)
+            elif self._must_stop_now():
+                return {}
+            else:
+                self._attempt.read(_TICK_SECONDS)
+                yield from self._tick(self._attempt)
+            history = self._history
+        report = history.next_report()
+        if self.run.epoch + 1 >= (self.until_epoch or math.inf) and self._resumes(report):
+            # Before the driver hears of it, since another worker may then take the trial up.
+            self._records_all = False
+            yield from self._wind_down(history.recorded + 1, waits_for_save=True)
+            report |= history.reports.grouping.reports[history.recorded]
+            if self._has_finished and history.unrecorded == 1:
+                self.until_epoch = None
+        self._store_files()
+        return {self.run: Epoch(report)}
+
+    def can_pause(self, run: Recorder) -> bool:
+        is_over = self._history is not None and self._has_finished and not self._history.unrecorded
+        return bool(run.history) and self._resumes(run.history[-1]) and not is_over
+
+    def pause(self, run: Recorder) -> bool:
+        if not self.can_pause(run):
+            return False
+        self._records_all = False
+        return True
 
     def conclude(self, run: Recorder, end: End) -> Generator[Event, None, End]:
-        if self._process is None:  # It was stopped while it waited for its turn.
+        if (history := self._history) is None:  # It was stopped while it waited for its turn.
             return end
-        self._process.end()
-        if run.record.trial is None:
-            yield Output(run.folder, self._log.unshown())
-        self._handed_over = None
-        self._reports.buffer.release()
-        self._reports.waiting.clear()  # It ran on while the driver decided.
+        attempt, self._records_all = self._attempt, end.cause in _BY_THE_USER
+        yield from self._wind_down(history.recorded, waits_for_save=end.status == "stopped")
+        if attempt and end.cause == Cause.SWEEP_TARGET:
+            attempt.saves.is_writing()
+            self._records_all = attempt.saves.has_saved  # Its model may be a later report's.
+        self._settle()
+        if end.status == "stopped" and self._has_finished and run.epoch and not history.unrecorded:
+            end = End("finished")  # That was its last report.
+        elif attempt and attempt.cut_a_file:
+            end = replace(end, reason=f"{end.reason}. Its save outlasted trial.grace_seconds")
+        self._refuse_shared_file()
+        self._is_recorded |= end.status != "stopped" or end.cause == Cause.PRUNED
         self.close()
         if end.status != "finished":
             return end
-        return replace(end, metrics=self._reports.final(run.history[-1] if run.history else {}))
+        reported = run.history[-1] if run.history else {}
+        return replace(end, metrics=history.reports.final(reported))
 
     def close(self) -> None:
-        self._opened.close()
+        with self._opened, self._started:
+            if (attempt := self._attempt) and attempt.process.status is None:
+                attempt.end(time.monotonic() + self._config.trial.grace_seconds)
+            if self._history and (attempt or not self._records_all):
+                self._attempt = None
+                self._settle()
+                self._history = None
+
+    @cached_property
+    def _transcript(self) -> Transcript:
+        transcript = Transcript(self.run.folder)
+        self._opened.callback(lambda: transcript.close(self._is_recorded))
+        return transcript
+
+    def _recovered(self) -> History:
+        """The reports that an earlier job has left unrecorded."""
+        self._files, self._store_files = self._opened.enter_context(
+            working_copy(self.run.folder.path / FILES)
+        )
+        reports = Reports(self._config)
+        for piece in self._transcript.unread():
+            reports.read(piece)
+        if "cut" in reports.heard:  # Its messages no longer fit the log.
+            reports = Reports(self._config)
+        self._has_finished = "finished" in reports.heard
+        reports.close(self._has_finished)
+        reports.error = reports.error if self._has_finished else None
+        return History(self.run, reports, self._transcript)
 
     def _start(self, may_resume: bool) -> None:
-        config, run, opened = self._config, self.run, self._opened
-        settings, began = config.trial, (run.folder.path / LOG_FILE).is_file()
-        files, self._store_files = opened.enter_context(working_copy(run.folder.path / FILES))
+        config, run, files, began = self._config, self.run, self._files, self._began
+        self._started.close()
         files.mkdir(exist_ok=True)
-        has_nothing = "dir" in placeholders(config.command) and not any(files.iterdir())
-        self._resumed = may_resume and began and bool(settings.resume_with) and not has_nothing
+        is_empty = {path.name for path in files.iterdir()} <= {CONFIGS}
+        has_nothing = mentions("dir", config.command, config.params) and is_empty
+        resumed = may_resume and began and bool(config.trial.resume_with) and not has_nothing
         # With steps, the first report shows from where it goes on. The record stays until then.
         has_steps = bool(run.history) and REPORTED_STEP in run.history[0]
-        self._starts_afresh = began and not self._resumed and not has_steps
+        self._starts_afresh = began and not resumed and not has_steps
         if self._starts_afresh:
             shutil.rmtree(files / MLFLOW_STORE, ignore_errors=True)
         kept = [] if self._starts_afresh else run.history
-        self._deadline = time.monotonic() + settings.seconds_left(kept)
-
-        scratch = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="trial-")))
-        (scratch / channel.PARAMS).write_text(json.dumps(config.params))
-        trial = {
-            "dir": str(files),
-            "in_sweep": run.record.trial is not None,
-            "frameworks_report": config.objective.metric not in settings.metrics,
-            "frameworks_resume": not settings.resume_with,
-        }
-        (scratch / channel.TRIAL).write_text(json.dumps(trial))
-        paths = {"dir": str(files), "params": str(scratch / channel.PARAMS)}
-        words = config.words(paths, self._resumed)
-
-        self._log = opened.enter_context(closing(OutputLog(run.folder)))
-        if began:
-            self._log.write(f"\n[Started again: {shlex.join(words)}]\n".encode(errors="replace"))
-        self._reports = reports = Reports(config)
-        opened.callback(lambda: keep_logged(run.folder, files, reports.composed))
-        self._process = ScriptProcess(
-            words,
-            settings.directory,
-            environment_for(
-                self.resources, scratch, files / MLFLOW_STORE if settings.hooks else None
-            ),
-            scratch / channel.MESSAGES,
-            self._on_output,
-            self._on_message,
-            self._news.set,
+        self._deadline = time.monotonic() + config.trial.seconds_left(kept)
+        self._was_empty, self._began, self._left = is_empty, True, None
+        self._is_recorded = False
+        self._attempt = Attempt(
+            run, self.resources, self._transcript, files, self._started, resumed, began
         )
-        opened.callback(self._record_waiting)
-        opened.callback(self._process.end)
+        self._history = History(run, self._attempt.reports, self._transcript)
+        self._checked_sources = time.monotonic()
 
-    def _on_output(self, data: bytes) -> None:
-        self._log.write(data)
-        self._reports.read_output(data)
-        if self._reports.waiting:
-            self._news.set()
+    def _resumes(self, report: dict[str, float]) -> bool:
+        """Whether the command can go on from this report. At step 0 it has saved nothing."""
+        heard = self._history.reports.heard if self._history else {}
+        saves = heard.get("validation", {}).get("saves") or (
+            not heard and (self.run.folder.path / FILES / channel.CHECKPOINTS).is_file()
+        )
+        return bool(self._config.trial.resume_with or saves) and report.get(REPORTED_STEP) != 0
 
-    def _on_message(self, data: bytes) -> None:
-        self._reports.read_messages(data)
-        self._news.set()
+    def _must_stop_now(self) -> bool:
+        """`stop` waits for the next report, but not for ever."""
+        if (request := StopRequest.read_if_present(self.run.folder.path)) is None:
+            return False
+        waited = time.monotonic() + self._config.trial.grace_seconds
+        self._stop_deadline = min(self._stop_deadline, waited)
+        return request.cause not in _BY_THE_USER or time.monotonic() >= self._stop_deadline
 
-    def _tick(self) -> Iterator[Event]:
-        """Lets the driver hear from a command that takes long over a report."""
-        assert self._process is not None
-        if self._process.error:
-            raise self._process.error
-        if time.monotonic() > self._deadline and self._process.status is None:
+    def _tick(self, attempt: Attempt) -> Iterator[Event]:
+        if time.monotonic() > self._deadline and attempt.process.status is None:
             raise OutOfTime(self._config.trial.out_of_time)
-        self._reports.buffer.release_if_due()
-        self._log.store()
-        alone = self.run.record.trial is None
-        while self._reports.remarks:
-            remark = self._reports.remarks.popleft()
+        yield from self._news(attempt)
+        if self._began_on_edited_files(attempt):
+            yield Notice(
+                f"A source file changed as {self.run.folder.id} began, so it begins again."
+            )
+            attempt.end(deadline=0)
+            if self._was_empty:
+                remove_folder(self._files)
+                self._began = False
+            self._start(may_resume=True)
+        elif attempt.process.has_left_others and attempt.process.status is None:
+            yield from self._end_what_is_left(attempt)
+
+    def _news(self, attempt: Attempt) -> Iterator[Event]:
+        """Also lets the driver hear from a command that takes long over a report."""
+        self._transcript.store()
+        remarks, alone = attempt.reports.remarks, self.run.record.trial is None
+        while remarks:
+            remark = remarks.popleft()
             yield Notice(remark if alone else f"Trial {self.run.folder.id}: {remark}")
-        if (text := self._log.unshown() if alone else "") or not self._reports.waiting:
+        text, attempt.unshown = self._decoder.decode(attempt.unshown), bytearray()
+        now = time.monotonic()
+        if text or now - self._was_heard > _TICK_SECONDS:
+            self._was_heard = now
             yield Output(self.run.folder, text)
 
-    def _next_report(self) -> Metrics:
-        report, history = self._reports.waiting[0], self.run.history
-        if not self._has_reported and history and (REPORTED_STEP in report or not self._resumed):
-            # What it trains again takes the place of what the interrupted one had reported.
-            step = report.get(REPORTED_STEP, -math.inf)
-            again = (n for n, line in enumerate(history) if (line.get(REPORTED_STEP) or 0) >= step)
-            self.run.forget_from(next(again, len(history)))
-        self._has_reported = True
-        self._store_files()
-        self._handed_over = self._reports.waiting.popleft(), self.run.epoch
-        return report
+    def _began_on_edited_files(self, attempt: Attempt) -> bool:
+        """It may have read either version, if it has made no report before the edit."""
+        now, has_news = (
+            time.monotonic(),
+            attempt.reports.count or attempt.process.status is not None,
+        )
+        if attempt.snapshot.is_mirrored or self._checked_sources == math.inf:
+            return False
+        if not has_news and now - self._checked_sources < 1:
+            return False
+        is_over = has_news or time.time() - attempt.began > _STARTING_SECONDS
+        self._checked_sources = math.inf if is_over else now
+        return attempt.snapshot.is_stale()
 
-    def _record_waiting(self) -> None:
-        """After an interruption, the command will go on from behind these reports."""
-        self._reports.buffer.release()
-        if self._handed_over:
-            # It may have come while that report was being saved, so the folder decides.
-            report, before = self._handed_over
-            self.run.history = self.run.folder.history()
-            if self.run.epoch == before:
-                self._reports.waiting.appendleft(report)
-        while self._reports.waiting:
-            self.run.save_epoch(Epoch(self._next_report()))
-        self._handed_over = None
+    def _end_what_is_left(self, attempt: Attempt) -> Iterator[Event]:
+        """Processes that may still be training get the grace after each of their reports."""
+        now, count = time.monotonic(), attempt.reports.count
+        since, before = self._left = self._left or (now, count)
+        if count > before or not count:
+            since = max(since, attempt.saves.reported)
+            if now - since < max(self._config.trial.grace_seconds, _LINGER_SECONDS):
+                return
+        elif now - since < _LINGER_SECONDS:
+            return
+        attempt.end(now + self._config.trial.grace_seconds)
+        attempt.was_signalled = False
+        advice = "left processes running, which were ended. If they train, end it with `wait`."
+        if count > before:
+            raise OrchestratorError(f"The command {advice}")
+        yield Notice(f"The command of {self.run.folder.id} {advice}")
 
-    def _judge_exit(self, process: ScriptProcess) -> Iterator[Event]:
-        """Once every report of a command that has ended is recorded."""
+    def _wind_down(self, recorded: int, waits_for_save: bool) -> Iterator[Event]:
+        if (attempt := self._attempt) is None or self._has_finished:
+            return
+        now, grace = time.monotonic(), self._config.trial.grace_seconds
+        if waits_for_save and now < self._stop_deadline:
+            for _ in attempt.let_it_save(recorded, now + grace):
+                yield from self._news(attempt)
+        attempt.end(now + grace)
+        yield from self._news(attempt)
+        self._note_end(attempt)
+
+    def _note_end(self, attempt: Attempt) -> None:
+        by_itself = not (attempt.was_signalled or attempt.was_interrupted)
+        self._has_finished = by_itself and attempt.process.status == 0
+        attempt.reports.close(self._has_finished)
+        if self._has_finished:
+            self._transcript.note("finished")
+
+    def _settle(self) -> None:
+        """Records what the ended command has reported, as far as that is wanted."""
+        history = self._history
+        assert history is not None
+        if not self._has_finished:
+            history.reports.close(has_finished=False)
+        # An interruption may have come while a report was being saved, so the folder decides.
+        self.run.history = self.run.folder.history()
+        if self._records_all:
+            history.record_all()
+            self._is_recorded |= not self._has_finished
+        history.revise()
+
+    def _judge_exit(self, attempt: Attempt) -> Iterator[Event]:
+        """Once every complete report of a command that has ended is recorded."""
+        history = self._history
+        assert history is not None
+        yield from self._tick(attempt)
+        if attempt is not self._attempt:
+            return
+        run, process = self.run, attempt.process
+        self._note_end(attempt)
+        if self._has_finished or history.unrecorded:
+            return
         if process.status == supervisor.INTERRUPTED:
             raise WorkerLost("The command was ended from outside.")
-        self._reports.finish()
-        if self._reports.waiting:
-            return
-        run, lines = self.run, self._log.lines()
-        if process.status and self._resumed and not self._has_reported and run.epoch <= 1:
+        if attempt.was_interrupted and process.status in (0, 1):
+            error = WorkerLost if run.record.trial else Interrupted
+            raise error("The command was interrupted by a signal.")
+        heard = attempt.reports.heard
+        went_on = heard["start"]["resumed"] or "resuming" in heard
+        if went_on and not attempt.reports.count and run.epoch <= 1:
             # Most scripts print before they save, so it may have had nothing to go on from.
             yield Notice(f"Run {run.folder.id} could not go on, so it starts afresh.")
-            self.close()
-            self._start(may_resume=False)
+            (self._files / channel.CHECKPOINTS).unlink(missing_ok=True)
+            return self._start(may_resume=False)
+        raise self._failure(f"The command {process.ending}.")
+
+    def _judge_finish(self, history: History) -> Iterator[Event]:
+        run, reports = self.run, history.reports
+        if not (reports.count or (run.epoch and not self._starts_afresh)):
+            reason = reports.why_none(self._transcript.log.lines())
+            if run.record.trial or self._config.trial.metrics or reports.final({}):
+                raise self._failure(reason)
+            yield Notice(reason)
+        self.is_exhausted = True
+
+    def _failure(self, reason: str) -> OrchestratorError:
+        log, self._is_recorded = self._transcript.log, True
+        last = "".join(f"\n  {line}" for line in log.lines()[-_QUOTED_LINES:])
+        where = f"\nIts last lines, of {log.path}:{last}" if last else " It wrote nothing."
+        return OrchestratorError(reason + where)
+
+    def _refuse_shared_file(self) -> None:
+        run, settings = self.run, self._config.trial
+        if not (self._attempt and run.record.trial) or settings.shared_files:
             return
-        if process.status:
-            reason = f"The command {process.ending}."
-        elif self._has_reported or (run.epoch and not self._starts_afresh):
-            self._reports.remarks.extend(self._reports.warnings())
-            yield from self._tick()
-            self.is_exhausted = True
-            return
-        else:
-            reason = self._reports.why_none(lines)
-            if (
-                run.record.trial is None
-                and not self._config.trial.metrics
-                and not self._reports.final({})
-            ):
-                yield Notice(reason)
-                self.is_exhausted = True
-                return
-        last = "".join(f"\n  {line}" for line in lines[-_QUOTED_LINES:])
-        where = f"\nIts last lines, of {self._log.path}:{last}" if last else " It wrote nothing."
-        raise OrchestratorError(reason + where)
+        self._started.close()  # A mirror hands its files over.
+        if name := overwritten(run.folder, settings.directory, self._attempt.began - 0.01):
+            raise Interrupted(
+                f"Two trials have written {name}, so it is no longer the first one's model. Have "
+                "the script save in {dir}. If that file does not matter, resume with "
+                "trial.shared_files=true."
+            )

@@ -6,12 +6,19 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 from orchestrator.errors import BadInput
 from orchestrator.usercode.bundle import MAX_SOURCE_BYTES, Code, Sources, imported_by
 
-_SOURCE_SUFFIXES = (".py", ".sh", ".bash", ".R", ".jl", ".pl", ".rb", ".js", ".yaml", ".yml")
+_SOURCE_SUFFIXES = (
+    *(".py", ".sh", ".bash", ".R", ".jl", ".pl", ".rb", ".js"),
+    *(".yaml", ".yml", ".toml", ".gin"),
+)
+_HYDRA_FOLDER = re.compile(r"""config[_-](?:path|dir)\s*[= ]\s*["']?([\w./-]+)""")
+_TARGET = re.compile(r"""(?:_target_|class_path)["']?\s*:\s*["']?(\w+)\.""")
+_MOST_CONFIGS = 2000
 _PYTHON = re.compile(r"(python|pypy)[\d.]*")
 _INTERPRETER = re.compile(rf"{_PYTHON.pattern}|(ba|z|da)?sh|Rscript|julia|perl|ruby|node")
 _LIST_PACKAGES = (
@@ -49,20 +56,45 @@ def _program(name: str, directory: str) -> str | None:
 
 
 def script_code(command: Sequence[str], files: Sequence[Path], directory: str) -> Code:
-    """A copy of the source files that the command names, and of the modules that they import.
-
-    It is a record only: the command runs the files themselves.
-    """
-    modules: dict[str, Sources] = {}
-    waiting = list(files)
+    """The source files that the command names, and those that they name or import in turn."""
+    texts: dict[Path, str] = {}
+    waiting = [*files, *_hydra_configs(" ".join(command), [Path(directory)])]
+    seen, packages = set[Path](), set[str]()
     for path in waiting:
-        if str(path) not in modules and (text := _source(path)) is not None:
-            modules[str(path)] = Sources(folder=str(path.parent), files={path.name: text})
-            if path.suffix == ".py":
-                modules |= imported_by(text, [path.parent, Path(directory)])
-            elif path.suffix in (".sh", ".bash"):
-                waiting += named_files(re.findall(r"[\w./-]+", text), directory)
+        if path in seen or (text := source_of(path)) is None:
+            continue
+        seen.add(path)
+        texts[path], folders = text, [Path(directory), *dict.fromkeys(p.parent for p in files)]
+        if path.suffix == ".py":
+            waiting += _hydra_configs(text, [path.parent])
+            imports = text
+        else:
+            imports = "".join(f"import {name}\n" for name in _TARGET.findall(text))
+        for name, sources in imported_by(imports, [path.parent, *folders], packages).items():
+            packages.add(name)
+            waiting += (Path(sources.folder, file) for file in sources.files)
+        words = [word for word in re.findall(r"[\w./-]+", text) if len(word) < 256]
+        if path.suffix not in (".sh", ".bash"):
+            words = [word for word in words if word.endswith(_SOURCE_SUFFIXES)]
+        for folder in dict.fromkeys([directory, str(path.parent)]):
+            # A shell script says $(dirname "$0")/train.py.
+            waiting += named_files(["sh", *words, *(w.lstrip("/") for w in words)], folder)
+    modules = {
+        str(path): Sources(folder=str(path.parent), files={path.name: text})
+        for path, text in texts.items()
+    }
     return Code(directory=directory, targets=[shlex.join(command)], modules=modules)
+
+
+def _hydra_configs(text: str, folders: Sequence[Path]) -> list[Path]:
+    roots = (os.path.abspath(f / name) for name in _HYDRA_FOLDER.findall(text) for f in folders)
+    found: list[Path] = []
+    for root in roots:
+        for folder, below, names in islice(os.walk(root), _MOST_CONFIGS):
+            # A run's own folder has YAML files too.
+            below[:] = [name for name in below if name[0] != "." and name not in ("runs", "sweeps")]
+            found += (Path(folder, name) for name in names if name.endswith((".yaml", ".yml")))
+    return found[:_MOST_CONFIGS]
 
 
 def named_files(words: Sequence[str], directory: str) -> list[Path]:
@@ -79,7 +111,7 @@ def named_files(words: Sequence[str], directory: str) -> list[Path]:
     return files
 
 
-def _source(path: Path) -> str | None:
+def source_of(path: Path) -> str | None:
     """None for what is no text, such as a compiled program."""
     try:
         return path.read_text("utf-8-sig") if path.stat().st_size <= MAX_SOURCE_BYTES else None
@@ -92,7 +124,7 @@ def packages_of(program: str, code: Code) -> dict[str, str]:
     python = _program(program, code.directory)
     if python and not _PYTHON.fullmatch(Path(python).name):
         # torchrun names its Python in its first line. A shell script would use the PATH's.
-        first = (_source(Path(python)) or "").partition("\n")[0].removeprefix("#!")
+        first = (source_of(Path(python)) or "").partition("\n")[0].removeprefix("#!")
         named = [word for word in first.split() if _PYTHON.fullmatch(Path(word).name)]
         runs_python = any(name.endswith(".py") for s in code.modules.values() for name in s.files)
         names = named or (["python", "python3"] if runs_python else [])
@@ -110,14 +142,7 @@ def packages_of(program: str, code: Code) -> dict[str, str]:
     return dict(sorted(dict(pairs).items()))
 
 
-def changes_since(code: Code, program: str, versions: dict[str, str]) -> list[str]:
-    """The scripts and packages that are no longer as they were recorded."""
-    edited = [
-        str(path)
-        for sources in code.modules.values()
-        for name, text in sources.files.items()
-        if _source(path := Path(sources.folder, name)) != text
-    ]
+def changed_packages(code: Code, program: str, versions: dict[str, str]) -> list[str]:
     now = packages_of(program, code)
     moved = [name for name, old in versions.items() if now and now.get(name) != old]
-    return [*edited, *(f"{n} ({versions[n]}, now {now.get(n, 'gone')})" for n in moved)]
+    return [f"{name} ({versions[name]}, now {now.get(name, 'gone')})" for name in moved]

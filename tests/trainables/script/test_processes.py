@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from orchestrator.store.runs import RunFolder
-from orchestrator.trainables.script import process
 from tests.support import wait_until
 from tests.trainables.script.support import (
     LOCAL,
@@ -47,16 +46,28 @@ STUBBORN = """
 """
 
 
-def test_a_pruned_trial_ends_with_all_its_children(cli, script, monkeypatch):
-    monkeypatch.setattr(process, "_GRACE_SECONDS", 0.1)
-    words = ("-m", "x=1,2", "sweep.scheduler=asha", *LOSS, *script(STUBBORN, "{x}"))
+def test_a_pruned_trial_ends_with_all_its_children(cli, script):
+    words = (
+        "-m",
+        "trial.grace_seconds=0.1",
+        "x=1,2",
+        "sweep.scheduler=asha",
+        *LOSS,
+        *script(STUBBORN, "{x}"),
+    )
     assert [trial["status"] for trial in succeeds(cli, *words)["trials"]] == ["finished", "stopped"]
     assert not alive(pids_in(Path("pids"), 3))
 
 
-def test_a_trial_that_hangs_fails_alone(cli, script, monkeypatch):
-    monkeypatch.setattr(process, "_GRACE_SECONDS", 0.1)
-    words = ("-m", "x=2,1", "trial.max_minutes=0.04", *LOSS, *script(STUBBORN, "{x}"))
+def test_a_trial_that_hangs_fails_alone(cli, script):
+    words = (
+        "-m",
+        "trial.grace_seconds=0.1",
+        "x=2,1",
+        "trial.max_minutes=0.04",
+        *LOSS,
+        *script(STUBBORN, "{x}"),
+    )
     hung, other = succeeds(cli, *words)["trials"]
     assert (hung["status"], other["status"]) == ("failed", "finished")
     assert "trial.max_minutes" in hung["reason"]

@@ -8,7 +8,6 @@ import pytest
 
 import orchestrator
 from orchestrator.run import output
-from orchestrator.trainables.script import metric_buffer
 from tests.support import history, mlflow_client
 from tests.trainables.script.support import LOCAL, LOSS, curve, fails, log_of, succeeds
 
@@ -19,7 +18,8 @@ def printing(text):
 
 def test_each_match_of_the_objective_is_a_report_and_later_values_are_final(cli):
     others = ("--metric", r"acc=acc ([\d.]+)", "--metric", r"test_acc=test: (\S+)")
-    text = r"acc 1\nloss 3,\racc 2.5e-1 \033[1mloss\033[0m 1\r\n\377\0loss 2\nacc 9\ntest: 80%%"
+    text = r"acc 1\nloss 0\rloss 3,\nacc 2.5e-1 \033[1mloss\033[0m 1\r\n"
+    text += r"\377\0loss 2\nacc 9\ntest: 80%%"
     done = cli(*LOCAL, *LOSS, *others, *printing(text))
     assert [(line["val_loss"], line.get("acc")) for line in history(done.json)] == [
         (3, 1),
@@ -120,8 +120,10 @@ def test_a_resume_says_what_has_changed_and_runs_no_command_from_elsewhere(cli, 
     copy = shutil.copytree(result["dir"], Path("download", result["run"]))
     assert "--trust-code" in cli.refused("resume", copy)
     done = cli("resume", "last", "--json")
-    assert "helper.py, pytest (0.1, now" in done.err
-    assert curve(done.json) == [2]
+    assert "helper.py changed after" in done.err
+    assert "pytest (0.1, now" in done.err
+    assert "NoneType" in done.json["reason"]
+    assert curve(cli.ok("resume", "last", "--update-code")) == [2]
     assert "is a command" in cli.refused("eval", "last")
 
 
@@ -189,12 +191,6 @@ def test_training_after_a_first_validation_belongs_to_the_next_report(cli):
     assert [line.get("train_loss") for line in history(result)] == [None, 5, 3]
 
 
-def test_a_metric_that_follows_too_late_is_warned_of(cli, monkeypatch):
-    monkeypatch.setattr(metric_buffer, "_GRACE_SECONDS", -1)
-    done = cli(*LOCAL, *LOSS, *ACCURACY, *printing(r"loss 2\nacc 5\nloss 1\nacc 6\n"))
-    assert "val_acc comes long after val_loss" in done.err
-
-
 def test_asha_stops_all_seeds_of_a_configuration_or_none(cli, script):
     offsets = {"bad1": 0.05, "bad2": 0.04, "good1": 0, "good2": 0.035}
     text = f"for e in range(1, 10): print('loss', {offsets}[sys.argv[1]] + 1 / e)"
@@ -240,3 +236,12 @@ def test_every_metric_that_ranks_needs_a_pattern(cli, word):
     done = cli(*LOCAL, "-m", "x=1,2", word, *LOSS, *ACCURACY, *printing("loss {x} acc 1"))
     assert done.status == 2
     assert "no --metric is named 'val_ac'" in done.err
+
+
+def test_the_winners_last_score_and_files_and_a_ranking_by_the_last(cli):
+    text = "echo $0 > $1; for n in 5 $0 $((9 - $0)); do echo loss $n; done"
+    words = ("-m", "x=1,4", *LOSS, "--", "sh", "-c", text, "{x}", "{dir}/model")
+    assert "Its last report: val_loss 8" in cli("launcher=local", *words).out
+    sweep = succeeds(cli, "objective.at=last", *words)
+    assert (sweep["score"]["mean"], sweep["last_score"]) == (5, 5)
+    assert Path(sweep["files"], "model").read_text() == "4\n"

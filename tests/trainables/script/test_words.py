@@ -13,6 +13,8 @@ from orchestrator.trainables.script.placeholders import expanded
 from tests.support import write_experiment
 from tests.trainables.script.support import LOSS, log_of, succeeds
 
+SWITCHES = ["echo --s", "echo", "echo", "echo --s 1 2", "echo --s=x"]
+
 
 def commands(cli, *words):
     done = cli("check", "--json", *words)
@@ -36,6 +38,9 @@ def commands(cli, *words):
         ("-m reload=a,b data.path=p -- echo {reload} {data.path}", ["echo a p", "echo b p"]),
         ("-m m._target_=a.B,a.C -- echo {m._target_}", ["echo a.B", "echo a.C"]),
         ("params.name=x seed=3 name=y -- echo {flags} {seed}", ["echo --name=x 3"]),
+        ("-m s=true,false,null,[1,2],x -- echo {--s}", SWITCHES),
+        ("-m x=choice(-1e-5,1e-5) -- echo {x}", ["echo -0.00001", "echo 1e-05"]),
+        ("out={seed}/m seed=3 -- echo {flags}", ["echo --out=3/m"]),
         ("a={b} b=1 -- echo {a} {b} {print} {} ${HOME}", ["echo {b} 1 {print} {} ${HOME}"]),
         ("a=1 -- echo {a} -- --json -m --help", ["echo 1 -- --json -m --help"]),
     ],

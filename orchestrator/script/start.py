@@ -1,0 +1,79 @@
+"""What every Python of a trial does at its start, whichever libraries it then imports."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+from . import channel
+
+_DIVIDED = "ORCHESTRATOR_THREADS_DIVIDED"
+
+
+def prepare() -> None:
+    _import_stored_code()
+    # The command's own program. It may signal its children as it likes.
+    if os.getpid() == os.getpgid(0) and _is_supervised():
+        _note_signals()
+    if "LOCAL_RANK" in os.environ or "RANK" in os.environ:
+        _prepare_rank()
+
+
+def _is_supervised() -> bool:
+    return os.getsid(0) != os.getpid() and os.getpgid(os.getppid()) == os.getsid(0)
+
+
+def _import_stored_code() -> None:
+    """An import may come long after the start, and so after an edit."""
+    stored, get_code = channel.path_of(channel.CODE), SourceFileLoader.get_code
+
+    def stored_or_own(self: Any, name: str) -> Any:
+        path = os.path.abspath(self.path)
+        if not os.path.isfile(stored + path) or os.path.islink(stored + path):
+            return get_code(self, name)
+        with open(stored + path, encoding="utf-8") as file:
+            return compile(file.read(), path, "exec", dont_inherit=True)
+
+    SourceFileLoader.get_code = stored_or_own  # type: ignore[method-assign,assignment]
+
+
+def _note_signals() -> None:
+    """A script that catches a signal may end with status 0. Python writes its number here."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK
+    signal.set_wakeup_fd(os.open(channel.path_of(channel.SIGNALS), flags, 0o600))
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+
+def _prepare_rank() -> None:
+    if "LOCAL_WORLD_SIZE" in os.environ and _DIVIDED not in os.environ:
+        os.environ[_DIVIDED] = ranks = os.environ["LOCAL_WORLD_SIZE"]
+        for name in channel.THREAD_VARIABLES:
+            if os.environ.get(name, "").isdigit():
+                os.environ[name] = str(max(int(os.environ[name]) // int(ranks), 1))
+    pattern = None if channel.is_first_rank() else channel.trial()["pattern"]
+    streams: list[Any] = [sys.stdout, sys.stderr]
+    for stream in filter(None, streams):
+        # Whole lines, or those of two ranks would mix.
+        stream.reconfigure(write_through=False, line_buffering=True)
+        if pattern:
+            _watch_for(pattern, stream)
+
+
+def _watch_for(pattern: str, stream: Any) -> None:
+    """Tells the trial that more than one rank prints the objective."""
+    import re
+
+    write, line = stream.write, ""
+
+    def watching(text: str) -> Any:
+        nonlocal line
+        *whole, line = (line[-4096:] + text).split("\n")
+        if any(re.search(pattern, each) for each in whole):
+            channel.send_from_any_rank("ranks")
+            stream.write = write
+        return write(text)
+
+    stream.write = watching

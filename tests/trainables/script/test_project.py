@@ -1,0 +1,87 @@
+"""Trials run the code that their sweep began with, and cannot touch each other."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.trainables.script.support import LOCAL, LOSS, curve, fails, log_of, succeeds
+
+
+def test_an_edit_during_a_sweep_changes_no_trial(cli):
+    Path("run.sh").write_text(f'{sys.executable} train.py "$1"')
+    Path("offset.py").write_text("OFFSET = 10")
+    Path("extra.yaml").write_text("100")
+    Path("train.py").write_text(
+        "import sys\n"
+        "x, extra = int(sys.argv[1]), int(open('extra.yaml').read())\n"
+        "if x == 1:\n"
+        "    import subprocess\n"
+        "    subprocess.run(open('edit.txt').read(), shell=True)\n"
+        "import offset\n"
+        "open(f'result-{x}', 'w')\n"
+        "print('loss', offset.OFFSET + extra + x)\n"
+    )
+    edit = "echo OFFSET = 0 > offset.py; echo 0 > extra.yaml; sed -i s/+.x/-x/ train.py"
+    Path("edit.txt").write_text(f"cd {Path.cwd()}; {edit}")
+    sweep = succeeds(cli, "-m", "x=1,2", *LOSS, "--", "sh", "run.sh", "{x}")
+    assert [curve(trial) for trial in sweep["trials"]] == [[111], [112]]
+    assert Path("result-2").is_file()
+    assert Path("offset.py").read_text() == "OFFSET = 0\n"
+    assert curve(cli.ok("resume", "last", "x=1,2,3", "--update-code")["trials"][2]) == [-3]
+
+
+def test_a_copied_project_runs_in_its_own_folder(cli, tmp_path, monkeypatch):
+    (first := tmp_path / "first").mkdir()
+    (first / "t.sh").write_text('echo "loss $1"; echo "$1" >> ran')
+    monkeypatch.chdir(first)
+    succeeds(cli, "-m", "x=1,2", *LOSS, "--", "sh", "t.sh", "{x}")
+    monkeypatch.chdir(shutil.copytree(first, tmp_path / "copy"))
+    cli.ok("retrain", "last", "--trust-code")
+    cli.ok("resume", next(Path("outputs/sweeps").iterdir()), "x=1,2,3", "--trust-code")
+    assert Path("ran").read_text().split() == ["1", "2", "1", "3"]
+    assert (first / "ran").read_text().split() == ["1", "2"]
+
+
+def test_a_sweep_stops_when_its_trials_overwrite_one_model(cli):
+    program = ("--", "sh", "-c", "echo $0 > model.pt; echo loss $0", "{x}")
+    done = cli(*LOCAL, "-m", "x=1,2,3", *LOSS, *program)
+    assert (done.status, done.json["status"], len(done.json["trials"])) == (1, "interrupted", 2)
+    assert "model.pt" in done.err
+    trials = cli.ok("resume", "last", "trial.shared_files=true")["trials"]
+    assert [curve(trial) for trial in trials] == [[1], [2], [3]]
+
+
+def test_a_trial_has_its_own_port_and_nothing_of_another_job(cli, monkeypatch):
+    for name in ("SLURM_NTASKS", "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "MASTER_PORT"):
+        monkeypatch.setenv(name, "7")
+    log = log_of(succeeds(cli, "at=x:{port}", "--", "env", "OWN={at}"))
+    variables = dict(line.partition("=")[::2] for line in log.splitlines())
+    assert not variables.keys() & {"SLURM_NTASKS", "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"}
+    assert variables["OWN"] == f"x:{variables['MASTER_PORT']}" != "x:7"
+
+
+def test_ranks_that_print_without_a_step_are_refused(cli):
+    ranks = f"for r in 0 1; do RANK=$r {sys.executable} -c 'print(\"loss\", 1)'; done"
+    assert "trial.repeated_steps" in fails(cli, *LOSS, "--", "sh", "-c", ranks)["reason"]
+
+
+@pytest.mark.long
+def test_lightning_trials_have_their_own_checkpoints(cli, scripts):
+    own = "callbacks=[lightning.pytorch.callbacks.ModelCheckpoint('saved', save_last=True)]"
+    text = Path("lit.py").read_text().replace('"cpu"', f'"cpu", {own}')
+    Path("lit.py").write_text(text.replace("data, data)", "data, data, ckpt_path='last')"))
+    sweep = succeeds(cli, "-m", "lr=0.01,0.1", "--", sys.executable, "lit.py", "{lr}")
+    assert [trial["epochs"] for trial in sweep["trials"]] == [4, 4]
+    assert sweep["best_params"] == {"lr": 0.1}
+    assert not Path("saved").exists()
+
+
+@pytest.mark.long
+def test_a_trainer_takes_no_checkpoint_of_an_earlier_run(cli, scripts):
+    succeeds(cli, "--", sys.executable, "hf.py", "0.001")
+    text = Path("hf.py").read_text()
+    Path("hf.py").write_text(text.replace("train()", "train('out/checkpoint-4')"))
+    (trial,) = succeeds(cli, "-m", "--", sys.executable, "hf.py", "0.1")["trials"]
+    assert curve(trial, "eval_loss")[0] == pytest.approx(0.64)
