@@ -54,7 +54,7 @@ class Display(ExitStack):
             where = f"{allocation.workers} workers with {where} each"
         if allocation.actors:
             where = f"{len(allocation.actors)} processes of {config.to_tree()['engine']['name']}"
-        launcher = "Ray Tune" if config.launcher == "ray" else "this process"
+        launcher = {"ray": "Ray Tune", "slurm": "Slurm jobs"}.get(config.launcher, "this process")
         what = f"Run {started.folder.id}: {config.name} {config.subject}"
         if started.study:
             what = f"Sweep {started.folder.id}: {config.name}, {config.objective.describe()}"

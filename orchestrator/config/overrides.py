@@ -20,11 +20,12 @@ from orchestrator.trees import Tree
 # The grammar has no accents, brackets or '=' in a bare value, and reads some ids as numbers.
 _TEXT_KEY = re.compile(
     r"reload|name|tracking\.(uri|experiment)|cluster\.address|.*(_dir|path)|objective\.require"
-    r"|data\.(label|group|time|sheet)"
+    r"|data\.(label|group|time|sheet)|cluster\.slurm\.(partition|account|time|mem)"
 )
 _NAME = r"""\s*(?:'([^']*)'|"([^"]*)"|([^,'"\[\]{}\s][^,\[\]{}]*?))\s*"""
 _LIST_OF_NAMES = re.compile(rf"\[{_NAME}(?:,{_NAME})*\]")
 _PLAIN_TEXT = re.compile(r"[^,'\"\[\]{}()=$\\]+")
+_OPTIONS = re.compile(r"cluster\.slurm\.options=-")
 _NESTING = dict.fromkeys("[{(", 1) | dict.fromkeys("]})", -1)
 
 
@@ -73,9 +74,9 @@ def _parse(text: str, parser: OverridesParser, groups: set[str]) -> Override:
     try:
         parsed: HydraOverride = parser.parse_overrides([prefix + key + equals + raw])[0]
     except HydraException as error:
-        if is_text or _PLAIN_TEXT.fullmatch(raw):
+        if is_text or _PLAIN_TEXT.fullmatch(raw) or _OPTIONS.match(f"{key}={raw}"):
             return Override(key, raw, prefix, key in groups)
-        if key.startswith("data.") and _LIST_OF_NAMES.fullmatch(raw):
+        if key.startswith(("data.", "cluster.slurm.")) and _LIST_OF_NAMES.fullmatch(raw):
             names = re.findall(rf"{_NAME}[,\]]", raw[1:])
             return Override(key, ["".join(name) for name in names], prefix)
         raise BadInput(

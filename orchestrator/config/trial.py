@@ -10,6 +10,7 @@ from pydantic import Field, field_validator, model_validator
 
 from orchestrator.config.model import ready_made_key, section_class
 from orchestrator.config.objective import Objective
+from orchestrator.config.slurm import SlurmConfig
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, Processes, Text
@@ -73,6 +74,7 @@ class ClusterConfig(Config):
     autoscales: bool = False
     # Otherwise, how long to wait once the nodes that remain can hold no trial.
     wait_minutes: NonNegative = 5
+    slurm: SlurmConfig = Field(default_factory=SlurmConfig, exclude_if=lambda s: s == SlurmConfig())
 
 
 class TrackingConfig(Config):

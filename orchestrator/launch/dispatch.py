@@ -11,7 +11,7 @@ from dataclasses import replace
 from orchestrator.errors import OrchestratorError, out_of_memory_reason
 from orchestrator.launch.interrupts import raise_if_interrupted
 from orchestrator.run.events import Assignment, Event, Halted, Job, Notice, RunEnded
-from orchestrator.store.runs import Outcome, RunFolder
+from orchestrator.store.runs import Outcome, RunFolder, StopRequest
 
 
 class Plan(ABC):
@@ -40,6 +40,7 @@ class Dispatcher:
         self._deaths: dict[RunFolder, tuple[tuple[int, int], int]] = {}
         self._ended: set[RunFolder] = set()
         self._owner = "RUN"
+        self._taken: dict[RunFolder, None] = {}
         self.running = 0
 
     def has_work(self) -> bool:
@@ -54,7 +55,28 @@ class Dispatcher:
             return None
         self.running += 1
         self._owner = str(self._waiting[0].runs[0].folder.owner.path)
+        self._taken |= dict.fromkeys(run.folder for run in self._waiting[0].runs)
         return self._waiting.popleft()
+
+    def stop_request(self) -> StopRequest | None:
+        """The user's, for all of the work."""
+        run = next(iter(self._taken), None)
+        return StopRequest.read_if_present(run.owner.path) if run else None
+
+    def end_unplaced(self, request: StopRequest) -> None:
+        """Stops the runs here, since no worker has come that could."""
+        while self._taken:
+            for folder in self._taken:
+                if folder.outcome() is None:
+                    reason, cause = request.reason, request.cause
+                    stopped = Outcome(
+                        status="stopped", time=time.time(), reason=reason, cause=cause
+                    )
+                    with folder.writing():
+                        stopped.after(folder.history()).write(folder.path)
+                    self.report(RunEnded(folder))
+            self._taken, self.running = {}, 0
+            self.take()
 
     def resume_command(self) -> str:
         return f"orchestrator resume {shlex.quote(self._owner)} cluster.address=..."

@@ -17,13 +17,22 @@ from orchestrator.launch.node_checks import DataCheck, InstallationCheck
 from orchestrator.launch.ray_private import TuneActors
 from orchestrator.launch.resources import Allocation, Machine, listing
 from orchestrator.launch.session import cluster_machines, connect
+from orchestrator.launch.slurm.pool import Pool
 from orchestrator.run.events import Job
+from orchestrator.store.runs import StopRequest
 
 _POLL_SECONDS, _HEAD_POLL_SECONDS = 1, 2
 # Where there is room, Ray replaces a lost part of a placement group at once.
 _SECONDS_TO_REPLACE = 5
 # A placement takes a moment even on an idle cluster.
 _BUSY_AFTER_SECONDS = 10
+
+
+class StoppedUnplaced(Exception):
+    """The user has asked for a stop, and there is no worker to hear of it."""
+
+    def __init__(self, request: StopRequest) -> None:
+        self.request = request
 
 
 class Capacity:
@@ -79,6 +88,28 @@ class Capacity:
             self._say(f"The cluster is busy. Waiting for {self._allocation.needs} to come free.")
 
 
+class SlurmCapacity:
+    """The same where the nodes have to be asked for. `allocation` is for all of them together."""
+
+    def __init__(
+        self, allocation: Allocation, pool: Pool, dispatcher: Dispatcher, actors: TuneActors
+    ) -> None:
+        self._allocation, self._pool = allocation, pool
+        self._dispatcher, self._actors = dispatcher, actors
+        self.slots = 1
+
+    def update(self, machines: list[Machine], placed: bool, now: float) -> None:
+        allocation, trials, jobs = self._allocation, self._actors.in_demand, 0
+        self.slots = max(allocation.room_on(machines), 1)
+        # Jobs may wait for hours, so all that could be used are asked for at once.
+        if trials < allocation.slots and self._dispatcher.has_work():
+            trials = allocation.slots
+        while allocation.room_on([self._pool.size] * jobs) < min(trials, allocation.slots):
+            jobs += 1
+        gave_back = self._pool.adjust(jobs, self._actors.busy_nodes(), self._dispatcher.say)
+        self._actors.keep_a_spare(not gave_back)
+
+
 class Monitor:
     def __init__(
         self,
@@ -86,10 +117,15 @@ class Monitor:
         allocation: Allocation,
         config: TrialConfig | None,
         actors: TuneActors,
+        pool: Pool | None = None,
     ) -> None:
         """`config` is None on a private Ray, whose one node never changes."""
         self._dispatcher, self._allocation, self._actors = dispatcher, allocation, actors
-        self._capacity = Capacity(allocation, config.cluster, dispatcher.say) if config else None
+        self._capacity: Capacity | SlurmCapacity | None = None
+        if pool:
+            self._capacity = SlurmCapacity(allocation, pool, dispatcher, actors)
+        elif config:
+            self._capacity = Capacity(allocation, config.cluster, dispatcher.say)
         self._data = DataCheck(config) if config else None
         self._incomplete_since: dict[Any, float] = {}
         self._installations = InstallationCheck()
@@ -103,6 +139,8 @@ class Monitor:
         now = time.monotonic()
         if self._capacity and self._data and now >= self._next_poll and self._dispatcher.running:
             self._next_poll = now + _POLL_SECONDS
+            if not self._actors.any_placed and (request := self._dispatcher.stop_request()):
+                raise StoppedUnplaced(request)
             self._installations.check(wait=False)
             self._data.check()
             if self._allocation.workers > 1 or self._allocation.actors:

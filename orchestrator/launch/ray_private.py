@@ -99,8 +99,41 @@ def starting(on_loopback: bool) -> Iterator[None]:
         yield
 
 
-def init_local(temp_dir: str, popen: Callable[..., Any], **options: Any) -> None:
-    """Starts a Ray of one node, whose processes `popen` makes."""
+@contextmanager
+def _lean_node(popen: Callable[..., Any]) -> Iterator[None]:
+    """Surrounds the start of a node, whose processes `popen` makes."""
+
+    def lean_popen(command: list[str], **settings: Any) -> Any:
+        return popen(_without_dashboard_agent(command), **settings)
+
+    with (
+        # One that was turned off for a cluster would let every user of this machine run code here.
+        _environment({"RAY_AUTH_MODE": "token"}),
+        # A node that is given another address still takes it.
+        starting(on_loopback=True),
+        _replaced(_find("ray._private.services"), ConsolePopen=lean_popen),
+        # It imports the dashboard's libraries, only to see whether they are there.
+        _replaced(_find("ray._private.utils"), get_dashboard_dependency_error=_skip),
+    ):
+        yield
+
+
+def start_node(temp_dir: str, popen: Callable[..., Any], **options: Any) -> None:
+    """As `ray start --address` does, which has fixed ports and refuses to stay on loopback."""
+    parameters = _find("ray._private.parameter:RayParams")(temp_dir=temp_dir, **options)
+    # Ray's memory monitor goes by the whole machine, and would blame a trial for other people's.
+    with _lean_node(popen), _environment({"RAY_memory_monitor_refresh_ms": "0"}):
+        _find("ray._private.node:Node")(parameters, shutdown_at_exit=False, spawn_reaper=False)
+
+
+def init_local(
+    temp_dir: str,
+    popen: Callable[..., Any],
+    host: str | None = None,
+    token: str | None = None,
+    **options: Any,
+) -> None:
+    """Starts a Ray of one node. Others can join it at `host`, with `token`."""
     node = _find("ray._private.node:Node")
     start_raylet = _find("start_raylet", node)
 
@@ -114,19 +147,16 @@ def init_local(temp_dir: str, popen: Callable[..., Any], **options: Any) -> None
             while not head.get_all_node_info(_EAGER_SECONDS) and time.monotonic() < deadline:
                 time.sleep(0.02)
 
-    def lean_popen(command: list[str], **settings: Any) -> Any:
-        return popen(_without_dashboard_agent(command), **settings)
-
     # Ray would write one into the home folder, which may be read-only.
-    has_token = os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
+    if not (token or os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}):
+        token = secrets.token_hex(32)
     with (
-        _environment({} if has_token else {"RAY_AUTH_TOKEN": secrets.token_hex(32)}),
-        # One that was turned off for a cluster would let every user of this machine run code here.
-        _environment({"RAY_AUTH_MODE": "token"}),
-        starting(on_loopback=True),
-        _replaced(_find("ray._private.services"), ConsolePopen=lean_popen),
-        # It imports the dashboard's libraries, only to see whether they are there.
-        _replaced(_find("ray._private.utils"), get_dashboard_dependency_error=_skip),
+        _environment({"RAY_AUTH_TOKEN": token} if token else {}),
+        _lean_node(popen),
+        # It would report each node that leaves as a crash.
+        _replaced(
+            _find("ray._private.worker"), **({"listen_error_messages": _skip} if host else {})
+        ),
         _replaced(
             node,
             start_raylet=start_raylet_and_import_tune,
@@ -136,7 +166,7 @@ def init_local(temp_dir: str, popen: Callable[..., Any], **options: Any) -> None
             start_monitor=_skip,
         ),
     ):
-        ray.init("local", _temp_dir=temp_dir, **options)
+        ray.init("local", _temp_dir=temp_dir, _node_ip_address=host, **options)
 
 
 def _without_dashboard_agent(command: list[str]) -> list[str]:
@@ -175,6 +205,8 @@ class TuneActors:
     def __init__(self) -> None:
         groups = _find("ray.air.execution.resources.placement_group:PlacementGroupResourceManager")
         self.manager = _find("ray.air.execution._internal.actor_manager:RayActorManager")(groups())
+        # Between two trials, Tune keeps an actor here for the next one.
+        self.spares = _find("ray.tune.utils.object_cache:_ObjectCache")(may_keep_one=True)
         self.last_failure: Exception | None = None
         self._placed = _find("_live_actors_to_ray_actors_resources", self.manager)
         start_failed = _find("_actor_start_failed", self.manager)
@@ -197,6 +229,24 @@ class TuneActors:
     @property
     def any_placed(self) -> bool:
         return bool(self._placed)
+
+    @property
+    def in_demand(self) -> int:
+        """How many have a trial, whether or not they have been placed."""
+        return int(self.manager.num_pending_actors + len(self._at_work()))
+
+    def busy_nodes(self) -> set[str]:
+        tables = (ray.util.placement_group_table(held.placement_group) for held in self._at_work())
+        return {node for table in tables for node in table["bundles_to_node_id"].values()}
+
+    def _at_work(self) -> list[Any]:
+        spares = [
+            actor for kept in _find("_cached_objects", self.spares).values() for actor in kept
+        ]
+        return [held for actor, (_, held) in self._placed.items() if actor not in spares]
+
+    def keep_a_spare(self, keep: bool) -> None:
+        self.spares._may_keep_one = keep
 
     def missing_a_node(self) -> list[Any]:
         """The actors that lost a part of their placement group, which Ray has yet to replace."""
@@ -222,6 +272,7 @@ def tune_patched(
         with (
             _environment(settings),
             _replaced(controller, RayActorManager=lambda **_: actors.manager),
+            _replaced(controller, _ObjectCache=lambda **_: actors.spares),
             _replaced(cache, ENV_VARS_TO_PROPAGATE=sent, DEFAULT_ENV_VARS=defaults),
             # Tune would take SIGUSR1, Slurm's usual warning, and return as if all were done.
             _replaced(_find("ray.tune.tune"), _setup_signal_catching=threading.Event),

@@ -125,7 +125,7 @@ def choose_allocation(
     if room := allocation.room_on(machines):
         return replace(allocation, slots=room)
     if not (config.cluster.autoscales and machines[0].in_cluster):
-        raise _too_much(allocation, machines)
+        raise _too_much(allocation, machines, config.launcher)
     if actors:
         return allocation
     if asked.gpus in (None, "auto") and not any(machine.cpus for machine in machines):
@@ -184,9 +184,11 @@ def _room(machines: list[Machine], each: Machine) -> int:
     return sum(map(on, machines))
 
 
-def _too_much(allocation: Allocation, machines: list[Machine]) -> BadInput:
+def _too_much(allocation: Allocation, machines: list[Machine], launcher: str) -> BadInput:
     there = f"there is only {listing(machines)}"
     wait = ", or set cluster.autoscales=true to wait for nodes" if machines[0].in_cluster else ""
+    if launcher == "slurm":
+        wait = ", or raise cluster.slurm.cpus, cluster.slurm.gpus or cluster.slurm.max_jobs"
     if allocation.actors:
         return BadInput(
             f"engine: its {len(allocation.actors)} processes need {sum(allocation.actors):g} "

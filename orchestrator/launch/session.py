@@ -1,4 +1,4 @@
-"""Starts a private Ray that stays on loopback, or joins a cluster."""
+"""Starts a private Ray that stays on loopback, or one that nodes join, or joins a cluster."""
 
 import logging
 import os
@@ -43,13 +43,45 @@ def ray_session(
         yield True
         return
     with ExitStack() as stack:
-        with handlers_kept(), chdir(_trusted_folder()):
+        with handlers_kept(), chdir(trusted_folder()):
             if address:
                 stack.callback(_shut_down)
                 _join(address)
             else:
                 _start_private(stack, machine())
         yield False
+
+
+@contextmanager
+def head_session(host: str, token: str) -> Iterator[str]:
+    """A head that takes no work itself. Yields the address at which nodes join it."""
+    with ExitStack() as stack:
+        with handlers_kept(), chdir(trusted_folder()):
+            _start_private(stack, Machine(0, 0), host, token)
+        yield ray.get_runtime_context().gcs_address
+
+
+@contextmanager
+def worker_node(
+    head: str, host: str, size: Machine, name: str, on_death: Callable[[str], None]
+) -> Iterator[None]:
+    """A node of that head, on ports and in a folder of its own."""
+    processes = _RayProcesses()
+    try:
+        processes.watch(on_death)
+        ray_private.start_node(
+            processes.ray_folder,
+            processes.start,
+            gcs_address=head,
+            node_ip_address=host,
+            node_name=name,
+            num_cpus=int(size.cpus),
+            num_gpus=int(size.gpus),
+            object_store_memory=_OBJECT_STORE_BYTES,
+        )
+        yield
+    finally:
+        processes.end()
 
 
 class _RayProcesses:
@@ -59,7 +91,12 @@ class _RayProcesses:
     agents linger for a minute.
     """
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self) -> None:
+        root = tempfile.gettempdir()
+        short = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
+        folder = tempfile.mkdtemp(prefix="ray-", dir=root if short else "/tmp")
+        # Ray opens its own folder to all, so that lies in a closed one.
+        self.ray_folder = f"{folder}/r"
         self._supervisor = subprocess.Popen(
             supervisor.command_line("group", folder), stdin=subprocess.PIPE, process_group=0
         )
@@ -101,7 +138,7 @@ def _shut_down(processes: _RayProcesses | None = None) -> None:
                 processes.end()
 
 
-def _trusted_folder() -> Path:
+def trusted_folder() -> Path:
     """Workers import from the folder in which Ray was started, so that must not be a download."""
     root = Path(__file__).resolve().parents[2]
     is_checkout = (root / "pyproject.toml").is_file()
@@ -113,16 +150,17 @@ def cluster_machines() -> list[Machine]:
     return [Machine(node.get("CPU", 0), node.get("GPU", 0), in_cluster=True) for node in resources]
 
 
-def _start_private(stack: ExitStack, machine: Machine) -> None:
-    root = tempfile.gettempdir()
-    short = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
-    temp_dir = tempfile.mkdtemp(prefix="ray-", dir=root if short else "/tmp")
-    processes = _RayProcesses(temp_dir)
+def _start_private(
+    stack: ExitStack, machine: Machine, host: str | None = None, token: str | None = None
+) -> None:
+    processes = _RayProcesses()
     stack.callback(_shut_down, processes)
     processes.watch(stack.enter_context(abortable()))
     ray_private.init_local(
-        f"{temp_dir}/r",  # Ray opens its own folder to all, so that lies in a closed one.
+        processes.ray_folder,
         processes.start,
+        host,
+        token,
         num_cpus=int(machine.cpus),
         num_gpus=int(machine.gpus),
         include_dashboard=False,

@@ -31,7 +31,7 @@ def activate_for_new(
     if repeated:
         saved, directory = [repeated, *saved], repeated.directory
     code = gather(targets, module_folders(), directory, saved)
-    if any(config.get("launcher") == "ray" for config in configs):
+    if any(config.get("launcher") in ("ray", "slurm") for config in configs):
         _refuse_main(targets)
     activate(code)
     return code

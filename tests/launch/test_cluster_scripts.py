@@ -21,6 +21,7 @@ STAND_INS = {
         *) echo "$*" >>"$CALLS/scontrol" ;;
     esac""",
     "srun": """case "$*" in *--nodelist=broken*) exit 1 ;; esac
+    [ -z "$SLURM_GPUS" ] || exit 1
     while [ "$1" != bash ]; do shift; done; exec "$@" """,
     "scancel": 'echo "$*" >"$CALLS/cancelled-$SLURM_RESTART_COUNT"',
     "ray": """echo "$RAY_AUTH_MODE $RAY_AUTH_TOKEN $*" >>"$CALLS/ray"
@@ -75,6 +76,25 @@ def test_a_requeued_slurm_job_resumes_its_run(environment, puppet, tmp_path):
     assert [start["from"] for start in puppet.starts()] == [0, 1]
     assert (tmp_path / "scontrol").read_text() == "requeue 7_2\n"
     assert (tmp_path / "cancelled-0").read_text() == "--signal=TERM 7_2\n"
+
+
+def test_the_slurm_script_leaves_a_command_its_words(environment, tmp_path):
+    (tmp_path / "bin" / "orchestrator").write_text(
+        '#!/bin/sh\nif [ "$1" = runs ]; then echo "$RUNS"; else printf "%s\\n" "$@"; fi\n'
+    )
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "a,b", "SLURMD_NODENAME": "a"}
+    job |= {"SLURM_CPUS_ON_NODE": "3", "OUTPUT_ROOT": "/shared", "SLURM_GPUS": "8"}
+    command, where = ["--", "train", "output_dir=own", "--json"], "output_dir='/shared/slurm-7'"
+    for restarts, runs, expected in (
+        ("0", "[]", ["-m", "--trust-code", where, *command]),
+        ("1", "[{}]", ["resume", "last", where, "--trust-code"]),
+    ):
+        words = subprocess.check_output(
+            [SCRIPTS / "slurm.sbatch", "-m", "--trust-code", *command],
+            env=environment | job | {"SLURM_RESTART_COUNT": restarts, "RUNS": runs},
+            text=True,
+        )
+        assert words.splitlines() == expected
 
 
 def test_a_retried_rayjob_resumes_the_users_code_on_a_fresh_pod(cli, environment, puppet, tmp_path):
