@@ -23,8 +23,8 @@ from contextlib import suppress
 # The exit status when someone other than the owner, such as Slurm, asked the supervisor to end.
 INTERRUPTED = 251
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
-# From the owner: ask all processes to end; the log has room again.
-END, GO_ON = b"!", b"+"
+# From the owner: the log has room again.
+GO_ON = b"+"
 # To the owner: there is more to read; the log is full; the program has left processes behind.
 # Digits are the number of an error that it has met.
 WROTE, FULL, LEFT = b".", b"F", b"L"
@@ -180,12 +180,9 @@ def _supervise(arguments: list[str]) -> int:
             is_full = relay.size > limit
             _tell(FULL if is_full else WROTE)
         if 0 in ready:
-            if not (word := os.read(0, 1)):
+            if not os.read(0, 1):
                 break
-            if word == END:
-                _signal_all(signal.SIGTERM, group)
-            else:
-                is_full = False
+            is_full = False
         if signals in ready and set(os.read(signals, 4096)) & set(_ENDING_SIGNALS):
             interrupted = True
             deadline = min(deadline, time.monotonic() + _INTERRUPTED_SECONDS)

@@ -100,7 +100,7 @@ def say_conclusion(call: Call, sweep: Tree) -> None:
         call.say(printable(f"  {of}: {', '.join(scores)}"))
         best = next(trial for trial in sweep["trials"] if trial["run"] == sweep["best"])
         # A script's files may hold its last model, and not its best.
-        if not best["checkpoints"]["best"] and best["best_epoch"] != best["epochs"]:
+        if not best["checkpoints"]["best"] and best["metrics"].get(metric) != sweep["last_score"]:
             last = f"{metric} {cell(sweep['last_score'])}"
             call.say(printable(f"  Its last report: {last}. objective.at=last ranks by that."))
         if sweep["files"]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import json
 import os
@@ -212,26 +211,25 @@ def mlflow(module: Any) -> None:
                 module.set_registry_uri(str(uri))
         original(own)
 
-    def fall_back(name: str) -> None:
-        """Other runs and their artifacts are read from the store that the script named."""
-
-        @_around(client, name)
-        def read(call: inspect.BoundArguments, original: Callable[..., Any]) -> Any:
-            try:
-                return original(*call.args, **call.kwargs)
-            except module.exceptions.MlflowException:
-                if not os.environ.get(channel.OWN_MLFLOW):
-                    raise
-            call.arguments["self"] = client(os.environ[channel.OWN_MLFLOW])
-            return original(*call.args, **call.kwargs)
-
     module.set_tracking_uri = set_tracking_uri
-    client = importlib.import_module(
-        "mlflow.tracking._tracking_service.client"
-    ).TrackingServiceClient
+
+
+def mlflow_store(module: Any) -> None:
+    """Other runs, and so their artifacts, are read from the store that the script named."""
+
+    def read(call: inspect.BoundArguments, original: Callable[..., Any]) -> Any:
+        try:
+            return original(*call.args, **call.kwargs)
+        except module.MlflowException:
+            is_own = _is_inside(call.arguments["self"].root_directory, channel.trial()["dir"])
+            if not (is_own and os.environ.get(channel.OWN_MLFLOW)):
+                raise
+        other = sys.modules["mlflow"].MlflowClient(os.environ[channel.OWN_MLFLOW])
+        return getattr(other, original.__name__)(*call.args[1:], **call.kwargs)
+
     for name in ("get_run", "get_logged_model"):
-        if hasattr(client, name):
-            fall_back(name)
+        if hasattr(module.FileStore, name):
+            _around(module.FileStore, name)(read)
 
 
 def wandb(module: Any) -> None:

@@ -236,6 +236,8 @@ class SweepPlan(Plan):
             return False
         curve, epoch = self._study.curves[trial.folder], line["epoch"]
         reason = self._study.scheduler.stops(curve, epoch)
+        if curve.length is None and epoch == self._study.length:
+            reason = None  # Others have ended here, so there is no training left to save.
         if reason and epoch == curve.epochs and trial.outcome is None:
             StopRequest(reason=reason, cause=Cause.PRUNED).write(trial.folder.path)
         target, sign = self._settings.target, self._study.config.objective.sign

@@ -22,6 +22,7 @@ _HOOKS = {
     "transformers.trainer": "transformers",
     "hydra._internal.hydra": "hydra",
     "mlflow": "mlflow",
+    "mlflow.store.tracking.file_store": "mlflow_store",
     "wandb": "wandb",
 }
 

@@ -112,7 +112,11 @@ class Attempt:
             # A framework holds by itself at its next batch, and its last report has none.
             holds = "validation" in reports.heard and further < 2
             if not holds and self.saves.is_safe(further):
-                return
+                self.process.freeze()
+                self.read(_LOOK_SECONDS)
+                if self.saves.is_safe(reports.count - recorded):
+                    return
+                self.process.thaw()
             self.read(_LOOK_SECONDS)
             yield
 
@@ -125,11 +129,15 @@ class Attempt:
             return self.cut_a_file and time.monotonic() < deadline
 
         try:
+            process.freeze()
             while is_saving():
-                self.read(_LOOK_SECONDS)
+                process.thaw()
+                while is_saving():
+                    self.read(_LOOK_SECONDS)
+                process.freeze()
             if process.status is None:
                 self.was_signalled, cut = True, self.cut_a_file
-                process.terminate()
+                process.thaw(ending=True)
                 patience = min(_TERM_SECONDS, max(self._config.trial.grace_seconds, 0.1))
                 killing = time.monotonic() + patience
                 while process.status is None and (time.monotonic() < killing or is_saving()):

@@ -32,7 +32,7 @@ class ScriptProcess:
         # Its program has ended, and other processes of its own have not.
         self.has_left_others = False
         self.log_is_full = False
-        self._errno = b""
+        self._errno, self._frozen = b"", list[psutil.Process]()
         reader, terminal = os.openpty()
         try:
             tty.setraw(terminal)
@@ -81,11 +81,25 @@ class ScriptProcess:
 
     def go_on(self) -> None:
         self.log_is_full = False
-        self._tell(supervisor.GO_ON)
+        assert self._supervisor.stdin is not None
+        with suppress(BrokenPipeError, ValueError):  # It has ended.
+            self._supervisor.stdin.write(supervisor.GO_ON)
 
-    def terminate(self) -> None:
-        """Sends SIGTERM to all of its processes."""
-        self._tell(supervisor.END)
+    def freeze(self) -> None:
+        """So that none begins to write between a look at its files and a signal."""
+        for process in self._processes():
+            with suppress(psutil.Error):
+                process.suspend()
+                self._frozen.append(process)
+
+    def thaw(self, ending: bool = False) -> None:
+        """With `ending`, all of its processes get SIGTERM first."""
+        for process in self._processes() if ending else ():
+            with suppress(psutil.Error):
+                process.terminate()
+        while self._frozen:
+            with suppress(psutil.Error):
+                self._frozen.pop().resume()
 
     def kill(self) -> None:
         assert self._supervisor.stdin is not None
@@ -94,12 +108,11 @@ class ScriptProcess:
     def files_being_written(self) -> set[str]:
         """Those that are only appended to are logs, which no signal can spoil."""
         paths = set[str]()
-        with suppress(psutil.Error):
-            for process in psutil.Process(self._supervisor.pid).children(recursive=True):
-                # A process or one of its files may go meanwhile. Only Linux tells the mode.
-                with suppress(psutil.Error, OSError):
-                    files = process.open_files()
-                    paths |= {f.path for f in files if getattr(f, "mode", "w") in ("w", "r+")}
+        for process in self._processes():
+            # A process or one of its files may go meanwhile. Only Linux tells the mode.
+            with suppress(psutil.Error, OSError):
+                files = process.open_files()
+                paths |= {f.path for f in files if getattr(f, "mode", "w") in ("w", "r+")}
         return paths
 
     @property
@@ -110,7 +123,9 @@ class ScriptProcess:
             return f"was ended by signal {number} ({signal.strsignal(number)}{memory})"
         return f"ended with status {self.status}"
 
-    def _tell(self, word: bytes) -> None:
-        assert self._supervisor.stdin is not None
-        with suppress(BrokenPipeError, ValueError):  # It has ended.
-            self._supervisor.stdin.write(word)
+    def _processes(self) -> list[psutil.Process]:
+        """The first of the supervisor's descendants is its second half."""
+        with suppress(psutil.Error):
+            if self.status is None:
+                return psutil.Process(self._supervisor.pid).children(recursive=True)[1:]
+        return []
