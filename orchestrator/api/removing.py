@@ -40,6 +40,8 @@ def require_removable(folders: Sequence[Stored], store: Store) -> None:
                 f"{folder.id} is a trial of sweep {folder.owner.id}, whose ranking needs it. "
                 "Remove the whole sweep, or free the checkpoints of its worse trials with `gc`."
             )
+        if folder.status() == "queued":
+            raise Locked(f"{folder.id} is queued. First take it out: orchestrator stop {folder.id}")
         if folder.is_owned() or _is_being_written(folder):
             raise Locked(f"{folder.id} is running. First end it: orchestrator stop {folder.id}")
         if users := set(needs.who_needs(folder.path, folder.id, copies_count=False)) - going:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from orchestrator.config.trial import TrialConfig, with_absolute_paths
 from orchestrator.errors import BadInput
 from orchestrator.launch.dispatch import Dispatcher, Plan, SingleJob
 from orchestrator.launch.launcher import Launcher
+from orchestrator.launch.queue.entries import booked
 from orchestrator.launch.resources import Allocation, choose_allocation
 from orchestrator.run.code import activate_for_new
 from orchestrator.run.events import Assignment, EpochSaved, Event, Job, Notice, RunEnded
@@ -48,6 +50,17 @@ class Started:
 
 
 Listener: TypeAlias = Callable[[Event | Started], None]
+
+
+class Postponer(ABC):
+    """A listener that takes the work over, once its folder holds all that a resume needs."""
+
+    @abstractmethod
+    def __call__(self, event: Event | Started) -> None: ...
+
+    @abstractmethod
+    def postpone(self, started: Started, launcher: Launcher) -> None:
+        """Raises, unless the work is to go on here."""
 
 
 def validated(tree: Tree) -> TrialConfig:
@@ -144,5 +157,8 @@ def drive(
             tracker.touch(event.run)
         listener(event)
 
+    if isinstance(listener, Postponer):
+        listener.postpone(started, launcher)
     listener(started)
+    launcher.enter_context(booked(started.folder.id, launcher.needs(started.allocation)))
     launcher.run(Dispatcher(plan, report, started.config.cluster.max_restarts), started.allocation)

@@ -15,6 +15,7 @@ Usage: orchestrator [VERB] [OPERANDS] [KEY=VALUE ...] [--FLAGS]
 """
 _FLAGS = """\
   -m, --multirun      sweep
+  --queue             start it when there is room, and return at once
   --json              print exactly one JSON value
   --config-dir DIR    your own configs, such as DIR/exp/NAME.yaml
   --cfg job           print the config and exit; --resolve fills in interpolations

@@ -12,9 +12,11 @@ from orchestrator.api.listing import (
     trials_of,
     with_tagged_trials,
 )
+from orchestrator.api.queueing import with_obstacle
 from orchestrator.api.summaries import summary_of
 from orchestrator.cli.call import Call
 from orchestrator.cli.tables import print_table, say_conclusion, say_leaderboard
+from orchestrator.launch.queue.entries import revive
 from orchestrator.masking import masked
 from orchestrator.sweeps.analysis.leaderboard import companions, estimate_text
 from orchestrator.sweeps.analysis.report.spreadsheet import to_csv
@@ -54,9 +56,12 @@ class RunList:
 
     def print(self) -> None:
         call, options = self._call, self._options
-        found = summary_of(self._folder) if self._folder else None
+        revive()
+        found = with_obstacle(summary_of(self._folder)) if self._folder else None
         sweep = found if found and "sweep" in found else None
         reordered = options.where or options.tag or options.sort or options.reverse
+        if found and "waits_for" in found and not (options.csv or options.json):
+            call.say(f"It is queued, and waits for {found['waits_for']}.")
         if sweep and sweep["trials"] and not (reordered or options.csv or options.json):
             say_leaderboard(call, sweep, self._most, "--all shows them.")
             say_conclusion(call, sweep)
@@ -65,6 +70,7 @@ class RunList:
             everything = trials_of(sweep) if sweep else [Listed(found)]
         else:
             everything = top_level(self._store, self._warn)
+            everything = [Listed(with_obstacle(item.summary)) for item in everything]
             everything = with_tagged_trials(everything) if options.tag else everything
         listed = selected(everything, options.where, options.tag)
         listed = ordered(listed, options.sort, options.reverse, sweep)
@@ -123,6 +129,8 @@ def run_row(item: Listed, several_objectives: bool) -> Tree:
     else:
         size, score = f"{summary['epochs']:,} epochs", summary["metrics"].get(metric)
     row["size"] = size
+    if "waits_for" in summary:
+        row["waits for"] = summary["waits_for"]
     row |= {"metric": metric, "score": score} if several_objectives else {metric: score}
     row |= companions(summary["metrics"], metric, test=True)
     return row | ({"tags": item.columns["tags"]} if summary["tags"] else {})

@@ -7,6 +7,7 @@ from orchestrator.api.summaries import summary_of
 from orchestrator.api.training import Listener
 from orchestrator.cli.call import Call
 from orchestrator.cli.progress import Display
+from orchestrator.cli.queueing import queue
 from orchestrator.cli.tables import cell, say_conclusion, say_leaderboard
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.launch.interrupts import last_signal
@@ -24,6 +25,8 @@ _LEADERS = 10
 
 
 def train_and_summarise(call: Call, action: Callable[[Listener], RunResult | SweepResult]) -> int:
+    if getattr(call.options, "queue", False):
+        return queue(call, action)
     display, status = Display(call), None
     try:
         with display, writer_started_early():
@@ -37,6 +40,11 @@ def train_and_summarise(call: Call, action: Callable[[Listener], RunResult | Swe
             raise
         call.warn(f"error: {error}")
         result, status = _so_far(call, display.started.folder), 1
+    return summarise(call, result, status)
+
+
+def summarise(call: Call, result: RunResult | SweepResult, status: int | None) -> int:
+    """`status` is the exit status of a command that was cut short."""
     if isinstance(result, RunResult):
         _summarise_run(call, result)
         failed = result.status not in ("finished", "stopped")

@@ -1,5 +1,6 @@
 """Chooses between Ray and this process. Ray is imported and started only when it is needed."""
 
+import math
 import os
 import re
 import sys
@@ -12,8 +13,10 @@ from orchestrator.errors import BadInput, WorkerLost
 from orchestrator.launch.dispatch import Dispatcher
 from orchestrator.launch.isolation import preloader, run_job
 from orchestrator.launch.placement import Cards, Orders
+from orchestrator.launch.queue.entries import Needs
 from orchestrator.launch.resources import Allocation, Machine, this_machine
 from orchestrator.launch.width import Width
+from orchestrator.nvml import visible_cards
 from orchestrator.run.events import Job, WorkerResources
 from orchestrator.trainables import trainable_of
 
@@ -52,6 +55,22 @@ class Launcher(ExitStack):
         if _address(self._config.cluster) or len(machines) > 1:
             require_access(self._config)
         return machines
+
+    def needs(self, allocation: Allocation) -> Needs:
+        """What the work takes of this machine. On a cluster, Ray shares the machines out."""
+        if self.joins_cluster:
+            return Needs()
+        machine, gpus = self._this_machine(), allocation.gpus * allocation.workers
+        cpus = sum(allocation.actors) or allocation.cpus * allocation.workers
+        each = 1 / int(1 / gpus + 1e-9) if 0 < gpus < 1 else gpus
+        cards = math.ceil(allocation.slots * each - 1e-9)
+        return Needs(
+            cpus * allocation.slots,
+            min(cards, int(machine.gpus)),
+            min(math.ceil(gpus), int(machine.gpus)),
+            machine.cpus,
+            visible_cards(int(machine.gpus)),
+        )
 
     def run(self, dispatcher: Dispatcher, allocation: Allocation) -> None:
         if not self._uses_ray:

@@ -12,12 +12,14 @@ from orchestrator.redact import redact_text
 from orchestrator.store.files import close_to_others, folders_with, remove_file, staged_folder
 from orchestrator.store.locks import exclusive, is_held, mark_if_mounted
 from orchestrator.store.paths import AnyPath
+from orchestrator.store.queued import Queued
 from orchestrator.store.records import Part, Record
 
 Ending: TypeAlias = Literal["finished", "stopped", "diverged", "failed"]
-Status: TypeAlias = Literal[Ending, "interrupted", "running"]
+Status: TypeAlias = Literal[Ending, "interrupted", "running", "queued"]
 # The artifact that has the uncommitted changes.
 DIFF = "git.diff"
+STOP_FILE = "stop.json"
 
 # No vowels and no leading digit, so that YAML and Hydra never read an id as anything but text.
 _ID_LETTERS = "ghjkmnpqrstvwxz"
@@ -173,14 +175,18 @@ class Folder:
     def is_owned(self) -> bool:
         return is_held(self.owner.path / "driver.lock")
 
+    def is_queued(self) -> bool:
+        """From `--queue` until that command has ended."""
+        return bool((mark := Queued.read_if_present(self.path)) and mark.is_pending)
+
     def status(self) -> Status:
         if outcome := FolderOutcome.read_if_present(self.path):
             return outcome.status
-        owned = self.is_owned()
+        queued, owned = self.is_queued(), self.is_owned()
         # It may have ended in between.
         if outcome := FolderOutcome.read_if_present(self.path):
             return outcome.status
-        return "running" if owned else "interrupted"
+        return "running" if owned else "queued" if queued else "interrupted"
 
     def is_tracked_in_full(self, view: str | None = None) -> bool:
         link = TrackingLink.read_if_present(self.path)
@@ -189,4 +195,7 @@ class Folder:
 
     def reopen(self) -> None:
         """Lets something that has ended go on."""
+        if not self.is_queued():  # Or else a stop that comes as its turn begins would be lost.
+            remove_file(self.path / STOP_FILE)
+            remove_file(self.path / Queued.FILE)
         remove_file(self.path / FolderOutcome.FILE)

@@ -15,13 +15,12 @@ from orchestrator.store.files import (
     has_folders,
     is_whole,
     read_if_present,
-    remove_file,
     remove_folder,
     replace_file,
     whole_folders,
     write_synced,
 )
-from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
+from orchestrator.store.folders import STOP_FILE, Folder, FolderOutcome, FolderRecord
 from orchestrator.store.locks import exclusive
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part, Record
@@ -128,7 +127,7 @@ class Outcome(FolderOutcome):
 class StopRequest(Record):
     """The driver's or the user's word to the worker, read before each epoch."""
 
-    FILE = "stop.json"
+    FILE = STOP_FILE
     IF_LOST = "It is passed over."
 
     reason: str
@@ -181,10 +180,6 @@ class RunFolder(Folder):
 
     def outcome(self) -> Outcome | None:
         return Outcome.read_if_present(self.path)
-
-    def reopen(self) -> None:
-        remove_file(self.path / StopRequest.FILE)
-        super().reopen()
 
     def writing(
         self, notify: Callable[[str], None] = lambda text: None

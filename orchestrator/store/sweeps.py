@@ -5,11 +5,11 @@ import os
 from typing import Any, Self
 
 from orchestrator.store.checkpoints import Checkpoint
-from orchestrator.store.files import move_away, remove_file
+from orchestrator.store.files import move_away
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part, Record
-from orchestrator.store.runs import RunFolder, RunRecord, StopRequest
+from orchestrator.store.runs import RunFolder, RunRecord
 
 
 class Fusion(Part):
@@ -96,10 +96,6 @@ class SweepFolder(Folder):
 
     def outcome(self) -> SweepOutcome | None:
         return SweepOutcome.read_if_present(self.path)
-
-    def reopen(self) -> None:
-        remove_file(self.path / StopRequest.FILE)
-        super().reopen()
 
     def trials(self) -> list[RunFolder]:
         """In no particular order."""

@@ -3,9 +3,12 @@
 import argparse
 
 from orchestrator.cli.call import Call
+from orchestrator.cli.queueing import add_queue_flag, run_queued
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_queue_flag(parser)
+    parser.add_argument("--from-queue", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument(
         "--update-code",
         action="store_true",
@@ -15,7 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(call: Call) -> int:
     (reference,) = call.take_operands("RUN")
+    if call.options.from_queue:
+        return run_queued(call, reference, lambda: _resume(call, reference))
+    return _resume(call, reference)
 
+
+def _resume(call: Call, reference: str) -> int:
     from orchestrator.api.resuming import resume
     from orchestrator.cli.summary import train_and_summarise
 

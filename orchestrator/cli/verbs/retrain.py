@@ -6,9 +6,11 @@ With sweep.seeds=N or sweep.folds=K, it trains on N fresh seeds or on K folds, a
 import argparse
 
 from orchestrator.cli.call import Call
+from orchestrator.cli.queueing import add_queue_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_queue_flag(parser)
     parser.add_argument(
         "--all-data",
         action="store_true",

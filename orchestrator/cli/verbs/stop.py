@@ -1,4 +1,4 @@
-"""Stop RUN, a run, one trial or a whole sweep, after its current epoch."""
+"""Stop RUN, a run, one trial or a whole sweep, after its current epoch. Or unqueue it."""
 
 from orchestrator.cli.call import Call
 
@@ -12,7 +12,10 @@ def run(call: Call) -> int:
         resume = call.command(folder.output_dir, "resume", folder.id)
         grace = folder.record().config["trial"].get("grace_seconds")
         limit = "" if grace is None else f", or in {grace:g} s (trial.grace_seconds)"
-        call.say(f"{folder.id} stops after its current epoch{limit}. To go on later: {resume}")
+        if folder.outcome():
+            call.say(f"{folder.id} is out of the queue. To put it back: {resume} --queue")
+        else:
+            call.say(f"{folder.id} stops after its current epoch{limit}. To go on later: {resume}")
     else:
         call.say(f"{folder.id} is not running. Its status is {folder.status()}.")
     call.emit({"run": folder.id, "stopping": stopping})

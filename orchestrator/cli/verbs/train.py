@@ -5,12 +5,14 @@ import argparse
 from orchestrator.cli.call import Call
 from orchestrator.cli.command_flags import add_command_flags
 from orchestrator.cli.overview import print_config
+from orchestrator.cli.queueing import add_queue_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and exit")
     parser.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations")
+    add_queue_flag(parser)
     add_command_flags(parser)
 
 

@@ -1,0 +1,1 @@
+"""A user's queue on one machine: a file for each entry, and a process that sees it through."""
