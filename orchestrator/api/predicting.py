@@ -88,9 +88,10 @@ class TextPredictor(Predictor):
             self.info.preprocessing.answerer(self.network.module),
             self._read(inputs),
         )
+        answers = map(answerer.answer, prompts.batches)
         return [
-            {"input": name, "answer": answerer.answer(prompt)}
-            for name, prompt in zip(prompts.names, prompts.batches, strict=True)
+            {"input": name, "answer": answer, "cut_off": is_cut}
+            for name, (answer, is_cut) in zip(prompts.names, answers, strict=True)
         ]
 
 

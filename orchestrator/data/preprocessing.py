@@ -86,8 +86,8 @@ class Sampler(Protocol):
 
 
 class Answerer(Sampler, Protocol):
-    def answer(self, prompt: Any) -> str:
-        """The likeliest text after one of the prompts in `Inputs.batches`."""
+    def answer(self, prompt: Any) -> tuple[str, bool]:
+        """The likeliest text after a prompt of `Inputs.batches`, and whether it was cut off."""
 
 
 class Preprocessing(Config):
@@ -131,11 +131,16 @@ class Preprocessing(Config):
         return self.label.restore(outputs) if self.label else outputs
 
     @property
+    def has_label_sets(self) -> bool:
+        """Whether an example may have any number of the classes."""
+        return False
+
+    @property
     def gives_values(self) -> bool:
         """Whether `output_rows` presents the outputs. Otherwise they may be class scores."""
         return self.label is not None
 
-    def output_rows(self, outputs: Tensor) -> list[dict[str, float]]:
+    def output_rows(self, outputs: Tensor) -> list[dict[str, Any]]:
         assert self.label
         columns = [f"predicted_{name}" for name in self.label.names]
         return [dict(zip(columns, values, strict=True)) for values in outputs.tolist()]

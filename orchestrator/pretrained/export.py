@@ -82,4 +82,5 @@ def _name_outputs(module: Pretrained, info: DataInfo) -> None:
     if names := label.names if label else info.classes:
         config.id2label = dict(enumerate(names))
         config.label2id = {name: number for number, name in enumerate(names)}
-        config.problem_type = "regression" if label else "single_label_classification"
+        kind = "multi" if info.preprocessing.has_label_sets else "single"
+        config.problem_type = "regression" if label else f"{kind}_label_classification"

@@ -87,11 +87,13 @@ def _keep_overlap(sweep: Tree) -> None:
                 data["allow_overlap"] = True
 
 
-def _keep_first_chat_rules(record: Tree) -> None:
-    """Chats were read by fewer of their keys, cut without a limit, and not packed."""
+def _keep_first_fine_tuning_rules(record: Tree) -> None:
+    """Chats were read by fewer of their keys and not packed, and a cell was always one label."""
     for config in _configs(record):
         if lookup(config, "data.name") == "hub_language":
             config["data"] |= {"version": 1, "pack": False}
+        if lookup(config, "data.name") == "hub_text":
+            config["data"]["label_separator"] = False
     if lookup(record, "data.preprocessing.name") == "hub_language":
         record["data"]["preprocessing"]["version"] = 1
 
@@ -145,16 +147,20 @@ _RECORDS_FROM_1: dict[str, list[Callable[[Tree], None]]] = {
     "run.json": [
         _keep_first_data_rules,
         _keep_assumed_encoding,
-        _keep_first_chat_rules,
+        _keep_first_fine_tuning_rules,
         _mark_evolving_trial,
     ],
     "sweep.json": [
         _keep_overlap,
         _keep_first_data_rules,
         _keep_assumed_encoding,
-        _keep_first_chat_rules,
+        _keep_first_fine_tuning_rules,
     ],
-    "manifest.json": [_keep_first_data_rules, _keep_assumed_encoding, _keep_first_chat_rules],
+    "manifest.json": [
+        _keep_first_data_rules,
+        _keep_assumed_encoding,
+        _keep_first_fine_tuning_rules,
+    ],
     "outcome.json": [_name_cause_of_end],
     "stop.json": [_name_cause_of_stop],
     "mlflow.json": [_track_again_without_page],

@@ -6,6 +6,7 @@ from orchestrator.data.dataset import DataInfo, Dataset
 from orchestrator.errors import BadInput
 from orchestrator.nets.shapes import Shape
 from orchestrator.tasks.classification import Classification, ClassWeights
+from orchestrator.tasks.multi_label import MultiLabel
 from orchestrator.tasks.own import MeasuredTask
 from orchestrator.tasks.regression import Regression
 from orchestrator.tasks.task import TASKS, Meter, Task
@@ -13,12 +14,16 @@ from orchestrator.tasks.task import TASKS, Meter, Task
 
 @TASKS.register("auto")
 class Auto(MeasuredTask):
-    METRICS = tuple(dict.fromkeys(Classification.METRICS + Regression.METRICS))
+    METRICS = tuple(dict.fromkeys(Classification.METRICS + Regression.METRICS + MultiLabel.METRICS))
 
     class_weights: ClassWeights | None = None
 
     def chosen(self, info: DataInfo) -> Task:
         tree = self.to_tree()
+        if info.preprocessing.has_label_sets:
+            if tree.pop("class_weights") is not None:
+                raise BadInput("task.class_weights: they are for one label in each row.")
+            return MultiLabel.parse(tree | {"name": "multi_label"}, "task")
         if info.classes is not None or not (
             info.preprocessing.label or info.preprocessing.name == "as_given"
         ):

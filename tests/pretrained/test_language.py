@@ -55,6 +55,7 @@ def test_prompts_are_answered(cli, language, models, files, name):
     Path("prompts.csv").write_text("prompt\nred\none\n")
     cli.ok("predict", "last", "--input", "prompts.csv", "--output", "answers.csv")
     assert [row["answer"] for row in rows_of("answers.csv")] == ["green blue", "two three"]
+    assert rows_of("answers.csv")[0]["cut_off"].lower() == "false"
 
 
 def test_predict_puts_the_passage_with_the_prompt_as_training_does(cli, language, models):

@@ -92,4 +92,7 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 def texts_in_sheet(sheet: "Sheet", columns: list[str]) -> Texts:
     """Trimmed, and with one spelling of line ends and accents. An empty cell is an empty text."""
+    for name in columns:
+        if (kind := sheet.chunks(name).type).num_fields:
+            raise BadInput(f"{sheet.source}: the column '{name}' holds {kind}, which is no text.")
     return [[normalised(cell).strip() for cell in sheet.texts(name)] for name in columns]

@@ -36,8 +36,8 @@ class PretrainedSampler:
         added, _ = self._added(prompt, length, temperature, seed)
         return added if self.chat else prompt + added
 
-    def answer(self, prompt: str | Chat) -> str:
-        return self._added(prompt, _ANSWER_TOKENS, temperature=0, seed=0)[0]
+    def answer(self, prompt: str | Chat) -> tuple[str, bool]:
+        return self._added(prompt, _ANSWER_TOKENS, temperature=0, seed=0)
 
     def _added(
         self, prompt: str | Chat, length: int, temperature: float, seed: int

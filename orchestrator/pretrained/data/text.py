@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
+from torch import Tensor, nn
 
 from orchestrator.cuda import upload
 from orchestrator.data.cache import Decoded, decode_once
@@ -24,7 +25,7 @@ from orchestrator.pretrained.data.raw_text import RawTextInputs, Texts, texts_in
 from orchestrator.pretrained.data.sequences import Sequences, SequenceSplit
 from orchestrator.pretrained.loading import load_tokenizer
 from orchestrator.schema import Count, Text
-from orchestrator.tables.columns.options import LabelledTable
+from orchestrator.tables.columns.options import LabelledTable, Names
 
 _USUAL_TOKENS = 256
 _TEXTS_AT_ONCE = 2000
@@ -43,6 +44,30 @@ class TextInputs(RawTextInputs):
     columns: list[str]
     max_length: int
     pad_id: int
+    # The classes, if a text may have any number of them.
+    label_set: list[str] | None = None
+
+    @property
+    def has_label_sets(self) -> bool:
+        return self.label_set is not None
+
+    @property
+    def gives_values(self) -> bool:
+        return self.has_label_sets or super().gives_values
+
+    def outputs(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        outputs = super().outputs(model, inputs)
+        return outputs.sigmoid() if self.label_set else outputs
+
+    def output_rows(self, outputs: Tensor) -> list[dict[str, Any]]:
+        if not self.label_set:
+            return super().output_rows(outputs)
+        rows = [dict(zip(self.label_set, row, strict=True)) for row in outputs.tolist()]
+        return [
+            {"labels": "|".join(name for name, chance in row.items() if chance > 0.5)}
+            | {f"probability_{name}": round(chance, 6) for name, chance in row.items()}
+            for row in rows
+        ]
 
     def head(self, outputs: int | None) -> Head:
         return Head("text", outputs, self.pad_id)
@@ -89,6 +114,10 @@ class TextData(PretrainedData, LabelledTable):
 
     text: ColumnNames = []
     max_length: Count | None = None
+    # What lies between the several labels of a cell. With false, a cell is always one label.
+    label_separator: Literal[False] | Annotated[str, Field(min_length=1)] | None = None
+    # With the label's name, it holds classes whatever they look like.
+    categorical: Names = []
 
     def load_for(self, origin: Origin) -> Dataset:
         if TextInputs.of(origin.info) and self.label:
@@ -103,7 +132,9 @@ class TextData(PretrainedData, LabelledTable):
         tell(decoded.fingerprint, "\n".join(decoded.remarks))
         arrays, notes = decoded.arrays, decoded.notes
         inputs = TextInputs.parse(
-            notes["inputs"] | {"files": files, "columns": self.text, "encoding": self.encoding}
+            notes["inputs"]
+            | {"files": files, "columns": self.text, "encoding": self.encoding}
+            | {"label_set": notes["classes"] if "are_sets" in notes else None}
         )
         splits = {}
         for name, source in notes["splits"].items():
@@ -118,9 +149,14 @@ class TextData(PretrainedData, LabelledTable):
         )
 
     def _decode(self, files: dict[str, str], fitted: DataInfo | None) -> Decoded:
-        from orchestrator.tables.columns.labelled import read_labelled
+        from orchestrator.pretrained.data.label_sets import TextLabels
 
-        table = read_labelled(self, needed=self.text, fitted=fitted)
+        table = TextLabels.of(self, self.text, fitted)
+        assert isinstance(table, TextLabels)
+        table.separator = self.label_separator
+        table.are_sets = bool(fitted and fitted.preprocessing.has_label_sets)
+        for source in ("train", "test") if self.test_path else ("train",):
+            table.add(source)
         self._check_columns(table.sheets["train"])
         scale = None
         if table.classes is None:
@@ -151,6 +187,7 @@ class TextData(PretrainedData, LabelledTable):
         notes = {
             "inputs": inputs.model_dump(mode="json", include={"max_length", "pad_id", "label"}),
             "classes": table.classes,
+            **({"are_sets": True} if table.are_sets else {}),
             "splits": {name: source for name, (source, _) in table.rows.items()},
         }
         return Decoded(arrays, notes, remarks=remarks)
@@ -183,6 +220,7 @@ def _labelled(
     buckets: Sequence[int],
 ) -> Batch:
     targets = torch.from_numpy(labels[rows])
+    targets = targets.float() if inputs.label_set else targets
     return Batch(
         sequences.padded(rows, inputs.pad_id, device, buckets),
         [upload(part, device) for part in inputs.label.targets(targets)]
