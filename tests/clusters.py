@@ -77,7 +77,7 @@ class Node:
             return [p for p in (self.process, *self.process.children(True)) if is_alive(p)]
         return []
 
-    def workers(self, title="ray::JobTrainable"):
+    def workers(self, title="ray::JobWorker"):
         """The processes of its actors, by the start of their title."""
         found = []
         for process in self.processes():

@@ -45,7 +45,7 @@ def test_a_sweep_on_ray_stays_on_loopback_and_leaves_no_process(shell, tmp_path)
     driver = shell.start(*words, prefix=[*SEALED, *strace], env={"PYTHONSAFEPATH": "1"})
     wait_until(lambda: saved_epochs(tmp_path / "outputs"), driver)
     family = driver.children(recursive=True)
-    assert any("JobTrainable" in " ".join(p.cmdline()) for p in family if is_alive(p))
+    assert any("JobWorker" in " ".join(p.cmdline()) for p in family if is_alive(p))
     # strace ends only when every process that it follows has.
     done = shell.finish(driver)
 

@@ -10,7 +10,7 @@ import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MARKS = {
-    "worker": "ray::JobTrainable",
+    "worker": "ray::JobWorker",
     "raylet": "raylet/raylet",
     "gcs": "gcs/gcs_server",
     "agent": "ray::RuntimeEnvAgent",

@@ -62,11 +62,11 @@ def test_tune_does_not_start_without_a_name(monkeypatch):
 
 TERMINATED_IN_A_FINALISER = """
 import pickle, signal, sys, weakref
-from orchestrator.launch.tune import JobTrainable, _unwound_by_sigterm
+from orchestrator.launch.tune_workers import JobWorker, _unwound_by_sigterm
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # as in Ray's workers
 import ray; ray.get_gpu_ids = list
-JobTrainable.setup(JobTrainable.__new__(JobTrainable), {"order": pickle.dumps((None, None))})
+JobWorker.setup(JobWorker.__new__(JobWorker), {"order": pickle.dumps((None, None))})
 
 def collect():
     watched = set()

@@ -47,7 +47,7 @@ def kill_own_worker_once_training(output_dir):
         wait_until(lambda: saved_epochs(output_dir) >= 2)
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
-                if "JobTrainable" in " ".join(child.cmdline()):
+                if "JobWorker" in " ".join(child.cmdline()):
                     child.kill()
 
     thread = threading.Thread(target=kill, daemon=True)

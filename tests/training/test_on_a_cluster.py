@@ -18,7 +18,7 @@ def test_workers_on_two_nodes_outlive_one_of_them(cli, shell, tmp_path):
         wait_until(lambda: saved_epochs(tmp_path / "outputs"), driver)
         busy = [node for node in nodes if node.workers("ray::Worker")]
         assert len(busy) == 2
-        next(node for node in busy if not node.workers("ray::JobTrainable")).kill()
+        next(node for node in busy if not node.workers("ray::JobWorker")).kill()
         done = shell.finish(driver)
         wait_until(lambda: not any(node.workers("ray::Worker") for node in nodes), seconds=60)
     assert done.status == 0, done.err
