@@ -65,10 +65,13 @@ def resume_run(folder: RunFolder, changes: Tree, listener: Listener) -> RunResul
 
 
 def _keep_length_of_grid(run: StoredRun, config: TrialConfig) -> None:
+    """Only its winner may train longer, since that overtakes no other."""
     if (sweep := run.folder.owner).path == run.folder.path or config.sweep.search != "grid":
         return
     before = parse_config(run.record.config)
-    if (before.epochs, before.steps) != (config.epochs, config.steps):
+    is_longer = (before.epochs, before.steps) != (config.epochs, config.steps)
+    ended = SweepFolder(sweep.path).outcome()
+    if is_longer and not (ended and ended.best == run.folder.id):
         key = "train.steps" if config.steps else "train.epochs"
         raise BadInput(
             f"{key}: a grid ranks its trials at one length. Extend them all with `resume "

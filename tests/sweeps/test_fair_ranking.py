@@ -58,10 +58,12 @@ def test_trials_are_ranked_on_one_measure(cli, swept):
 def test_a_grid_is_ranked_at_one_length(cli):
     words = ("-m", *SMALL, "optim.lr=0.01,0.05,0.2", "sweep.keep_top=1", "sweep.fuse=off")
     first, whole = cli.ok(*words), cli.ok(*words, "train.epochs=3")
-    assert "one length" in cli.refused("resume", first["best"], "train.epochs=3")
+    assert "one length" in cli.refused("resume", first["ranking"][1]["runs"][0], "train.epochs=3")
     assert cli("gc", first["sweep"], "--yes").status == 0
     resumed = cli.ok("resume", first["sweep"], "train.epochs=3")
     assert [e["search"] for e in resumed["ranking"]] == [e["search"] for e in whole["ranking"]]
+    cli.ok("resume", whole["best"], "train.epochs=4")
+    assert "different lengths" in cli.ok("show", whole["sweep"])["verdict"]
 
 
 def test_seeds_that_change_nothing_test_nothing(cli):

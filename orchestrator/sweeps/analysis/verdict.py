@@ -3,6 +3,7 @@
 import statistics
 
 from orchestrator.config.objective import Objective
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.migrations import first_direction
 from orchestrator.sweeps.analysis.effects import keys_without_effect
 from orchestrator.sweeps.analysis.ranking import (
@@ -14,7 +15,7 @@ from orchestrator.sweeps.analysis.ranking import (
 )
 from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.repeats import words_for
-from orchestrator.trees import as_text
+from orchestrator.trees import as_text, lookup
 
 
 def verdict(
@@ -72,6 +73,8 @@ def _lead(sound: list[RankedConfig], objective: Objective, advice: str) -> str:
     figures = f"{objective.metric} {first} against {second}"
     if is_negligible := f"{first.mean:.4g}" == f"{second.mean:.4g}":
         figures += ", a negligible gap"
+    if _was_extended_alone([trial for ranked in sound[:2] for trial in ranked.trials]):
+        return f"{untested}, since their trials were given different lengths ({figures})."
     if any(t.cut_short for s in sound[:2] for t in s.trials if t.info.confirms == fresh):
         return f"{untested}, since not all of their trials ran to the end ({figures}).{advice}"
     if min(len(first.values), len(second.values)) < 2:
@@ -90,6 +93,11 @@ def _lead(sound: list[RankedConfig], objective: Objective, advice: str) -> str:
     if objective.sign * gap > margin:
         return f"The leader beats the runner-up by more than {noise}, at 95% ({basis})."
     return f"The leader cannot be told from the runner-up: the gap is within {noise} ({basis})."
+
+
+def _was_extended_alone(trials: list[StoredRun]) -> bool:
+    keys = [key for key in ("train.epochs", "train.steps") if key not in trials[0].info.params]
+    return any(len({repr(lookup(t.record.config, key)) for t in trials}) > 1 for key in keys)
 
 
 def _swept_seeds(sound: list[RankedConfig], objective: Objective) -> str | None:

@@ -92,11 +92,11 @@ def test_a_large_sweeps_summary_is_kept_only_until_a_file_changes(cli, monkeypat
         unread.setattr("orchestrator.api.summaries.result_of", None)
         assert cli.ok("runs") == [sweep]
 
-    worse = sweep["trials"][1]["run"]
-    cli.ok("resume", worse, "train.epochs=4")
-    cli.ok("tag", worse, "longer")
+    best = sweep["best"]
+    cli.ok("resume", best, "train.epochs=4")
+    cli.ok("tag", best, "longer")
 
-    listed = cli.ok("runs", "last")["trials"][1]
+    listed = cli.ok("runs", "last")["trials"][0]
     assert (listed["epochs"], listed["tags"]) == (4, ["longer"])
 
 
