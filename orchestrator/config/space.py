@@ -110,6 +110,8 @@ class Template(Config):
     variants: list[Variant]
     # Where the command was typed.
     directory: str
+    # The point that trains what the user had before the sweep.
+    baseline: Point | None = None
 
 
 @dataclass(frozen=True)

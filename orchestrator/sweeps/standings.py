@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.sweeps.searchers import Result
+from orchestrator.sweeps.searchers import Observation, Result, View
 
 # For each entry's number, its new result. None takes it out.
 Changes: TypeAlias = Mapping[int, Result | None]
@@ -30,6 +30,17 @@ class Ladder:
         if key is not None:
             self.keys[number] = key
             insort(self.entries, (key, number))
+
+
+class ByResult(View):
+    """The configurations by their results so far, however long they have trained."""
+
+    def __init__(self) -> None:
+        self.worst_first = Ladder()
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        for index, seen in changed.items():
+            self.worst_first.put(index, (seen.result(), -index))
 
 
 class ByScore:
@@ -100,6 +111,9 @@ class ByDominance:
     def best_marked(self) -> int:
         marked = np.flatnonzero(self._marked)
         return int(marked[self._costs()[marked].argmin()])
+
+    def is_on_front(self, number: int) -> bool:
+        return number in self._results and not self._beaten[number]
 
     def middle_places(self, numbers: NDArray[np.intp]) -> NDArray[np.float64]:
         """Equals share the middle of their places."""

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 from peers.harness import print_table
-from search.ours import Replay, run_ours, shuffled
+from search.ours import Replay, run_ours, run_without_near_draws, shuffled
 from search.results import Results
-from search.rivals import PRUNERS, SAMPLERS, run_optuna
+from search.rivals import PRUNERS, SAMPLERS, run_best_three, run_optuna
 from search.tasks import EPOCHS, Task, Trainer
 from search.trained import Trained
 
@@ -28,7 +28,7 @@ EARLIER_SWEEPS, EARLIER_TRAININGS = 3, 10
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--curves", type=Path, help="a folder for each family of tasks")
 parser.add_argument("--families", nargs="*", help="by default, all")
-parser.add_argument("--parts", nargs="*", default=["cold", "warm", "trained", "proposals"])
+parser.add_argument("--parts", nargs="*", default=["cold", "warm", "guess", "trained", "proposals"])
 parser.add_argument("--seeds", type=int, default=10)
 parser.add_argument("--slow-seeds", type=int, default=3, help="for Optuna's TPE and GP")
 parser.add_argument("--keep", type=Path, help="a file that keeps the results, to go on later")
@@ -97,6 +97,37 @@ def warm(results, tasks, others):
     ]
 
 
+def from_a_guess(results, tasks, family):
+    guesses = {task: task.guesses([t for t in family if t is not task]) for task in tasks}
+
+    def regrets(name, method, kind, seeds):
+        def run(trainer, **budget_and_seed):
+            method(trainer, guess=guesses[trainer.task][kind], **budget_and_seed)
+
+        return results.regrets(f"{name}, from guess {kind}", run, tasks, seeds, 5)
+
+    # Ours are quick, and differ by little.
+    many = 4 * options.seeds
+    optuna = partial(run_optuna, pruner="halving")
+    methods = {
+        "Optuna: random, halving": (partial(optuna, sampler="random"), options.seeds),
+        "Optuna: TPE, halving": (partial(optuna, sampler="TPE"), options.slow_seeds),
+        "One epoch each, then the best three": (run_best_three, many),
+        "`auto` without near draws": (run_without_near_draws, many),
+        "`auto`": (partial(run_ours, search="auto", scheduler=None), many),
+    }
+    rows = {
+        name: [regrets(name, method, kind, seeds) for kind in (0, 1)]
+        for name, (method, seeds) in methods.items()
+    }
+    best = [min(pair, key=np.mean) for pair in zip(*list(rows.values())[:2], strict=True)]
+    rivals = {"Optuna's best": best, "itself without": rows["`auto` without near draws"]}
+    return [[name, *map(mean_text, found)] for name, found in rows.items()] + [
+        [f"`auto` as a share of {name}", *map(ratio_text, rows["`auto`"], theirs)]
+        for name, theirs in rivals.items()
+    ]
+
+
 def trained(results, task):
     def row(name, method, longest):
         found = (results.regrets(name, method, [task], options.seeds, n, longest) for n in (5, 10))
@@ -132,6 +163,9 @@ with tempfile.TemporaryDirectory() as scratch:
         rows += warm(results, reported, tuned_on) if "warm" in options.parts else []
         if rows:
             print_table([family.name, *(f"{n} trainings" for n in TRAININGS)], rows)
+        if "guess" in options.parts:
+            heading = [f"{family.name}, 5 trainings", "From a sensible guess", "From a bad one"]
+            print_table(heading, from_a_guess(results, reported, tasks))
     for name in ("digits", "diabetes") if "trained" in options.parts else ():
         heading = [f"{name}: validation loss x 100", "5 trainings", "10 trainings"]
         print_table(heading, trained(results, Trained(name)))

@@ -70,6 +70,11 @@ class RankedConfig:
     def settled(self) -> bool:
         return all(trial.outcome for trial in self.trials)
 
+    def worths(self, objective: Objective) -> list[float]:
+        """Its mean in each objective, with the sign that makes higher better."""
+        means = zip(objective.each, [self.search, *self.others.values()], strict=True)
+        return [part.sign * mean.mean if mean else -math.inf for part, mean in means]
+
 
 def rank(trials: Iterable[StoredRun], objective: Objective, confirm: int = 0) -> list[RankedConfig]:
     """Best first. The top `confirm` are then put in the order that their fresh seeds give."""
@@ -85,9 +90,8 @@ def rank(trials: Iterable[StoredRun], objective: Objective, confirm: int = 0) ->
     fullest = max(eligible, key=lambda e: (len(e.values), worth(e)), default=None)
 
     def worths(ranked: RankedConfig) -> list[float]:
-        others = zip(objective.each[1:], ranked.others.values(), strict=True)
-        first = worth(ranked.search) - objective.sign * _luck(ranked.search, fullest)
-        return [first, *(p.sign * e.mean if e else -math.inf for p, e in others)]
+        first, *others = ranked.worths(objective)
+        return [first - objective.sign * _luck(ranked.search, fullest), *others]
 
     leaderboard.sort(key=lambda s: (not s.can_win, [-value for value in worths(s)]))
     front: list[list[float]] = []

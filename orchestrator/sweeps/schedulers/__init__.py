@@ -73,6 +73,11 @@ class StudyState(ABC):
         """The trials that have not ended."""
         return self.waiting() + self.running()
 
+    def is_baseline(self, curve: Curve) -> bool:
+        """Then it trains to its end, since the winner is measured against it."""
+        index = self.search.baseline
+        return index is not None and curve in self.search.observations[index].curves
+
     def untrained_reports(self, curve: Curve) -> int:
         """1 if its first report is of the model as it began. A tie among trials shows that."""
         if curve.starts_untrained is not None:
@@ -133,9 +138,11 @@ class StudyState(ABC):
 
     @cached_property
     def _starts(self) -> Iterator[Point]:
-        return starting_points(self.search, self.settings.first, not self.searcher.EXHAUSTIVE)
+        return starting_points(self.search, self.settings.first, self.searcher)
 
     def _observe(self, params: Point, curves: list[Curve]) -> Observation:
+        if self.searcher.FROM_BASELINE and params == self.search.space.template.baseline:
+            self.search.baseline = len(self.search.observations)
         self.search.observations.append(observation := Observation(params, curves))
         self.observation_of |= dict.fromkeys(curves, observation)
         return observation

@@ -69,7 +69,8 @@ class Asha(Scheduler):
     def stops(self, curve: Curve, epoch: int) -> str | None:
         # Only a later trial may show that the first report was no epoch, so both counts are kept.
         verdicts = [self._judge(curve, epoch, untrained) for untrained in (0, 1)]
-        return verdicts[self.study.untrained_reports(curve)]
+        verdict = verdicts[self.study.untrained_reports(curve)]
+        return None if self.study.is_baseline(curve) else verdict
 
     def _judge(self, curve: Curve, epoch: int, untrained: int) -> str | None:
         if untrained and curve.starts_untrained is False:

@@ -150,7 +150,7 @@ class Promote(Scheduler):
 
     def stops(self, curve: Curve, epoch: int) -> str | None:
         """A trial that cannot pause is stopped where another would have waited."""
-        if curve.can_pause:
+        if curve.can_pause or self.study.is_baseline(curve):
             return None
         trained = epoch - self.study.untrained_reports(curve)
         if trained != self._next_rung(trained - 1, curve.length):
@@ -182,6 +182,7 @@ class Promote(Scheduler):
             if waiting := [curve for curve in seen.curves if curve.state == "waiting"]:
                 furthest = max([curve.epochs for curve in seen.curves])
                 until = self._next_rung(furthest - 1, waiting[0].length)
+                until = None if index == search.baseline else until
                 if behind := [curve for curve in waiting if until is None or curve.epochs < until]:
                     return NextTrials(behind, until)
             unchecked.put(index, None)

@@ -159,6 +159,8 @@ class Search:
     objectives: int = 1
     # The epoch at which new trials pause, if they do.
     first_rung: int | None = None
+    # Where the user's own settings are among the observations, if the searcher starts from them.
+    baseline: int | None = None
 
     def __post_init__(self) -> None:
         self._clock = count(1)
@@ -194,6 +196,8 @@ class Searcher(ABC):
     EXHAUSTIVE: ClassVar[bool] = False
     # The scheduler that it gets unless the user names one.
     SCHEDULER: ClassVar[str] = "none"
+    # The user's own settings come before its points, and no scheduler cuts them short.
+    FROM_BASELINE: ClassVar[bool] = False
 
     def check(self) -> None:  # noqa: B027
         """Raises BadInput, before anything runs, if it cannot work."""

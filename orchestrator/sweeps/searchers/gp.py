@@ -7,6 +7,7 @@ sweeps on other data inform one model.
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +18,7 @@ from orchestrator.seeds import derive_seed
 from orchestrator.sweeps.cube import Array, Cube
 from orchestrator.sweeps.searchers import SEARCHERS, Observation, Search, Searcher, View, places
 from orchestrator.sweeps.searchers.random import Random
-from orchestrator.sweeps.standings import ByDominance
+from orchestrator.sweeps.standings import ByDominance, ByResult
 
 if TYPE_CHECKING:
     from threadpoolctl import ThreadpoolController
@@ -39,6 +40,11 @@ _REFIT = 1.3
 _SHORTLIST = 12
 # How many of `auto`'s first points earlier sweeps may steer. Past that, misleading ones cost more.
 _WARM_POINTS = 20
+# The share of `auto`'s draws that lie near a good point, if the baseline is the worst or the best.
+_LEAST_NEAR, _MOST_NEAR = 0.08, 0.8
+_LEADERS = 3
+# How often a draw near a point takes any one of a key's choices.
+_ANY_CHOICE = 0.25
 
 
 def _judged_at(seen: Observation) -> float:
@@ -99,6 +105,11 @@ def _middle_places(observations: Sequence[Observation], epoch: int | None) -> Ar
     return np.asarray(found + (np.bincount(found)[found] - 1) / 2)
 
 
+def _reflected(positions: Array) -> Array:
+    """Into the cube. Clipping would pile them up on its edges."""
+    return np.asarray(1 - abs(1 - abs(positions).clip(0, 2)))
+
+
 @cache
 def _thread_pools() -> "ThreadpoolController":
     """Looking for them takes longer than a proposal."""
@@ -156,8 +167,7 @@ class Gp(Searcher):
             leaders = positions[np.argsort(-scores, kind="stable")[:5]]
             near = rng.choice(leaders, _LOCAL) + rng.normal(0, _NEAR, (_LOCAL, cube.size))
             near = np.where(np.isnan(near), rng.random(near.shape), near)
-            # Reflected, since clipping would pile them up on the edges.
-            candidates = np.vstack([candidates, 1 - abs(1 - abs(near).clip(0, 2))])
+            candidates = np.vstack([candidates, _reflected(near)])
         best = candidates[np.argsort(-promise(candidates), kind="stable")[:_SHORTLIST]]
         # Whole numbers and conditions move them, so they are judged again.
         points = list(map(cube.point, best))
@@ -228,10 +238,35 @@ class Auto(Gp):
     """
 
     SCHEDULER = "promote"
+    FROM_BASELINE = True
 
     def propose(self, search: Search) -> Iterator[Point]:
         settled, count = search.view(_Settled), len(search.observations)
         takes_turns = len(settled.whole) >= _START or (search.earlier and count < _WARM_POINTS)
         if not settled.cut_short or (takes_turns and count % 2 == 0):
             return super().propose(search)
-        return Random().propose(search)
+        return chain(_near_good_points(search), Random().propose(search))
+
+
+def _near_good_points(search: Search) -> Iterator[Point]:
+    """Now and then a point near the baseline or a leader, as in PriorBand (Mallik and others).
+
+    Such draws pay only after a good baseline, so their share follows its place at the first rung.
+    """
+    epoch = search.first_rung or 1
+    if (baseline := search.baseline) is None or search.objectives > 1:
+        return
+    standing = 0.0
+    if _judged_at(search.observations[baseline]) >= epoch:
+        field = search.view(_Field, epoch, search.objectives).ranked
+        standing = 1 - (field.middle_places(np.array([baseline]))[0] + 0.5) / (len(field) + 0.5)
+    rng = np.random.default_rng(derive_seed(search.seed, "near", len(search.observations)))
+    if rng.random() < _LEAST_NEAR + (_MOST_NEAR - _LEAST_NEAR) * standing**4:
+        leaders = [index for _, index in search.view(ByResult).worst_first.entries[-_LEADERS:]]
+        centre = baseline if rng.random() < standing / 2 else rng.choice(leaders)
+        cube = Cube(search.space)
+        near = cube.position(search.observations[centre].params) + rng.normal(0, _NEAR, cube.size)
+        anew = [
+            d.choices is not None and rng.random() < _ANY_CHOICE for d in search.space.dimensions
+        ]
+        yield cube.point(np.where(np.isnan(near) | anew, rng.random(cube.size), _reflected(near)))

@@ -5,17 +5,18 @@ from itertools import chain, islice, zip_longest
 
 from orchestrator.config.space import Point, Space
 from orchestrator.seeds import derive_seed
-from orchestrator.sweeps.searchers import Observation, Search
+from orchestrator.sweeps.searchers import Observation, Search, Searcher
 
 _FROM_EARLIER = 3
 
 
-def starting_points(search: Search, first: list[Point], from_earlier: bool) -> Iterator[Point]:
-    """Those of sweep.first, and then a few leaders of the sweeps in sweep.warm_start."""
-    by_place = zip_longest(*map(_leaders, search.earlier if from_earlier else ()))
+def starting_points(search: Search, first: list[Point], searcher: Searcher) -> Iterator[Point]:
+    """The baseline, those of sweep.first, and a few leaders of the sweeps in sweep.warm_start."""
+    by_place = zip_longest(*map(_leaders, () if searcher.EXHAUSTIVE else search.earlier))
     leaders = islice(filter(None, chain.from_iterable(by_place)), _FROM_EARLIER)
     given = [*first, *(_inside(seen.params, search.space) for seen in leaders)]
-    return completed(given, search.space, search.seed)
+    baseline = search.space.template.baseline if searcher.FROM_BASELINE else None
+    return chain([baseline] if baseline else [], completed(given, search.space, search.seed))
 
 
 def completed(points: list[Point], space: Space, seed: int) -> Iterator[Point]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from orchestrator.config.space import Dimension, Point, Space
 from orchestrator.seeds import derive_seed
-from orchestrator.sweeps.searchers import SEARCHERS, Observation, Result, Search, Searcher, View
+from orchestrator.sweeps.searchers import SEARCHERS, Observation, Result, Search, Searcher
 from orchestrator.sweeps.searchers.random import Random
-from orchestrator.sweeps.standings import Ladder
+from orchestrator.sweeps.standings import ByResult
 
 _TRIES = 3
 _RANDOM_START = 8
@@ -17,17 +17,8 @@ _RANDOM_START = 8
 _BEST, _LATEST = 40, 120
 
 
-class _Ranked(View):
-    def __init__(self) -> None:
-        self.worst_first = Ladder()
-
-    def update(self, changed: dict[int, Observation]) -> None:
-        for index, seen in changed.items():
-            self.worst_first.put(index, (seen.result(), -index))
-
-
 def _remembered(search: Search) -> list[Observation]:
-    ranked, older = search.view(_Ranked).worst_first.entries, len(search.observations) - _LATEST
+    ranked, older = search.view(ByResult).worst_first.entries, len(search.observations) - _LATEST
     best = islice((index for _, index in reversed(ranked) if index < older), _BEST)
     return [search.observations[index] for index in sorted(best)] + search.observations[-_LATEST:]
 

@@ -1,7 +1,9 @@
-"""Optuna's samplers and pruners, with their default settings."""
+"""Optuna's samplers and pruners, with their default settings, and a rule of thumb."""
 
 import math
+import random
 
+import numpy as np
 import optuna
 from optuna import distributions, pruners, samplers
 
@@ -15,7 +17,9 @@ PRUNERS = {
 }
 
 
-def run_optuna(trainer: Trainer, sampler: str, pruner: str, budget: int, seed: int) -> None:
+def run_optuna(
+    trainer: Trainer, sampler: str, pruner: str, budget: int, seed: int, guess=None
+) -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     make_pruner, rungs = PRUNERS[pruner]
     # The study's name fixes Hyperband's brackets.
@@ -28,6 +32,8 @@ def run_optuna(trainer: Trainer, sampler: str, pruner: str, budget: int, seed: i
         else distributions.FloatDistribution(d.low, d.high, d.log)
         for d in trainer.task.dimensions
     }
+    if guess:
+        study.enqueue_trial(guess)
     while len(trainer.losses) < budget:
         trial, best = study.ask(space), math.inf
         for epoch, loss in enumerate(trainer.start(trial.params), 1):
@@ -39,3 +45,12 @@ def run_optuna(trainer: Trainer, sampler: str, pruner: str, budget: int, seed: i
                 break
         else:
             study.tell(trial, best)
+
+
+def run_best_three(trainer: Trainer, budget: int, seed: int, guess) -> None:
+    """One epoch each, and then the best three to their end."""
+    rng, count = random.Random(seed), budget - 3 * (EPOCHS - 1)
+    points = [guess, *(trainer.task.space.sample(rng) for _ in range(count - 1))]
+    curves = list(map(trainer.start, points))
+    for curve in sorted(curves, key=lambda curve: np.nan_to_num(next(curve), nan=np.inf))[:3]:
+        list(curve)

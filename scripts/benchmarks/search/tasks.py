@@ -5,14 +5,16 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from orchestrator.config.space import Dimension, Space, Template, Variant
 
 EPOCHS = 50
 
 
-def space_of(dimensions):
-    return Space(dimensions, Template(variants=[Variant(choices={}, tree={})], directory="."))
+def space_of(dimensions, baseline=None):
+    variants = [Variant(choices={}, tree={})]
+    return Space(dimensions, Template(variants=variants, directory=".", baseline=baseline))
 
 
 class Task:
@@ -35,7 +37,24 @@ class Task:
         low, high = self._warped(np.transpose(ends))
         self._widths = high - low
         self._places = self._warped(configs) / self._widths
-        self._bests = np.sort(np.nan_to_num(self.curves, nan=np.inf).min(axis=1))
+        lowest = np.nan_to_num(self.curves, nan=np.inf).min(axis=1)
+        self._bests, self._ranks = np.sort(lowest), np.sort(lowest).searchsorted(lowest)
+        self._configs = configs
+
+    def guesses(self, others):
+        """The best configuration on the other tasks, and one that nine in ten beat there."""
+        leaders = [task._configs[task._ranks.argsort()[:30]] for task in others]
+        configs = np.vstack([*leaders, others[0]._configs[:200]])
+        places = self._warped(configs) / self._widths
+        ranks = sum(task._ranks[cdist(places, task._places).argmin(1)] for task in others)
+        chosen = configs[ranks.argmin()], configs[-200:][ranks[-200:].argsort()[180]]
+        return [
+            {
+                d.key: d.clipped(float(value))
+                for d, value in zip(self.dimensions, config, strict=True)
+            }
+            for config in chosen
+        ]
 
     def _warped(self, values):
         return np.where(self._logs, np.log(np.maximum(values, 1e-300, dtype=float)), values)
