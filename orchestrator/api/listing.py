@@ -196,6 +196,4 @@ def _higher_is_better(column: str, listed: list[Listed], sweep: Tree | None) -> 
             return bool(objective["mode"] == "max")
     if not any(column in item.summary["metrics"] for item in listed):
         return False
-    if known := Objective().known_direction(column):
-        return known == "max"
-    return column.startswith(("train_", "val_", "test_")) and Objective(metric=column).sign > 0
+    return Objective().known_direction(column) == "max"

@@ -90,7 +90,10 @@ def check(request: Request) -> CheckedConfig:
     check_here(config)
     start = Checkpoint.open(parse_path(config.reload)) if config.reload else None
     activate_for_new([tree := config.to_tree()], [start] if start else [], request.code)
-    return trainable_of(tree).check(config, start)
+    checked = trainable_of(tree).check(config, start)
+    if not config.eval_only:
+        checked.config.objective.require_sound()
+    return checked
 
 
 def train(request: Request, listener: Listener) -> RunResult:

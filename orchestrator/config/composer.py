@@ -18,7 +18,6 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from orchestrator.config.directions import by_name
 from orchestrator.config.interpolation import with_hydra_values
 from orchestrator.config.overrides import Override, parse_overrides
 from orchestrator.config.sources import config_loader, users_file
@@ -149,9 +148,9 @@ def _names_code_for_section(override: Override) -> bool:
 
 
 def _forget_mode_of(earlier: Any, tree: Tree, overrides: Sequence[Override]) -> None:
-    """A file's `mode: min` was meant for the file's metric, not for an accuracy in its place."""
+    """A file's `mode: min` was meant for the file's metric, not for another in its place."""
     metric = lookup(tree, "objective.metric")
-    if metric == earlier or not isinstance(metric, str) or not by_name(metric):
+    if metric in (earlier, ABSENT):
         return
     if not any("objective.mode" in flatten(o.value, o.key) for o in overrides):
         assign(tree, "objective.mode", "auto")

@@ -1,6 +1,7 @@
-"""Whether a metric is better high or low, as far as its name says so."""
+"""What a metric's name says for sure: whether it is better high or low, and if it is a test's."""
 
 import re
+from itertools import takewhile
 from typing import Literal, TypeAlias
 
 Direction: TypeAlias = Literal["min", "max"]
@@ -24,13 +25,33 @@ _DERIVED = re.compile(
     r"distance|to|until|free|speedup|savings?|degradation|forgetting|deficit|miss(es)?"
 )
 _SPLIT = r"train|val|valid|validation|dev|eval|test|best|mean|avg"
-# For a name that says nothing for sure: `valloss` has always been minimised.
-_ENDS_LIKE_A_LOSS = re.compile(rf"({_LOSSES}|perplexity|seconds|mae|mse)\d*({_SPLIT})?$")
+# These may follow the word that decides. After any other, as in `return_time`, it does not.
+_QUALIFIER = re.compile(
+    rf"{_SPLIT}|score|rate|value|micro|macro|weighted|balanced|norm|normali[sz]ed|total|sum|"
+    r"median|overall|epoch|step|ema|final|last|pct|percent|idx|dataloader|roc|pr|top\d*|[a-z]?\d*"
+)
+# What follows one of these only says where it was measured: `loss_per_token`.
+_PREPOSITIONS = ("per", "at", "on", "of")
 _COMPOUNDS = re.compile(r"\b(cross) (entropy)\b|\b(exact) (match)\b|\b(per) (sec|second)\b")
 
 
 def by_name(metric: str) -> Direction | None:
     """From whole words alone, so that `lossless_ratio` is no loss. None if they do not tell."""
+    words = takewhile(lambda word: word not in _PREPOSITIONS, _words(metric))
+    telling = [w for w in words if _of_word(w) or not _QUALIFIER.fullmatch(w)]
+    return by_any_word(metric) if telling and _of_word(telling[-1]) else None
+
+
+def is_of_test_data(metric: str) -> bool:
+    """As `test/acc`, `accTest` and `testloss` are, and `latest_loss` is not."""
+    found = (re.fullmatch(r"(.*?)test(?:ing|set|data)?\d*(.*)", word) for word in _words(metric))
+    return any(
+        all(not rest or _of_word(rest) or re.fullmatch(_SPLIT, rest) for rest in match.groups())
+        for match in filter(None, found)
+    )
+
+
+def by_any_word(metric: str) -> Direction | None:
     if re.search(r"^-|(^|[\W_])1 ?-", metric):  # Such as 1-auc.
         return None
     words = [word for word in _words(metric) if not re.fullmatch(_SPLIT, word)]
@@ -40,12 +61,6 @@ def by_name(metric: str) -> Direction | None:
             return "min"
         return "max" if _of_words(words[1:]) == "min" else None
     return _of_words(words)
-
-
-def assumed(metric: str) -> Direction:
-    """What a run takes, with a warning, where nothing tells it the direction."""
-    like_a_loss = any(map(_ENDS_LIKE_A_LOSS.search, _words(metric)))
-    return "min" if like_a_loss and not metric.startswith("neg_") else "max"
 
 
 def _of_words(words: list[str]) -> Direction | None:

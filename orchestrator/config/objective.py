@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_serializer, model_validator
 from orchestrator.config import directions
 from orchestrator.config.directions import Direction
 from orchestrator.config.requirements import Requirement, parse_requirement
+from orchestrator.errors import BadInput
 from orchestrator.schema import Config
 
 # How many the model has. It counts as a metric, and is the same in every epoch.
@@ -111,7 +112,22 @@ class Objective(Config):
     def direction(self) -> Direction:
         if self.mode != "auto":
             return self.mode
-        return self.known_direction(self.metric) or directions.assumed(self.metric)
+        if known := self.known_direction(self.metric):
+            return known
+        raise BadInput(
+            f"objective.mode: nothing says whether a higher or a lower {self.metric} is better. "
+            "Give objective.mode=min or objective.mode=max, or a list of them for several metrics."
+        )
+
+    def refuse_test_data(self) -> None:
+        for metric, key in self.keys_by_metric.items():
+            if directions.is_of_test_data(metric):
+                raise BadInput(f"{key}: test data never chooses. Use a val_* metric, not {metric}.")
+
+    def require_sound(self) -> None:
+        """For a new run, once its metrics have said which way is better."""
+        self.refuse_test_data()
+        self.describe()
 
     @property
     def sign(self) -> int:
@@ -121,16 +137,10 @@ class Objective(Config):
         return " and ".join(f"{part.direction}imising {part.metric}" for part in self.each)
 
     def warning(self) -> str | None:
-        """What to tell the user before training, if the direction may not be the intended one."""
+        """What to tell the user before training, if `mode` goes against the metric's name."""
         if self.others:
             return " ".join(filter(None, (part.warning() for part in self.each))) or None
         known = self.known_direction(self.metric)
-        if self.mode == "auto" and known is None:
-            return (
-                f"WARNING: nothing says whether a higher or a lower {self.metric} is better. This "
-                f"is {self.describe()}, which may pick the worst. Say which with "
-                "objective.mode=min or objective.mode=max."
-            )
         if known and known != self.direction:
             return (
                 f"WARNING: objective.mode={self.mode} is {self.describe()}, although "

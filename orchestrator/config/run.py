@@ -52,6 +52,7 @@ class RunConfig(TrialConfig):
         known = [*self.epoch_metrics, PARAMETERS]
         for metric, key in self.objective.keys_by_metric.items():
             if metric not in known:
+                self.objective.refuse_test_data()
                 raise ValueError(
                     f"{key}: this task records no '{metric}'. {suggest(metric, known)}"
                 )

@@ -10,12 +10,17 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
+from orchestrator.config.directions import by_any_word, by_name
 from orchestrator.trees import Tree, lookup
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT_VERSION = 2
+_LIKE_A_LOSS = re.compile(
+    r"(loss(es)?|err(ors?)?|perplexity|seconds|mae|mse)\d*"
+    r"(train|val|valid|validation|dev|eval|test|best|mean|avg)?(?![^\W_])"
+)
 
 
 def migrate_record(file: str, content: Tree) -> None:
@@ -98,6 +103,26 @@ def _keep_first_fine_tuning_rules(record: Tree) -> None:
         record["data"]["preprocessing"]["version"] = 1
 
 
+def _keep_guessed_direction(record: Tree) -> None:
+    """A metric whose name says nothing for sure had one guessed, where today it is refused."""
+
+    def mode_of(metric: str, mode: str, declared: Tree) -> str:
+        if mode != "auto" or metric in declared or by_name(metric):
+            return mode
+        is_loss = _LIKE_A_LOSS.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric).lower())
+        return by_any_word(metric) or ("min" if is_loss and metric[:4] != "neg_" else "max")
+
+    for objective in filter(None, (config.get("objective") for config in _configs(record))):
+        metrics, modes = objective.get("metric", "neg_loss"), objective.get("mode", "auto")
+        declared = objective.get("declared", {})
+        if not isinstance(metrics, list):
+            objective["mode"] = mode_of(metrics, modes, declared)
+        else:
+            modes = modes if isinstance(modes, list) else [modes] * len(metrics)
+            kept = [mode_of(*pair, declared) for pair in zip(metrics, modes, strict=True)]
+            objective["mode"] = kept if len(set(kept)) > 1 else kept[0]
+
+
 def _configs(record: Tree) -> list[Tree]:
     variants = record.get("template", {}).get("variants", [])
     return [record["config"], *(variant["tree"] for variant in variants)]
@@ -145,6 +170,7 @@ def _name_cause_of_end(outcome: Tree) -> None:
 
 _RECORDS_FROM_1: dict[str, list[Callable[[Tree], None]]] = {
     "run.json": [
+        _keep_guessed_direction,
         _keep_first_data_rules,
         _keep_assumed_encoding,
         _keep_first_fine_tuning_rules,
@@ -152,11 +178,13 @@ _RECORDS_FROM_1: dict[str, list[Callable[[Tree], None]]] = {
     ],
     "sweep.json": [
         _keep_overlap,
+        _keep_guessed_direction,
         _keep_first_data_rules,
         _keep_assumed_encoding,
         _keep_first_fine_tuning_rules,
     ],
     "manifest.json": [
+        _keep_guessed_direction,
         _keep_first_data_rules,
         _keep_assumed_encoding,
         _keep_first_fine_tuning_rules,

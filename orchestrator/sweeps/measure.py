@@ -21,6 +21,7 @@ _LANGUAGE_TASKS = ("language_model", "causal_lm")
 
 
 def require_one_measure(candidates: Sequence[CheckedConfig]) -> None:
+    candidates[0].config.objective.require_sound()
     trees = [c.config.model_dump(include={"data", "task", "model"}) for c in candidates]
     metrics = [part.metric for part in candidates[0].config.objective.each]
 

@@ -80,7 +80,7 @@ def test_several_objectives_are_stored_as_they_were_written():
         (["objective.metric=[val_loss,test_loss]"], "test data never chooses"),
         (["objective.metric=[]"], "different metrics"),
         (["objective.metric=[val_loss,lr]", "objective.mode=[min]"], "one for each"),
-        (["objective.metric=[val_loss,lr]", "sweep.scheduler=pbt"], "no single best"),
+        (["objective.metric=[val_loss,parameters]", "sweep.scheduler=pbt"], "no single best"),
         (["sweep.folds=3", "sweep.scheduler=asha"], "sweep.scheduler=promote"),
         (["sweep.search={_target_:collections.Counter}"], "neither an Optuna sampler"),
     ],

@@ -33,13 +33,10 @@ def test_a_function_gets_every_point_of_vars_and_the_lowest_perplexity_wins(cli,
     assert "WARNING" not in sweep["verdict"]
 
 
-def test_an_unknown_name_is_maximised_with_a_warning_before_and_after(cli, function):
+def test_an_unknown_name_is_refused_until_its_mode_is_given(cli, function):
     words = (*function, "vars.width=1,2", "objective.metric=wobble")
-    assert "objective.mode=min" in cli("check", *words).out
-    done = cli(*words, "--json")
-    assert "objective.mode=min" in done.err
-    assert "objective.mode=min" in done.json["verdict"]
-    assert winner(done.json) == {"vars.width": 2}
+    assert "objective.mode=min" in cli.refused(*words)
+    assert winner(cli.ok(*words, "objective.mode=min")) == {"vars.width": 1}
 
 
 def test_a_key_that_a_function_never_reads_is_named_afterwards(cli, function):

@@ -41,7 +41,7 @@ pytestmark = pytest.mark.usefixtures("without_charts")
 @pytest.mark.parametrize("fuse", ["auto", "off"])
 def test_every_trial_ends_and_a_sound_one_trains_in_full(cli, name, fuse):
     words = ("optim.lr=1e30,0.0001,0.01,0.1,0.03", f"sweep.scheduler={name}", f"sweep.fuse={fuse}")
-    sweep = cli.ok(*SWEEP, *words, "sweep.pbt.resample=0")
+    sweep = cli.ok(*SWEEP, *words, *(["sweep.pbt.resample=0"] if name == "pbt" else []))
     statuses = [trial["status"] for trial in sweep["trials"]]
     assert (sweep["status"], statuses[0], len(statuses)) == ("finished", "diverged", 5)
     assert {"finished"} <= set(statuses[1:]) <= {"finished", "stopped"}

@@ -132,9 +132,9 @@ def _reversed_direction(sound: list[RankedConfig], objective: Objective) -> str 
     if objective.at == "last":
         return None
     objective = objective.of_epochs
-    if objective.mode != "auto" or first_direction(objective.metric) == objective.direction:
+    if first_direction(objective.metric) == objective.direction:
         return None
-    for trial in (trial for ranked in sound for trial in ranked.trials):
+    for trial in (t for ranked in sound for t in ranked.trials if t.record.format_version == 1):
         best = objective.score(trial.history[(trial.best_epoch or 1) - 1])
         if kept_its_values(trial.record) and any(objective.score(e) > best for e in trial.history):
             return (
