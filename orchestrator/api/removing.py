@@ -148,4 +148,4 @@ def _of_worse_trials(folder: SweepFolder) -> Iterator[AnyPath]:
         if trial.folder not in going:
             yield from _older_checkpoints(trial)
         elif trial.folder.has_checkpoints():
-            yield trial.folder.checkpoints
+            yield trial.folder.models

@@ -95,8 +95,8 @@ def lightning(module: Any) -> None:
 
     def evaluate(call: inspect.BoundArguments, original: Callable[..., Any]) -> Any:
         with_reporter(call.arguments["self"])
-        if call.arguments.get("ckpt_path"):
-            call.arguments["ckpt_path"] = _followed(call.arguments["ckpt_path"])
+        if (path := call.arguments.get("ckpt_path")) and os.path.exists(moved := _followed(path)):
+            call.arguments["ckpt_path"] = moved
         return original(*call.args, **call.kwargs)
 
     _around(module.Trainer, "validate")(evaluate)
@@ -342,9 +342,7 @@ def _followed(path: Any) -> Any:
     """Where a path in a folder that was moved lies now, if it does."""
     for given, own in _moved.items():
         if _is_inside(str(path), given) and not _is_inside(str(path), channel.trial()["dir"]):
-            moved = os.path.normpath(os.path.join(own, os.path.relpath(path, given)))
-            if os.path.exists(moved) or not os.path.isfile(path):
-                return moved
+            return os.path.normpath(os.path.join(own, os.path.relpath(path, given)))
     return path
 
 
@@ -352,8 +350,10 @@ def _was_left_behind(checkpoint: Any) -> bool:
     """One in the folder that the script saves to is an earlier run's, and not this trial's."""
     if not isinstance(checkpoint, (str, os.PathLike)) or not os.path.exists(checkpoint):
         return False
+    # A folder that holds the whole project may also hold a model to start from.
+    is_numbered = os.path.basename(os.path.abspath(checkpoint)).startswith("checkpoint-")
     is_old = not _is_inside(str(checkpoint), channel.trial()["dir"]) and any(
-        _is_inside(str(checkpoint), given) and not _is_inside(os.getcwd(), given)
+        _is_inside(str(checkpoint), given) and (is_numbered or not _is_inside(os.getcwd(), given))
         for given in _moved
     )
     if is_old:

@@ -34,8 +34,8 @@ def _import_stored_code() -> None:
         path = os.path.abspath(self.path)
         if not os.path.isfile(stored + path) or os.path.islink(stored + path):
             return get_code(self, name)
-        with open(stored + path, encoding="utf-8") as file:
-            return compile(file.read(), path, "exec", dont_inherit=True)
+        with open(stored + path, "rb") as file:
+            return self.source_to_code(file.read(), path)
 
     SourceFileLoader.get_code = stored_or_own  # type: ignore[method-assign,assignment]
 

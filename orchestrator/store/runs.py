@@ -281,8 +281,13 @@ class RunFolder(Folder):
             if path not in but:
                 remove_folder(path)
 
+    @property
+    def models(self) -> AnyPath:
+        """What a loser can do without: its checkpoints, or a command's own files."""
+        return self.path / FILES if any((self.path / FILES).glob("*")) else self.checkpoints
+
     def has_checkpoints(self) -> bool:
-        return has_folders(self.checkpoints)
+        return has_folders(self.checkpoints) or self.models != self.checkpoints
 
     def resume_point(self) -> tuple[Checkpoint | None, list[str]]:
         """The newest checkpoint that the run can go on from, and what is wrong with newer ones.

@@ -81,8 +81,6 @@ class ScriptRunner(Runner):
             self._records_all = False
             yield from self._wind_down(history.recorded + 1, waits_for_save=True)
             report |= history.reports.grouping.reports[history.recorded]
-            if self._has_finished and history.unrecorded == 1:
-                self.until_epoch = None
         self._store_files()
         return {self.run: Epoch(report)}
 
@@ -105,7 +103,13 @@ class ScriptRunner(Runner):
             attempt.saves.is_writing()
             self._records_all = attempt.saves.has_saved  # Its model may be a later report's.
         self._settle()
-        if end.status == "stopped" and self._has_finished and run.epoch and not history.unrecorded:
+        if end.cause == Cause.SWEEP_TARGET:  # It would win, so it must be sound.
+            if history.reports.error:
+                raise history.reports.error
+            if attempt and attempt.process.status and not attempt.was_signalled:
+                raise self._failure(f"The command {attempt.process.ending}.")
+        is_over = self._has_finished and not (history.unrecorded or history.reports.error)
+        if end.status == "stopped" and is_over and run.epoch:
             end = End("finished")  # That was its last report.
         elif attempt and attempt.cut_a_file:
             end = replace(end, reason=f"{end.reason}. Its save outlasted trial.grace_seconds")
@@ -142,9 +146,9 @@ class ScriptRunner(Runner):
             reports.read(piece)
         if "cut" in reports.heard:  # Its messages no longer fit the log.
             reports = Reports(self._config)
-        self._has_finished = "finished" in reports.heard
+        self._has_finished = "finished" in reports.heard and reports.error is None
         reports.close(self._has_finished)
-        reports.error = reports.error if self._has_finished else None
+        reports.error = None  # The command may have been mended since.
         return History(self.run, reports, self._transcript)
 
     def _start(self, may_resume: bool) -> None:

@@ -19,6 +19,16 @@ _SOURCE_SUFFIXES = (
 _HYDRA_FOLDER = re.compile(r"""config[_-](?:path|dir)\s*[= ]\s*["']?([\w./-]+)""")
 _TARGET = re.compile(r"""(?:_target_|class_path)["']?\s*:\s*["']?(\w+)\.""")
 _MOST_CONFIGS = 2000
+# These have YAML files too.
+_OUTPUT_FOLDERS = (
+    "runs",
+    "sweeps",
+    "mlruns",
+    "wandb",
+    "lightning_logs",
+    "multirun",
+    "site-packages",
+)
 _PYTHON = re.compile(r"(python|pypy)[\d.]*")
 _INTERPRETER = re.compile(rf"{_PYTHON.pattern}|(ba|z|da)?sh|Rscript|julia|perl|ruby|node")
 _LIST_PACKAGES = (
@@ -91,8 +101,7 @@ def _hydra_configs(text: str, folders: Sequence[Path]) -> list[Path]:
     found: list[Path] = []
     for root in roots:
         for folder, below, names in islice(os.walk(root), _MOST_CONFIGS):
-            # A run's own folder has YAML files too.
-            below[:] = [name for name in below if name[0] != "." and name not in ("runs", "sweeps")]
+            below[:] = [name for name in below if name[0] != "." and name not in _OUTPUT_FOLDERS]
             found += (Path(folder, name) for name in names if name.endswith((".yaml", ".yml")))
     return found[:_MOST_CONFIGS]
 
