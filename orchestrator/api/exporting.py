@@ -70,7 +70,8 @@ def export_model(
     flags = {"--classes": classes, "--fold-bn": fold_bn, "--freeze-bn": freeze_bn}
     surgery = [flag for flag, given in flags.items() if given]
     section = section_class(checkpoint.manifest.config.get("model"))
-    if (moved := section.export(checkpoint, output, format, surgery, tolerance)) is not None:
+    shared = replace(checkpoint, manifest=checkpoint.manifest.for_others())
+    if (moved := section.export(shared, output, format, surgery, tolerance)) is not None:
         return Exported(output, format, [Transformation(*step) for step in moved.items()])
 
     job = _Job(checkpoint, tolerance)

@@ -91,11 +91,16 @@ def _changes(overrides: list[Override], folder: Stored) -> Tree:
         key = override.key
         if override.dimension or not any(f"{key}.".startswith(f"{name}.") for name in allowed):
             guess = nearest(key, allowed, cutoff=0.85)
+            advice = (
+                f"To train it again on seeds or folds: orchestrator retrain {folder.id}"
+                if key in ("sweep.seeds", "sweep.folds")
+                else "To train from these weights with other settings, start a new run: "
+                f"orchestrator reload={folder.id}"
+            )
             raise BadInput(
                 f"{key}: a resume goes on with the same settings. "
                 + (f"Did you mean {guess}? " if guess and guess != key else "")
-                + f"It takes only {', '.join(allowed)}{ranges}.\nTo train from these weights "
-                f"with other settings, start a new run: orchestrator reload={folder.id} {key}=..."
+                + f"It takes only {', '.join(allowed)}{ranges}.\n{advice} {key}=..."
             )
         assign(changes, key, override.value)
     return with_absolute_paths(resolve(changes), str(Path.cwd()))
