@@ -112,13 +112,13 @@ class OlderCard(nn.Identity):
     def __init__(self, claim):
         super().__init__()
         if sys.argv[0].endswith("default_worker.py"):
-            from orchestrator.training import local
+            from orchestrator.training import trainer
 
             try:
                 os.mkdir(claim)
-                local._compute_dtype = lambda *_: torch.float16
+                trainer._compute_dtype = lambda *_: torch.float16
             except FileExistsError:
-                local._compute_dtype = lambda *_: torch.bfloat16
+                trainer._compute_dtype = lambda *_: torch.bfloat16
 
 
 class Median(nn.Module):

@@ -43,8 +43,8 @@ def faults(monkeypatch):
     """For an epoch, what to do to the actors as it begins, once."""
     planned, train_epoch = {}, ParamServerEngine.train_epoch
 
-    def with_faults(engine, epoch):
-        steps = train_epoch(engine, epoch)
+    def with_faults(engine, epoch, past):
+        steps = train_epoch(engine, epoch, past)
         yield next(steps)
         if epoch in planned:
             planned.pop(epoch)(engine._actors)
