@@ -4,12 +4,14 @@ import logging
 import pickle
 import tempfile
 import warnings
+from collections import deque
 from contextlib import nullcontext
 from typing import Any
 
 import ray
 from ray import tune
 from ray.tune.experiment import Trial
+from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from orchestrator.config.trial import TrialConfig
@@ -57,6 +59,22 @@ class _WorkSource(Searcher):
     def __getstate__(self) -> dict[str, Any]:
         """Tune pickles its searcher for a restore that never comes."""
         return {}
+
+
+class _InOrder(FIFOScheduler):
+    """Tune's own looks through all trials so far, twice for each event."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._pending = deque[Trial]()
+
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        self._pending.append(trial)
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        while self._pending and self._pending[0].status != Trial.PENDING:
+            self._pending.popleft()
+        return self._pending[0] if self._pending else None
 
 
 class _Relay(tune.Callback):
@@ -135,6 +153,7 @@ def run_on_tune(
             workers.WORKER,
             name="orchestrator",
             search_alg=source,
+            scheduler=_InOrder(),
             num_samples=-1,
             resources_per_trial=_bundles(allocation),
             reuse_actors=True,
