@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.store.paths import parse_path
 from tests.support import history, wait_until
 from tests.trainables.script.support import LOCAL, LOSS, alive, curve, pids_in, succeeds
 
@@ -128,3 +129,20 @@ def test_a_script_that_can_resume_is_paused_and_promoted(cli, script):
     trials = succeeds(cli, *words, *script(text, "{x}", "{dir}/model"))["trials"]
     assert [curve(trial) for trial in trials] == [[3], [1 / n for n in range(1, 6)], [2]]
     assert "Started again" in (Path(trials[1]["dir"]) / "output.log").read_text()
+
+
+def test_in_s3_a_command_may_remove_files_while_they_are_stored(cli, script, bucket):
+    text = """
+        os.chdir(sys.argv[1])
+        open(".state", "w")
+        for epoch in range(1, 6):
+            for part in range(4):
+                open(f"{epoch}-{part}", "wb").write(bytes(100_000))
+                if epoch > 1:
+                    os.remove(f"{epoch - 1}-{part}")
+            print("loss", 1 / epoch)
+            time.sleep(0.02)
+    """
+    result = succeeds(cli, f"output_dir={bucket}/out", *LOSS, *script(text, "{dir}"))
+    names = sorted(file.name for file in parse_path(result["files"]).files_below())
+    assert (result["epochs"], names) == (5, [".state", "5-0", "5-1", "5-2", "5-3"])
