@@ -51,6 +51,7 @@ _BY_FORM = re.compile(
     r"|A[KS]IA[A-Z\d]{16}\b|(?<=Bearer )[\w.~+/=-]{8,})"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
 )
+_URI_PASSWORD = re.compile(r"(?<=://)[\w.%-]*:[^\s\"'{}]+(?=@)")
 _HINT = re.compile(r"(?i)pass|pwd|secret|cred|auth|key|token|cookie|pat\b|dsn|webhook|connection")
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _remembered: set[str] = set()
@@ -101,6 +102,15 @@ def masked_command(command: str) -> str:
     return shlex.join(masked(shlex.split(command)))
 
 
+def masked_code(code: dict[str, Any]) -> dict[str, Any]:
+    """Only literals are masked by their names, so that it still runs."""
+    copy: dict[str, Any] = json.loads(without_known(json.dumps(code)))
+    for sources in copy.get("modules", {}).values():
+        for name, text in sources["files"].items():
+            sources["files"][name] = _without_spans(text, is_code=True)
+    return copy
+
+
 def masked_file(name: str, text: str, by_name: bool = True) -> str:
     """A run's own config stays valid YAML."""
     if name.endswith(("config.yaml", "space.yaml")):
@@ -129,8 +139,12 @@ def _masked(value: Any, name: str, known: list[str]) -> Any:
         return MASK
     if not isinstance(value, str):
         return value
-    text, parts, done = without_known(redact_text(value), known), [], 0
-    for start, end in sorted(_spans(text, is_code=False)):
+    return _without_spans(without_known(redact_text(value), known), is_code=False)
+
+
+def _without_spans(text: str, is_code: bool) -> str:
+    parts, done = [], 0
+    for start, end in sorted(_spans(text, is_code)):
         if start >= done:
             parts += [text[done:start], MASK]
         done = max(done, end)
@@ -184,6 +198,8 @@ def _secrets_in_text(text: str, is_code: bool) -> list[str]:
 
 def _spans(text: str, is_code: bool) -> Iterator[tuple[int, int]]:
     yield from (found.span() for found in _BY_FORM.finditer(text))
+    if is_code:  # Any other text has lost them before it is stored.
+        yield from (found.span() for found in _URI_PASSWORD.finditer(text))
     for found in _NAMED.finditer(text) if _HINT.search(text) else ():
         name, part = found["name"], found.lastgroup or ""
         if (found["sign"].isspace() and not name.startswith("--")) or (is_code and part == "bare"):

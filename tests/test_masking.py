@@ -11,7 +11,7 @@ import pytest
 
 import orchestrator
 from orchestrator import masking
-from orchestrator.masking import masked, masked_command
+from orchestrator.masking import masked, masked_code, masked_command
 from orchestrator.redact import redact_text
 from tests.support import QUICK, mlflow_client, mlflow_runs, write_experiment
 
@@ -51,6 +51,13 @@ def test_no_named_secret_survives_in_any_form():
         shown = masked([*texts, {name: secret}, {"a": [{name: [secret]}]}, [f"--{name}", secret]])
         assert secret not in repr(shown) + masked_command(f"run --{name} {secret}"), name
         assert all(text.startswith("before") and text.endswith("after") for text in shown[:7])
+
+
+def test_source_code_loses_only_its_secret_literals():
+    kept = "token = tokens[0]\ncache_key = 'Resnet_v2'\nurl = f'https://{user}:{word}@host'\n"
+    source = kept + "PASSWORD = '{}'\ndatabase = 'postgresql://{}@host'\n"
+    code = {"modules": {"a": {"files": {"a.py": source.replace("{}", "me:pw")}}}}
+    assert masked_code(code)["modules"]["a"]["files"]["a.py"] == source.replace("{}", "***")
 
 
 def test_ordinary_settings_stay(monkeypatch):

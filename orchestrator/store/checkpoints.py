@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import CorruptCheckpoint, DamagedRecord
-from orchestrator.masking import masked, without_known
+from orchestrator.masking import masked, masked_code
 from orchestrator.store.files import share_file, staged_folder, write_synced
 from orchestrator.store.migrations import FORMAT_VERSION, migrate_training_state
 from orchestrator.store.paths import AnyPath, local_copy
@@ -45,7 +45,7 @@ class Manifest(Record):
 
     def for_others(self) -> Self:
         """Without its secrets, for a checkpoint that leaves its run."""
-        code = self.code and json.loads(without_known(json.dumps(self.code)))
+        code = self.code and masked_code(self.code)
         return self.model_copy(update={"config": masked(self.config), "code": code})
 
 
