@@ -15,10 +15,12 @@ from pathlib import Path
 from orchestrator.api.results import RunResult, SweepResult, result_of
 from orchestrator.api.sweeping import conclude_sweep
 from orchestrator.api.training import Listener, Postponer, Started
+from orchestrator.config.slurm import SlurmConfig
 from orchestrator.errors import BadInput, Locked
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.queue import entries
 from orchestrator.launch.queue.entries import Entry, locked_queue, queue_dir, revive
+from orchestrator.launch.slurm.driver import cancel_driver, driver_state, submit_driver
 from orchestrator.masking import known_secrets, masked
 from orchestrator.redact import redact, redact_text
 from orchestrator.run.events import Event
@@ -31,6 +33,8 @@ from orchestrator.store.sweeps import SweepFolder
 from orchestrator.trees import Tree, flatten
 
 POLL_SECONDS = 0.25
+# In place of the host, in the mark of a command whose driver is a job.
+_SLURM = "Slurm"
 
 
 class _Submitted(Exception):
@@ -73,21 +77,47 @@ def _enqueue(started: Started, launcher: Launcher, flags: Sequence[str]) -> None
     environment = dict(os.environ)
     if (uri := config.tracking.uri) and redact_text(uri) != uri:
         environment["MLFLOW_TRACKING_URI"] = uri
+    command = [sys.executable, "-P", "-m", "orchestrator", "resume", str(folder.path), *flags]
+    command.append("--from-queue")
+    remove_file(folder.path / StopRequest.FILE)
+    if config.launcher == "slurm":
+        _submit_to_slurm(folder, config.cluster.slurm, command, environment)
+        return
     secrets = known_secrets()
     withheld = [n for n, v in environment.items() if v in secrets or masked(v) != v]
-    command = [sys.executable, "-P", "-m", "orchestrator", "resume", str(folder.path), *flags]
     entry = Entry(
         folder.id,
         launcher.needs(started.allocation),
-        [*command, "--from-queue"],
+        command,
         os.getcwd(),
         str(_local_log(folder)),
         {name: value for name, value in environment.items() if name not in withheld},
         withheld,
     )
-    remove_file(folder.path / StopRequest.FILE)
     Queued(host=socket.gethostname(), entry=str(entry.path)).write(folder.path)
     entries.add(entry, environment)
+
+
+def _submit_to_slurm(
+    folder: Stored, slurm: SlurmConfig, command: list[str], environment: dict[str, str]
+) -> None:
+    Queued(host=_SLURM, entry=folder.id).write(folder.path)
+    try:
+        submit_driver(slurm, folder.id, command, _local_log(folder), environment)
+    except BaseException:
+        leave_queue(folder)
+        raise
+
+
+def _slurm_obstacle(folder: Stored) -> str | None:
+    """Takes it out of the queue if its driver's job is gone, as after `scancel`."""
+    mark = Queued.read_if_present(folder.path)
+    if not (mark and mark.host == _SLURM and mark.is_pending) or folder.is_owned():
+        return None
+    if (state := driver_state(folder.id)) and state.has_ended:
+        leave_queue(folder, "its Slurm job has ended before it did. `resume` goes on.", 1)
+        return None
+    return f"Slurm ({state.reason})" if state and state.reason != "None" else "Slurm"
 
 
 def _local_log(folder: Stored) -> Path:
@@ -130,6 +160,8 @@ def withdraw(folder: Stored, request: StopRequest) -> bool:
             return False
         try:
             with folder.owned():
+                if (mark := Queued.read_if_present(folder.path)) and mark.host == _SLURM:
+                    cancel_driver(folder.id)
                 leave_queue(folder)
                 if isinstance(folder, SweepFolder):
                     conclude_sweep(folder, stopped=True)
@@ -147,7 +179,11 @@ def withdraw(folder: Stored, request: StopRequest) -> bool:
 def with_obstacle(summary: Tree) -> Tree:
     if summary["status"] != "queued":
         return summary
-    return summary | {"waits_for": _waits_for(stored_at(parse_path(summary["dir"])))}
+    folder = stored_at(parse_path(summary["dir"]))
+    obstacle = _slurm_obstacle(folder) or _waits_for(folder)
+    return summary | (
+        {"waits_for": obstacle} if folder.is_queued() else {"status": folder.status()}
+    )
 
 
 def _waits_for(folder: Stored) -> str:
@@ -167,6 +203,7 @@ def has_ended(folder: Stored) -> bool:
     revive()
     if folder.owner.path != folder.path and folder.outcome():
         return True
+    _slurm_obstacle(stored_at(folder.owner.path))
     is_pending = folder.is_queued() or folder.owner.is_queued()
     # In this order, since a driver holds the lock before it leaves the queue.
     return not (is_pending or folder.is_owned())

@@ -90,7 +90,7 @@ class TrialConfig(Config):
     tags: list[Text] = Field(default=[], exclude_if=lambda tags: not tags)
     seed: int = 1111
     output_dir: Text = "outputs"
-    launcher: Literal["ray", "local"] = "ray"
+    launcher: Literal["ray", "local", "slurm"] = "ray"
     reload: Text | None = None
     eval_only: bool = False
     # The user's own values, for interpolations.
@@ -131,6 +131,18 @@ class TrialConfig(Config):
         for metric, key in self.objective.keys_by_metric.items():
             if metric.startswith("test_"):
                 raise ValueError(f"{key}: test data never chooses. Use a val_* metric.")
+        return self
+
+    @model_validator(mode="after")
+    def _slurm_joins_no_cluster(self) -> Self:
+        cluster = self.cluster
+        if self.launcher == "slurm" and (
+            cluster.autoscales or cluster.address not in (None, "local")
+        ):
+            raise ValueError(
+                "launcher=slurm starts a Ray of its own, and adds the nodes itself. Set "
+                "cluster.address=null and cluster.autoscales=false."
+            )
         return self
 
     @property

@@ -7,11 +7,15 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from orchestrator.errors import OrchestratorError, out_of_memory_reason
 from orchestrator.launch.interrupts import raise_if_interrupted
 from orchestrator.run.events import Assignment, Event, Halted, Job, Notice, RunEnded
 from orchestrator.store.runs import Outcome, RunFolder, StopRequest
+
+if TYPE_CHECKING:
+    from orchestrator.launch.slurm.pool import Pool
 
 
 class Plan(ABC):
@@ -42,6 +46,8 @@ class Dispatcher:
         self._owner = "RUN"
         self._taken: dict[RunFolder, None] = {}
         self.running = 0
+        # Where workers come from, if they have to be asked for.
+        self.pool: Pool | None = None
 
     def has_work(self) -> bool:
         if not self._waiting and (job := self._plan.next_job(self.running)):

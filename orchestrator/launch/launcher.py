@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from orchestrator.config.trial import ClusterConfig, TrialConfig
 from orchestrator.errors import BadInput, WorkerLost
@@ -14,11 +14,15 @@ from orchestrator.launch.dispatch import Dispatcher
 from orchestrator.launch.isolation import preloader, run_job
 from orchestrator.launch.placement import Cards, Orders
 from orchestrator.launch.queue.entries import Needs
-from orchestrator.launch.resources import Allocation, Machine, this_machine
+from orchestrator.launch.resources import Allocation, Machine, choose_allocation, this_machine
+from orchestrator.launch.slurm.commands import job_size
 from orchestrator.launch.width import Width
 from orchestrator.nvml import visible_cards
 from orchestrator.run.events import Job, WorkerResources
 from orchestrator.trainables import trainable_of
+
+if TYPE_CHECKING:
+    from orchestrator.launch.slurm.pool import Pool
 
 _HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}", re.ASCII)
 ResultT = TypeVar("ResultT")
@@ -29,12 +33,25 @@ class Launcher(ExitStack):
 
     def __init__(self, config: TrialConfig) -> None:
         super().__init__()
-        self._uses_ray = config.launcher == "ray"
+        self._uses_ray = config.launcher != "local"
         self._connected = self._borrowed = False
         self._config = config
+        self._on_slurm = config.launcher == "slurm"
+        self._pool: Pool | None = None
+        if self._on_slurm:  # A trial that fits no job is refused before one is submitted.
+            choose_allocation(config, self.machines())
+
+    def __enter__(self) -> Self:
+        if self._on_slurm and not self._connected:
+            from orchestrator.launch.slurm.pool import slurm_pool
+
+            self._pool, self._connected = self.enter_context(slurm_pool(self._config)), True
+        return self
 
     @property
     def joins_cluster(self) -> bool:
+        if self._on_slurm:
+            return True
         if not self._uses_ray:  # The trial stays here, but its workers go to the cluster.
             has_actors = self._config.resources.workers > 1 or self._config.actors
             return bool(has_actors and _address(self._config.cluster))
@@ -43,6 +60,8 @@ class Launcher(ExitStack):
 
     def machines(self) -> list[Machine]:
         """Starts no Ray of its own, so that a request can be refused first."""
+        if self._on_slurm:
+            return [job_size(self._config)] * self._config.cluster.slurm.max_jobs
         if not self.joins_cluster:
             return [self._this_machine()]
         self._connect()
@@ -73,6 +92,7 @@ class Launcher(ExitStack):
         )
 
     def run(self, dispatcher: Dispatcher, allocation: Allocation) -> None:
+        dispatcher.pool = self._pool
         if not self._uses_ray:
             if allocation.actors or allocation.workers > 1:
                 self._connect()
@@ -84,9 +104,13 @@ class Launcher(ExitStack):
         elif dispatcher.has_work():
             config = self._config if self.joins_cluster else None
             self._connect()
+            from orchestrator.launch.monitor import StoppedUnplaced
             from orchestrator.launch.tune import run_on_tune
 
-            run_on_tune(dispatcher, allocation, config, self._borrowed)
+            try:
+                run_on_tune(dispatcher, allocation, config, self._borrowed)
+            except StoppedUnplaced as stopped:
+                dispatcher.end_unplaced(stopped.request)
 
     def call_on_a_gpu(self, function: Callable[..., ResultT], *arguments: Any) -> ResultT:
         """In a process that has a card to itself, and ends afterwards."""

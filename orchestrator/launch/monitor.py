@@ -117,12 +117,11 @@ class Monitor:
         allocation: Allocation,
         config: TrialConfig | None,
         actors: TuneActors,
-        pool: Pool | None = None,
     ) -> None:
         """`config` is None on a private Ray, whose one node never changes."""
         self._dispatcher, self._allocation, self._actors = dispatcher, allocation, actors
         self._capacity: Capacity | SlurmCapacity | None = None
-        if pool:
+        if pool := dispatcher.pool:
             self._capacity = SlurmCapacity(allocation, pool, dispatcher, actors)
         elif config:
             self._capacity = Capacity(allocation, config.cluster, dispatcher.say)

@@ -31,6 +31,8 @@ _NEVER_STARTS = re.compile(
     r"|DependencyNeverSatisfied|(QOS|Assoc)(Max.*Per(Job|Node)|Min).*"
 )
 _NODES_TO_TRY = 20
+# All users share one controller, so it is asked seldom.
+SQUEUE_SECONDS = 5
 
 
 class SlurmError(BadInput):
@@ -63,15 +65,16 @@ def job_size(config: TrialConfig) -> Machine:
     return Machine(cpus, cards, in_cluster=True)
 
 
-def environment() -> dict[str, str]:
-    return {name: text for name, text in os.environ.items() if not _NOT_PASSED_ON.fullmatch(name)}
+def environment(more: dict[str, str] | None = None) -> dict[str, str]:
+    variables = os.environ | (more or {})
+    return {name: text for name, text in variables.items() if not _NOT_PASSED_ON.fullmatch(name)}
 
 
 def call(*words: str, variables: dict[str, str] | None = None, **options: Any) -> str:
     try:
         done = subprocess.run(
             words,
-            env=environment() | (variables or {}),
+            env=environment(variables),
             capture_output=True,
             text=True,
             errors="replace",
@@ -95,10 +98,14 @@ def request(slurm: SlurmConfig, size: Machine) -> list[str]:
     return [*slurm.options, *words]
 
 
-def submit(name: str, words: Sequence[str], command: Sequence[str], logs: Path, **how: Any) -> str:
-    """Returns the id of a job that runs `command`, and by default prints to ID.log in `logs`."""
-    log = f"{str(logs).replace('%', '%%')}/%j.log"
-    defaults = ("--requeue", f"--output={log}", "--open-mode=append")
+def literal(path: Path) -> str:
+    """For --output, which is a pattern."""
+    return str(path).replace("%", "%%")
+
+
+def submit(name: str, words: Sequence[str], command: Sequence[str], **how: Any) -> str:
+    """Returns the id of a job that runs `command`."""
+    defaults = ("--requeue", "--open-mode=append")
     own = ("--nodes=1", f"--job-name={name}", "--export=ALL", "--parsable")
     script = f"#!/bin/sh\nexec {shlex.join(command)}\n"
     answer = call("sbatch", *defaults, *words, *own, input=script, **how)
@@ -108,14 +115,9 @@ def submit(name: str, words: Sequence[str], command: Sequence[str], logs: Path, 
     return found[1]
 
 
-def selection(name: str) -> list[str]:
-    """How squeue and scancel find this user's jobs of that name."""
-    return [f"--user={os.getuid()}", f"--name={name}"]
-
-
 def states(name: str) -> dict[str, JobState]:
     """By id. Slurm forgets a job some minutes after its end."""
-    words = ("--noheader", "--all", "--states=all", "--format=%i %T %r", *selection(name))
+    words = ("--noheader", "--all", "--states=all", "--format=%i %T %r", f"--name={name}")
     rows = (line.split(maxsplit=2) for line in call("squeue", *words).splitlines())
     return {row[0]: JobState(*row[1:]) for row in rows if len(row) > 1 and row[0].isdigit()}
 

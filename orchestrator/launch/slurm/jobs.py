@@ -14,8 +14,8 @@ from orchestrator.store.folders import new_id
 from orchestrator.store.paths import is_local, parse_path
 
 # Waits for the end of its input, which the driver holds open. The controller may be busy.
-_CANCELLER = """trap '' HUP INT TERM; logs=$1; shift; read -r _
-for pause in 1 5 30 0; do scancel "$@" && break; sleep $pause; done; rm -rf "$logs" """
+_CANCELLER = """trap '' HUP INT TERM; read -r _
+for pause in 1 5 30 0; do scancel --name="$2" && break; sleep $pause; done; rm -rf "$1" """
 _CANCEL_SECONDS, _LOG_LINES = 20, 15
 
 
@@ -32,7 +32,7 @@ class Jobs:
         self._logs = shared / f".{self._name}"
         self._logs.mkdir(mode=0o700, parents=True)
         self._canceller = subprocess.Popen(
-            ["/bin/sh", "-c", _CANCELLER, "sh", self._logs, *commands.selection(self._name)],
+            ["/bin/sh", "-c", _CANCELLER, "sh", self._logs, self._name],
             env=commands.environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -46,7 +46,9 @@ class Jobs:
     def submit(self) -> None:
         assert self._canceller.stdin
         job = commands.submit(
-            *(self._name, self._request, self._command, self._logs),
+            self._name,
+            [f"--output={commands.literal(self._logs)}/%j.log", *self._request],
+            self._command,
             variables=self._secret,
             # So the canceller also waits for an sbatch that outlives the driver.
             pass_fds=[self._canceller.stdin.fileno()],

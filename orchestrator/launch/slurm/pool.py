@@ -11,11 +11,10 @@ import ray
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.launch.session import head_session, trusted_folder
-from orchestrator.launch.slurm.commands import JobState, SlurmError, own_address
+from orchestrator.launch.slurm.commands import SQUEUE_SECONDS, JobState, SlurmError, own_address
 from orchestrator.launch.slurm.jobs import Jobs
 
-# All users share one controller, so it is asked seldom.
-_SQUEUE_SECONDS, _RETRY_SECONDS = 5, 30
+_RETRY_SECONDS = 30
 # A lull, as between two generations, should not cost a job its place in Slurm's queue.
 _IDLE_SECONDS = 20
 _MOST_FAILED_STARTS = 3
@@ -57,7 +56,7 @@ class Pool:
         up = {node["NodeName"] for node in nodes if node["Alive"] and node["Resources"].get("CPU")}
         busy = {node["NodeName"] for node in nodes if node["NodeID"] in busy_nodes}
         if now >= self._next_squeue:
-            self._next_squeue = now + _SQUEUE_SECONDS
+            self._next_squeue = now + SQUEUE_SECONDS
             self._follow(bool(up), now, say)
         if now >= self._next_sbatch:
             self._grow(wanted, now, say)
