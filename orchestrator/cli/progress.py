@@ -61,6 +61,8 @@ class Display(ExitStack):
             what += f" by {started.study.method}"
             if allocation.lanes:
                 where = f"as many at a time as fill {allocation.slots} GPU(s)"
+            elif allocation.sharing > 1:
+                where = f"up to {allocation.slots} at a time, as far as the GPUs have room"
             else:
                 where = f"{allocation.slots} at a time, each on {where}"
         self._call.say(f"{what}; {where}, in {launcher}", "bold")

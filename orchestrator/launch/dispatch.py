@@ -1,6 +1,7 @@
 """Hands a plan's jobs to a launcher, and the workers' events back."""
 
 import math
+import re
 import shlex
 import time
 from abc import ABC, abstractmethod
@@ -11,8 +12,22 @@ from typing import TYPE_CHECKING
 
 from orchestrator.errors import OrchestratorError, out_of_memory_reason
 from orchestrator.launch.interrupts import raise_if_interrupted
-from orchestrator.run.events import Assignment, Event, Halted, Job, Notice, RunEnded
+from orchestrator.launch.sharing import SharedCards
+from orchestrator.run.events import Assignment, EpochSaved, Event, Halted, Job, Notice, RunEnded
+from orchestrator.run.output import LOG_FILE
+from orchestrator.store.files import read_if_present, remove_file
 from orchestrator.store.runs import Outcome, RunFolder, StopRequest
+from orchestrator.waiting import Waiting
+
+# As PyTorch, CUDA's libraries, TensorFlow, JAX and CuPy say it.
+_NO_GPU_MEMORY = re.compile(
+    r"CUDA[ _](driver )?(error[:_] ?)?out.of.memory|(torch|cuda|memory)\.OutOfMemoryError"
+    r"|CU[A-Z]+_(STATUS_)?ALLOC_FAILED|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating",
+    re.IGNORECASE,
+)
+# torchrun and Hydra print much after the error itself.
+_LOG_END_BYTES = 20_000
+_WAIT_SECONDS = 0.25
 
 if TYPE_CHECKING:
     from orchestrator.launch.slurm.pool import Pool
@@ -48,21 +63,63 @@ class Dispatcher:
         self.running = 0
         # Where workers come from, if they have to be asked for.
         self.pool: Pool | None = None
+        # None where Ray alone hands out the cards.
+        self.cards: SharedCards | None = None
+        # What was short of memory through no fault of its own. It goes on once its job is over.
+        self._excused: dict[RunFolder, Job] = {}
+        # How much of each run's log tells of such earlier attempts.
+        self._excused_bytes: dict[RunFolder, int] = {}
+        # Jobs that wait for other programs to make room, and let the rest pass.
+        self._parked: list[Job] = []
 
     def has_work(self) -> bool:
-        if not self._waiting and (job := self._plan.next_job(self.running)):
+        if not self._waiting and (job := self._plan.next_job(self.running + len(self._parked))):
             self._waiting.append(job)
-        return bool(self._waiting)
+        return bool(self._waiting or self._parked)
 
-    def take(self, company: int = 0) -> Job | None:
-        """For a card that has so many jobs already."""
+    def take(self, company: int = 0, on: tuple[str, ...] = ()) -> Job | None:
+        """For a card that has so many lanes already, and that name."""
         raise_if_interrupted()
-        if not self.has_work() or company >= (self._waiting[0].most_lanes or math.inf):
+        if self.cards and self.running and not (on or self.cards.has_room()):
+            self._tell_of_cards()
             return None
+        if fitting := [job for job in self._parked if self.cards and self.cards.has_room(job, on)]:
+            self._parked.remove(fitting[0])
+            self._waiting.appendleft(fitting[0])
+        if not self.has_work():
+            return None
+        job = self._waiting[0] if self._waiting else None
+        if job and company >= (job.most_lanes or math.inf):
+            return None
+        if job and self.cards:
+            job = self.cards.place(job, on)
+            self._tell_of_cards()
+        if job is None:
+            self._wait_for_a_card()
+            return None
+        self._waiting.popleft()
         self.running += 1
-        self._owner = str(self._waiting[0].runs[0].folder.owner.path)
-        self._taken |= dict.fromkeys(run.folder for run in self._waiting[0].runs)
-        return self._waiting.popleft()
+        self._owner = str(job.runs[0].folder.owner.path)
+        self._taken |= dict.fromkeys(run.folder for run in job.runs)
+        return job
+
+    def _tell_of_cards(self) -> None:
+        for text in self.cards.take_notices() if self.cards else ():
+            self.say(text)
+
+    def _wait_for_a_card(self) -> None:
+        """A stop or the end of the sweep's time needs no card."""
+        if self.running:
+            return
+        self._plan.observe(Waiting(lambda: True))
+        jobs = self._waiting or self._parked
+        if request := StopRequest.read_if_present(jobs[0].runs[0].folder.path):
+            runs = jobs[0].runs
+            del jobs[0]
+            for run in runs:
+                self._stop(run.folder, request)
+        else:
+            time.sleep(_WAIT_SECONDS)
 
     def stop_request(self) -> StopRequest | None:
         """The user's, for all of the work."""
@@ -73,16 +130,17 @@ class Dispatcher:
         """Stops the runs here, since no worker has come that could."""
         while self._taken:
             for folder in self._taken:
-                if folder.outcome() is None:
-                    reason, cause = request.reason, request.cause
-                    stopped = Outcome(
-                        status="stopped", time=time.time(), reason=reason, cause=cause
-                    )
-                    with folder.writing():
-                        stopped.after(folder.history()).write(folder.path)
-                    self.report(RunEnded(folder))
+                self._stop(folder, request)
             self._taken, self.running = {}, 0
             self.take()
+
+    def _stop(self, folder: RunFolder, request: StopRequest) -> None:
+        if folder.outcome() is None:
+            reason, cause = request.reason, request.cause
+            stopped = Outcome(status="stopped", time=time.time(), reason=reason, cause=cause)
+            with folder.writing():
+                stopped.after(folder.history()).write(folder.path)
+            self.report(RunEnded(folder))
 
     def resume_command(self) -> str:
         return f"orchestrator resume {shlex.quote(self._owner)} cluster.address=..."
@@ -91,14 +149,36 @@ class Dispatcher:
         raise_if_interrupted()
         if isinstance(event, Halted):
             raise OrchestratorError(event.reason)
+        if self.cards and isinstance(event, EpochSaved):
+            self.cards.warm(event.run)
         if isinstance(event, RunEnded):
+            if self._is_excused(event.run):
+                return
             self._ended.add(event.run)
         self._plan.observe(event)
         self._listener(event)
 
-    def done(self) -> None:
-        """A job is over."""
+    def _is_excused(self, run: RunFolder) -> bool:
+        outcome = run.outcome() if self.cards else None
+        if not (self.cards and outcome and outcome.status == "failed" and not outcome.cause):
+            return False
+        log = read_if_present(run.path / LOG_FILE) or b""
+        end = log[self._excused_bytes.get(run, 0) :][-_LOG_END_BYTES:].decode(errors="replace")
+        lacked_memory = _NO_GPU_MEMORY.search(f"{outcome.reason} {end}")
+        if not (lacked_memory and (job := self.cards.excuse(run))):
+            return False
+        remove_file(run.path / Outcome.FILE)
+        self._excused[run], self._excused_bytes[run] = job, len(log)
+        self.say(f"Run {run.id} ran out of memory on a shared GPU. It waits for more room.")
+        return True
+
+    def done(self, job: Job) -> None:
         self.running -= 1
+        if self.cards:
+            self.cards.release(job)
+            if again := self._excused.pop(job.runs[0].folder, None):
+                is_parked = self.cards.needs_others_to_leave(again)
+                (self._parked if is_parked else self._waiting).append(again)
 
     def say(self, text: str) -> None:
         self.report(Notice(text))
@@ -119,7 +199,7 @@ class Dispatcher:
                 )
         if again:
             self._waiting.append(replace(job, runs=tuple(again)))
-        self.done()
+        self.done(job)
 
     def lost_together(self, jobs: list[Job]) -> None:
         """Any of them may have ended their worker, so each goes on alone, and none is blamed."""
@@ -137,7 +217,7 @@ class Dispatcher:
     def _again(self, job: Job, most_lanes: int) -> None:
         if runs := self._unended(job):
             self._waiting.append(replace(job, runs=tuple(runs), most_lanes=most_lanes))
-        self.done()
+        self.done(job)
 
     def out_of_memory(self, job: Job, cause: str) -> None:
         """The job's worker was killed for want of memory, as it would be again."""
@@ -148,12 +228,14 @@ class Dispatcher:
         elif runs:
             self.say(f"{len(runs)} fused trials ran out of memory together, and go on one by one.")
             self._waiting.extend(replace(job, runs=(run,), fused=False) for run in runs)
-        self.done()
+        self.done(job)
 
     def _unended(self, job: Job) -> list[Assignment]:
         """Also reports the ends that the job's worker had no time to."""
         runs = []
         for run in job.runs:
+            if run.folder in self._excused:
+                continue
             if run.folder.outcome() is None:
                 runs.append(run)
             elif run.folder not in self._ended:

@@ -29,6 +29,7 @@ from orchestrator.run.events import (
     RunEnded,
     WorkerResources,
 )
+from orchestrator.run.gpu_use import CardMeter
 from orchestrator.store.runs import OUT_OF_TIME, Cause, Outcome, StopRequest
 from orchestrator.trainables import trainable_of
 from orchestrator.usercode.bundle import Code, users_targets
@@ -95,6 +96,16 @@ def contained(config: TrialConfig) -> Iterator[None]:
 
 def run_job(job: Job, resources: WorkerResources) -> _Events:
     """Raises WorkerLost if a signal ended the trial's process, so that it may be tried again."""
+    # With several workers, the GPUs are theirs.
+    meter = CardMeter(job.runs[0].folder, resources.gpus if resources.workers == 1 else 0)
+    with closing(meter), closing(_run_job(job, resources)) as events:
+        for event in events:
+            if isinstance(event, RunEnded):
+                meter.close()
+            yield event
+
+
+def _run_job(job: Job, resources: WorkerResources) -> _Events:
     if trainable_of(job.runs[0].config).STARTS_PROCESS:
         return (yield from work(job, resources))
     settings = TrialSettings.parse(job.runs[0].config.get("trial", {}))

@@ -12,7 +12,8 @@ from orchestrator.errors import WorkerLost, is_out_of_memory
 from orchestrator.launch.placement import JobOver, News, Orders
 from orchestrator.launch.width import Width
 from orchestrator.launch.worker import Worker
-from orchestrator.run.events import EpochSaved, Event, Job, Progress, WorkerResources
+from orchestrator.run.events import EpochSaved, Event, Job, Progress, RunEnded, WorkerResources
+from orchestrator.run.gpu_use import CardMeter
 from orchestrator.training.hardware import claimed
 from orchestrator.waiting import Waiting
 
@@ -31,6 +32,7 @@ class _Trial:
     events: Generator[Event, None, None]
     lane: Lane | None
     is_ready: Callable[[], bool]
+    meter: CardMeter
     steps: int = 0
     stepped_at: float = 0.0
 
@@ -56,7 +58,10 @@ class Lanes(ExitStack):
             self._clock()
             lane = Lane(self._device) if is_cuda(self._device) else None
             worker = Worker(job, self._resources, str(self._device), self._clock, self._excuse)
-            self._trials[number] = _Trial(job, worker.train(), lane, self._after_earlier(job))
+            meter = CardMeter(job.runs[0].folder, self._resources.gpus, self._trials.__len__)
+            self._trials[number] = _Trial(
+                job, worker.train(), lane, self._after_earlier(job), meter
+            )
 
     def turn(self) -> Iterator[News]:
         """Lets each trial that can go on do so until it waits. Raises WorkerLost for the card."""
@@ -85,6 +90,8 @@ class Lanes(ExitStack):
                     self._note_steps(trial, event)
                 return news, False
             news.append(event)
+            if isinstance(event, RunEnded):
+                trial.meter.close()
             if isinstance(event, EpochSaved):
                 trial.is_ready = _never if event.awaits_decision else _at_once
             if isinstance(event, EpochSaved | Progress):
@@ -109,6 +116,7 @@ class Lanes(ExitStack):
 
     def _remove(self, number: int) -> None:
         self._clock()
+        self._trials[number].meter.close()
         trial = self._trials.pop(number)
         trial.events.close()
         if trial.lane:

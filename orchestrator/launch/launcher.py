@@ -4,9 +4,8 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Self
 
 from orchestrator.config.trial import ClusterConfig, TrialConfig
 from orchestrator.errors import BadInput, WorkerLost
@@ -15,17 +14,18 @@ from orchestrator.launch.isolation import preloader, run_job
 from orchestrator.launch.placement import Cards, Orders
 from orchestrator.launch.queue.entries import Needs
 from orchestrator.launch.resources import Allocation, Machine, choose_allocation, this_machine
+from orchestrator.launch.sharing import SharedCards
 from orchestrator.launch.slurm.commands import job_size
 from orchestrator.launch.width import Width
-from orchestrator.nvml import visible_cards
+from orchestrator.nvml import CardUse, use_of, visible_cards
 from orchestrator.run.events import Job, WorkerResources
 from orchestrator.trainables import trainable_of
+from orchestrator.usercode.settings import set_environment
 
 if TYPE_CHECKING:
     from orchestrator.launch.slurm.pool import Pool
 
 _HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}", re.ASCII)
-ResultT = TypeVar("ResultT")
 
 
 class Launcher(ExitStack):
@@ -91,16 +91,30 @@ class Launcher(ExitStack):
             visible_cards(int(machine.gpus)),
         )
 
+    def watched_cards(self) -> dict[str, CardUse]:
+        """Those that the driver hands out itself: this machine's, if NVML knows them."""
+        if self.joins_cluster:
+            return {}
+        names = visible_cards(int(self._this_machine().gpus))
+        if not (self._uses_ray or trainable_of(self._config).STARTS_PROCESS):
+            del names[1:]  # This process has started CUDA, and trains on its first card.
+        uses = {name: use for name in names if (use := use_of(name))}
+        return uses if len(uses) == len(names) else {}
+
     def run(self, dispatcher: Dispatcher, allocation: Allocation) -> None:
         dispatcher.pool = self._pool
+        if allocation.gpus and allocation.workers == 1 and (uses := self.watched_cards()):
+            ends_clean = trainable_of(self._config).STARTS_PROCESS
+            dispatcher.cards = self.enter_context(SharedCards(uses, allocation, ends_clean))
         if not self._uses_ray:
             if allocation.actors or allocation.workers > 1:
                 self._connect()
             self.callback(preloader.forget)
-            if allocation.lanes:
-                _run_lanes_here(Cards(dispatcher, allocation.lanes), allocation.resources)
-            while job := dispatcher.take():
-                _run_here(job, allocation.resources, dispatcher)
+            while dispatcher.has_work():
+                if allocation.lanes:
+                    _run_lanes_here(Cards(dispatcher, allocation.lanes), allocation.resources)
+                elif job := dispatcher.take():
+                    _run_here(job, allocation.resources, dispatcher)
         elif dispatcher.has_work():
             config = self._config if self.joins_cluster else None
             self._connect()
@@ -111,15 +125,6 @@ class Launcher(ExitStack):
                 run_on_tune(dispatcher, allocation, config, self._borrowed)
             except StoppedUnplaced as stopped:
                 dispatcher.end_unplaced(stopped.request)
-
-    def call_on_a_gpu(self, function: Callable[..., ResultT], *arguments: Any) -> ResultT:
-        """In a process that has a card to itself, and ends afterwards."""
-        self._connect()
-        import ray
-
-        task = ray.remote(num_cpus=1, num_gpus=1, max_calls=1, max_retries=0)(function)
-        result: ResultT = ray.get(task.remote(*arguments))
-        return result
 
     def _this_machine(self) -> Machine:
         return this_machine(trainable_of(self._config).NEEDS_PYTORCH)
@@ -134,6 +139,9 @@ class Launcher(ExitStack):
 
 
 def _run_here(job: Job, resources: WorkerResources, dispatcher: Dispatcher) -> None:
+    variables = os.environ.copy()
+    if job.cards:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(job.cards)
     try:
         with closing(run_job(job, resources)) as events:
             for event in events:
@@ -141,7 +149,10 @@ def _run_here(job: Job, resources: WorkerResources, dispatcher: Dispatcher) -> N
     except WorkerLost as error:
         dispatcher.lost(job, str(error))
     else:
-        dispatcher.done()
+        dispatcher.done(job)
+    finally:
+        if job.cards:
+            set_environment(variables)
 
 
 def _run_lanes_here(cards: Cards, resources: WorkerResources) -> None:

@@ -33,6 +33,8 @@ class Card:
     jobs: dict[int, Job]
     # How many its worker would like to have.
     width: int = 1
+    # As in `Job.cards`.
+    names: tuple[str, ...] = ()
 
     @property
     def has_room(self) -> bool:
@@ -50,7 +52,7 @@ class Cards:
         """One more card, with its first job."""
         if self._dispatcher.running >= self._most_trials or not (job := self._dispatcher.take()):
             return None
-        self.in_use.append(card := Card({next(self._numbers): job}))
+        self.in_use.append(card := Card({next(self._numbers): job}, names=job.cards))
         return card
 
     def answer(self, card: Card, news: Iterable[News], width: int, cards: int) -> Orders:
@@ -64,9 +66,9 @@ class Cards:
             elif item.crowded_by:
                 dispatcher.crowded(card.jobs.pop(number), item.crowded_by)
             else:
-                del card.jobs[number]
-                dispatcher.done()
-        while self._is_next(card, cards) and (job := dispatcher.take(company=len(card.jobs))):
+                dispatcher.done(card.jobs.pop(number))
+        cards = min(cards, dispatcher.cards.usable) if dispatcher.cards else cards
+        while self._is_next(card, cards) and (job := dispatcher.take(len(card.jobs), card.names)):
             number = next(self._numbers)
             card.jobs[number] = orders.jobs[number] = job
         if not card.jobs:

@@ -1,7 +1,6 @@
 """What each trial gets, given what the machines have."""
 
 import logging
-import math
 import os
 from collections import Counter
 from contextlib import suppress
@@ -20,8 +19,6 @@ _MOST_AUTO_CPUS = 16
 _CGROUP = Path("/sys/fs/cgroup")
 # Where versions 2 and 1 of cgroups keep a container's quota, and then its period.
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
-# Processes take turns on a card, so more would only wait for it.
-_MOST_PER_GPU = 16
 
 
 @dataclass(frozen=True)
@@ -49,6 +46,8 @@ class Allocation:
     most_slots: int = 1
     # If each slot is a card that holds several trials: the most of them on all cards together.
     lanes: int = 0
+    # The most processes on a card, if they may share it as far as it has room.
+    sharing: int = 1
 
     @property
     def resources(self) -> WorkerResources:
@@ -107,7 +106,7 @@ def choose_allocation(
 ) -> Allocation:
     """`jobs` is how many could run at once. A resume prefers its earlier thread count.
 
-    `per_gpu` is for how many trials a card has the memory, which `resources.gpus=auto` asks.
+    With `per_gpu`, up to so many trials may share a card.
     """
     asked, workers = config.resources, config.resources.workers
     jobs = 1 if config.launcher == "local" else min(jobs, config.sweep.max_concurrent or jobs)
@@ -116,8 +115,7 @@ def choose_allocation(
     else:
         has_gpu = any(machine.gpus >= 1 and machine.cpus for machine in machines)
         gpus = float(has_gpu) if asked.gpus in (None, "auto") else float(asked.gpus or 0)
-        if asked.gpus == "auto" and has_gpu and workers == 1:
-            gpus = _packed(machines, asked.cpus or 1, jobs, per_gpu)
+        gpus /= per_gpu
         if asked.gpus != 0 and not machines[0].in_cluster and trainable_of(config).NEEDS_PYTORCH:
             _tell_of_unused_cards()
         cpus = asked.cpus or _cpus_for(machines, gpus, workers, jobs, earlier_threads)
@@ -134,16 +132,6 @@ def choose_allocation(
             "what a trial needs, such as 1 or 0, so that the autoscaler starts the right nodes."
         )
     return replace(allocation, cpus=asked.cpus or earlier_threads or 1)
-
-
-def _packed(machines: list[Machine], cpus: float, jobs: int, per_gpu: int) -> float:
-    """The largest share of a card at which as many trials run as memory and cores allow."""
-    cards = [machine for machine in machines if machine.gpus >= 1 and machine.cpus]
-    by_cpus = max(machine.cpus // cpus / machine.gpus for machine in cards)
-    by_jobs = jobs / sum(machine.gpus for machine in cards)
-    count = max(min(per_gpu, math.ceil(by_cpus), math.ceil(by_jobs), _MOST_PER_GPU), 1)
-    # Ray counts in ten-thousandths.
-    return 10_000 // count / 10_000
 
 
 @cache

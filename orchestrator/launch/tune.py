@@ -46,7 +46,8 @@ class _WorkSource(Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         if order := self._workers.order(trial_id):
-            return {"order": pickle.dumps(order)}
+            cards = ",".join(self._workers.cards_of(trial_id))
+            return {"order": pickle.dumps(order), "cards": cards}
         self.exhausted = not (self._dispatcher.running or self._dispatcher.has_work())
         return Searcher.FINISHED if self.exhausted else None
 
@@ -108,12 +109,23 @@ class _Relay(tune.Callback):
         return {}
 
 
-def _bundles(allocation: Allocation) -> tune.PlacementGroupFactory:
-    own = {
-        name: amount
-        for name, amount in (("CPU", allocation.cpus), ("GPU", allocation.gpus))
-        if amount
-    }
+def _on_its_card(worker: Any, allocation: Allocation, names: list[str]) -> Any:
+    """A process that has started CUDA keeps its card.
+
+    Tune reuses it only for an equal request, so those for two cards differ by a byte of memory.
+    """
+
+    def request(config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        return _bundles(allocation, names.index(config.get("cards", names[0])))
+
+    return tune.with_resources(worker, request)
+
+
+def _bundles(allocation: Allocation, memory: int = 0) -> tune.PlacementGroupFactory:
+    # Ray counts in ten-thousandths.
+    gpus = allocation.gpus * (10_000 // allocation.sharing) / 10_000
+    amounts = {"CPU": allocation.cpus, "GPU": gpus, "memory": memory}
+    own = {name: amount for name, amount in amounts.items() if amount}
     if allocation.workers > 1:
         return tune.PlacementGroupFactory([{}, *[own] * allocation.workers])
     return tune.PlacementGroupFactory([own, *({"CPU": cpus} for cpus in allocation.actors if cpus)])
@@ -148,14 +160,15 @@ def run_on_tune(
                 Cards(dispatcher, allocation.lanes), allocation.resources, monitor
             )
         source = _WorkSource(dispatcher, workers)
+        kept = dispatcher.cards.kept_by_workers if dispatcher.cards else []
         warnings.filterwarnings("ignore", module=r"ray\.")
         tune.run(
-            workers.WORKER,
+            _on_its_card(workers.WORKER, allocation, kept) if kept else workers.WORKER,
             name="orchestrator",
             search_alg=source,
             scheduler=_InOrder(),
             num_samples=-1,
-            resources_per_trial=_bundles(allocation),
+            resources_per_trial=None if kept else _bundles(allocation),
             reuse_actors=True,
             callbacks=[_Relay(workers, monitor)],
             # Only the driver uses it, so the nodes need not share it.

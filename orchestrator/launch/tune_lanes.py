@@ -94,6 +94,9 @@ class LanesWorkers(Workers):
         self._by_trial[trial_id] = card
         return card.jobs, self._resources
 
+    def cards_of(self, trial_id: str) -> tuple[str, ...]:
+        return self._by_trial[trial_id].names
+
     def hear(self, trial_id: str, news: Any) -> None:
         if (card := self._by_trial.get(trial_id)) is None:
             return

@@ -73,6 +73,8 @@ class TuneWorker(tune.Trainable):
         collect_seldom()
         if not ray.get_gpu_ids():
             hide_cards()
+        elif config["cards"]:
+            os.environ["CUDA_VISIBLE_DEVICES"] = config["cards"]
         self.begin(pickle.loads(config["order"]))
 
     def begin(self, order: Any) -> None:
@@ -95,6 +97,10 @@ class Workers(ABC):
     @abstractmethod
     def order(self, trial_id: str) -> Any:
         """The work of one more worker, if there is any and there is room for it."""
+
+    @abstractmethod
+    def cards_of(self, trial_id: str) -> tuple[str, ...]:
+        """As in `Job.cards`."""
 
     @abstractmethod
     def hear(self, trial_id: str, news: Any) -> None:
@@ -141,6 +147,9 @@ class JobWorkers(Workers):
         self._jobs[trial_id] = job
         return job, self._resources
 
+    def cards_of(self, trial_id: str) -> tuple[str, ...]:
+        return self._jobs[trial_id].cards
+
     def hear(self, trial_id: str, news: Any) -> None:
         events, done, lost = news
         for event in events:
@@ -148,8 +157,7 @@ class JobWorkers(Workers):
         if lost:
             self._dispatcher.lost(self._jobs.pop(trial_id), lost)
         elif done:
-            del self._jobs[trial_id]
-            self._dispatcher.done()
+            self._dispatcher.done(self._jobs.pop(trial_id))
 
     def lose(self, trial_id: str) -> None:
         self._monitor.require_startable()

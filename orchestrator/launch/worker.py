@@ -41,7 +41,7 @@ def work(job: Job, resources: WorkerResources) -> Generator[Event, None, None]:
     """For a job that has its process to itself."""
 
     def gpu_clock() -> float:
-        return time.monotonic() * resources.gpus * resources.workers
+        return job.clock() if job.clock else time.monotonic() * resources.gpus * resources.workers
 
     with (
         trainable_of(job.runs[0].config).runner_class().claim(resources) as device,

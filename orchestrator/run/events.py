@@ -1,7 +1,7 @@
 """What the driver asks of a worker, and what the worker tells it."""
 
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -40,6 +40,10 @@ class Job:
     # After `seconds` its sweep's time is over. From then on, a run that is silent for `grace`
     # seconds, and for longer than is its habit, counts as hung and is ended.
     seconds: float = math.inf
+    # As CUDA_VISIBLE_DEVICES names them, if the driver has chosen them and not Ray.
+    cards: tuple[str, ...] = ()
+    # Counts its seconds of a card on which processes come and go.
+    clock: Callable[[], float] | None = None
     grace: float = 0
 
 

@@ -81,8 +81,6 @@ class Trainable(ABC):
     NEEDS_PYTORCH: ClassVar[bool] = False
     # Its data can be cut into folds.
     CAN_FOLD: ClassVar[bool] = False
-    # `measure_memory` can tell how many trials fit on one GPU.
-    MEASURES_MEMORY: ClassVar[bool] = False
     # Config, code and the data's fingerprint decide its result, so a later sweep can reuse it.
     IS_REUSABLE: ClassVar[bool] = False
     # `name` and `vars` reach it too, so points that differ only there are different.
@@ -148,12 +146,6 @@ class Trainable(ABC):
     def shares_process(self, config: Any) -> bool:
         """Whether it can take turns with other trials in one process, each on a stream of a GPU."""
         return False
-
-    def measure_memory(
-        self, candidates: Sequence[Any], call_on_a_gpu: Callable[..., Any]
-    ) -> tuple[int, int] | None:
-        """The bytes that the largest trial takes, and those that are free. None without CUDA."""
-        raise NotImplementedError
 
     def state_layout(self, checked: Any) -> object:
         """Equal for trials that can go on from each other's checkpoints."""

@@ -1,7 +1,5 @@
 """Ray on real cards."""
 
-import re
-
 import pytest
 
 from tests.support import QUICK
@@ -50,17 +48,16 @@ def test_two_halves_train_at_once_on_reused_workers(cli, tmp_path):
     assert len(list(tmp_path.glob("on-*"))) == 2
 
 
-@pytest.mark.parametrize(
-    ("part", "shares"), [(0, [0.3333]), (0.25, [0.5, 1])], ids=["small", "large"]
-)
-def test_auto_measures_the_user_s_own_module(real_card, cli, card, tmp_path, part, shares):
+@pytest.mark.parametrize("part", [0, 0.3], ids=["small", "large"])
+def test_the_user_s_own_module_shares_a_card_and_never_fails_for_it(
+    real_card, cli, card, tmp_path, part
+):
     (tmp_path / "hungry.py").write_text(HUNGRY)
-    model = f"model={{_target_:hungry.Net,scratch:{int(part * card.mem_get_info()[1])}}}"
+    model = f"model={{_target_:hungry.Net,scratch:{int(part * card.mem_get_info()[0])}}}"
     words = "-m", *QUICK, "--config-dir", tmp_path, model, "launcher=ray", "train.epochs=1"
-    done = cli(*words, "resources.gpus=auto", "resources.cpus=0.5", "seed=1,2,3", "--json")
+    done = cli(*words, "resources.cpus=0.5", "seed=1,2,3", "--json")
     assert [trial["status"] for trial in done.json["trials"]] == ["finished"] * 3, done.err
-    found = re.search(r"the largest trial takes .* each trial gets ([\d.]+) of a GPU", done.err)
-    assert found and float(found[1]) in shares, done.err
+    assert "up to 3 at a time" in done.err
 
 
 def test_a_trial_without_a_gpu_sees_no_card(real_card, cli, tmp_path):

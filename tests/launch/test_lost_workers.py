@@ -50,7 +50,7 @@ def launch_with(monkeypatch, first_job):
             later.append(job)
             for event in work(job, allocation.resources):
                 dispatcher.report(event)
-            dispatcher.done()
+            dispatcher.done(job)
 
     monkeypatch.setattr(Launcher, "run", run)
     return later

@@ -17,6 +17,7 @@ from orchestrator.launch.queue.entries import (
     locked_queue,
     obstacle,
     queue_dir,
+    revive,
 )
 from tests.support import QUICK, assert_same_run, is_alive, wait_until
 
@@ -87,6 +88,7 @@ def test_three_sweeps_outlive_their_terminal_a_killed_driver_and_a_reboot(
     wait_until(lambda: spans() == ["+a1"] * 2)
     kill(started_below(tmp_path))
     Path("go").touch()
+    Path("train.py").write_text("raise ValueError")
 
     done = cli("wait", third["sweep"], "--json")
     assert (done.status, done.json["best_params"]) == (0, {"x": "c1"})
@@ -99,6 +101,7 @@ def test_three_sweeps_outlive_their_terminal_a_killed_driver_and_a_reboot(
     assert [path.name for path in queue_dir().iterdir()] == ["lock"]
 
 
+@pytest.mark.long
 def test_a_run_trains_as_it_was_queued(cli):
     source = "import torch\nclass Net(torch.nn.Linear):\n"
     source += "    def forward(self, x): return super().forward(x.flatten(1))"
@@ -137,6 +140,14 @@ def test_wait_tells_of_an_entry_that_is_gone(cli):
     done = cli("wait", run, "--json")
     assert (done.status, done.json["status"]) == (1, "interrupted")
     assert "has left the queue" in done.err
+
+
+def test_an_entry_whose_python_is_gone_blocks_nobody(tmp_path):
+    with locked_queue():
+        Entry("a", EVERYTHING, [str(tmp_path / "python")], log=str(tmp_path / "log")).save()
+    revive()
+    assert not list(queue_dir().glob("*.json"))
+    assert "cannot start it" in (tmp_path / "log").read_text()
 
 
 def test_bad_input_is_not_queued(cli):

@@ -137,18 +137,24 @@ def _start_keeper(entry: Entry, environment: dict[str, str]) -> None:
             entry.cards = None
             entry.save()
         module = "orchestrator.launch.queue.keeper"
-        # It forks and its first process ends, so it is nobody's child.
-        subprocess.run(
-            [entry.command[0], "-P", "-m", module, str(entry.path), str(lock.fileno())],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd=entry.directory if os.path.isdir(entry.directory) else os.sep,
-            env=environment,
-            pass_fds=[lock.fileno()],
-            start_new_session=True,
-            check=False,
-        )
+        try:
+            # It forks and its first process ends, so it is nobody's child.
+            subprocess.run(
+                [entry.command[0], "-P", "-m", module, str(entry.path), str(lock.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd=entry.directory if os.path.isdir(entry.directory) else os.sep,
+                env=environment,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+                check=True,
+            )
+        except (FileNotFoundError, subprocess.CalledProcessError) as error:
+            if getattr(error, "returncode", 0) >= 0:  # Its installation is gone.
+                entry.remove()
+                with suppress(OSError), open(entry.log, "a", opener=only_for_owner) as log:
+                    print(f"error: the queue cannot start it: {error}", file=log)
 
 
 @contextmanager

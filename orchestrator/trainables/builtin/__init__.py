@@ -12,13 +12,12 @@ from orchestrator.trainables.interface import CheckedConfig, Show
 from orchestrator.trainables.pytorch import PyTorchTrainable, unchanged_dataset
 from orchestrator.trees import TARGET, Tree
 from orchestrator.usercode.bundle import users_targets
-from orchestrator.usercode.importing import active_code
 
 
 @TRAINABLES.register(DEFAULT)
 class BuiltInLoop(PyTorchTrainable):
     NOUN = "the built-in loop"
-    HAS_MODEL = ALWAYS_PAUSES = MEASURES_MEMORY = IS_REUSABLE = SHOWS_PROGRESS = True
+    HAS_MODEL = ALWAYS_PAUSES = IS_REUSABLE = SHOWS_PROGRESS = True
 
     def config_class(self) -> type[TrialConfig]:
         from orchestrator.config.run import RunConfig
@@ -55,15 +54,6 @@ class BuiltInLoop(PyTorchTrainable):
     def shares_process(self, config: Any) -> bool:
         """The compiler's state is the whole process's, as is much that the user's code may use."""
         return not (config.train.compile or users_targets(config.to_tree()))
-
-    def measure_memory(
-        self, candidates: Sequence[Any], call_on_a_gpu: Callable[..., Any]
-    ) -> tuple[int, int] | None:
-        from orchestrator.trainables.builtin.footprint import largest, measure
-
-        trials, code = [(c.config.to_tree(), c.start) for c in largest(candidates)], active_code()
-        found = call_on_a_gpu(measure, trials, code and code.to_tree())
-        return (found.tensors, found.free) if found else None
 
     def state_layout(self, checked: Any) -> object:
         weights = checked.network.module.state_dict()
