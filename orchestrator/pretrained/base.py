@@ -13,6 +13,7 @@ from torch import nn
 from orchestrator.errors import BadInput
 from orchestrator.pretrained.loading import load_config, reading, require_only_safetensors
 from orchestrator.pretrained.source import weight_files
+from orchestrator.pretrained.widening import in_fp32
 
 Job: TypeAlias = Literal["text", "images", "language"]
 
@@ -80,13 +81,18 @@ def _require_as_in_files(base: Base, folder: Path, name: str) -> None:
     """Those that transformers renames or fuses as it loads are vouched for by its report."""
     prefix = f"{base.model.base_model_prefix}."
     weights = {n.removeprefix(prefix): base.model.get_parameter(n) for n in base.pretrained}
+    tables = (layer for layer in base.model.modules() if isinstance(layer, nn.Embedding))
+    padding = {id(table.weight): table.padding_idx for table in tables}
     for path in weight_files(folder):
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118 (it is no dict)
                 weight = weights.get(key.removeprefix(prefix))
                 if weight is None or list(weight.shape) != file.get_slice(key).get_shape():
                     continue
-                if not torch.equal(weight, file.get_tensor(key).to(weight.dtype)):
+                stored, row = file.get_tensor(key).to(weight.dtype), padding.get(id(weight))
+                if row is not None and not weight[row].equal(stored[row]):
+                    weight.data[row] = stored[row]  # Some architectures clear it after loading.
+                if not weight.equal(stored):
                     raise BadInput(
                         f"model.hub: once {name} is loaded as {type(base.model).__name__}, its "
                         f"{key} is NaN or differs from the file's. Choose another model."
@@ -96,6 +102,8 @@ def _require_as_in_files(base: Base, folder: Path, name: str) -> None:
 @lru_cache(maxsize=1)
 def shared_base(sha256: str, folder: Path, name: str, head: Head, dtype: torch.dtype) -> Base:
     """Its weights must never be changed."""
+    if dtype == torch.float32 and not torch.cuda.device_count():
+        folder = in_fp32(folder, sha256)
     return load_base(folder, name, head, dtype)
 
 

@@ -10,9 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
+from orchestrator.pretrained.base import Head, shared_base
 from orchestrator.pretrained.download import fetch
+from orchestrator.pretrained.source import digest
 from tests.pretrained.tiny import edit_config
 
 COMMIT = "c" * 40
@@ -219,3 +222,15 @@ def test_a_models_code_runs_only_when_trusted(cli, text, base, monkeypatch, tmp_
 def test_exports_that_do_not_apply(cli, text, flags, words):
     cli.ok(*text)
     assert words in cli.refused("export", "last", "--output", "out", *flags)
+
+
+def test_weights_in_bf16_are_mapped_from_one_copy_in_fp32(models, tmp_path):
+    original = transformers.AutoModelForCausalLM.from_pretrained(models / "llama", dtype="bfloat16")
+    original.save_pretrained(folder := tmp_path / "half", max_shard_size="10KB")
+    model = shared_base(digest(folder), folder, "half", Head("language"), torch.float32).model
+    torch.testing.assert_close(model.state_dict(), original.float().state_dict(), atol=0, rtol=0)
+    lines = [
+        line for line in Path("/proc/self/maps").read_text().split("\n") if digest(folder) in line
+    ]
+    mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    assert all(any(weight.data_ptr() in part for part in mapped) for weight in model.parameters())
