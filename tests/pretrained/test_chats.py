@@ -12,6 +12,7 @@ import orchestrator
 from orchestrator.errors import BadInput
 from orchestrator.pretrained.data.chats import ChatKeys, ChatReader
 from orchestrator.pretrained.data.templates import Template
+from orchestrator.store.migrations import migrate_record
 
 CALLS = (
     "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments|tojson }}{% endfor %}"
@@ -75,6 +76,8 @@ CALLED = '<u>Q<e><a>[f{"x": 1}<e>]'
         ({"system_prompt": "S", "question": "Q", "response": "A"}, f"<s>S<e>{ONE}"),
         ({"prompt": [USER, GOOD, USER], "completion": [GOOD]}, LAST),
         (chat(USER, completion="A"), ONE),
+        (chat(USER, GOOD, answer=["a reference"], output=None), ONE),
+        ({"prompt": "Q", "completion": [USER, GOOD]}, ONE),
         (chat(USER, GOOD | {"content": [{"type": "text", "text": "A"}]}), ONE),
         (chat(USER, GOOD | {"weight": 0}, USER, GOOD | {"weight": 1}), LAST),
         (chat(USER, GOOD | {"train": False}, USER, GOOD), LAST),
@@ -167,6 +170,17 @@ def test_many_cut_answers_are_refused_with_the_length_that_would_do(cli, chats):
     data = write({"prompt": "red", "answer": "cat " * (20 if n < 2 else 1)} for n in range(20))
     assert "data.max_length=26" in cli.refused("check", *chats, data)
     cli.ok("check", *chats, data, "data.max_cut=0.1")
+
+
+def test_a_stored_run_keeps_its_tokens_and_its_batches(cli, chats):
+    stored = {"format_version": 1, "config": {"data": {"name": "hub_language"}}}
+    migrate_record("run.json", stored)
+    kept = [f"data.{key}={stored['config']['data'][key]}" for key in ("version", "pack")]
+    assert kept == ["data.version=1", "data.pack=False"]
+    bad = GOOD | {"content": "cat", "weight": 0}
+    data = write([chat(USER, bad, USER, GOOD | {"content": "dog " * 20})] * 4)
+    scored = [p["text"] for p in cli.ok("check", *chats, data, *kept)["example"] if p["scored"]]
+    assert scored == [" cat [SEP]", " dog dog dog dog dog"]
 
 
 def test_a_label_of_0_or_1_is_not_guessed_at(cli, chats):

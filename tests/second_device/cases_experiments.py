@@ -81,7 +81,9 @@ def test_texts_of_many_lengths_need_few_graphs(cli, steps, counts, text):
     ],
     ids=["text", "chats", "checkpointing"],
 )
-def test_a_language_model_is_replayed(cli, steps, language, models, files, words):
+def test_a_language_model_is_replayed(cli, steps, language, models, files, words, monkeypatch):
+    monkeypatch.setattr("orchestrator.pretrained.language_model._CHUNK_TOKENS", 8)
+    monkeypatch.setattr("orchestrator.pretrained.language_model._CHUNK_LOGITS", 0)
     words = [word.format(models=models, files=files) for word in words]
     assert_replayed_as_eager(cli, steps, *language, *words, "train.steps=8", "train.eval_every=4")
 

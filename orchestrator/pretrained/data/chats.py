@@ -69,6 +69,8 @@ def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
                 f"{path}, line {number + error.lineno - 1}: it is not JSON ({error.msg}). Each "
                 'line should be an object such as {"prompt": "...", "answer": "..."}.'
             ) from None
+        except RecursionError:
+            raise BadInput(f"{path}, line {number}: its JSON is nested too deeply.") from None
         for entry, record in enumerate(value if is_list else [value], 1):
             place = f"{path}, entry {entry}" if is_list else f"{path}, line {number}"
             yield place, record
@@ -117,19 +119,24 @@ class ChatReader:
         wanted = [self.keys.answer] if self.keys.answer else ANSWER_KEYS
         answer = next((key for key in wanted if isinstance(record, dict) and key in record), None)
         given = fields.pop(answer, None) if answer else None
-        answers = self._turns(given, "assistant") if answer else []
-        is_whole = len(answers) > 1 and answers[0]["role"] in ("system", "user")
-        turns = [] if is_whole else self._prompt(fields)
-        if not (is_whole or (turns and (answer or "whole" in turns[0]))):
+        turns = self._prompt(fields)
+        is_whole = bool(turns) and "whole" in turns[0]
+        has_answer = is_whole and turns[-1]["role"] == "assistant" and not self.keys.answer
+        if is_whole and (given is None or has_answer):
+            fields |= {answer: given} if answer else {}
+        elif answer and (turns or _are_turns(given)):
+            answers = self._turns(given, "assistant")
+            # The answer's key may hold the whole chat once more.
+            repeats = turns and any(turns[0]["content"] == t["content"] for t in answers[:-1])
+            turns = answers if repeats else turns + answers
+        else:
             raise self._bad(
                 f"it needs the keys '{self.keys.prompt or 'prompt'}' and "
                 f"'{self.keys.answer or 'answer'}', or 'messages', but has: "
                 f"{listed(list(record)) if isinstance(record, dict) else 'none'}. "
                 "data.prompt and data.answer name other keys"
             )
-        if turns and turns[-1]["role"] == "assistant" and "whole" in turns[0] and answer:
-            fields[answer], answers = given, []  # The chat has its answer already.
-        chat = self._joined(fields, turns + answers)
+        chat = self._joined(fields, turns)
         learnt = self._learnt(chat.turns, self._is_wanted(fields))
         self._unread |= _keys_with_text(fields)
         return replace(_bare(chat), learnt=learnt)

@@ -55,7 +55,9 @@ class Template:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         added = {token.content for token in tokenizer.added_tokens_decoder.values()}
-        names = sorted(filter(str.strip, added), key=len, reverse=True)
+        names = sorted(
+            filter(str.strip, {*added, *tokenizer.all_special_tokens}), key=len, reverse=True
+        )
         self._control = re.compile(rf"\s*({'|'.join(map(re.escape, names)) or '(?!)'})")
 
     def apply(self, chat: Chat, to_answer: bool, preamble: str = "") -> str:
