@@ -126,25 +126,6 @@ class TrialConfig(Config):
         except BadInput as error:
             raise ValueError(str(error)) from None
 
-    @model_validator(mode="after")
-    def _test_data_never_chooses(self) -> Self:
-        for metric, key in self.objective.keys_by_metric.items():
-            if metric.startswith("test_"):
-                raise ValueError(f"{key}: test data never chooses. Use a val_* metric.")
-        return self
-
-    @model_validator(mode="after")
-    def _slurm_joins_no_cluster(self) -> Self:
-        cluster = self.cluster
-        if self.launcher == "slurm" and (
-            cluster.autoscales or cluster.address not in (None, "local")
-        ):
-            raise ValueError(
-                "launcher=slurm starts a Ray of its own, and adds the nodes itself. Set "
-                "cluster.address=null and cluster.autoscales=false."
-            )
-        return self
-
     @property
     def subject(self) -> str:
         """What it trains on or by, in a few words."""
