@@ -29,7 +29,7 @@ from orchestrator.tracking.target import QUIET_MLFLOW
 
 ROOT = Path(__file__).resolve().parent.parent
 # The sweep comes late, since a peer that is cut short still gives a bound on its ratio.
-ROWS = ("tests", "epoch", "text", "fast", "sweep", "large")
+ROWS = ("tests", "epoch", "text", "fast", "sweep", "large", "scripts")
 INPUTS = {"epoch": ["cifar"], "fast": ["cifar"], "sweep": ["cifar"], "large": ["llama"]}
 INPUTS |= {"text": ["banking", "minilm"]}
 TEXT_RATES = "0.0002,0.0003,0.0005,0.0007,0.001,0.0015,0.002,0.003"
@@ -42,6 +42,21 @@ status = main(sys.argv[1:])
 from orchestrator.training.gpus import gpu_type
 print("peak bytes:", getattr(torch, gpu_type()).max_memory_allocated(), file=sys.stderr)
 sys.exit(status)
+"""
+# A small transformer, which like most small scripts leaves the card waiting for Python.
+SMALL_SCRIPT = """
+import sys, torch
+from orchestrator.training.gpus import gpu_type
+layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+model = torch.nn.TransformerEncoder(layer, 4).to(device := gpu_type())
+optimiser = torch.optim.AdamW(model.parameters(), float(sys.argv[1]))
+for report in range(4):
+    for step in range(int(sys.argv[2])):
+        rows = torch.randn(12, 64, 128, device=device)
+        optimiser.zero_grad()
+        (loss := (model(rows) - rows.flip(1)).square().mean()).backward()
+        optimiser.step()
+    print("loss", loss.item(), flush=True)
 """
 
 
@@ -340,6 +355,32 @@ class Check:
         ratio = f"{strict.speed / free.speed:.2f}" if strict.speed and free.speed else ""
         met = "" if ratio else "FAILED"
         return self.add(Row(title, strict.text, free.text, ratio, "", met, strict.replayed))
+
+    def scripts(self):
+        def ours(trials, *words):
+            words += (
+                f"lr={','.join(TEXT_RATES.split(',')[:trials])}",
+                "--metric",
+                r"loss=loss (.+)",
+            )
+            words += ("--", sys.executable, script, "{lr}", self.size(250, 1))
+            done = self.python("scripts", [*start, *words], self.our_env, 120)
+            if done.json["counts"] != {"finished": trials}:
+                raise Failed(f"its trials ended as {done.json['counts']}")
+            # Without the command's start, which would weigh more on the side with fewer trials.
+            began = min(run["created"] for run in done.json["trials"])
+            ended = max(Path(r["dir"], "outcome.json").stat().st_mtime for r in done.json["trials"])
+            speed = 3600 * trials / (ended - began)
+            peak = max(run["gpu_peak_bytes"] or 0 for run in done.json["trials"]) / 2**30
+            return Side(f"{speed:,.0f} trials an hour; {peak:.1f} GiB each", speed)
+
+        title = "A sweep of a small script, against one trial at a time"
+        if self.deadline - time.monotonic() < 90:
+            return self.add(Row(title, "no time was left: run it with --only scripts"))
+        (script := self.folder / "small.py").write_text(SMALL_SCRIPT)
+        start = "-m", "orchestrator", "-m", "--json"
+        shared, alone = attempt(ours, self.size(8, 2)), attempt(ours, 2, "sweep.max_concurrent=1")
+        return self.compare(title, shared, alone, 3)
 
 
 def attempt(function, *arguments):

@@ -24,6 +24,7 @@ def test_every_row_is_measured():
     status, rows = table()
     assert status == 0
     assert [row["Check"][:2] for row in rows[:5]] == ["1.", "2.", "3.", "3.", "4."]
+    assert float(rows.pop()["Ratio"]) > 0
     for row in (*rows[:5], rows[-1]):
         assert float(row["Ratio"]) > 0 and row["Replayed"] == "yes"
     assert rows[-2]["Ours"] == "1 passed"

@@ -17,6 +17,7 @@ from orchestrator.store.damage import forget_below, noted_below
 from orchestrator.store.doubts import doubts_of
 from orchestrator.store.files import replace_file
 from orchestrator.store.folders import Status, Tuning
+from orchestrator.store.gpu_use import GpuUse
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath, read_many
 from orchestrator.store.runs import FILES, EpochLine, RunFolder, gpu_seconds, metrics_of, steps_done
@@ -78,6 +79,7 @@ class RunResult:
     pruned: bool = False
     # Its share of a card's time.
     gpu_seconds: float = 0.0
+    gpu_peak_bytes: int | None = None
     # Why its scores may flatter.
     doubts: list[str] = field(default_factory=list)
 
@@ -88,6 +90,8 @@ class RunResult:
         best_epoch = run.best_epoch
         if run.record.config["eval_only"] and best:
             best_epoch = Checkpoint.open(best).manifest.epoch
+        seconds = (outcome and outcome.gpu_seconds) or gpu_seconds(run.history)
+        use = GpuUse.read_if_present(folder.path) if seconds else None
         return cls(
             run=folder.id,
             name=run.record.name,
@@ -108,7 +112,8 @@ class RunResult:
             fold=run.info.fold if run.record.trial else None,
             tags=tags_of(folder, run.record.config),
             pruned=was_pruned(run),
-            gpu_seconds=(outcome and outcome.gpu_seconds) or gpu_seconds(run.history),
+            gpu_seconds=seconds,
+            gpu_peak_bytes=(use and use.peak) or None,
             doubts=doubts_of(folder),
         )
 
@@ -162,6 +167,7 @@ class RunResult:
             "epochs": self.epochs,
             "steps": self.steps,
             "gpu_seconds": self.gpu_seconds,
+            "gpu_peak_bytes": self.gpu_peak_bytes,
             "doubts": self.doubts,
             "best_epoch": self.best_epoch,
             "metrics": self.metrics,
@@ -244,6 +250,10 @@ class SweepResult:
         for entry in self.ranking:
             counts.update(entry["counts"])
         return dict(counts)
+
+    @property
+    def gpu_hours(self) -> float:
+        return sum(trial.gpu_seconds for trial in self.trials) / 3600
 
     @property
     def score(self) -> float | None:
@@ -329,6 +339,7 @@ class SweepResult:
             "files": (files := self.best and self.best.files) and str(files),
             "metrics": self.metrics,
             "counts": self.counts,
+            "gpu_hours": self.gpu_hours,
             "verdict": self.verdict,
             "damage": self.damage,
             "ranking": self.ranking,

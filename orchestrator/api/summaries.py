@@ -18,7 +18,7 @@ from orchestrator.store.sweeps import SweepFolder
 from orchestrator.trees import Tree
 
 # Raise it when a summary's content changes.
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _FEWEST_TRIALS_KEPT = 20
 # A folder's own time shows whatever appears in it or goes. These can also change in place.
 _TRIAL_FILES = ("", "/run.json", "/metrics.jsonl", "/outcome.json", "/mlflow.json", "/checkpoints")

@@ -101,10 +101,9 @@ def _summarise_run(call: Call, result: RunResult) -> None:
 
 def _summarise_sweep(call: Call, result: SweepResult) -> None:
     summary = result.to_json()
-    call.say(
-        f"\nSweep {result.sweep} {result.status}: {counts_text(result.counts) or 'no trials'}",
-        "bold",
-    )
+    counts = counts_text(result.counts) or "no trials"
+    cost = f", in {result.gpu_hours:.3g} GPU hours" if result.gpu_hours else ""
+    call.say(f"\nSweep {result.sweep} {result.status}: {counts}{cost}", "bold")
     listing = call.command(stored_at(result.dir).output_dir, "runs", result.sweep)
     say_leaderboard(call, summary, _LEADERS, f"To see them: {listing}")
     traceback = next((trial.traceback for trial in result.trials if trial.traceback), None)

@@ -97,6 +97,7 @@ def test_a_full_card_delays_a_sweep_and_fails_no_trial(cli, cards, once_it_waits
     assert "Waiting for room on GPU 1: other programs hold 79.0 of its 80.0 GiB" in done.err
     assert done.json["counts"] == {"finished": 2}
     assert [trial["metrics"]["card"] for trial in done.json["trials"]] == [1, 1]
+    assert done.json["gpu_hours"] > 0 and "GPU hours" in done.err
 
 
 @pytest.mark.parametrize("in_container", [False, True])
@@ -133,6 +134,7 @@ def test_scripts_share_the_card_that_has_room(shell, cards):
     assert done.err.count("ran out of memory on a shared GPU") == 1
     first, second = done.json["trials"]
     assert first["metrics"]["card"] == second["metrics"]["card"] == 1
+    assert first["gpu_peak_bytes"] == 30 << 30
 
 
 @pytest.mark.long
