@@ -11,7 +11,7 @@ from orchestrator.config.composer import to_yaml
 from orchestrator.config.space import Space
 from orchestrator.errors import Locked
 from orchestrator.launch.launcher import Launcher
-from orchestrator.run.events import Notice
+from orchestrator.run.events import EpochSaved, Event, Job, Notice
 from orchestrator.store.lookup import Store
 from orchestrator.store.outages import impatient
 from orchestrator.store.paths import parse_path
@@ -23,6 +23,7 @@ from orchestrator.sweeps.plan import SweepPlan
 from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.study import Study
 from orchestrator.tracking.target import Target
+from orchestrator.tracking.tracker import Tracker
 from orchestrator.usercode.trust import vouch_for
 
 
@@ -69,6 +70,27 @@ def space_yaml(space: Space) -> str:
     return to_yaml({dimension.key: dimension.describe() for dimension in space.dimensions})
 
 
+class _TrackedPlan(SweepPlan):
+    """Tells MLflow which trials have their turn, which no folder records."""
+
+    def __init__(self, study: Study, tracker: Tracker) -> None:
+        super().__init__(study)
+        self._tracker = tracker
+
+    def next_job(self, running: int) -> Job | None:
+        job = super().next_job(running)
+        for run in job.runs if job else ():
+            self._tracker.touch(run.folder, idle=False)
+        return job
+
+    def observe(self, event: Event) -> None:
+        super().observe(event)
+        if isinstance(event, EpochSaved) and event.resumable:
+            curve = self._study.curves[event.run]
+            if curve.until and curve.until <= curve.epochs != curve.length:
+                self._tracker.touch(event.run, idle=True)
+
+
 def sweep_to_end(
     started: Started, space: Space, launcher: Launcher, listener: Listener, new: bool
 ) -> SweepResult:
@@ -78,11 +100,13 @@ def sweep_to_end(
     target = Target(parse_path(config.output_dir), config.tracking.uri)
     with tracked(folder, config, listener, new) as tracker, launcher:
         checker = PointChecker(space, folder.start_path)
-        study = Study(folder, config, checker, tracker.touch)
+        study = Study(
+            folder, config, checker, lambda run, new: tracker.touch(run, new, new or None)
+        )
         for trial in folder.trials():
             if not trial.is_tracked_in_full(target.view):
-                tracker.touch(trial)
-        plan = SweepPlan(study)
+                tracker.touch(trial, idle=True)
+        plan = _TrackedPlan(study, tracker)
         try:
             drive(plan, replace(started, study=study), launcher, tracker, listener)
         except BaseException:

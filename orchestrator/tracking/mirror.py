@@ -3,13 +3,20 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from orchestrator.config.objective import Objective
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.errors import DamagedRecord
+from orchestrator.run.output import LOG_FILE
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.files import files_below
-from orchestrator.store.folders import DIFF, Folder, TrackingLink
+from orchestrator.store.folders import DIFF, Folder, FolderOutcome, TrackingLink
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.sweeps import SweepFolder
+from orchestrator.sweeps.analysis.leaderboard import fate
 from orchestrator.trainables import trainable_of
 
 from orchestrator.tracking.connection import connect  # isort: skip  (first: it quiets MLflow)
@@ -21,31 +28,40 @@ from orchestrator.tracking.bulk import BulkWriter
 from orchestrator.tracking.failures import UploadFailed, was_refused
 from orchestrator.tracking.finding import Finder
 from orchestrator.tracking.pages import SAVED_VIEW_TAG
+from orchestrator.tracking.ranks import LiveRanks
 from orchestrator.tracking.target import Target
-from orchestrator.tracking.uploads import without_secrets
+from orchestrator.tracking.uploads import log_excerpt, without_secrets
 from orchestrator.tracking.view import (
     NAME_TAG,
     NOTE_MARK,
     NOTE_TAG,
+    STATUS_TAG,
     USER_TAG_PREFIX,
     MetricPoint,
     View,
+    metric_points,
     view_of,
 )
 
 _MLFLOW_STATUS = {
     "running": "RUNNING",
+    "waiting": "SCHEDULED",
+    "paused": "SCHEDULED",
+    "pruned": "FINISHED",
     "finished": "FINISHED",
     "stopped": "FINISHED",
     "diverged": "FAILED",
     "failed": "FAILED",
     "interrupted": "KILLED",
 }
-_STATUS_TAG = "orchestrator.status"
+_LIVE = ("RUNNING", "SCHEDULED")
 # These go when the folder no longer has them.
 _PASSING_TAGS = ("orchestrator.reason", "orchestrator.best_checkpoint", USER_TAG_PREFIX)
 _FINAL_METRICS = ("test_", "best_")
 _NO_POINT = (-1, math.inf)
+# Live ranks wait this long, and take at most a tenth of the writer's time.
+_RANK_SECONDS, _PAUSE_PER_RANKING = 1.0, 10
+_LOG_SECONDS = 30
 
 
 @dataclass
@@ -64,6 +80,7 @@ class _Logged:
     latest: dict[str, tuple[int, float]]
     saved_view: str | None = None
     artifacts: dict[str, int] = field(default_factory=dict)
+    log_due: float = 0.0
 
 
 class Mirror:
@@ -79,48 +96,91 @@ class Mirror:
         self._bulk = BulkWriter.open(target.sqlite_file)
         self._finder = Finder(self._client, target, notify)
         self._logged: dict[AnyPath, _Logged] = {}
+        self._ranks: dict[SweepFolder, LiveRanks] = {}
+        self._ranks_due = 0.0
 
-    def sync(self, folder: Stored, live: bool, new: bool = False) -> None:
-        """`live` says that a driver is at work; `new` that MLflow cannot know the folder yet."""
+    def sync(self, folder: Stored, live: bool, new: bool = False, idle: bool = False) -> None:
+        """`live` says that a driver is at work; `new` that MLflow cannot know the folder yet.
+
+        An `idle` trial waits for its turn.
+        """
         view = view_of(folder, live)
-        status = view.outcome.status if view.outcome else "running" if live else "interrupted"
+        status = _status(view, live, idle)
         try:
-            self._update(folder, view, status, new)
+            run_id = self._update(folder, view, status, new)
         except MlflowException as error:
             if not was_refused(error):
                 raise
             # Someone may have deleted the run or its experiment.
             self._logged.clear()
             self._finder.forget_experiments()
-            self._update(folder, view, status, new=False)
+            run_id = self._update(folder, view, status, new=False)
+        if live and view.run and folder.owner.path != folder.path:
+            self._live_ranks(SweepFolder(folder.owner.path)).update(view.run, run_id)
 
-    def _update(self, folder: Stored, view: View, status: str, new: bool) -> None:
-        tags = view.tags | {_STATUS_TAG: status}
+    def log_live_ranks(self) -> None:
+        """If it is time for that."""
+        if (began := time.monotonic()) < self._ranks_due:
+            return
+        for sweep, ranks in self._ranks.items():
+            if (changes := ranks.changes()) and not _has_ended(sweep):
+                rows = {run: metric_points(own, 0, ranks.time) for run, own in changes.items()}
+                parent = self._parent(sweep)
+                name = f"best_{ranks.objective.metric}"
+                (best,) = metric_points({name: ranks.best}, 0, ranks.time)
+                if repr(parent.latest.get(best.name)) != repr((0, best.value)):
+                    rows[parent.run_id] = [best]
+                self._log_to_many(rows)
+                parent.latest[best.name] = (0, best.value)
+                ranks.mark_logged(changes)
+        spent = time.monotonic() - began
+        self._ranks_due = began + max(_RANK_SECONDS, _PAUSE_PER_RANKING * spent)
+
+    def _live_ranks(self, sweep: SweepFolder) -> LiveRanks:
+        """After a resume, it begins with the trials that MLflow has already."""
+        if sweep not in self._ranks:
+            config = sweep.record().config
+            settings = SweepConfig.parse(config["sweep"])
+            is_repeated = settings.repeats > 1 or settings.confirm > 0
+            ranks = LiveRanks(Objective.parse(config["objective"]), is_repeated)
+            for trial in () if _has_ended(sweep) else sweep.trials():
+                with suppress(DamagedRecord):  # The driver names it.
+                    if run_id := self._linked_run(trial):
+                        ranks.update(StoredRun.read(trial), run_id)
+            self._ranks[sweep] = ranks
+        return self._ranks[sweep]
+
+    def _update(self, folder: Stored, view: View, status: str, new: bool) -> str:
+        """Returns the id of the folder's run."""
+        is_live = _MLFLOW_STATUS[status] in _LIVE
+        tags = view.tags | {STATUS_TAG: status}
         if folder.owner.path != folder.path:
-            tags["mlflow.parentRunId"] = self._parent_id(SweepFolder(folder.owner.path))
+            tags["mlflow.parentRunId"] = self._parent(SweepFolder(folder.owner.path)).run_id
         # Put back only on success: after a failure, MLflow is asked what it has.
         logged = self._logged.pop(folder.path, None) or self._open(folder, view, tags, new)
         if not trainable_of(view.record.config).SAVES_CHECKPOINTS and _was_rewritten(logged, view):
             typed = _typed_in_mlflow(self._client.get_run(logged.run_id).data.tags)
             self._client.delete_run(logged.run_id)
             logged = self._open(folder, view, tags | typed, new=False)
-        self._log(logged, view, tags, _final_points(logged, view) if status != "running" else [])
-        self._log_ranks(view)
+        self._log(logged, view, tags, _summary_points(logged, view, is_live))
+        ranks = ((self._linked_run(trial), points) for trial, points in view.ranks.items())
+        self._log_to_many({run_id: points for run_id, points in ranks if run_id})
         if view.saved_view and view.saved_view != logged.saved_view:
             key = SAVED_VIEW_TAG + view.record.id
             self._client.set_experiment_tag(logged.experiment_id, key, view.saved_view)
             logged.saved_view = view.saved_view
         try:
-            self._upload(logged, folder, view)
+            self._upload(logged, folder, view, is_live)
         finally:
             self._set_status(logged, view, _MLFLOW_STATUS[status])
-        if status != "running" and logged.may_have_duplicates:
+        if not is_live and logged.may_have_duplicates:
             experiment = self._finder.experiment_id(view.experiment)
             self._finder.delete_empty_duplicates(folder, experiment, kept=logged.run_id)
         if view.outcome:
             self._link(folder, logged.run_id, logged.experiment_id, settled=view.outcome.time)
         else:
             self._logged[folder.path] = logged
+        return logged.run_id
 
     def _open(self, folder: Stored, view: View, tags: dict[str, str], new: bool) -> _Logged:
         """Finds the folder's run, or creates it."""
@@ -159,18 +219,18 @@ class Mirror:
             folder.path
         )
 
-    def _parent_id(self, sweep: SweepFolder) -> str:
+    def _parent(self, sweep: SweepFolder) -> _Logged:
         if sweep.path not in self._logged:
             view = view_of(sweep, live=True)
             self._logged[sweep.path] = self._open(sweep, view, view.tags, new=False)
-        return self._logged[sweep.path].run_id
+        return self._logged[sweep.path]
 
     def _set_status(self, logged: _Logged, view: View, wanted: str) -> None:
         # A resume can end before MLflow has seen it begin, and only the end time then changes.
         ended = _milliseconds(view.outcome.time) if view.outcome else None
         if logged.status == wanted and ended in (None, logged.end_time):
             return
-        if wanted == "RUNNING":
+        if wanted in _LIVE:
             self._client.update_run(logged.run_id, status=wanted)
         else:
             self._client.set_terminated(logged.run_id, wanted, ended)
@@ -209,12 +269,14 @@ class Mirror:
         logged.tags |= tags
         logged.latest |= {point.name: (point.step, point.value) for point in due}
 
-    def _log_ranks(self, view: View) -> None:
-        rows = {}
-        for trial, points in view.ranks.items():
-            link = TrackingLink.read_if_present(trial.path)
-            if link and link.view == self._target.view:
-                rows[link.run_id] = _metrics(points)
+    def _linked_run(self, folder: Folder) -> str | None:
+        link = TrackingLink.read_if_present(folder.path)
+        return link.run_id if link and link.view == self._target.view else None
+
+    def _log_to_many(self, points: dict[str, list[MetricPoint]]) -> None:
+        """By run id."""
+        if not (rows := {run_id: _metrics(own) for run_id, own in points.items()}):
+            return
         if self._bulk:
             self._bulk.add(rows)
             return
@@ -225,8 +287,11 @@ class Mirror:
                 if not was_refused(error):  # If it was, someone has deleted this trial there.
                     raise
 
-    def _upload(self, logged: _Logged, folder: Stored, view: View) -> None:
+    def _upload(self, logged: _Logged, folder: Stored, view: View, is_live: bool) -> None:
         files = files_below(folder.artifacts)
+        log = folder.path / LOG_FILE
+        if (not is_live or time.monotonic() > logged.log_due) and log.is_file():
+            files[LOG_FILE], logged.log_due = log, time.monotonic() + _LOG_SECONDS
         if not (self._target.sqlite_file or view.record.config["tracking"].get("diff")):
             files.pop(DIFF, None)
         for name, path in files.items():
@@ -236,11 +301,23 @@ class Mirror:
                     repository = get_artifact_repository(
                         logged.artifact_uri, self._client.tracking_uri
                     )
-                    with without_secrets(path) as file:
+                    with (log_excerpt if path == log else without_secrets)(path) as file:
                         repository.log_artifact(str(file), name.rpartition("/")[0] or None)
                 except Exception as error:
                     raise UploadFailed(name) from error
                 logged.artifacts[name] = changed
+
+
+def _status(view: View, live: bool, idle: bool) -> str:
+    if view.outcome:
+        return fate(view.run, "") if view.run else view.outcome.status
+    if not live:
+        return "interrupted"
+    return ("paused" if view.run.history else "waiting") if idle and view.run else "running"
+
+
+def _has_ended(folder: Folder) -> bool:
+    return (folder.path / FolderOutcome.FILE).is_file()
 
 
 def _typed_in_mlflow(tags: dict[str, str]) -> dict[str, str]:
@@ -261,7 +338,7 @@ def _was_rewritten(logged: _Logged, view: View) -> bool:
     )
 
 
-def _final_points(logged: _Logged, view: View) -> list[MetricPoint]:
+def _summary_points(logged: _Logged, view: View, is_live: bool) -> list[MetricPoint]:
     """MLflow shows the point with the highest step, and cannot forget one.
 
     So a score from before a resume that holds no longer, as after a failure, is ended with NaN.
@@ -271,7 +348,7 @@ def _final_points(logged: _Logged, view: View) -> list[MetricPoint]:
     outdated = [
         MetricPoint(name, math.nan, step, ended)
         for name, (step, _) in logged.latest.items()
-        if name.startswith(_FINAL_METRICS) and name not in current
+        if name.startswith(_FINAL_METRICS) and name not in current and not is_live
     ]
     due = []
     for point in (*view.summary, *outdated):

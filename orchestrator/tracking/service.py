@@ -54,6 +54,8 @@ class Service:
         # These get a last look at the close.
         self._unfinished: set[str] = set()
         self._faulty: set[str] = set()
+        # The trials that wait for their turn.
+        self._idle: set[str] = set()
         self._first_seen: dict[AnyPath, float] = {}
         self._closing, self._input_ended = threading.Event(), threading.Event()
         self._locks = ExitStack()
@@ -67,6 +69,7 @@ class Service:
                 if (message := json.loads(line)) == "close":
                     self._closing.set()
                 else:
+                    (self._idle.add if message["idle"] else self._idle.discard)(message["path"])
                     self._enqueue(message["path"], message["new"])
         finally:
             self._input_ended.set()
@@ -145,7 +148,7 @@ class Service:
                 new = self._changed.pop(path, False)
             try:
                 self._lock(folder.owner.path)
-                self._mirror.sync(folder, live, new)
+                self._mirror.sync(folder, live, new, path in self._idle)
             except Exception as error:
                 self._defer(path, error)
                 continue
@@ -157,6 +160,10 @@ class Service:
             else:
                 self._unfinished.discard(path)
             self._reply(None)
+            if live:
+                self._mirror.log_live_ranks()
+        if live:
+            self._mirror.log_live_ranks()
 
     def _defer(self, path: str, error: Exception) -> None:
         """One folder's fault must not hold up the others. That of the store is raised again."""

@@ -60,19 +60,23 @@ class Tracker:
         """Without `live`, no driver is at work, so a run that has not ended was interrupted."""
         self._target, self._notify, self._live = target, notify, live
         self.complete = False
-        # What a new child must be told, if this one is killed.
-        self._touched: dict[str, None] = {}
+        # What a new child must be told, if this one is killed: the folders, and which are idle.
+        self._touched: dict[str, bool] = {}
         self._closed = self._hung_up = self._given_up = False
         self._mutex, self._ended = threading.RLock(), threading.Event()
         self._heard = time.monotonic()
         self._start_child()
         threading.Thread(target=self._supervise, daemon=True).start()
 
-    def touch(self, folder: Folder, new: bool = False) -> None:
-        """Says that the folder has changed. `new` says that this process just created it."""
+    def touch(self, folder: Folder, new: bool = False, idle: bool | None = None) -> None:
+        """Says that the folder has changed. `new` says that this process just created it.
+
+        A trial is `idle` while it waits for its turn, and stays so until a call says otherwise.
+        """
+        path = str(folder.path)
         with self._mutex:
-            self._touched[str(folder.path)] = None
-            self._send({"path": str(folder.path), "new": new})
+            self._touched[path] = self._touched.get(path, False) if idle is None else idle
+            self._send({"path": path, "new": new, "idle": self._touched[path]})
 
     def finish(self) -> None:
         """Starts the last sync without waiting for it. Runs that have not ended become KILLED."""
@@ -105,8 +109,8 @@ class Tracker:
         assert self._process.stdin and self._process.stdout
         self._input, self._replies = self._process.stdin, self._process.stdout
         self._send([str(self._target.output_dir), self._target.chosen, self._live])
-        for path in self._touched:
-            self._send({"path": path, "new": False})
+        for path, idle in self._touched.items():
+            self._send({"path": path, "new": False, "idle": idle})
         if self._closed:
             self._send("close")
         if self._hung_up:

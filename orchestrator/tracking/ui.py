@@ -5,6 +5,7 @@ import secrets
 import socket
 import warnings
 from collections.abc import Callable
+from importlib import resources
 
 # Before MLflow's server, which turns its defences on only if it sees what will run it.
 import uvicorn
@@ -26,12 +27,6 @@ ONLY_TRACKING = {
     "MLFLOW_MODEL_CATALOG_URI": "",
     "PYTHONWARNINGS": "ignore",
 }
-# Until a browser has stored these choices, each link leads back to the view for language-model
-# traces, and a chat panel covers a quarter of the table.
-_FIRST_CHOICES = (
-    b"<script>localStorage['mlflow.workflowType_v1'] ??= '\"machine_learning\"';"
-    b"localStorage['mlflow.assistant.fab.autoOpenedOnFirstLoad_v1'] ??= 'true'</script>"
-)
 
 
 class _OwnerOnly:
@@ -99,11 +94,13 @@ def _mlflow_app(store: str, artifacts: str) -> ASGIApp:
     with warnings.catch_warnings(action="ignore"):  # They are addressed to MLflow's authors.
         from mlflow.server import app, fastapi_app, handlers
 
+    script = resources.files(__package__).joinpath("ui.js").read_bytes()
+
     @app.after_request
-    def open_on_model_training(response: Response) -> Response:
+    def add_script(response: Response) -> Response:
         if request.path == "/" and response.status_code == 200:
             response.direct_passthrough = False
-            page = response.get_data().replace(b"<head>", b"<head>" + _FIRST_CHOICES, 1)
+            page = response.get_data().replace(b"<head>", b"<head><script>%s</script>" % script, 1)
             response.set_data(page)
         return response
 

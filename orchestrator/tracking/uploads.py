@@ -7,9 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.masking import known_secrets, masked_file
+from orchestrator.run.output import plain
 from orchestrator.store.paths import AnyPath, local_copy
 
 _LARGEST_TEXT = 32 << 20
+_LOG_END_BYTES = 1 << 20
+_LEFT_OUT = b"\n[The run's folder has the output that is left out here.]\n"
 _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".env", ".sh", ".diff", ".patch", ".log")
 
 
@@ -31,6 +34,23 @@ def without_secrets(path: AnyPath) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as aside:
             (copy := Path(aside, name)).write_bytes(text.encode(errors="replace"))
             yield copy
+
+
+@contextmanager
+def log_excerpt(path: AnyPath) -> Iterator[Path]:
+    """A masked copy of a program's output. Of a long one, the start and the end."""
+    with local_copy(path) as file, file.open("rb") as log, tempfile.TemporaryDirectory() as aside:
+        data = log.read(_LOG_END_BYTES)
+        if (size := file.stat().st_size) > 2 * _LOG_END_BYTES:
+            # Whole lines, since a secret that is cut in two would not be recognised.
+            log.seek(size - _LOG_END_BYTES)
+            start, end = (part.splitlines(keepends=True) for part in (data, log.read(len(data))))
+            data = b"".join([*start[:-1], _LEFT_OUT, *end[1:]])
+        else:
+            data += log.read(_LOG_END_BYTES)
+        text = masked_file(file.name, plain(data.decode(errors="replace")))
+        (copy := Path(aside, path.name)).write_bytes(text.encode(errors="replace"))
+        yield copy
 
 
 def _holds_a_secret(file: Path) -> bool:

@@ -1,9 +1,9 @@
 """What MLflow should show for a folder. Nothing here talks to MLflow."""
 
 import hashlib
-import json
 import re
 import shlex
+import textwrap
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -25,6 +25,7 @@ from orchestrator.store.sweeps import SweepFolder, SweepRecord
 from orchestrator.store.tags import tags_of
 from orchestrator.sweeps.analysis.leaderboard import (
     entries,
+    fate,
     has_seeds,
     mean_columns,
     mean_metrics,
@@ -33,6 +34,8 @@ from orchestrator.sweeps.analysis.leaderboard import (
 )
 from orchestrator.sweeps.analysis.ranking import rank, winner
 from orchestrator.sweeps.lineage import exploits_of
+from orchestrator.sweeps.schedulers import SCHEDULERS
+from orchestrator.tracking.saved_view import saved_view, width_for
 from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree, as_text, flatten, typed
 
@@ -43,6 +46,9 @@ NOTE_MARK = "<!-- written by orchestrator -->"
 # What the UI's column shows of a name.
 _VISIBLE_NAME = 28
 _MOST_COLUMNS = 12
+# A description wraps no line by itself.
+_NOTE_WIDTH, _MOST_NOTE_LINES = 64, 40
+STATUS_TAG = "orchestrator.status"
 _MAX_KEY, _MAX_VALUE, _MAX_NAME = 240, 6000, 240
 
 
@@ -61,11 +67,12 @@ class View:
     tags: dict[str, str]
     # Logged once per step.
     epochs: list[MetricPoint]
-    # Logged when the run ends.
+    # Logged whenever they change.
     summary: list[MetricPoint]
     # Of a sweep: each trial's rank and means, and the UI's saved view of the trials.
     ranks: dict[RunFolder, list[MetricPoint]] = field(default_factory=dict)
     saved_view: str | None = None
+    run: StoredRun | None = None
 
     @property
     def experiment(self) -> str:
@@ -94,7 +101,9 @@ def _run_view(folder: RunFolder) -> View:
     epochs = [
         point
         for line in run.history
-        for point in _points(metrics_of(line), steps_done([line]) or line["epoch"], line["time"])
+        for point in metric_points(
+            metrics_of(line), steps_done([line]) or line["epoch"], line["time"]
+        )
     ]
     if record.config.get("train", {}).get("log_every"):
         epochs += _step_points(run)
@@ -104,16 +113,26 @@ def _run_view(folder: RunFolder) -> View:
         }
         tags = logged.tags | tags
         epochs += _logged_points(logged, run)
-    summary = []
     if outcome:
         tags["orchestrator.reason"] = outcome.reason
-        final = dict(outcome.metrics)
-        if run.best_epoch and not run.broken:
-            # MLflow's table shows a metric's last value, but a run is judged by its best.
-            objective = Objective.parse(record.config["objective"]).metric
-            final |= {"best_epoch": run.best_epoch, f"best_{objective}": run.metrics.get(objective)}
-        summary = _points(final, steps_done(run.history) or len(run.history), outcome.time)
-    return View(record, outcome, _texts(params), _texts(tags, nulls=False), epochs, summary)
+    summary = _summary_points(run)
+    return View(
+        record, outcome, _texts(params), _texts(tags, nulls=False), epochs, summary, run=run
+    )
+
+
+def _summary_points(run: StoredRun) -> list[MetricPoint]:
+    if not (run.outcome or run.history):
+        return []
+    summary = dict(run.outcome.metrics) if run.outcome else {}
+    if run.best_epoch and not run.broken:
+        # MLflow's table shows a metric's last value, but a run is judged by its best.
+        objective = Objective.parse(run.record.config["objective"]).metric
+        summary |= {"best_epoch": run.best_epoch, f"best_{objective}": run.metrics.get(objective)}
+    if run.record.trial and "epochs" not in run.metrics:
+        summary["epochs"] = len(run.history)
+    time = run.outcome.time if run.outcome else run.history[-1]["time"]
+    return metric_points(summary, steps_done(run.history) or len(run.history), time)
 
 
 def _params(config: dict[str, Any]) -> dict[str, Any]:
@@ -135,7 +154,7 @@ def _apart(name: str, taken: Collection[str]) -> str:
 def _logged_points(logged: Logged, run: StoredRun) -> list[MetricPoint]:
     taken = {name for line in run.history for name in metrics_of(line)} | run.metrics.keys()
     return [
-        _points({_apart(name, taken): value}, step, time)[0]
+        metric_points({_apart(name, taken): value}, step, time)[0]
         for name, value, step, time in logged.points
     ]
 
@@ -169,18 +188,28 @@ def _checkpoint_tags(run: StoredRun) -> Tree:
         commands["reload"] = [f"reload={typed(str(folder.path))}"]
     lines = {name: str(path) for name, path in places.items() if path}
     lines |= {name: f"orchestrator {shlex.join(words)}" for name, words in commands.items()}
+    ending = ""
+    if (outcome := run.outcome) and outcome.reason:
+        ending = f"{fate(run, '').title()}: {outcome.reason}"
+        ending += "\n\n" + "\n".join((outcome.traceback or "").splitlines()[-10:])
+    sentence = "Checkpoints stay in the run's folder, and are not copied to MLflow."
     return {
         "orchestrator.best_checkpoint": best and str(best),
-        NOTE_TAG: _note(
-            "Checkpoints stay in the run's folder, and are not copied to MLflow.", lines
-        ),
+        NOTE_TAG: _note(ending, sentence, lines),
     }
 
 
-def _note(sentence: str, lines: dict[str, str]) -> str:
-    """Markdown. What users wrote goes into an indented block, where it stays text."""
+def _note(result: str, sentence: str, lines: dict[str, str]) -> str:
+    """Markdown. What users wrote goes into indented blocks, where it stays text."""
+    wrapped = [
+        f"    {part}"
+        for line in masked(result).strip().splitlines()
+        for part in textwrap.wrap(line, _NOTE_WIDTH, break_on_hyphens=False)
+    ]
+    if len(wrapped) > _MOST_NOTE_LINES:
+        wrapped[_MOST_NOTE_LINES // 4 : -_MOST_NOTE_LINES * 3 // 4] = ["    …"]
     block = (f"    {name + ':':<17}{' '.join(text.splitlines())}" for name, text in lines.items())
-    return "\n".join([NOTE_MARK, "", sentence, "", *block])
+    return "\n".join([NOTE_MARK, "", *wrapped, "", sentence, "", *block])
 
 
 def _step_points(run: StoredRun) -> list[MetricPoint]:
@@ -190,7 +219,7 @@ def _step_points(run: StoredRun) -> list[MetricPoint]:
         point
         for line in run.folder.steps()
         if line["epoch"] <= last_epoch
-        for point in _points(metrics_of(line), line["step"], line["time"])
+        for point in metric_points(metrics_of(line), line["step"], line["time"])
         if point.name != "step"
     ]
 
@@ -198,66 +227,64 @@ def _step_points(run: StoredRun) -> list[MetricPoint]:
 def _sweep_view(folder: SweepFolder, live: bool) -> View:
     record, outcome = folder.record(), folder.outcome()
     dimensions = [Dimension.parse(dimension) for dimension in record.space]
-    settings = {
-        key: v for key, v in record.config["sweep"].items() if key not in ("space", "suggested")
-    }
-    params = flatten({"sweep": settings, "objective": record.config["objective"]})
+    settings = SweepConfig.parse(record.config["sweep"])
+    shown = {k: v for k, v in record.config["sweep"].items() if k not in ("space", "suggested")}
+    params = flatten({"sweep": shown, "objective": record.config["objective"]})
     params |= {f"space.{dimension.key}": dimension.describe() for dimension in dimensions}
     tags = _common_tags(folder, record) | {"orchestrator.fusion": record.fusion.reason}
     objective = Objective.parse(record.config["objective"])
-    # Ranks change with every trial, so they are logged only when the sweep is at rest.
+    # While it is live, `ranks.LiveRanks` stands in for reading all of them.
     trials = StoredRun.read_all(folder) if outcome or not live else []
-    leaderboard = rank(trials, objective, SweepConfig.parse(record.config["sweep"]).confirm)
+    leaderboard = rank(trials, objective, settings.confirm)
     ranking = entries(leaderboard, "interrupted")
     times = (t.outcome.time if t.outcome else t.history[-1]["time"] for t in trials if t.history)
-    when = outcome.time if outcome else max(times, default=record.created)
+    when = max([outcome.time if outcome else record.created, *times])
     seeded, ranks = has_seeds(ranking), dict[RunFolder, list[MetricPoint]]()
     for ranked, entry in zip(leaderboard, ranking, strict=True):
         columns = mean_columns(entry, objective.metric) if seeded else {"rank": entry["rank"]}
-        ranks |= {trial.folder: _points(columns, 0, when) for trial in ranked.trials}
-    summary, lines = [], {"objective": objective.describe(), "folder": str(folder.path)}
+        ranks |= {trial.folder: metric_points(columns, 0, when) for trial in ranked.trials}
+    best = winner(leaderboard, objective)
+    means = mean_metrics(trials_behind(best, leaderboard))
+    summary = metric_points({f"best_{name}": value for name, value in means.items()}, 0, when)
+    lines = {"objective": objective.describe(), "folder": str(folder.path)}
     if outcome:
         tags["orchestrator.best"] = outcome.best
         tags |= {f"best.{key}": value for key, value in outcome.best_params.items()}
-        means = mean_metrics(trials_behind(winner(leaderboard, objective), leaderboard))
-        summary = _points({f"best_{name}": value for name, value in means.items()}, 0, when)
-        lines |= {"best run": outcome.best or "none", "verdict": outcome.verdict}
+        lines["best run"] = outcome.best or "none"
     lines["trials"] = f"orchestrator ui {shlex.quote(str(folder.path))}"
-    tags[NOTE_TAG] = _note("The metrics are the winner's, as means over its seeds.", lines)
-    saved = _saved_view(record, objective, dimensions, ranking, trials)
+    sentence = "The metrics are the winner's, as means over its seeds."
+    tags[NOTE_TAG] = _note(outcome.verdict if outcome else "", sentence, lines)
+    columns = _columns(settings, objective, dimensions, trials)
+    name, curve = _storable(masked(record.name))[-60:], _key(objective.of_epochs.metric)
+    saved = saved_view(record.id, name, record.created, columns, curve)
     return View(
         record, outcome, _texts(params), _texts(tags, nulls=False), [], summary, ranks, saved
     )
 
 
-def _saved_view(
-    record: SweepRecord,
+def _columns(
+    settings: SweepConfig,
     objective: Objective,
     dimensions: list[Dimension],
-    ranking: list[Tree],
     trials: list[StoredRun],
-) -> str:
-    """The sweep's trials, best first, with the columns that the terminal's leaderboard has."""
-    best = f"best_{objective.metric}"
-    metrics = {"rank": None} if ranking else {}
-    for entry in ranking if has_seeds(ranking) else ():
-        metrics |= dict.fromkeys(mean_columns(entry, objective.metric))
-    evolved = any(trial.info.evolves for trial in trials)
-    swept = [
-        f"tags.`{_key(f'swept.{d.key}')}`" if evolved else f"params.`{_key(d.key)}`"
-        for d in dimensions[:_MOST_COLUMNS]
-    ]
-    seed = ["params.`seed`"] if has_seeds(ranking) or record.config["sweep"]["seeds"] > 1 else []
-    scores = [f"metrics.`{_key(name)}`" for name in (*metrics, best)]
-    own = [f"tags.`{ID_TAG}`", "tags.`orchestrator.status`"]
-    state = {
-        "searchFilter": f"tags.`orchestrator.sweep` = '{record.id}'",
-        "orderByKey": scores[0],
-        "orderByAsc": bool(ranking) or objective.sign < 0,
-        "selectedColumns": list(dict.fromkeys([*scores, *swept, *seed, *own])),
-    }
-    name, created = _storable(masked(record.name))[-60:], int(record.created * 1000)
-    return json.dumps({"name": name, "createdAt": created, "state": json.dumps(state)})
+) -> dict[str, int]:
+    """Those of the terminal's leaderboard, each wide enough for a number's exponent to show."""
+    is_repeated = settings.repeats > 1 or settings.confirm
+    kinds = [*(["mean"] if is_repeated else []), *(["fresh"] if settings.confirm else []), "best"]
+    scores = [_key(f"{kind}_{objective.metric}") for kind in kinds]
+    columns = {"metrics.`rank`": width_for("rank^")}
+    columns |= {f"metrics.`{name}`": width_for(name) for name in scores}
+    columns["metrics.`epochs`"] = width_for("epochs")
+    columns[f"tags.`{STATUS_TAG}`"] = width_for("finished")
+    evolves = SCHEDULERS.named(settings.scheduler, "sweep.scheduler").EVOLVES
+    for dimension in dimensions[:_MOST_COLUMNS]:
+        key = dimension.key
+        values = [*(dimension.choices or [1.234e-5]), *(t.params.get(key) for t in trials)]
+        column = f"tags.`{_key(f'swept.{key}')}`" if evolves else f"params.`{_key(key)}`"
+        columns[column] = width_for(key[:14], *map(as_text, values))
+    if is_repeated:
+        columns["params.`seed`"] = width_for("seed")
+    return columns | {f"tags.`{ID_TAG}`": width_for(ID_TAG[:12])}
 
 
 def _common_tags(folder: Folder, record: FolderRecord) -> dict[str, Any]:
@@ -279,7 +306,7 @@ def _common_tags(folder: Folder, record: FolderRecord) -> dict[str, Any]:
     }
 
 
-def _points(metrics: dict[str, Any], step: int, time: float) -> list[MetricPoint]:
+def metric_points(metrics: dict[str, Any], step: int, time: float) -> list[MetricPoint]:
     keys = _distinct_keys(metrics)
     return [
         MetricPoint(keys[name], float("nan") if value is None else value, step, time)

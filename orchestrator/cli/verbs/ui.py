@@ -1,8 +1,9 @@
-"""Serve MLflow's UI on loopback, and open it at RUN or at the newest sweep's trials."""
+"""Serve MLflow's UI on loopback, and open it at RUN, or else at the newest sweep or run."""
 
 import argparse
 import os
 import sys
+import time
 import webbrowser
 from contextlib import suppress
 
@@ -28,9 +29,14 @@ def run(call: Call) -> int:
         if not is_tracked_at(folder, target):
             target = tracking_target(folder, request)
     else:
-        with suppress(BadInput):  # There is no run yet.
-            last = store.find_stored("last")
-            folder = last if isinstance(last, SweepFolder) and is_tracked_at(last, target) else None
+        with suppress(BadInput):  # `runs` names what is damaged.
+            tracked = [found for found in store.top_level() if is_tracked_at(found, target)]
+            sweeps = [found for found in tracked if isinstance(found, SweepFolder)]
+            folder = max(sweeps or tracked, key=lambda found: found.record().created, default=None)
+    # What has only just begun reaches MLflow within seconds.
+    deadline = time.monotonic() + 15
+    while folder and not page_of(folder) and folder.is_owned() and time.monotonic() < deadline:
+        time.sleep(0.2)
 
     def announce(url: str, for_browser: str | None = None) -> None:
         # Its token is the one secret that has to be shown.

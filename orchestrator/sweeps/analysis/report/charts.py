@@ -60,7 +60,12 @@ def draw_charts(
 ) -> list[Chart]:
     """A chart with nothing to show is left out."""
     lines = [
-        _Line(rank, ranked, ranked.search and ranked.search.mean, _hover(rank, ranked, objective))
+        _Line(
+            rank,
+            ranked,
+            ranked.search.mean if ranked.search else None,
+            _hover(rank, ranked, objective),
+        )
         for rank, ranked in enumerate(leaderboard, 1)
         if ranked.search or _breakage(ranked)
     ]
