@@ -9,6 +9,8 @@ from orchestrator.schema import Config, Count, Natural, NonNegative, Positive, T
 
 # The keys that say how much a sweep may spend.
 SPENDING_KEYS = ("trials", "budget_epochs", "max_minutes")
+# So many tell any two floats apart.
+ALL_DIGITS = 17
 
 
 class AshaConfig(Config):
@@ -43,6 +45,8 @@ class SweepConfig(Config):
     first: list[dict[str, Any]] = []
     warm_start: list[Text] = []
     seed: int = 0
+    # The significant digits of a drawn value. A new sweep takes 4; stored ones without it keep all.
+    digits: int | None = Field(default=None, ge=1, le=ALL_DIGITS)
     seeds: Count = Field(default=1, le=MAX_GRID_POINTS)
     folds: int | None = Field(default=None, ge=2, le=1000)
     confirm: Natural = 0

@@ -27,6 +27,7 @@ from orchestrator.sweeps.growth import grown
 from orchestrator.sweeps.measure import require_one_measure
 from orchestrator.sweeps.points import PointChecker
 from orchestrator.sweeps.repeats import refuse_sweeping
+from orchestrator.sweeps.rounding import shortened
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.searchers import Observation, Search
 from orchestrator.sweeps.searchers.choosing import searcher_of
@@ -35,7 +36,7 @@ from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.trees import ABSENT, TARGET, Tree, escaped, flatten, lookup, merged
 from orchestrator.usercode.bundle import Code
 
-_DEFAULT_TRIALS = 20
+_DEFAULT_TRIALS, _DEFAULT_DIGITS = 20, 4
 _MOST_VARIANTS = 256
 
 
@@ -86,11 +87,16 @@ class Design:
         search, configs = Search(self.space, settings.seed), []
         given = list(first_points(settings, self.space))
         count = len(given) or 1 if searcher.LEARNS else settings.trials or _DEFAULT_TRIALS
+
+        def is_new(point: Point) -> bool:
+            return all(point != observation.params for observation in search.observations)
+
         for _ in range(count):
-            seen = [observation.params for observation in search.observations]
             offered = itertools.chain(given, searcher.propose(search))
-            if (point := next((p for p in offered if p not in seen), None)) is None:
+            if (point := next(filter(is_new, offered), None)) is None:
                 break
+            if point not in given:
+                point = shortened(point, self.space, settings, is_new)
             search.observations.append(Observation(point, []))
             with suppress(BadInput):
                 configs.append(checker.config(point))
@@ -272,6 +278,7 @@ def _with_defaults(settings: SweepConfig, dimensions: list[Dimension]) -> SweepC
         budgeted = settings.max_minutes or settings.budget_epochs
         trials = rule.DEFAULT_TRIALS or (None if budgeted else _DEFAULT_TRIALS)
     decided = {"search": search, "scheduler": scheduler, "trials": trials}
+    decided["digits"] = settings.digits or _DEFAULT_DIGITS
     settings = settings.model_copy(update=decided | {"space": {}, "suggested": None})
     rule.check(settings, objectives=1)
     return settings

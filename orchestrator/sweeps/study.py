@@ -20,6 +20,7 @@ from orchestrator.sweeps.fusion import obstacle
 from orchestrator.sweeps.growth import with_added_keys
 from orchestrator.sweeps.points import PointChecker, identity
 from orchestrator.sweeps.repeats import Repeat
+from orchestrator.sweeps.rounding import shortened
 from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler, StudyState
 from orchestrator.sweeps.searchers import Curve, Result
 from orchestrator.sweeps.sparing import expendable
@@ -169,6 +170,10 @@ class Study(StudyState):
                 info = ranked.trials[0].info
                 added += self._add_repeats(info.point, info.params, confirms=True)
         return [self.curves[trial.folder] for trial in added]
+
+    def _proposal(self) -> Point | None:
+        point = super()._proposal()
+        return point and shortened(point, self.search.space, self.settings, self._is_new)
 
     def _create(self, params: Point) -> list[Curve]:
         return self._search_trials(max(self._by_point, default=-1) + 1, params)

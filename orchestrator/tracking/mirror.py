@@ -107,16 +107,14 @@ class Mirror:
         view = view_of(folder, live)
         status = _status(view, live, idle)
         try:
-            run_id = self._update(folder, view, status, new)
+            self._update(folder, view, status, live, new)
         except MlflowException as error:
             if not was_refused(error):
                 raise
             # Someone may have deleted the run or its experiment.
             self._logged.clear()
             self._finder.forget_experiments()
-            run_id = self._update(folder, view, status, new=False)
-        if live and view.run and folder.owner.path != folder.path:
-            self._live_ranks(SweepFolder(folder.owner.path)).update(view.run, run_id)
+            self._update(folder, view, status, live, new=False)
 
     def log_live_ranks(self) -> None:
         """If it is time for that."""
@@ -126,12 +124,14 @@ class Mirror:
             if (changes := ranks.changes()) and not _has_ended(sweep):
                 rows = {run: metric_points(own, 0, ranks.time) for run, own in changes.items()}
                 parent = self._parent(sweep)
-                name = f"best_{ranks.objective.metric}"
-                (best,) = metric_points({name: ranks.best}, 0, ranks.time)
-                if repr(parent.latest.get(best.name)) != repr((0, best.value)):
-                    rows[parent.run_id] = [best]
+                (best,) = metric_points(
+                    {f"best_{ranks.objective.metric}": ranks.best}, 0, ranks.time
+                )
+                step, value = parent.latest.get(best.name, (-1, math.nan))
+                if repr(value) != repr(best.value):
+                    rows[parent.run_id] = [best._replace(step=(step := step + 1))]
                 self._log_to_many(rows)
-                parent.latest[best.name] = (0, best.value)
+                parent.latest[best.name] = (step, best.value)
                 ranks.mark_logged(changes)
         spent = time.monotonic() - began
         self._ranks_due = began + max(_RANK_SECONDS, _PAUSE_PER_RANKING * spent)
@@ -150,8 +150,7 @@ class Mirror:
             self._ranks[sweep] = ranks
         return self._ranks[sweep]
 
-    def _update(self, folder: Stored, view: View, status: str, new: bool) -> str:
-        """Returns the id of the folder's run."""
+    def _update(self, folder: Stored, view: View, status: str, live: bool, new: bool) -> None:
         is_live = _MLFLOW_STATUS[status] in _LIVE
         tags = view.tags | {STATUS_TAG: status}
         if folder.owner.path != folder.path:
@@ -163,6 +162,8 @@ class Mirror:
             self._client.delete_run(logged.run_id)
             logged = self._open(folder, view, tags | typed, new=False)
         self._log(logged, view, tags, _summary_points(logged, view, is_live))
+        if live and view.run and folder.owner.path != folder.path:
+            self._live_ranks(SweepFolder(folder.owner.path)).update(view.run, logged.run_id)
         ranks = ((self._linked_run(trial), points) for trial, points in view.ranks.items())
         self._log_to_many({run_id: points for run_id, points in ranks if run_id})
         if view.saved_view and view.saved_view != logged.saved_view:
@@ -180,7 +181,6 @@ class Mirror:
             self._link(folder, logged.run_id, logged.experiment_id, settled=view.outcome.time)
         else:
             self._logged[folder.path] = logged
-        return logged.run_id
 
     def _open(self, folder: Stored, view: View, tags: dict[str, str], new: bool) -> _Logged:
         """Finds the folder's run, or creates it."""
@@ -290,7 +290,8 @@ class Mirror:
     def _upload(self, logged: _Logged, folder: Stored, view: View, is_live: bool) -> None:
         files = files_below(folder.artifacts)
         log = folder.path / LOG_FILE
-        if (not is_live or time.monotonic() > logged.log_due) and log.is_file():
+        is_due = not is_live or time.monotonic() > logged.log_due
+        if is_due and log.is_file() and log.stat().st_size:
             files[LOG_FILE], logged.log_due = log, time.monotonic() + _LOG_SECONDS
         if not (self._target.sqlite_file or view.record.config["tracking"].get("diff")):
             files.pop(DIFF, None)
@@ -353,6 +354,8 @@ def _summary_points(logged: _Logged, view: View, is_live: bool) -> list[MetricPo
     due = []
     for point in (*view.summary, *outdated):
         step, value = logged.latest.get(point.name, _NO_POINT)
+        if is_live and step > point.step:  # It has gone back to an earlier checkpoint.
+            continue
         # What is resumed with nothing left to do ends again, at another time.
         if step < point.step or repr(float(value)) != repr(float(point.value)):
             due.append(point._replace(step=max(step, point.step)))

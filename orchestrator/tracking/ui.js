@@ -5,6 +5,10 @@
   localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
   localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
 
+  // A long path in a description would push the rest of the page off the screen.
+  document.head.appendChild(document.createElement("style")).textContent =
+    ".note-editor-preview-content :is(pre, code) {white-space: pre-wrap; overflow-wrap: anywhere}";
+
   // It blocks, since the page reads its stored state as soon as this script returns.
   function get(path) {
     const request = new XMLHttpRequest();

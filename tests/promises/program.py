@@ -145,9 +145,14 @@ def words_of(command):
     return [*SHARED.split(), *([] if has_length else ["train.epochs=2"]), *command.split()]
 
 
-def train_all(run, release):
+def train_all(run, release, *for_sweeps):
     """`run` takes a command's words, and returns its JSON."""
-    return {name: run(*words_of(text)) for name, text in COMMANDS[release].items()}
+
+    def words(text):
+        first, *others = words_of(text)
+        return first, *(for_sweeps if text.startswith("-m") else ()), *others
+
+    return {name: run(*words(text)) for name, text in COMMANDS[release].items()}
 
 
 def read_all(run, made):

@@ -114,7 +114,8 @@ def test_every_flag_function_and_default_is_still_offered(cli, released):
 
 def test_the_same_commands_train_the_same_weights_and_print_the_same_keys(run, released):
     copy_inputs(Path.cwd())
-    made = program.train_all(run, released["commit"])
+    # Drawn values have since got fewer digits by default.
+    made = program.train_all(run, released["commit"], "sweep.digits=17")
     for name, then in released["made"].items():
         assert lost(then, made[name]) == [], name
         assert_trained_alike(then, made[name])

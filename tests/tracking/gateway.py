@@ -2,6 +2,7 @@
 
 import base64
 import http.client
+import mimetypes
 import secrets
 import threading
 from contextlib import closing, suppress
@@ -60,6 +61,10 @@ class _Handler(BaseHTTPRequestHandler):
             with suppress(ConnectionError):
                 self.send_response(answer[0])
                 self.send_header("Content-Length", len(answer[1]))
+                # A browser needs these two.
+                self.send_header("WWW-Authenticate", "Basic")
+                if kind := mimetypes.guess_type(self.path)[0]:
+                    self.send_header("Content-Type", kind)
                 self.end_headers()
                 self.wfile.write(answer[1])
 

@@ -32,7 +32,8 @@ def run(call: Call) -> int:
         with suppress(BadInput):  # `runs` names what is damaged.
             tracked = [found for found in store.top_level() if is_tracked_at(found, target)]
             sweeps = [found for found in tracked if isinstance(found, SweepFolder)]
-            folder = max(sweeps or tracked, key=lambda found: found.record().created, default=None)
+            candidates = sweeps if sweeps or target.is_server else tracked
+            folder = max(candidates, key=lambda found: found.record().created, default=None)
     # What has only just begun reaches MLflow within seconds.
     deadline = time.monotonic() + 15
     while folder and not page_of(folder) and folder.is_owned() and time.monotonic() < deadline:

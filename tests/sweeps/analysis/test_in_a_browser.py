@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -11,7 +12,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from orchestrator.sweeps.analysis.leaderboard import number_text
-from tests.support import QUICK, history, is_alive, wait_until
+from tests.support import QUICK, is_alive, wait_until
+from tests.tracking.gateway import PASSWORD
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 # No name resolves, so neither the browser nor a page can reach beyond this machine.
@@ -27,7 +29,10 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
 def page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-        page = browser.new_page(viewport={"width": 1400, "height": 760})
+        page = browser.new_page(
+            viewport={"width": 1280, "height": 760},
+            http_credentials={"username": "me", "password": PASSWORD},
+        )
         page.set_default_timeout(40_000)
         expect.set_options(timeout=40_000)
         yield page
@@ -43,7 +48,6 @@ def keep_screenshot(page, name):
 TRAINING = (*QUICK, "launcher=ray")
 PRINTS = ("--metric", r"val_loss=loss (\S+)", "--", "printf", r"loss 9.{x}\nloss {x}\nloss 8\n")
 SWEEPS = {
-    "plain": (*TRAINING, "optim.lr=0.003,0.1,0.01"),
     "seeds": (*TRAINING, "optim.lr=0.01,0.1", "sweep.seeds=2", "objective.metric=val_err1"),
     "pruned": (
         *TRAINING,
@@ -62,7 +66,7 @@ def table_of_runs(page, count):
     """Each row of MLflow's table as a dict, in the order in which they are shown."""
     expect(page.locator(".ag-center-cols-container [role=row]")).to_have_count(count)
     cells = page.locator("[role=row][row-index] [role=gridcell]").evaluate_all(
-        "all => all.map(c => [c.parentNode.getAttribute('row-index'), "
+        "all => all.filter(c => c.isConnected).map(c => [c.parentNode.getAttribute('row-index'), "
         "c.getAttribute('col-id'), c.innerText])"
     )
     rows = [{} for _ in range(count)]
@@ -77,7 +81,10 @@ def assert_mlflow_agrees(page, sweep):
     rows = table_of_runs(page, len(trials))
     assert [int(row["rank"]) for row in rows] == sorted(e["rank"] for e in entries.values())
     for row in rows:
-        trial, entry = trials[row["orchestrator.id"]], entries[row["orchestrator.id"]]
+        run = row["Run Name"].split()[-1]
+        trial, entry = trials[run], entries[run]
+        assert row["orchestrator.status"] == ("pruned" if trial["pruned"] else trial["status"])
+        assert int(row["epochs"]) == trial["epochs"]
         assert int(row["rank"]) == entry["rank"]
         assert all(float(row[key]) == value for key, value in trial["params"].items())
         if trial["status"] != "diverged":
@@ -121,6 +128,11 @@ def test_a_server_and_the_report_agree_with_runs(
     page.get_by_role("link", name=sweep["best"]).first.click()
     expect(page.get_by_text(f"trials/{sweep['best']}").first).to_be_visible()
     keep_screenshot(page, f"run-{kind}.png")
+    if kind == "commands":
+        page.get_by_role("tab", name="Artifacts").click()
+        page.get_by_text("output.log", exact=True).first.click()
+        expect(page.get_by_text("loss 9.1")).to_be_visible()
+        keep_screenshot(page, "log.png")
 
     page.goto(Path(tracked_cli.ok("report", "last", "--output", "r.html")["report"]).as_uri())
     assert_report_agrees(page, sweep)
@@ -146,7 +158,74 @@ def test_the_report_is_offline_and_keeps_text_as_text(cli, page):
     expect(page.locator("#leaderboard tr").nth(1)).to_be_in_viewport()
 
 
-def test_ui_serves_on_loopback_and_trials_can_be_compared(tracked_cli, shell, page, tmp_path):
+def assert_columns_survive(page, count):
+    """Reload, and Back from a trial."""
+
+    def shown():
+        changing = ("runDateAndNestInfo", "duration", "Run Name")
+        rows = table_of_runs(page, count)
+        return [{key: text for key, text in row.items() if key not in changing} for row in rows]
+
+    before = shown()
+    page.reload()
+    wait_until(lambda: shown() == before, seconds=40)
+    page.locator(".ag-pinned-left-cols-container").get_by_role("link").first.click()
+    expect(page.get_by_role("tab", name="Model metrics")).to_be_visible()
+    page.go_back()
+    wait_until(lambda: shown() == before, seconds=40)
+
+
+# With `hold`, the best trial stays in its third epoch, while the others are paused.
+HOLDING = """
+import os, time
+
+def train(config, context):
+    done = (context.restore() or {"done": 0})["done"]
+    for _ in context.epochs():
+        while done == 2 and os.path.exists(config["vars"]["hold"]):
+            time.sleep(0.1)
+        done += 1
+        context.report({"val_loss": config["optim"]["lr"] / done}, state={"done": done})
+"""
+
+
+def test_a_live_sweep_on_ray_is_a_leaderboard_on_a_server_with_a_password(
+    shell, gateway, page, tmp_path
+):
+    (tmp_path / "holding.py").write_text(HOLDING)
+    (hold := tmp_path / "hold").touch()
+    own = ("--config-dir", tmp_path, "trainer._target_=holding.train", f"+vars.hold={hold}")
+    plan = ("sweep.scheduler=promote", "sweep.promote.grace_epochs=1", "sweep.max_concurrent=1")
+    words = ("optim.lr=0.4,0.1,0.3", "train.epochs=3", "objective.metric=val_loss")
+    driver = shell.start("-m", "--json", *own, *plan, *words, *gateway.words)
+
+    def standings():
+        runs = [run.data for run in gateway.runs() if "rank" in run.data.metrics]
+        return {
+            (r.metrics["rank"], r.metrics["epochs"], r.tags["orchestrator.status"]) for r in runs
+        }
+
+    live = {(1, 2, "running"), (2, 1, "paused"), (3, 1, "paused")}
+    wait_until(lambda: time.sleep(0.5) or standings() == live, driver, seconds=150)
+    page.set_viewport_size({"width": 1900, "height": 760})
+    open_mlflow(page, shell.ok("ui", *gateway.words)["url"])
+    shown = [(row["best_val_loss"], row["optim.lr"]) for row in table_of_runs(page, 3)]
+    assert shown == [("0.05", "0.1"), ("0.3", "0.3"), ("0.4", "0.4")]
+    keep_screenshot(page, "live.png")
+    # A server of someone else's keeps the columns only when asked to.
+    page.get_by_role("button", name="Override saved view").click()
+    assert_columns_survive(page, 3)
+
+    driver.send_signal(signal.SIGTERM)
+    assert shell.finish(driver).json["status"] == "interrupted"
+    assert standings() == {(rank, epochs, "interrupted") for rank, epochs, _ in live}
+    (parent,) = (run for run in gateway.runs() if "rank" not in run.data.metrics)
+    assert parent.data.metrics["best_val_loss"] == 0.05
+
+
+def test_ui_serves_on_loopback_keeps_its_columns_and_shows_the_curves(
+    tracked_cli, shell, page, tmp_path
+):
     words = ("-m", "+exp=digits", "launcher=local", "resources.cpus=1", "optim.lr=0.003,0.01,0.1")
     sweep = tracked_cli.ok(*words)
     ui = shell.start("ui", "--port", "0")
@@ -158,15 +237,13 @@ def test_ui_serves_on_loopback_and_trials_can_be_compared(tracked_cli, shell, pa
 
     open_mlflow(page, url)
     assert_mlflow_agrees(page, sweep)
-    for trial in sweep["trials"]:
-        page.get_by_role("row").filter(has_text=trial["run"]).get_by_role("checkbox").first.check()
-    page.get_by_role("button", name="Compare", exact=True).click()
-    page.get_by_role("link", name="neg_loss", exact=True).first.click()
+    expect(page.get_by_role("gridcell", name="finished").first).to_be_in_viewport(ratio=1)
+    assert_columns_survive(page, 3)
 
-    for trial in sweep["trials"]:
-        last = f"{history(trial)[-1]['neg_loss']} (step=10)"
-        expect(page.get_by_role("row").filter(has_text=trial["run"])).to_contain_text(last)
-    expect(page.locator(".scatterlayer .js-line").nth(2)).to_be_visible()
+    page.locator("label:has(input[value=CHART])").click()
+    curves = page.locator(".js-plotly-plot").first
+    expect(curves.locator(".scatterlayer .js-line").nth(2)).to_be_in_viewport()
+    expect(page.get_by_role("heading", name="neg_loss", exact=True)).to_be_in_viewport()
     keep_screenshot(page, "curves.png")
 
     ui.send_signal(signal.SIGTERM)
