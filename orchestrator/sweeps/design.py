@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -225,7 +224,7 @@ def _dimensions_and_settings(request: Request) -> tuple[list[Dimension], SweepCo
     first = [_choice(d, d.extremes()[0]) for d in swept.values() if d.selects_files]
     given = resolve(request.tree(first), ["sweep"]).get("sweep") or {}
     settings = SweepConfig.parse(given, "sweep")
-    if not (swept or settings.space or _only_repeats(settings)) and settings.suggested:
+    if not (swept or settings.space or _only_repeats(request, settings)) and settings.suggested:
         explicit = {key: value for key, value in given.items() if value not in (None, {})}
         # The user's budget takes the place of the suggested number of trials.
         unlimited = {"trials": None} if settings.budget_epochs else {}
@@ -238,21 +237,14 @@ def _dimensions_and_settings(request: Request) -> tuple[list[Dimension], SweepCo
     dimensions = conditions_last(list((declared | swept).values()))
     _refuse_unsweepable(dimensions, settings)
     settings = _with_defaults(settings, dimensions)
-    _refuse_idle_keys(request, settings)
     return dimensions, settings.model_copy(update={"first": by_swept_key(settings, dimensions)})
 
 
-def _only_repeats(settings: SweepConfig) -> bool:
+def _only_repeats(request: Request, settings: SweepConfig) -> bool:
     """To ask only for seeds or folds is to ask for that one config, and no search."""
     searches = settings.search or any(getattr(settings, key) for key in SPENDING_KEYS)
-    return settings.repeats > 1 and not searches
-
-
-def _refuse_idle_keys(request: Request, settings: SweepConfig) -> None:
-    for key in (key for o in request.overrides for key in flatten(o.value, o.key)):
-        found = re.match(r"sweep\.(\w+)\.", key)
-        if found and (name := found[1]) in SCHEDULERS.classes() and name != settings.scheduler:
-            raise BadInput(f"{key}: nothing reads it without sweep.scheduler={name}.")
+    typed = {key for o in request.overrides for key in flatten(o.value, o.key)}
+    return bool(typed & {"sweep.seeds", "sweep.folds"}) and settings.repeats > 1 and not searches
 
 
 def _refuse_unsweepable(dimensions: list[Dimension], settings: SweepConfig) -> None:

@@ -86,7 +86,6 @@ def test_trials_that_gave_way_to_failures_do_not_win(cli, own_code):
 
 def test_sweep_keys_are_used_or_refused(cli):
     assert "Add -m" in cli.refused(*SMALL, "sweep.seeds=3")
-    assert "sweep.scheduler=pbt" in cli.refused("-m", *SMALL, "optim.lr=1,2", "sweep.pbt.every=3")
     sweep = cli.ok("-m", *SMALL, "sweep.seeds=2")
     assert [trial["params"] for trial in sweep["trials"]] == [{}, {}]
 
