@@ -9,7 +9,7 @@ from orchestrator.config.space import Point, label
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, OutOfTime, UserCodeError
 from orchestrator.run.stored import StoredRun
-from orchestrator.store.files import remove_folder
+from orchestrator.store.files import files_below, remove_folder
 from orchestrator.store.folders import new_id
 from orchestrator.store.lookup import Store
 from orchestrator.store.needs import Needs
@@ -85,7 +85,7 @@ class Study(StudyState):
         curve.best = trial.score(objective)
         if trial.history:
             curve.starts_untrained = self._trainable.starts_untrained(trial.history[0])
-        if objective.require or objective.others:
+        if objective.require or objective.others or objective.at == "last":
             for epoch, line in enumerate(lines, unchanged + 1):
                 metrics = constants | trial.history[line["best_epoch"] - 1]
                 if trial.outcome:  # Some may be reported only at its end.
@@ -134,7 +134,7 @@ class Study(StudyState):
         return reused
 
     def _weigh(self, trial: StoredRun) -> None:
-        files = trial.folder.checkpoints.glob("*/*")
+        files = files_below(trial.folder.models).values()
         self._bytes[trial.folder] = sum(path.stat().st_size for path in files)
 
     def keep_within_disk_limit(self) -> None:
@@ -152,12 +152,12 @@ class Study(StudyState):
         for ranked in expendable(settled, self.settings):
             needs = needs or Needs(Store.at(self.config.output_dir))
             for trial in ranked.trials:
-                if needs.who_needs(trial.folder.checkpoints, self.folder.id, copies_count=True):
+                if needs.who_needs(trial.folder.models, self.folder.id, copies_count=True):
                     continue
                 if trial.outcome is None:
                     self.stop(self.curves[trial.folder], NOT_PROMOTED, now=True)
                 if excess > 0 and self._bytes.get(trial.folder):
-                    remove_folder(trial.folder.checkpoints)
+                    remove_folder(trial.folder.models)
                     excess -= self._bytes.pop(trial.folder)
                     self.removed += 1
             if excess <= 0:

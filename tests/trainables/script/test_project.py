@@ -87,8 +87,9 @@ def test_a_trainer_takes_no_checkpoint_of_an_earlier_run(cli, scripts):
     assert curve(trial, "eval_loss")[0] == pytest.approx(0.64)
 
 
-def test_gc_frees_the_files_of_the_losers(cli):
+def test_gc_and_the_disk_limit_free_the_files_of_the_losers(cli):
     program = ("--", "sh", "-c", "echo $0 > $1; echo loss $0", "{x}", "{dir}/model")
     succeeds(cli, "-m", "x=2,1,3", "sweep.keep_top=1", *LOSS, *program)
     cli.ok("gc", "--yes")
-    assert [path.read_text() for path in Path("outputs").rglob("model")] == ["1\n"]
+    succeeds(cli, "-m", "x=2,1,3", "sweep.keep_top=1", "sweep.max_disk_gb=0", *LOSS, *program)
+    assert [path.read_text() for path in Path("outputs").rglob("model")] == ["1\n"] * 2
