@@ -122,7 +122,7 @@ def design_sweep(request: Request) -> Design:
     _require_enough_budget(settings, candidates)
     if own := [candidate.code for candidate in candidates if candidate.code]:
         modules = {name: sources for each in own for name, sources in each.modules.items()}
-        code = own[0].model_copy(update={"modules": modules})
+        code = request.code or own[0].model_copy(update={"modules": modules})
     repeats = repeats_foreseen(checker, candidates if searcher.EXHAUSTIVE else None)
     earlier = None
     if settings.warm_start:
