@@ -6,7 +6,15 @@ from dataclasses import replace
 
 from orchestrator.api.request import Request
 from orchestrator.api.results import REPORT_FILE, SweepResult
-from orchestrator.api.training import Listener, Started, check_here, drive, new_record, tracked
+from orchestrator.api.training import (
+    Listener,
+    Postponer,
+    Started,
+    check_here,
+    drive,
+    new_record,
+    tracked,
+)
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.space import Space
 from orchestrator.errors import Locked
@@ -97,6 +105,8 @@ def sweep_to_end(
     """The caller owns the folder."""
     folder, config = started.folder, started.config
     assert isinstance(folder, SweepFolder)
+    if isinstance(listener, Postponer):
+        listener.postpone(started, launcher)
     target = Target(parse_path(config.output_dir), config.tracking.uri)
     with tracked(folder, config, listener, new) as tracker, launcher:
         checker = PointChecker(space, folder.start_path)

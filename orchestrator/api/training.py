@@ -136,6 +136,8 @@ def run_to_end(started: Started, launcher: Launcher, listener: Listener, new: bo
     """The caller owns the folder."""
     folder, config = started.folder, started.config
     assert isinstance(folder, RunFolder)
+    if isinstance(listener, Postponer):
+        listener.postpone(started, launcher)
     with tracked(folder, config, listener, new) as tracker, launcher:
         if folder.outcome() is None:
             plan = SingleJob(Job((Assignment(folder, config.to_tree()),)))
@@ -161,8 +163,6 @@ def drive(
             tracker.touch(event.run)
         listener(event)
 
-    if isinstance(listener, Postponer):
-        listener.postpone(started, launcher)
     listener(started)
     launcher.enter_context(booked(started.folder.id, launcher.needs(started.allocation)))
     launcher.run(Dispatcher(plan, report, started.config.cluster.max_restarts), started.allocation)

@@ -17,10 +17,11 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.masking import masked, masked_command
 from orchestrator.run.stored import StoredRun
 from orchestrator.store.folders import Folder, FolderOutcome, FolderRecord
+from orchestrator.store.gpu_use import GpuUse
 from orchestrator.store.logged import Logged
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath
-from orchestrator.store.runs import RunFolder, metrics_of, steps_done
+from orchestrator.store.runs import RunFolder, gpu_seconds, metrics_of, steps_done
 from orchestrator.store.sweeps import SweepFolder, SweepRecord
 from orchestrator.store.tags import tags_of
 from orchestrator.sweeps.analysis.leaderboard import (
@@ -107,6 +108,8 @@ def _run_view(folder: RunFolder) -> View:
     ]
     if record.config.get("train", {}).get("log_every"):
         epochs += _step_points(run)
+    if (outcome and outcome.gpu_seconds) or gpu_seconds(run.history):
+        epochs += _gpu_points(folder)
     if logged := Logged.read_if_present(folder.path):
         params |= {
             _apart(key, params): v for key, v in logged.params.items() if _is_new(key, v, params)
@@ -210,6 +213,19 @@ def _note(result: str, sentence: str, lines: dict[str, str]) -> str:
         wrapped[_MOST_NOTE_LINES // 4 : -_MOST_NOTE_LINES * 3 // 4] = ["    …"]
     block = (f"    {name + ':':<17}{' '.join(text.splitlines())}" for name, text in lines.items())
     return "\n".join([NOTE_MARK, "", *wrapped, "", sentence, "", *block])
+
+
+def _gpu_points(folder: RunFolder) -> list[MetricPoint]:
+    """Under the names of MLflow's own system metrics, which have a tab of their own."""
+    use = GpuUse.read_if_present(folder.path) or GpuUse()
+    return [
+        MetricPoint(f"system/gpu_{name}", value, step, point.time)
+        for step, point in enumerate(use.points)
+        for name, value in (
+            ("0_utilization_percentage", 100 * point.busy),
+            ("0_memory_usage_megabytes", point.used / 1e6),
+        )
+    ]
 
 
 def _step_points(run: StoredRun) -> list[MetricPoint]:

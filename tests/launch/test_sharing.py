@@ -16,7 +16,7 @@ from orchestrator.run.events import Assignment, Job
 from orchestrator.run.gpu_use import ShareClock
 from orchestrator.store.runs import RunFolder
 from tests.second_device.support import SMALL, simulated
-from tests.support import wait_until
+from tests.support import mlflow_client, wait_until
 
 pytestmark = pytest.mark.usefixtures("without_charts")
 STAND_IN = Path(__file__).parent / "nvml"
@@ -127,7 +127,7 @@ def test_stop_needs_no_card(cli, cards, once_it_waits, tmp_path, words):
     assert cli("--json", "launcher=local", *words, *COMMAND).json["status"] == "stopped"
 
 
-def test_scripts_share_the_card_that_has_room(shell, cards):
+def test_scripts_share_the_card_that_has_room_and_mlflow_has_its_use(shell, cards):
     (cards[0] / "colleague").write_text("79 100")
     done = shell("-m", "--json", "resources.cpus=0.5", "size=30,1", *COMMAND)
     assert done.json["counts"] == {"finished": 2}, done.err
@@ -135,6 +135,9 @@ def test_scripts_share_the_card_that_has_room(shell, cards):
     first, second = done.json["trials"]
     assert first["metrics"]["card"] == second["metrics"]["card"] == 1
     assert first["gpu_peak_bytes"] == 30 << 30
+    client = mlflow_client(shell.folder / "outputs")
+    used = client.get_metric_history(first["mlflow_run"], "system/gpu_0_memory_usage_megabytes")
+    assert max(point.value for point in used) >= 30 * 2**30 / 1e6
 
 
 @pytest.mark.long
