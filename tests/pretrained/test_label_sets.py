@@ -61,6 +61,11 @@ def test_joined_labels_need_their_separator(cli, labelled, mark, parts):
     assert "task=auto" in cli.refused(*words, advice, "task=classification")
 
 
+def test_spellings_of_a_label_are_one_class(cli, labelled):
+    words = labelled("a.jsonl", lambda own: [["cat", "Cat", " cat"][number] for number in own])
+    assert list(cli.ok("check", *words)["classes"]) == ["cat"]
+
+
 def test_a_name_with_a_comma_is_one_class(cli, labelled):
     words = labelled("a.tsv", lambda own: ["News, world", "News, local", "News"][len(own)])
     assert len(cli.ok("check", *words)["classes"]) == 3

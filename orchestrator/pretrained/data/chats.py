@@ -255,7 +255,7 @@ class ChatReader:
             raise self._bad(
                 f"each message needs a 'role' and text as its 'content', found {_shown(given)}"
             )
-        if not (role := _ROLES.get(str(named).casefold())):
+        if not (role := _ROLES.get(str(named).strip().casefold())):
             raise self._bad(f"the role {_shown(named)} is not system, user, assistant or tool")
         if role == "call":
             role, content, calls = "assistant", "", calls + self._list(content, "a tool call")

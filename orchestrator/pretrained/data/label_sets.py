@@ -77,23 +77,25 @@ class TextLabels(LabelledRows):
         if not self.are_sets:
             return super()._targets(cells, values, training)
         counts = Counter(label for labels in values for label in labels)
-        key = str if self.spelling.match_case else str.casefold
-        spelt = {key(label): label for label, _ in reversed(counts.most_common())}
-        if self.classes is None or (training and spelt.keys() - set(map(key, self.classes))):
-            numbered = all(map(str.isdecimal, spelt))
-            self.classes = sorted(spelt.values(), key=int if numbered else key)
+        names = [*counts, *(self.classes or ())]
+        keys = cells.keys_of(pa.array(names, pa.large_string())).to_pylist()
+        key = dict(zip(names, keys, strict=True))
+        spelt = {key[label]: label for label, _ in reversed(counts.most_common())}
+        if self.classes is None or (training and spelt.keys() - {key[n] for n in self.classes}):
+            order = sorted(spelt, key=int if all(map(str.isdecimal, spelt)) else str)
+            self.classes = [spelt[name] for name in order]
             if not 0 < len(self.classes) <= _MOST_CLASSES:
                 raise BadInput(f"data.label: '{self._label}' has {len(self.classes):,} classes.")
             self.remarks.append(f"Task: several labels for each row, of {listed(self.classes)}.")
-        places = {key(label): place for place, label in enumerate(self.classes)}
+        places = {key[label]: place for place, label in enumerate(self.classes)}
         marks = np.zeros((len(values), len(places)), np.uint8)
         for row, labels in enumerate(values):
-            if new := [label for label in labels if key(label) not in places]:
+            if new := [label for label in labels if key[label] not in places]:
                 raise BadInput(
                     f"{cells.sheet.at(row, self._label)}: '{new[0]}' is no class of the training "
                     f"data. Those are {listed(self.classes)}."
                 )
-            marks[row, [places[key(label)] for label in labels]] = 1
+            marks[row, [places[key[label]] for label in labels]] = 1
         return marks
 
     def _refuse_joined_labels(self, sheet: Sheet) -> None:

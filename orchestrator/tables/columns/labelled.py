@@ -226,16 +226,6 @@ class LabelledRows:
             )
 
 
-def read_labelled(
-    options: LabelledTable, needed: Sequence[str], fitted: DataInfo | None
-) -> LabelledRows:
-    """Both files, for a dataset that reads its inputs with `Sheet.texts`."""
-    table = LabelledRows.of(options, needed, fitted)
-    for source in ("train", "test") if options.test_path else ("train",):
-        table.add(source)
-    return table
-
-
 def read_classes(
     sheet: Sheet, name: str, version: int, remarks: list[str]
 ) -> tuple[Sheet, list[str]]:
