@@ -39,8 +39,8 @@ class MeasuredTask(Task):
 
     @model_validator(mode="after")
     def _names_are_free(self) -> Self:
-        # A metric of the user's that is called macro_f1 takes the place of the built-in one.
-        taken = [name for name in self.METRICS if name != "macro_f1"]
+        # An F1 of the user's takes the place of the built-in one.
+        taken = [name for name in self.METRICS if not name.endswith("_f1")]
         for name in self.metrics:
             if name in taken or not (0 < len(name) <= 100 and name.isprintable()):
                 raise ValueError(
