@@ -53,7 +53,7 @@ class SweepPlan(Plan):
         if not self._queue and self._given_up():
             return None
         if not self._queue and not running:
-            for curve in study.live():
+            for curve in study.running():
                 curve.state = "waiting"
         if not (self._queue or self._ask() or running):
             self._wind_up()
@@ -112,7 +112,7 @@ class SweepPlan(Plan):
         elif study.exhausted and self._settings.trials:
             yield f"The space has only {len(study.search.observations)} distinct configuration(s)."
         if budget:
-            yield f"Trained {self._trained()} of at most {budget} epochs (sweep.budget_epochs)."
+            yield f"Trained {study.trained} of at most {budget} epochs (sweep.budget_epochs)."
         if reused := sum(bool(curve.reused) for curve in study.trial_of):
             yield f"{reused} trial(s) took over the training of their twins in sweep.warm_start."
         if study.removed:
@@ -173,11 +173,8 @@ class SweepPlan(Plan):
     def _unreserved(self, curve: Curve) -> float:
         """The epochs that are left for it. A confirmation may take those that were kept back."""
         confirms, budget = self._study.trial_of[curve].info.confirms, self._settings.budget_epochs
-        left = (budget or 0) - self._trained() if confirms else self._study.unspent()
+        left = (budget or 0) - self._study.trained if confirms else self._study.unspent()
         return left - sum(last - other.epochs for other, last in self._reserved.items())
-
-    def _trained(self) -> int:
-        return sum(curve.epochs - curve.reused for curve in self._study.trial_of)
 
     def _wind_up(self) -> None:
         """The search is over. Of the paused trials, only the leaders are worth a worker's test."""

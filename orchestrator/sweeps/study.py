@@ -23,7 +23,7 @@ from orchestrator.sweeps.repeats import Repeat
 from orchestrator.sweeps.rounding import shortened
 from orchestrator.sweeps.schedulers import SCHEDULERS, Scheduler, StudyState
 from orchestrator.sweeps.searchers import Curve, Result
-from orchestrator.sweeps.sparing import expendable
+from orchestrator.sweeps.sparing import Expendable
 from orchestrator.sweeps.warm_start import Twins, observations_in
 from orchestrator.trainables import parse_config, trainable_of
 
@@ -46,7 +46,9 @@ class Study(StudyState):
         self.search.earlier = observations_in(folder)
         self._trainable, self._twins = trainable_of(config), Twins(folder)
         self._reused: list[StoredRun] = []
-        self._length_was_seen, self._next_number = False, 0
+        self._length_was_seen, self._next_number, self._next_point = False, 0, 0
+        # The epochs of all trials, apart from those that an earlier sweep trained.
+        self.trained = 0
         self.scheduler = SCHEDULERS.named(config.sweep.scheduler, "sweep.scheduler")(self)
         self.trials: dict[RunFolder, StoredRun] = {}
         self.curves: dict[RunFolder, Curve] = {}
@@ -54,7 +56,8 @@ class Study(StudyState):
         self._by_point: dict[int, list[StoredRun]] = {}
         # The size of each ended or paused trial's checkpoints, and how many have lost theirs.
         self._bytes: dict[RunFolder, int] = {}
-        self.removed = 0
+        self._all_bytes = self.removed = 0
+        self._expendable = Expendable(self._by_point, config.objective, config.sweep)
         for trial in StoredRun.read_all(folder):
             # A resume may have added keys.
             if (params := with_added_keys(trial, checker.space)) != trial.info.params:
@@ -81,8 +84,10 @@ class Study(StudyState):
         curve, objective = self.curves[trial.folder], self.config.objective
         unchanged = min(unchanged, curve.epochs)
         constants, lines = trial.constants, trial.history[unchanged:]
-        curve.scores[unchanged:] = [objective.score(constants | line) for line in lines]
-        curve.best = trial.score(objective)
+        self.trained += unchanged + len(lines) - curve.epochs
+        scores = [objective.score(constants | line) for line in lines]
+        curve.record(scores, trial.score(objective), after=unchanged)
+        self._expendable.changed.add(trial.info.point)
         if trial.history:
             curve.starts_untrained = self._trainable.starts_untrained(trial.history[0])
         if objective.require or objective.others or objective.at == "last":
@@ -134,33 +139,32 @@ class Study(StudyState):
         return reused
 
     def _weigh(self, trial: StoredRun) -> None:
-        files = files_below(trial.folder.models).values()
-        self._bytes[trial.folder] = sum(path.stat().st_size for path in files)
+        size = sum(path.stat().st_size for path in files_below(trial.folder.models).values())
+        self._all_bytes += size - self._bytes.get(trial.folder, 0)
+        self._bytes[trial.folder] = size
+
+    def _is_settled(self, trial: StoredRun) -> bool:
+        curve = self.curves[trial.folder]
+        is_paused = self.scheduler.PAUSES and curve.state == "waiting" and curve.epochs
+        return bool(trial.outcome or is_paused)
 
     def keep_within_disk_limit(self) -> None:
         """Removes the worst configurations' checkpoints first, and never their metrics."""
-        excess = sum(self._bytes.values()) - self.settings.max_disk_gb * 1e9
-        if excess <= 0:
+        limit, needs = self.settings.max_disk_gb * 1e9, None
+        if self._all_bytes <= limit:
             return
-        paused = {c for c in self.waiting() if c.epochs} if self.scheduler.PAUSES else set()
-        settled = [
-            ranked
-            for ranked in self.leaderboard()
-            if all(t.outcome or self.curves[t.folder] in paused for t in ranked.trials)
-        ]
-        needs = None
-        for ranked in expendable(settled, self.settings):
+        for trials in self._expendable.worst_first(self._is_settled):
             needs = needs or Needs(Store.at(self.config.output_dir))
-            for trial in ranked.trials:
+            for trial in sorted(trials, key=lambda trial: -trial.score(self.config.objective)):
                 if needs.who_needs(trial.folder.models, self.folder.id, copies_count=True):
                     continue
                 if trial.outcome is None:
                     self.stop(self.curves[trial.folder], NOT_PROMOTED, now=True)
-                if excess > 0 and self._bytes.get(trial.folder):
+                if self._all_bytes > limit and self._bytes.get(trial.folder):
                     remove_folder(trial.folder.models)
-                    excess -= self._bytes.pop(trial.folder)
+                    self._all_bytes -= self._bytes.pop(trial.folder)
                     self.removed += 1
-            if excess <= 0:
+            if self._all_bytes <= limit:
                 return
 
     def add_confirmations(self) -> list[Curve]:
@@ -176,7 +180,7 @@ class Study(StudyState):
         return point and shortened(point, self.search.space, self.settings, self._is_new)
 
     def _create(self, params: Point) -> list[Curve]:
-        return self._search_trials(max(self._by_point, default=-1) + 1, params)
+        return self._search_trials(self._next_point, params)
 
     def _search_trials(self, point: int, params: Point) -> list[Curve]:
         self._add_repeats(point, params, confirms=False)
@@ -189,6 +193,8 @@ class Study(StudyState):
             curve.length = (parse_config(trial.record.config) if swept else self.config).epochs
         curve.reused = trial.info.reused.epochs if trial.info.reused else 0
         self._next_number = max(self._next_number, curve.number + 1)
+        self._next_point = max(self._next_point, trial.info.point + 1)
+        self.trained -= curve.reused
         self.trials[trial.folder] = self.trial_of[curve] = trial
         self._by_point.setdefault(trial.info.point, []).append(trial)
         self.update(trial)

@@ -3,7 +3,9 @@
 import cProfile
 import math
 import random
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import ndtri
 
+from orchestrator.config.objective import Objective
 from orchestrator.config.sweep import SweepConfig
+from orchestrator.store.runs import Outcome
+from orchestrator.sweeps.analysis.ranking import rank
 from orchestrator.sweeps.schedulers import SCHEDULERS, StudyState
 from orchestrator.sweeps.searchers import WORST, Curve, Observation, Result, gp, places, tpe
+from orchestrator.sweeps.sparing import Expendable, expendable
 from orchestrator.sweeps.standings import ByDominance, standings
+from tests.sweeps.test_search import trial
 from tests.sweeps.test_searchers import RATE, space_of
 
 LENGTH = 14
@@ -182,3 +189,32 @@ def test_late_reports_take_no_more_calls_than_early_ones(scheduler, pauses, obje
 
     early = calls_after(200)
     assert calls_after(2500) < 1.4 * early
+
+
+@sweeps
+def test_the_disk_limit_takes_what_a_whole_ranking_would(tmp_path, seed, objectives, seeds, top):
+    rng, by_point, removed = random.Random(seed), {}, set()
+    names = ["a", "b", "c"][:objectives]
+    objective = Objective.parse({"metric": names, "mode": "min", "require": ["a<8"]})
+    settings = SweepConfig(seeds=seeds, keep_top=top)
+    live = Expendable(by_point, objective, settings)
+
+    def has_files(point):
+        return point not in removed
+
+    for count in rng.choices(range(3), k=40):
+        point = rng.randrange(len(by_point) + 1) if rng.random() < 0.3 else len(by_point)
+        by_point[point] = [trial(point * seeds + n, point, 0, seed=n) for n in range(seeds)]
+        for each in by_point[point]:
+            each.history[0] |= {name: rng.randrange(10) for name in names}
+            status = rng.choice([None, "failed", "diverged", *["finished"] * 7])
+            each.outcome = status and Outcome(status=status, time=0)
+            each.folder = SimpleNamespace(path=tmp_path, has_checkpoints=partial(has_files, point))
+        live.changed.add(point)
+        leaderboard = rank(chain(*by_point.values()), objective)
+        plain = expendable([ranked for ranked in leaderboard if ranked.settled], settings)
+        expected = [ranked.trials[0].info.point for ranked in islice(plain, count)]
+        going = islice(live.worst_first(lambda each: each.outcome), count)
+        found = [trials[0].info.point for trials in going]
+        assert found == expected
+        removed.update(found)

@@ -74,6 +74,8 @@ class Curve:
     results: dict[int, Result] = field(default_factory=dict)
     # Each is called whenever a field is set.
     watchers: list[Callable[[], None]] = field(default_factory=list, init=False, repr=False)
+    # The best score up to each epoch, as far as it has been asked for.
+    _peaks: list[float] = field(default_factory=list, init=False, repr=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -82,7 +84,7 @@ class Curve:
 
     def record(self, scores: list[float], best: float, after: int) -> None:
         """These take the place of all scores after that epoch."""
-        self.scores[after:], self.best = scores, best
+        self.scores[after:], self._peaks[after:], self.best = scores, [], best
 
     @property
     def epochs(self) -> int:
@@ -90,9 +92,12 @@ class Curve:
 
     def result(self, epoch: int | None = None) -> Result:
         """That of its best epoch up to this one."""
-        if not (scores := self.scores[:epoch]):
+        if not (epoch := self.epochs if epoch is None else min(epoch, self.epochs)):
             return WORST
-        return self.results.get(len(scores)) or Result(True, max(scores))
+        peaks = self._peaks
+        for score in self.scores[len(peaks) : epoch]:
+            peaks.append(max(peaks[-1], score) if peaks else score)
+        return self.results.get(epoch) or Result(True, peaks[epoch - 1])
 
 
 @dataclass(eq=False)
