@@ -41,6 +41,7 @@ from orchestrator.sweeps.analysis.ranking import (
     winner,
 )
 from orchestrator.sweeps.analysis.verdict import verdict
+from orchestrator.sweeps.baseline import against_baseline, baseline_place
 from orchestrator.sweeps.growth import edge_advice
 from orchestrator.sweeps.lineage import Stage, lineage
 from orchestrator.sweeps.schedulers import SCHEDULERS
@@ -202,6 +203,7 @@ class SweepResult:
     tags: list[str] = field(default_factory=list)
     # A sentence for each of its files that is missing or cannot be read.
     damage: list[str] = field(default_factory=list)
+    _baseline_place: int | None = field(default=None, repr=False)
 
     @classmethod
     def read(cls, folder: SweepFolder) -> Self:
@@ -216,6 +218,8 @@ class SweepResult:
         space = [Dimension.parse(dimension) for dimension in record.space]
         resume = _resume_command(folder)
         advice = [] if evolved else edge_advice(leaderboard, space, settings, resume)
+        place = baseline_place(leaderboard, record.template.get("baseline"))
+        advice = [*against_baseline(leaderboard, place, objective), *advice]
         if budget := settings.budget_epochs:
             needed = budget_to_confirm(trials, settings.model_copy(update={"confirm": 2}))
             resume += f" sweep.budget_epochs={needed}" * (needed > budget)
@@ -233,6 +237,7 @@ class SweepResult:
             verdict="\n".join([verdict(leaderboard, objective, not evolved, resume), *advice]),
             lineage=lineage(best, trials) if best and evolved else [],
             fusion=record.fusion,
+            _baseline_place=place,
             created=record.created,
             tags=tags_of(folder, record.config),
             damage=noted_below(folder.path),
@@ -242,6 +247,11 @@ class SweepResult:
     def ranking(self) -> list[Tree]:
         """The configurations, best first, each with its means over seeds."""
         return entries(self.leaderboard, "running" if self.status == "running" else "interrupted")
+
+    @property
+    def baseline(self) -> Tree | None:
+        """The entry of `ranking` for the settings that the user had before the sweep."""
+        return None if self._baseline_place is None else self.ranking[self._baseline_place]
 
     @property
     def counts(self) -> dict[str, int]:
@@ -343,6 +353,7 @@ class SweepResult:
             "verdict": self.verdict,
             "damage": self.damage,
             "ranking": self.ranking,
+            "baseline": self.baseline,
             "lineage": [asdict(stage) for stage in self.lineage],
             "fusion": self.fusion.model_dump(),
             "trials": [trial.to_json() for trial in self.trials],

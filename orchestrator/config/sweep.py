@@ -43,6 +43,7 @@ class SweepConfig(Config):
     max_minutes: Positive | None = None
     target: float | None = None
     first: list[dict[str, Any]] = []
+    baseline: bool = True
     warm_start: list[Text] = []
     seed: int = 0
     # The significant digits of a drawn value. A new sweep takes 4; stored ones without it keep all.

@@ -21,6 +21,7 @@ from orchestrator.store.lookup import Store
 from orchestrator.store.paths import parse_path
 from orchestrator.store.sweeps import SweepFolder, WarmStart
 from orchestrator.sweeps.analysis.effects import repeats_foreseen
+from orchestrator.sweeps.baseline import baseline_in, grown_baseline, with_baseline
 from orchestrator.sweeps.first import by_swept_key, first_points, outside_the_space
 from orchestrator.sweeps.growth import grown
 from orchestrator.sweeps.measure import require_one_measure
@@ -30,6 +31,7 @@ from orchestrator.sweeps.rounding import shortened
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.sweeps.searchers import Observation, Search
 from orchestrator.sweeps.searchers.choosing import searcher_of
+from orchestrator.sweeps.searchers.starts import starting_points
 from orchestrator.sweeps.warm_start import read_warm_start
 from orchestrator.trainables.interface import CheckedConfig
 from orchestrator.trees import ABSENT, TARGET, Tree, escaped, flatten, lookup, merged
@@ -84,7 +86,7 @@ class Design:
         if searcher.EXHAUSTIVE:
             return [candidate.config for candidate in self.candidates][: settings.trials]
         search, configs = Search(self.space, settings.seed), []
-        given = list(first_points(settings, self.space))
+        given = list(starting_points(search, settings.first, searcher))
         count = len(given) or 1 if searcher.LEARNS else settings.trials or _DEFAULT_TRIALS
 
         def is_new(point: Point) -> bool:
@@ -127,6 +129,8 @@ def design_sweep(request: Request) -> Design:
     earlier = None
     if settings.warm_start:
         earlier = read_warm_start(settings.warm_start, request.store(), space, config.objective)
+    if settings.baseline and dimensions:
+        space = with_baseline(space, baseline_in(space, request.tree, settings))
     design = Design(space, candidates, faults, code, repeats, earlier)
     fitted = rule.fitted(settings, design.config.epochs)
     return design if fitted == settings else _with_settings(design, fitted)
@@ -194,7 +198,8 @@ def changed_space(
     if anew or lookup(changes, "sweep.search") is not ABSENT:
         for override in swept:
             require_declared(space.template.variants[0].tree, override)
-        space = grown(space, anew)
+        larger = grown(space, anew)
+        space = with_baseline(larger, grown_baseline(space, larger))
         _checked(
             PointChecker(space, folder.start_path), _points_to_check(space, settings), settings
         )
