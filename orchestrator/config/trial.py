@@ -126,6 +126,16 @@ class TrialConfig(Config):
         except BadInput as error:
             raise ValueError(str(error)) from None
 
+    @model_validator(mode="after")
+    def _slurm_joins_no_cluster(self) -> Self:
+        joins = self.cluster.autoscales or self.cluster.address not in (None, "local")
+        if self.launcher == "slurm" and joins:
+            raise ValueError(
+                "launcher=slurm starts a Ray of its own, and adds the nodes itself. Set "
+                "cluster.address=null and cluster.autoscales=false."
+            )
+        return self
+
     @property
     def subject(self) -> str:
         """What it trains on or by, in a few words."""

@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from orchestrator.errors import OrchestratorError, out_of_memory_reason
 from orchestrator.launch.interrupts import raise_if_interrupted
@@ -28,9 +27,6 @@ _NO_GPU_MEMORY = re.compile(
 # torchrun and Hydra print much after the error itself.
 _LOG_END_BYTES = 20_000
 _WAIT_SECONDS = 0.25
-
-if TYPE_CHECKING:
-    from orchestrator.launch.slurm.pool import Pool
 
 
 class Plan(ABC):
@@ -61,8 +57,6 @@ class Dispatcher:
         self._owner = "RUN"
         self._taken: dict[RunFolder, None] = {}
         self.running = 0
-        # Where workers come from, if they have to be asked for.
-        self.pool: Pool | None = None
         # None where Ray alone hands out the cards.
         self.cards: SharedCards | None = None
         # What was short of memory through no fault of its own. It goes on once its job is over.
@@ -200,6 +194,10 @@ class Dispatcher:
         if again:
             self._waiting.append(replace(job, runs=tuple(again)))
         self.done(job)
+
+    def excuse_deaths(self) -> None:
+        """After a pre-emption, which is no trial's fault."""
+        self._deaths.clear()
 
     def lost_together(self, jobs: list[Job]) -> None:
         """Any of them may have ended their worker, so each goes on alone, and none is blamed."""

@@ -102,7 +102,6 @@ class Launcher(ExitStack):
         return uses if len(uses) == len(names) else {}
 
     def run(self, dispatcher: Dispatcher, allocation: Allocation) -> None:
-        dispatcher.pool = self._pool
         if allocation.gpus and allocation.workers == 1 and (uses := self.watched_cards()):
             ends_clean = trainable_of(self._config).STARTS_PROCESS
             dispatcher.cards = self.enter_context(SharedCards(uses, allocation, ends_clean))
@@ -118,13 +117,9 @@ class Launcher(ExitStack):
         elif dispatcher.has_work():
             config = self._config if self.joins_cluster else None
             self._connect()
-            from orchestrator.launch.monitor import StoppedUnplaced
             from orchestrator.launch.tune import run_on_tune
 
-            try:
-                run_on_tune(dispatcher, allocation, config, self._borrowed)
-            except StoppedUnplaced as stopped:
-                dispatcher.end_unplaced(stopped.request)
+            run_on_tune(dispatcher, allocation, config, self._borrowed, self._pool)
 
     def _this_machine(self) -> Machine:
         return this_machine(trainable_of(self._config).NEEDS_PYTORCH)

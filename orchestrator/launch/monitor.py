@@ -106,7 +106,7 @@ class SlurmCapacity:
             trials = allocation.slots
         while allocation.room_on([self._pool.size] * jobs) < min(trials, allocation.slots):
             jobs += 1
-        gave_back = self._pool.adjust(jobs, self._actors.busy_nodes(), self._dispatcher.say)
+        gave_back = self._pool.adjust(jobs, self._actors.busy_nodes(), self._dispatcher)
         self._actors.keep_a_spare(not gave_back)
 
 
@@ -117,11 +117,12 @@ class Monitor:
         allocation: Allocation,
         config: TrialConfig | None,
         actors: TuneActors,
+        pool: Pool | None = None,
     ) -> None:
         """`config` is None on a private Ray, whose one node never changes."""
         self._dispatcher, self._allocation, self._actors = dispatcher, allocation, actors
         self._capacity: Capacity | SlurmCapacity | None = None
-        if pool := dispatcher.pool:
+        if pool:
             self._capacity = SlurmCapacity(allocation, pool, dispatcher, actors)
         elif config:
             self._capacity = Capacity(allocation, config.cluster, dispatcher.say)

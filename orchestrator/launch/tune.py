@@ -18,10 +18,11 @@ from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import OrchestratorError
 from orchestrator.launch.dispatch import Dispatcher
 from orchestrator.launch.interrupts import raise_if_interrupted
-from orchestrator.launch.monitor import Monitor, head_monitored
+from orchestrator.launch.monitor import Monitor, StoppedUnplaced, head_monitored
 from orchestrator.launch.placement import Cards
 from orchestrator.launch.ray_private import tune_patched
 from orchestrator.launch.resources import Allocation
+from orchestrator.launch.slurm.pool import Pool
 from orchestrator.launch.tune_lanes import LanesWorkers
 from orchestrator.launch.tune_workers import JobWorkers, Workers
 
@@ -136,6 +137,7 @@ def run_on_tune(
     allocation: Allocation,
     config: TrialConfig | None,
     session_goes_on: bool,
+    pool: Pool | None = None,
 ) -> None:
     """`config` is None on a private Ray, whose one node never changes."""
     settings = (
@@ -143,17 +145,18 @@ def run_on_tune(
     )
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     head = ray.get_runtime_context().gcs_address
+    is_private = bool(pool or not config)
     # A private Ray's folder is removed after a SIGKILL too.
-    parent = None if config else ray.get_runtime_context().get_temp_dir()
+    parent = ray.get_runtime_context().get_temp_dir() if is_private else None
     with (
         tempfile.TemporaryDirectory(
             prefix="tune-", dir=parent, ignore_cleanup_errors=True
         ) as scratch,
         warnings.catch_warnings(),
-        head_monitored(head, dispatcher.resume_command) if config else nullcontext(),
-        tune_patched(settings, session_goes_on, is_private=config is None) as actors,
+        nullcontext() if is_private else head_monitored(head, dispatcher.resume_command),
+        tune_patched(settings, session_goes_on, is_private) as actors,
     ):
-        monitor = Monitor(dispatcher, allocation, config, actors)
+        monitor = Monitor(dispatcher, allocation, config, actors, pool)
         workers: Workers = JobWorkers(dispatcher, allocation.resources, monitor)
         if allocation.lanes:
             workers = LanesWorkers(
@@ -162,20 +165,24 @@ def run_on_tune(
         source = _WorkSource(dispatcher, workers)
         kept = dispatcher.cards.kept_by_workers if dispatcher.cards else []
         warnings.filterwarnings("ignore", module=r"ray\.")
-        tune.run(
-            _on_its_card(workers.WORKER, allocation, kept) if kept else workers.WORKER,
-            name="orchestrator",
-            search_alg=source,
-            scheduler=_InOrder(),
-            num_samples=-1,
-            resources_per_trial=None if kept else _bundles(allocation),
-            reuse_actors=True,
-            callbacks=[_Relay(workers, monitor)],
-            # Only the driver uses it, so the nodes need not share it.
-            storage_path=scratch,
-            trial_dirname_creator=lambda trial: trial.trial_id,
-            raise_on_failed_trial=False,
-            verbose=0,
-        )
+        try:
+            tune.run(
+                _on_its_card(workers.WORKER, allocation, kept) if kept else workers.WORKER,
+                name="orchestrator",
+                search_alg=source,
+                scheduler=_InOrder(),
+                num_samples=-1,
+                resources_per_trial=None if kept else _bundles(allocation),
+                reuse_actors=True,
+                callbacks=[_Relay(workers, monitor)],
+                # Only the driver uses it, so the nodes need not share it.
+                storage_path=scratch,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+                raise_on_failed_trial=False,
+                verbose=0,
+            )
+        except StoppedUnplaced as stopped:
+            dispatcher.end_unplaced(stopped.request)
+            return
     if not source.exhausted:
         raise OrchestratorError("Ray Tune stopped before the work was done. `resume` goes on.")

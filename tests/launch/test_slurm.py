@@ -91,9 +91,11 @@ def test_values_become_words(options):
         ("cluster.slurm.options=--array=1-9", "--array=1-9 is for launcher=slurm"),
         ("cluster.slurm={time:14400}", "in quotes"),
         ("cluster.address=auto", "cluster.address=null"),
+        ("", "Use a machine that submits to Slurm"),
     ],
 )
-def test_what_cannot_work_is_refused_without_slurm(cli, words, expected):
+def test_what_cannot_work_is_refused_without_slurm(cli, words, expected, monkeypatch):
+    monkeypatch.setenv("PATH", "")
     assert expected in cli.refused("launcher=slurm", *words.split())
 
 
@@ -148,6 +150,7 @@ def test_a_sweep_of_a_script_outlasts_its_jobs(cli, slurm, tmp_path, monkeypatch
     assert not slurm.jobs("PD,R") and not (tmp_path / "injected").exists()
 
 
+@pytest.mark.long
 def test_a_sweep_of_the_built_in_loop_outlasts_its_jobs(cli, slurm, tmp_path):
     def freeze(after):
         for process in slurm.processes():
@@ -176,6 +179,26 @@ def test_a_sweep_of_the_built_in_loop_outlasts_its_jobs(cli, slurm, tmp_path):
         assert_same_run(trial, expected)
 
 
+@pytest.mark.long
+def test_a_pre_emption_is_not_held_against_a_trial(cli, slurm, tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.launch.slurm.pool.SQUEUE_SECONDS", 0)
+    (hold := tmp_path / "hold-1-1").touch()
+
+    def disturb():
+        try:
+            for how in (["scontrol", "requeue"], ["scancel"], ["scancel"]):
+                wait_until((started := tmp_path / "at-1-1").exists, seconds=120)
+                slurm(*how, job := slurm.jobs()[0])
+                wait_until(lambda job=job: job not in slurm.jobs("R,CG"))
+                started.unlink()
+        finally:
+            hold.unlink()
+
+    with meanwhile(disturb):
+        done = cli("launcher=slurm", "x=1", "cluster.max_restarts=1", *COMMAND)
+    assert (done.json["status"], done.err.count("died")) == ("finished", 3)
+
+
 def test_a_killed_driver_leaves_no_job(shell, slurm, tmp_path):
     (tmp_path / "hold-1-1").touch()
     driver = shell.start("-m", "x=1,2", "launcher=slurm", HELD, *COMMAND)
@@ -200,6 +223,7 @@ def test_a_sweep_that_waits_for_jobs_can_be_stopped(cli, slurm, tmp_path):
     assert [trial["status"] for trial in resumed["trials"]] == ["finished"] * 2
 
 
+@pytest.mark.long
 def test_a_queued_driver_is_a_job_that_outlasts_a_kill(cli, slurm, tmp_path):
     (hold := tmp_path / "hold-1-2").touch()
     queued = cli("--queue", "launcher=slurm", "x=1", "output_dir=it's 5%j", *COMMAND).json

@@ -18,7 +18,7 @@ from orchestrator.launch.resources import Allocation
 from tests.support import wait_until
 
 TWO_WORKERS = Allocation(1, 0, slots=1, workers=2)
-BUSY = SimpleNamespace(running=1, say=print)
+BUSY = SimpleNamespace(running=1, say=print, stop_request=lambda: None)
 
 
 def config_of(*words):

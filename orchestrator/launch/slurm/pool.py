@@ -10,6 +10,7 @@ import ray
 
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput, OrchestratorError
+from orchestrator.launch.dispatch import Dispatcher
 from orchestrator.launch.session import head_session, trusted_folder
 from orchestrator.launch.slurm.commands import SQUEUE_SECONDS, JobState, SlurmError, own_address
 from orchestrator.launch.slurm.jobs import Jobs
@@ -47,9 +48,9 @@ class Pool:
         self._joined: set[str] = set()
         self._status = ""
 
-    def adjust(self, wanted: int, busy_nodes: Collection[str], say: Callable[[str], None]) -> bool:
+    def adjust(self, wanted: int, busy_nodes: Collection[str], dispatcher: Dispatcher) -> bool:
         """Aims at so many jobs. Returns whether it gave any back."""
-        now, nodes = time.monotonic(), ray.nodes()
+        now, nodes, say = time.monotonic(), ray.nodes(), dispatcher.say
         if joined := {node["NodeName"] for node in nodes} - self._joined:
             self._joined |= joined
             self._failed_starts = 0
@@ -57,16 +58,21 @@ class Pool:
         busy = {node["NodeName"] for node in nodes if node["NodeID"] in busy_nodes}
         if now >= self._next_squeue:
             self._next_squeue = now + SQUEUE_SECONDS
-            self._follow(bool(up), now, say)
+            self._follow(bool(up), now, dispatcher)
         if now >= self._next_sbatch:
             self._grow(wanted, now, say)
         self._tell(up, say)
         return self._shrink(wanted, up, busy, now)
 
-    def _follow(self, any_up: bool, now: float, say: Callable[[str], None]) -> None:
+    def _follow(self, any_up: bool, now: float, dispatcher: Dispatcher) -> None:
         ended: dict[str, JobState] = {}
+        before, say = self._jobs.live, dispatcher.say
         with suppress(SlurmError):  # The trials do not need the controller.
             ended = self._jobs.refresh()
+        for job, state in (self._jobs.live | ended).items():
+            is_requeued = state.state == "PENDING" != before.get(job, state).state
+            if job in self._joined and (is_requeued or state.state in _ENDED_BY_OTHERS):
+                dispatcher.excuse_deaths()
         for job, state in ended.items():
             say(f"Slurm job {job} has ended: {state.state}.")
             if job in self._joined or state.state in _ENDED_BY_OTHERS:
