@@ -125,3 +125,13 @@ def test_the_disk_limit_spares_the_pareto_front(cli):
     sweep = cli.ok("-m", *SMALL, *words, "sweep.keep_top=1", "sweep.max_disk_gb=0")
     kept = {trial["run"] for trial in sweep["trials"] if trial["checkpoints"]["best"]}
     assert len(kept) > 1 and kept >= set(sweep["pareto"])
+
+
+def test_an_optuna_sampler_sees_values(cli):
+    sampler = (
+        "sweep.search={_target_:optuna.samplers.PartialFixedSampler,fixed_params:{layers:2},"
+        "base_sampler:{_target_:optuna.samplers.RandomSampler}}"
+    )
+    words = ("layers=1,2,3", "lr=interval(0,1)", "sweep.trials=3", "sweep.first={layers:1}")
+    sweep = cli("-m", *words, sampler, *HERE, *LOSS, "echo", "loss", "{layers}", "{lr}").json
+    assert [trial["params"]["layers"] for trial in sweep["trials"]] == [1, 2, 2]

@@ -83,7 +83,7 @@ class _Sampler(Searcher):
             self._offer = None
             if point != seen.params:  # It came from elsewhere, such as sweep.first.
                 self._withdraw(trial)
-                self._study.add_trial(as_trial(seen.params, None, search))
+                self._study.add_trial(as_trial(seen.params, None, search, self._sampler))
                 trial = len(self._study.get_trials(deepcopy=False)) - 1
             self._known.append(seen)
             self._open[seen] = trial

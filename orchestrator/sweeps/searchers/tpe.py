@@ -47,6 +47,19 @@ def new_study(sampler: Any, search: Search) -> Any:
     return optuna.create_study(directions=["maximize"] * search.objectives, sampler=sampler)
 
 
+def _by_value(dimension: Dimension, sampler: Any) -> bool:
+    """A sampler may have been given values. One that models an order gets positions instead.
+
+    So do lists and mappings, which Optuna does not take.
+    """
+    from optuna import samplers
+
+    modelling = samplers.TPESampler, samplers.GPSampler, samplers.CmaEsSampler, samplers.QMCSampler
+    return not isinstance(sampler, modelling) and all(
+        isinstance(choice, str | int | float | None) for choice in dimension.choices or ()
+    )
+
+
 def ask(trial: Any, space: Space) -> Point:
     def choose(dimension: Dimension) -> Any:
         key, choices = dimension.key, dimension.choices
@@ -55,6 +68,8 @@ def ask(trial: Any, space: Space) -> Point:
                 low, high = int(dimension.low), int(dimension.high)
                 return trial.suggest_int(key, low, high, log=dimension.log)
             return trial.suggest_float(key, dimension.low, dimension.high, log=dimension.log)
+        if _by_value(dimension, trial.study.sampler):
+            return choices[choices.index(trial.suggest_categorical(key, choices))]
         if dimension.ordered:
             return choices[trial.suggest_int(key, 0, len(choices) - 1)]
         return choices[trial.suggest_categorical(key, list(range(len(choices))))]
@@ -62,8 +77,7 @@ def ask(trial: Any, space: Space) -> Point:
     return space.draw(choose)
 
 
-def _distribution(dimension: Dimension) -> Any:
-    """Choices go by position, since Optuna takes no lists or mappings as values."""
+def _distribution(dimension: Dimension, by_value: bool) -> Any:
     from optuna import distributions
 
     if dimension.choices is None:
@@ -71,6 +85,8 @@ def _distribution(dimension: Dimension) -> Any:
             low, high = int(dimension.low), int(dimension.high)
             return distributions.IntDistribution(low, high, dimension.log)
         return distributions.FloatDistribution(dimension.low, dimension.high, dimension.log)
+    if by_value:
+        return distributions.CategoricalDistribution(dimension.choices)
     if dimension.ordered:
         return distributions.IntDistribution(0, len(dimension.choices) - 1)
     return distributions.CategoricalDistribution(list(range(len(dimension.choices))))
@@ -80,16 +96,20 @@ def as_values(result: Result, search: Search) -> list[float]:
     return [result.score, *result.others] if result.allowed else [-math.inf] * search.objectives
 
 
-def as_trial(point: Point, result: Result | None, search: Search) -> Any:
+def as_trial(point: Point, result: Result | None, search: Search, sampler: Any = None) -> Any:
     """A pruned configuration counts with the result that it had reached, and None is pending."""
     from optuna.trial import TrialState, create_trial
 
     present = [d for d in search.space.dimensions if d.key in point and d.holds(point[d.key])]
+    as_given = {d.key for d in present if sampler and _by_value(d, sampler)}
     return create_trial(
         state=TrialState.COMPLETE if result else TrialState.RUNNING,
         values=result and as_values(result, search),
         params={
-            d.key: d.choices.index(point[d.key]) if d.choices else point[d.key] for d in present
+            d.key: d.choices.index(point[d.key])
+            if d.choices and d.key not in as_given
+            else point[d.key]
+            for d in present
         },
-        distributions={dimension.key: _distribution(dimension) for dimension in present},
+        distributions={d.key: _distribution(d, d.key in as_given) for d in present},
     )
