@@ -74,7 +74,7 @@ start_head() {
     echo '{}' >"$scratch/ray_bootstrap_config.yaml"
     HOME=$scratch PYTHONUSERBASE=$user_base ray start --head --block "${any_ports[@]}" \
         --node-ip-address="$host" --port="$port" \
-        --num-cpus=0 --num-gpus=0 --object-store-memory=100000000 --temp-dir="$scratch" \
+        --num-cpus=0 --num-gpus=0 --object-store-memory=100000000 --temp-dir="$scratch/r" \
         --include-dashboard=false --disable-usage-stats >"$scratch/head.log" 2>&1 &
     head=$!
     came_up "$head" "$scratch/head.log" || fail 1 "Ray's head did not start."
@@ -83,11 +83,12 @@ start_head() {
 
 # Runs on each node. Ray counts the GPUs in CUDA_VISIBLE_DEVICES.
 be_a_node() {
+    # Ray opens its own folder to all, so that lies in a closed one.
     folder=$(mktemp -d /tmp/ray-XXXXXX)
     trap 'rm -rf "$folder"' EXIT
     trap : TERM
     ray start --block --address="$RAY_ADDRESS" --num-cpus="$SLURM_CPUS_ON_NODE" \
-        --object-store-memory=536870912 --temp-dir="$folder" "$@"
+        --object-store-memory=536870912 --temp-dir="$folder/r" "$@"
 }
 
 start_nodes() {
