@@ -42,6 +42,16 @@ def train(config, context):
     card = int(os.environ["CUDA_VISIBLE_DEVICES"])
     context.report({"val_loss": 1, "pid": os.getpid(), "card": card})
 """
+FUNCTION = """
+import os, time, pynvml
+def train(config, context):
+    card, company = pynvml.allocate(2)
+    context.report({"val_loss": 1, "card": card})
+    if company == 2:
+        open("met", "w").close()
+    while not os.path.exists("met"):
+        time.sleep(0.05)
+"""
 
 
 def with_simulated_cards():
@@ -138,6 +148,15 @@ def test_scripts_share_the_card_that_has_room_and_mlflow_has_its_use(shell, card
     client = mlflow_client(shell.folder / "outputs")
     used = client.get_metric_history(first["mlflow_run"], "system/gpu_0_memory_usage_megabytes")
     assert max(point.value for point in used) >= 30 * 2**30 / 1e6
+
+
+@pytest.mark.long
+def test_functions_share_a_card(shell, cards, tmp_path):
+    (cards[0] / "colleague").write_text("79 100")
+    (tmp_path / "own.py").write_text(FUNCTION)
+    words = "-m", "trainer._target_=own.train", "seed=1,2", "resources.cpus=0.5"
+    sweep = shell.ok(*words, env=with_simulated_cards())
+    assert [(t["status"], t["metrics"]["card"]) for t in sweep["trials"]] == [("finished", 1)] * 2
 
 
 @pytest.mark.long
