@@ -151,7 +151,7 @@ def _values(where: str, spec: Tree) -> Any:
     """An entry of `sweep.space`."""
     if spec.keys() - {"distribution"} == {"values"} and isinstance(spec["values"], list):
         return spec["values"]
-    low, high, step = (({"min": None, "max": None, "q": 1} | spec)[k] for k in ("min", "max", "q"))
+    low, high, step = spec.get("min", ""), spec.get("max", ""), spec.get("q", 1)
     is_whole = type(low) is type(high) is int
     kind = spec.get("distribution", "int_uniform" if is_whole else "uniform")
     numbers = all(type(x) in (int, float) and abs(x) < 1e300 for x in (low, high, step))
