@@ -145,14 +145,17 @@ def _latex(comparison: Comparison) -> str:
         for name, *numbers in lines
     ]
     table = [
-        r"\begingroup\footnotesize\setlength{\tabcolsep}{3pt}\noindent",
+        r"\begingroup\footnotesize\setlength{\tabcolsep}{3pt}\sbox0{%",
         rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
         r"\hline",
         " & ".join(map(_latex_text, header)) + r" \\",
         r"\hline",
         *body,
         r"\hline",
-        r"\end{tabular}",
+        r"\end{tabular}}",
+        r"% With graphicx, a table that is too wide shrinks to fit.",
+        r"\ifdefined\resizebox\ifdim\wd0>\linewidth",
+        r"\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi\noindent\usebox0",
         r"\par\smallskip\raggedright",
     ]
     return "\n".join([*table, *(rf"{_latex_text(note)}\par" for note in notes), r"\endgroup", ""])
