@@ -21,7 +21,7 @@ from peers.harness import print_table
 
 from orchestrator.cli.main import main
 from orchestrator.launch.launcher import Launcher
-from orchestrator.run.events import EpochSaved, RunEnded
+from orchestrator.run.events import EpochSaved, Job, RunEnded
 from orchestrator.store.folders import TrackingLink
 from orchestrator.store.runs import Outcome, StopRequest
 
@@ -66,22 +66,22 @@ def train(job, rng):
 
 
 def simulate_workers(jobs, news):
-    """A job's end is sent as None."""
+    """A job is sent back when it is over."""
     os.fsync = lambda descriptor: None  # Real workers wait for their disks side by side.
     due, order, rng = [], count(), np.random.default_rng(0)
     while True:
         with suppress(Empty):
             job = jobs.get(timeout=max(due[0][0] - time.time(), 0) if due else None)
-            heapq.heappush(due, (time.time(), next(order), train(job, rng)))
+            heapq.heappush(due, (time.time(), next(order), job, train(job, rng)))
         while due and due[0][0] <= time.time():
-            when, _, steps = heapq.heappop(due)
+            when, _, job, steps = heapq.heappop(due)
             for step in steps:
                 if isinstance(step, float):
-                    heapq.heappush(due, (when + step, next(order), steps))
+                    heapq.heappush(due, (when + step, next(order), job, steps))
                     break
                 news.put(step)
             else:
-                news.put(None)
+                news.put(job)
 
 
 class Drive:
@@ -103,8 +103,8 @@ class Drive:
                     self.starts.append((time.time(), time.process_time()))
                 if not dispatcher.running:
                     return
-                if (event := news.get()) is None:
-                    dispatcher.done()
+                if isinstance(event := news.get(), Job):
+                    dispatcher.done(event)
                     continue
                 dispatcher.report(event)
                 if isinstance(event, RunEnded):
