@@ -149,8 +149,7 @@ def train_all(run, release, *for_sweeps):
     """`run` takes a command's words, and returns its JSON."""
 
     def words(text):
-        first, *others = words_of(text)
-        return first, *(for_sweeps if text.startswith("-m") else ()), *others
+        return words_of(" ".join([*for_sweeps, text]) if text.startswith("-m") else text)
 
     return {name: run(*words(text)) for name, text in COMMANDS[release].items()}
 
