@@ -69,7 +69,7 @@ def comparison_of(
     if len(folders) > 1 or not isinstance(folders[0], SweepFolder):
         raise BadInput(f"--by {by}: it takes one sweep, and compares the values of a swept key.")
     sweep = SweepResult.read(folders[0])
-    rows = rows_by(by, sweep.sweep, sweep.leaderboard, sweep.space, sweep.objective)
+    rows = rows_by(by, sweep.sweep, sweep.standings, sweep.space, sweep.objective)
     return Comparison(rows, metrics, by)
 
 
@@ -77,9 +77,9 @@ def _row(folder: Stored) -> Row:
     record = folder.record()
     if isinstance(folder, SweepFolder):
         sweep = SweepResult.read(folder)
-        if not sweep.leaderboard:
+        if not sweep.standings:
             raise BadInput(f"Sweep {folder.id} has no trial yet.")
-        params, runs, rivals = best_of(sweep.leaderboard, sweep.objective)
+        params, runs, rivals = best_of(sweep.standings, sweep.objective)
         return Row(
             record.name, record.config["name"], folder.id, params, runs, sweep.tuning, rivals
         )

@@ -141,7 +141,7 @@ def _older_checkpoints(run: StoredRun) -> list[AnyPath]:
 
 
 def _of_worse_trials(folder: SweepFolder) -> Iterator[AnyPath]:
-    leaderboard = SweepResult.read(folder).leaderboard
+    leaderboard = SweepResult.read(folder).standings
     worse = expendable(leaderboard, SweepConfig.parse(folder.record().config["sweep"]))
     going = {t.folder for ranked in worse if ranked.settled for t in ranked.trials}
     for trial in (trial for ranked in leaderboard for trial in ranked.trials):

@@ -193,7 +193,7 @@ class SweepResult:
     space: list[Dimension]
     # In the order in which they were created.
     trials: list[RunResult] = field(repr=False)
-    leaderboard: list[RankedConfig] = field(repr=False)
+    standings: list[RankedConfig] = field(repr=False)
     best: RunResult | None
     verdict: str
     # How the winner was trained, under population-based training.
@@ -232,7 +232,7 @@ class SweepResult:
             objective=objective,
             space=space,
             trials=read_many(RunResult.of, trials, folder.path),
-            leaderboard=leaderboard,
+            standings=leaderboard,
             best=RunResult.of(best) if best else None,
             verdict="\n".join([verdict(leaderboard, objective, not evolved, resume), *advice]),
             lineage=lineage(best, trials) if best and evolved else [],
@@ -246,7 +246,7 @@ class SweepResult:
     @cached_property
     def ranking(self) -> list[Tree]:
         """The configurations, best first, each with its means over seeds."""
-        return entries(self.leaderboard, "running" if self.status == "running" else "interrupted")
+        return entries(self.standings, "running" if self.status == "running" else "interrupted")
 
     @property
     def baseline(self) -> Tree | None:
@@ -277,13 +277,13 @@ class SweepResult:
 
     @property
     def tuning(self) -> Tuning:
-        return tuning_of(self.leaderboard, SweepFolder(self.dir).record().tuning)
+        return tuning_of(self.standings, SweepFolder(self.dir).record().tuning)
 
     @cached_property
     def _behind_score(self) -> list[StoredRun]:
-        leaders = (ranked.trials[0] for ranked in self.leaderboard)
+        leaders = (ranked.trials[0] for ranked in self.standings)
         best = next((t for t in leaders if self.best and t.folder.id == self.best.run), None)
-        return trials_behind(best, self.leaderboard)
+        return trials_behind(best, self.standings)
 
     @cached_property
     def _estimate(self) -> Estimate | None:
@@ -294,7 +294,7 @@ class SweepResult:
         from orchestrator.sweeps.analysis.report.page import report_page
 
         record = SweepFolder(self.dir).record()
-        page = report_page(self.to_json(), record, self.leaderboard, self.space, self.objective)
+        page = report_page(self.to_json(), record, self.standings, self.space, self.objective)
         path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, page.encode(errors="replace"))
 
@@ -302,13 +302,13 @@ class SweepResult:
     def pareto(self) -> list[RunResult]:
         """Of several objectives: the best trial of each configuration on the front."""
         by_id = {trial.run: trial for trial in self.trials}
-        return [by_id[s.trials[0].folder.id] for s in self.leaderboard if s.on_front]
+        return [by_id[s.trials[0].folder.id] for s in self.standings if s.on_front]
 
     @property
     def ranked(self) -> list[RunResult]:
         """The trials, best first."""
         by_id = {trial.run: trial for trial in self.trials}
-        return [by_id[t.folder.id] for ranked in self.leaderboard for t in ranked.trials]
+        return [by_id[t.folder.id] for ranked in self.standings for t in ranked.trials]
 
     def to_dataframe(self) -> "DataFrame":
         """A row for each trial, best first and indexed by its id, with its best epoch's metrics."""

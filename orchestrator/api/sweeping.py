@@ -136,7 +136,7 @@ def sweep_to_end(
 def conclude_sweep(folder: SweepFolder, stopped: bool) -> None:
     result = SweepResult.read(folder)
     best = result.best
-    any_trained = best or any(ranked.unmet for ranked in result.leaderboard)
+    any_trained = best or any(ranked.unmet for ranked in result.standings)
     result.write_report(folder.artifacts / REPORT_FILE)
     SweepOutcome(
         status="stopped" if stopped else "finished" if any_trained else "failed",
