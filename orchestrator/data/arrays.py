@@ -30,7 +30,8 @@ class ArraysData(InMemoryData):
     # The names of the arrays, where they are not the usual ones.
     input: Text | None = None
     label: Text | None = None
-    layout: Literal["auto", "nchw", "nhwc", "nhw", "ntc"] = "auto"
+    # `unchecked` is the `auto` of stored runs, which never refused.
+    layout: Literal["auto", "nchw", "nhwc", "nhw", "ntc", "unchecked"] = "auto"
     # Follows task.name. For regression, whole numbers are not classes, and labels are scaled.
     task: str | None = None
 
@@ -143,15 +144,27 @@ class ArraysData(InMemoryData):
         layout: str = self.layout
         if x.ndim > 4 or x.ndim != _RANKS.get(layout, x.ndim):
             raise BadInput(f"data.layout: inputs shaped {x.shape} do not fit '{layout}'.")
-        if layout == "auto" and x.ndim == 4:
+        if layout not in _RANKS and x.ndim == 4:
             layout = "nhwc" if x.shape[3] in (1, 3, 4) and x.shape[1] not in (1, 3) else "nchw"
-        elif layout == "auto" and x.ndim == 3 and x.dtype == np.uint8:
+            if self.layout == "auto" and not _is_evident(x.shape, layout):
+                raise BadInput(
+                    f"data.layout: inputs shaped {x.shape} do not show which axis holds the "
+                    "channels. Give data.layout=nchw or data.layout=nhwc."
+                )
+        elif layout not in _RANKS and x.ndim == 3 and x.dtype == np.uint8:
             layout = "nhw"
         if layout == "nchw":
             x = x.transpose(0, 2, 3, 1)
         elif layout == "nhw" or x.ndim == 1:
             x = x[..., None]
         return x if x.dtype == np.uint8 else x.astype(np.float32, copy=False)
+
+
+def _is_evident(shape: tuple[int, ...], layout: str) -> bool:
+    """Whether the channels are those of a usual picture, or what is left beside a square."""
+    channels, height, width = (shape[layout.index(axis)] for axis in "chw")
+    is_rgba = channels == 4 and min(height, width) > 4
+    return channels in (1, 3) or is_rgba or height == width != channels
 
 
 def _pick(found: Arrays, names: tuple[str, ...], split: str) -> NDArray[Any] | None:

@@ -82,6 +82,16 @@ def _keep_assumed_encoding(record: Tree) -> None:
             config["data"]["encoding"] = "unchecked"
 
 
+def _keep_assumed_layout(record: Tree) -> None:
+    """Four axes had their channels first unless the last looked like them. Today may refuse."""
+    for config in _configs(record):
+        if lookup(config, "data.name") == "arrays" and config["data"].get("layout") in (
+            None,
+            "auto",
+        ):
+            config["data"]["layout"] = "unchecked"
+
+
 def _keep_overlap(sweep: Tree) -> None:
     """A sweep is checked again as it goes on, and its splits may have shared examples."""
     for config in _configs(sweep):
@@ -173,6 +183,7 @@ _RECORDS_FROM_1: dict[str, list[Callable[[Tree], None]]] = {
         _keep_guessed_direction,
         _keep_first_data_rules,
         _keep_assumed_encoding,
+        _keep_assumed_layout,
         _keep_first_fine_tuning_rules,
         _mark_evolving_trial,
     ],
@@ -181,12 +192,14 @@ _RECORDS_FROM_1: dict[str, list[Callable[[Tree], None]]] = {
         _keep_guessed_direction,
         _keep_first_data_rules,
         _keep_assumed_encoding,
+        _keep_assumed_layout,
         _keep_first_fine_tuning_rules,
     ],
     "manifest.json": [
         _keep_guessed_direction,
         _keep_first_data_rules,
         _keep_assumed_encoding,
+        _keep_assumed_layout,
         _keep_first_fine_tuning_rules,
     ],
     "outcome.json": [_name_cause_of_end],

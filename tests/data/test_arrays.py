@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from orchestrator.data import limits
+from orchestrator.store.migrations import migrate_record
 from tests.data.reading import decoded, load, refusal, whole
 
 X = np.random.default_rng(0).normal(size=(20, 3))
@@ -41,11 +42,24 @@ def test_text_labels_name_the_classes(tmp_path, names):
         ((6, 5), np.float32, "auto", (6, 5)),
         ((6, 5), np.float32, "nhw", (1, 6, 5)),
         ((), np.int64, "auto", (1,)),
+        ((13, 8, 8), np.float32, "auto", (13, 8, 8)),
+        ((6, 5, 4), np.uint8, "auto", (4, 6, 5)),
+        ((8, 8, 13), np.float32, "nhwc", (13, 8, 8)),
     ],
 )
 def test_layouts(tmp_path, shape, dtype, layout, expected):
     dataset = load("arrays", npz(tmp_path, x=np.ones((20, *shape), dtype), y=Y), layout=layout)
     assert dataset.info.shape == whole(dataset.val).inputs.shape[1:] == expected
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 13), (8, 8, 2), (8, 8, 8), (13, 8, 6), (13, 4, 4)])
+def test_channels_are_not_guessed_but_a_stored_run_keeps_its_own(tmp_path, shape):
+    path = npz(tmp_path, x=np.ones((20, *shape), np.float32), y=Y)
+    assert "data.layout=nchw or data.layout=nhwc" in refusal("arrays", path)
+    stored = {"format_version": 1, "config": {"data": {"name": "arrays", "layout": "auto"}}}
+    migrate_record("run.json", stored)
+    dataset = load("arrays", path, layout=stored["config"]["data"]["layout"])
+    assert dataset.info.shape == ((4, 13, 4) if shape == (13, 4, 4) else shape)
 
 
 @pytest.mark.parametrize("ending", ["", "_val", "_test"])
