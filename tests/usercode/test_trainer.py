@@ -134,9 +134,18 @@ def test_one_that_resumes_from_its_own_file_loses_no_epoch(cli, project, dies, f
     assert (run["status"], run["best_epoch"]) == ("finished", 6)
 
 
-def test_repeats_that_differ_are_not_dropped_in_silence(cli, project):
+def test_one_that_starts_over_with_other_numbers_is_scored_by_those_alone(cli, project):
     trainer = "trainer={_target_:own.resumes,dies:4,first:null,keeps:false}"
     assert cli(*project(own=OWN_WAYS), trainer, "train.epochs=6").status == 1
+    run = cli.ok("resume", "last")
+    assert [line["val_loss"] for line in history(run)] == [1 / epoch + 1 for epoch in range(1, 7)]
+    assert (run["best_epoch"], run["metrics"]["val_loss"]) == (6, 1 / 6 + 1)
+    assert Path(run["checkpoints"]["best"]).is_dir()
+
+
+def test_repeats_that_differ_are_not_dropped_in_silence(cli, project):
+    trainer = "trainer={_target_:own.resumes,dies:4,first:null,keeps:false}"
+    assert cli(*project(own=OWN_WAYS), trainer, "train.epochs=20").status == 1
     done = cli("resume", "last", "--json")
     assert done.json["epochs"] == 6
     assert "3 report(s) were taken for repeats" in done.err

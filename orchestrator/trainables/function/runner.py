@@ -109,7 +109,13 @@ class FunctionRunner(PyTorchRunner):
         # After its last epoch the function goes on, to whatever it does at its end.
         if end.status == "finished" and not self.is_exhausted and self._next_report():
             end = End("stopped", "it reported past train.epochs", Cause.PAST_EPOCHS)
-        if self._differing:
+        started_over = self._recorded + len(self._unnumbered) > self.config.train.epochs
+        if self._differing and started_over and end.status == "finished" and not run.kept_epoch:
+            # The epochs on record were those of a model that is gone.
+            run.forget_from(0)
+            for metrics in self._unnumbered:
+                run.save_epoch(Epoch(self._completed(metrics, 0)))
+        elif self._differing:
             yield Notice(
                 f"Run {run.folder.id}: {self._differing} report(s) were taken for repeats and "
                 f"dropped, though they differ from those on record. {_SAY_WHICH}"
