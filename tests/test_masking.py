@@ -161,6 +161,7 @@ def test_planted_secrets_stay_in_private_files(tracked_cli, tmp_path, monkeypatc
         if kinds and (path.parts[1] not in ("runs", "sweeps") or not is_private(path))
     }
     assert leaks == {}
+    assert {bool(kinds) for path, kinds in holders.items() if "hydra" in path.parts} == {False}
     assert {kind for kinds in holders.values() for kind in kinds} == secret.keys() - {"address"}
     params = [run.data.params for run in mlflow_runs(mlflow_client(tmp_path / "outputs"))]
     assert {"lr": "1", "db.password": "***", "remark": "***"}.items() <= next(
@@ -175,6 +176,6 @@ def test_planted_secrets_stay_in_private_files(tracked_cli, tmp_path, monkeypatc
 
 def is_private(path):
     """What the script itself wrote is covered by its run's folder."""
-    is_scripts = {"files", "hydra", "said.txt"} & set(path.parts)
+    is_scripts = {"files", "said.txt"} & set(path.parts)
     places = path.parents[:-3] if is_scripts else [path]
     return any(not place.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for place in places)

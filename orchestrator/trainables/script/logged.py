@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.composer import to_yaml
-from orchestrator.redact import redact
+from orchestrator.masking import masked
 from orchestrator.store.files import files_below, remove_file, replace_file, share_file
 from orchestrator.store.logged import Logged
 from orchestrator.store.paths import AnyPath
@@ -24,7 +24,7 @@ def keep_logged(folder: RunFolder, files: Path, composed: Any) -> None:
     store, params, tags = files / MLFLOW_STORE, dict[str, Any](), dict[str, str]()
     points: list[tuple[str, float | None, int, float]] = []
     if composed is not None:
-        _replace(folder.artifacts / "hydra" / "config.yaml", to_yaml(redact(composed)).encode())
+        _replace(folder.artifacts / "hydra" / "config.yaml", to_yaml(masked(composed)).encode())
         params |= flatten(composed)
     for run in sorted(store.glob("*/*/meta.yaml"), key=lambda path: path.stat().st_mtime_ns):
         params |= _texts(run.with_name("params"))
