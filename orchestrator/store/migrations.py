@@ -85,10 +85,8 @@ def _keep_assumed_encoding(record: Tree) -> None:
 def _keep_assumed_layout(record: Tree) -> None:
     """Four axes had their channels first unless the last looked like them. Today may refuse."""
     for config in _configs(record):
-        if lookup(config, "data.name") == "arrays" and config["data"].get("layout") in (
-            None,
-            "auto",
-        ):
+        is_assumed = lookup(config, "data.layout") in (None, "auto")
+        if is_assumed and lookup(config, "data.name") == "arrays":
             config["data"]["layout"] = "unchecked"
 
 
