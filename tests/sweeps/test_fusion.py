@@ -80,10 +80,13 @@ def test_a_stack_that_runs_out_of_memory_goes_on_one_by_one(cli, monkeypatch):
 
 
 def test_a_member_is_evaluated_and_resumed_alone(cli):
-    member = fused_sweep(cli, *ADAMW)["trials"][1]
+    sweep = fused_sweep(cli, *ADAMW)
+    # Of a grid, only the winner can be extended on its own.
+    number = [trial["run"] for trial in sweep["trials"]].index(sweep["best"])
+    member = sweep["trials"][number]
     evaluated = cli.ok("eval", member["run"], "resources.cpus=1")
     assert evaluated["metrics"]["val_loss"] == member["metrics"]["val_loss"]
-    twin = cli.ok(*SWEEP, *ADAMW, "sweep.fuse=off", "train.epochs=3")["trials"][1]
+    twin = cli.ok(*SWEEP, *ADAMW, "sweep.fuse=off", "train.epochs=3")["trials"][number]
     assert_twins(cli.ok("resume", member["run"], "train.epochs=3"), twin)
 
 

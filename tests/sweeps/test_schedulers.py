@@ -81,7 +81,8 @@ def test_asha_stops_the_trials_that_ray_tunes_would(curves, grace, reduction):
     from ray.tune.schedulers import ASHAScheduler
 
     settings = SweepConfig(asha=AshaConfig(grace_epochs=grace, reduction=reduction))
-    ours = Asha(SimpleNamespace(settings=settings, untrained_reports=lambda curve: 0))
+    answers = {"untrained_reports": lambda curve: 0, "is_baseline": lambda curve: False}
+    ours = Asha(SimpleNamespace(settings=settings, **answers))
     theirs = ASHAScheduler("epoch", "score", "max", 1000, grace, reduction, stop_last_trials=False)
     for number, scores in enumerate(curves):
         curve, trial = Curve(number, scores), SimpleNamespace(trial_id=number)

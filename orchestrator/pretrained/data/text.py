@@ -149,7 +149,7 @@ class TextData(PretrainedData, LabelledTable):
         )
 
     def _decode(self, files: dict[str, str], fitted: DataInfo | None) -> Decoded:
-        from orchestrator.pretrained.data.label_sets import TextLabels
+        from orchestrator.pretrained.label_sets import TextLabels
 
         table = TextLabels.of(self, self.text, fitted)
         assert isinstance(table, TextLabels)
