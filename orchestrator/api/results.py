@@ -141,7 +141,7 @@ class RunResult:
 
     @property
     def files(self) -> AnyPath | None:
-        """What `{dir}` stood for, if it is a command's run and still has any."""
+        """What `{dir}` stood for, if it is a script's run and still has any."""
         path = self.dir / FILES
         is_own = not trainable_of(self.config).SAVES_CHECKPOINTS
         return path if is_own and any(path.glob("*")) else None

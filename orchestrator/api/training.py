@@ -98,7 +98,7 @@ def check(request: Request) -> CheckedConfig:
 
 def train(request: Request, listener: Listener) -> RunResult:
     checked = check(request)
-    # A command that is trained again runs the code that it ran before.
+    # A script that is trained again runs the code that it ran before.
     code = (request.code or checked.code) if checked.code else active_code()
     config, fingerprint, start = checked.config, checked.fingerprint, checked.start
     for text in filter(None, [config.objective.warning(), checked.warning, checked.partial_reload]):

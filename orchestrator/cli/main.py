@@ -17,8 +17,8 @@ from orchestrator import __version__
 from orchestrator.cli import verbs
 from orchestrator.cli.call import Call
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError, suggest
+from orchestrator.interrupts import install_handlers, last_signal
 from orchestrator.launch.interpreter import collect_seldom, exit_quickly
-from orchestrator.launch.interrupts import install_handlers, last_signal
 from orchestrator.redact import redact_text
 
 _OVERRIDE = re.compile(r"[+~]{0,2}[\w.@\-/]+=.*|~[\w.]+", re.DOTALL)

@@ -10,7 +10,7 @@ from orchestrator.cli.progress import Display
 from orchestrator.cli.queueing import queue
 from orchestrator.cli.tables import cell, say_conclusion, say_leaderboard
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
-from orchestrator.launch.interrupts import last_signal
+from orchestrator.interrupts import last_signal
 from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.outages import impatient
 from orchestrator.store.paths import AnyPath

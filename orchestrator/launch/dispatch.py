@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from orchestrator.errors import OrchestratorError, out_of_memory_reason
-from orchestrator.launch.interrupts import raise_if_interrupted
+from orchestrator.interrupts import raise_if_interrupted
 from orchestrator.launch.sharing import SharedCards
 from orchestrator.run.events import Assignment, EpochSaved, Event, Halted, Job, Notice, RunEnded
 from orchestrator.run.output import LOG_FILE

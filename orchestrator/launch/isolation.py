@@ -16,8 +16,8 @@ from typing import TypeAlias
 
 from orchestrator.config.trial import TrialConfig, TrialSettings
 from orchestrator.errors import OrchestratorError, OutOfTime, UserCodeError, WorkerLost
+from orchestrator.interrupts import alarm
 from orchestrator.launch.forkserver import Died
-from orchestrator.launch.interrupts import alarm
 from orchestrator.launch.preload import THREAD_VARIABLES, Imports, Preloader, begin_trial
 from orchestrator.launch.worker import work
 from orchestrator.run.events import (

@@ -15,8 +15,8 @@ import ray
 
 from orchestrator import supervisor
 from orchestrator.errors import BadInput
+from orchestrator.interrupts import abortable, handlers_kept, uninterrupted
 from orchestrator.launch import ray_private
-from orchestrator.launch.interrupts import abortable, handlers_kept, uninterrupted
 from orchestrator.launch.resources import Machine, this_machine
 
 # Jobs and events are small, and datasets are memory-mapped files.

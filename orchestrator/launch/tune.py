@@ -16,8 +16,8 @@ from ray.tune.search import Searcher
 
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import OrchestratorError
+from orchestrator.interrupts import raise_if_interrupted
 from orchestrator.launch.dispatch import Dispatcher
-from orchestrator.launch.interrupts import raise_if_interrupted
 from orchestrator.launch.monitor import Monitor, StoppedUnplaced, head_monitored
 from orchestrator.launch.placement import Cards
 from orchestrator.launch.ray_private import tune_patched

@@ -283,7 +283,7 @@ class RunFolder(Folder):
 
     @property
     def models(self) -> AnyPath:
-        """What a loser can do without: its checkpoints, or a command's own files."""
+        """What a loser can do without: its checkpoints, or a script's own files."""
         return self.path / FILES if any((self.path / FILES).glob("*")) else self.checkpoints
 
     def has_checkpoints(self) -> bool:

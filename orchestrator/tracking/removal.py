@@ -42,7 +42,7 @@ def delete_runs(folders: list[Stored], target: Target) -> None:
 
 
 def _purge(client: MlflowClient, ids: set[str], target: Target) -> None:
-    """As `mlflow gc` does. A command that was started again has left several hidden runs."""
+    """As `mlflow gc` does. A script that was started again has left several hidden runs."""
     assert target.sqlite_file and target.artifact_root
     store = client._tracking_client.store
     with closing(sqlite3.connect(target.sqlite_file, timeout=60)) as database:

@@ -106,11 +106,12 @@ def test_an_interrupted_function_stops_and_can_be_resumed(cli):
         "            while True: time.sleep(0.01)\n"
         "        context.report({'val_loss': 1 / epoch}, epoch)\n"
     )
+    others = set(threading.enumerate())
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             orchestrator.train(*QUICK, "trainer._target_=job.run")
     finally:
         signal.signal(signal.SIGINT, earlier)
-    assert "trainer" not in [thread.name for thread in threading.enumerate()]
+    assert "trainer" not in [thread.name for thread in set(threading.enumerate()) - others]
     assert orchestrator.resume("last").epochs == 3

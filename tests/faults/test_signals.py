@@ -69,7 +69,7 @@ def test_the_same_while_ray_starts(shell):
 
 SIGNALLED_AS_RAY_ENDS = """
 import os, signal, ray
-from orchestrator.launch.interrupts import install_handlers
+from orchestrator.interrupts import install_handlers
 from orchestrator.launch.session import ray_session
 
 disconnect = ray._private.worker.disconnect

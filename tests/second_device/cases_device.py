@@ -1,5 +1,6 @@
 """The simulated GPU goes wrong where a real one would, or the other cases would show nothing."""
 
+import gc
 import threading
 
 import pytest
@@ -23,6 +24,7 @@ def captured(function, **options):
 
 @pytest.fixture(autouse=True)
 def left_usable():
+    gc.collect()  # An earlier test's graph would spoil a capture during which it is freed.
     yield
     streams.set_stream(streams.Streams.default)
     streams.default_generator.graphsafe_set_state(streams.Generator())

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.config.trial import TrialConfig
-from orchestrator.launch.interrupts import uninterrupted
+from orchestrator.interrupts import uninterrupted
 from orchestrator.launch.slurm import commands
 from orchestrator.launch.slurm.commands import JobState
 from orchestrator.locations import cache_dir

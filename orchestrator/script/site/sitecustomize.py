@@ -1,4 +1,4 @@
-"""Python imports this at its start, since a command has this folder on its PYTHONPATH.
+"""Python imports this at its start, since a script has this folder on its PYTHONPATH.
 
 It waits for the script to import a library that `hooks.py` knows, and then has that prepare it.
 """

@@ -1,4 +1,4 @@
-"""A command of the user's: any program, in any environment. Each of its reports is an epoch."""
+"""A script of the user's: any program, in any environment. Each of its reports is an epoch."""
 
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""One start of a command: what it is given, and how it is ended."""
+"""One start of a script: what it is given, and how it is ended."""
 
 import json
 import shlex
@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from orchestrator import supervisor
+from orchestrator.interrupts import uninterrupted
 from orchestrator.run.events import WorkerResources
 from orchestrator.run.recorder import Recorder
 from orchestrator.script import channel
@@ -81,11 +82,12 @@ class Attempt:
         process.wait(seconds)
         is_still = process.log_is_full or process.status is not None
         logs = None if is_still else self.saves.look_for_logs()
-        for piece in self._transcript.unread():
-            reports.read(piece)
-            if self._shows and isinstance(piece, bytes):
-                self.unshown += piece
-                del self.unshown[: -(1 << 20)]
+        with uninterrupted():  # Or else a piece could count as read, and never reach the reports.
+            for piece in self._transcript.unread():
+                reports.read(piece)
+                if self._shows and isinstance(piece, bytes):
+                    self.unshown += piece
+                    del self.unshown[: -(1 << 20)]
         self.saves.note_reports(reports.count)
         if logs is not None and not reports.count:
             self.saves.take_for_logs(logs)

@@ -1,4 +1,4 @@
-"""What the driver can know about a command without running it."""
+"""What the driver can know about a script without running it."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Composes the config of a command, for which most overrides are parameters of its own."""
+"""Composes the config of a script, for which most overrides are parameters of its own."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _SCRIPT = re.compile(r"[\w./-]+\.(py|sh|R|jl|pl|rb|js)")
 
 
 def names_command(given: Sequence[str | Tree], config_dirs: Sequence[Path]) -> bool:
-    """A command is typed, or named by the user's experiment or config.yaml."""
+    """A script is typed, or named by the user's experiment or config.yaml."""
     pairs = [pair for item in given for pair in _pairs(item)]
     if any(head.lstrip("+") in ("command", _WANDB) for head, _ in pairs):
         return True
@@ -95,7 +95,7 @@ class ScriptComposer(Composer):
         """Also how its values were typed, where that is not how they would be written."""
         key = parameter_key(name)
         try:
-            # Hydra's grammar takes fewer names than a command does.
+            # Hydra's grammar takes fewer names than a script does.
             (parsed,) = super().parse([f"params.{re.sub(r'[^A-Za-z0-9_]', '_', name)}={text}"])
         except BadInput:
             if _LOOKS_LIKE_GRAMMAR.fullmatch(text):

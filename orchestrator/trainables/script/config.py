@@ -1,4 +1,4 @@
-"""The config of a run whose trial is a command."""
+"""The config of a run whose trial is a script."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ from orchestrator.store.runs import BOOKKEEPING
 from orchestrator.trainables.script.placeholders import Spelling, expanded, filled
 from orchestrator.trees import Tree, as_text, assign
 
-# The metric that numbers a command's reports.
+# The metric that numbers a script's reports.
 REPORTED_STEP = "step"
 
 

@@ -1,4 +1,4 @@
-"""The environment variables of a command: its share of the machine, and the way to its trial."""
+"""The environment variables of a script: its share of the machine, and the way to its trial."""
 
 import math
 import os

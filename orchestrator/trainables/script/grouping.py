@@ -1,4 +1,4 @@
-"""Which of a command's values belong to which report. Only their steps and their order decide."""
+"""Which of a script's values belong to which report. Only their steps and their order decide."""
 
 import statistics
 from collections import Counter

@@ -10,7 +10,7 @@ from orchestrator.trainables.script.transcript import Transcript
 
 
 class History:
-    """For one start of a command, whose reports replace those that it trains again."""
+    """For one start of a script, whose reports replace those that it trains again."""
 
     def __init__(self, run: Recorder, reports: Reports, transcript: Transcript) -> None:
         self._run, self.reports, self._transcript = run, reports, transcript

@@ -1,4 +1,4 @@
-"""How a command's parameters become its words."""
+"""How a script's parameters become its words."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""From a command's output and messages to its reports. Nothing here knows the time."""
+"""From a script's output and messages to its reports. Nothing here knows the time."""
 
 import difflib
 import re
@@ -23,7 +23,7 @@ _VALIDATION_LOSSES = (
 
 
 class Reports:
-    """Of one start of a command. After an `error` it reads no further."""
+    """Of one start of a script. After an `error` it reads no further."""
 
     def __init__(self, config: ScriptConfig) -> None:
         self._objective = config.objective.metric
@@ -71,7 +71,7 @@ class Reports:
         return {name: v for name, v in later.items() if name not in (*reported, REPORTED_STEP)}
 
     def why_none(self, lines: list[str]) -> str:
-        """For a command that has ended well, but without a report."""
+        """For a script that has ended well, but without a report."""
         name = self._objective
         if name in self._not_numbers:
             return f"--metric {name} matched '{self._not_numbers[name]}', which is no number."

@@ -1,4 +1,4 @@
-"""A command as a trial: any program, in any environment. Each of its reports is an epoch."""
+"""A script as a trial: any program, in any environment. Each of its reports is an epoch."""
 
 import codecs
 import math
@@ -206,7 +206,7 @@ class ScriptRunner(Runner):
             yield from self._end_what_is_left(attempt)
 
     def _news(self, attempt: Attempt) -> Iterator[Event]:
-        """Also lets the driver hear from a command that takes long over a report."""
+        """Also lets the driver hear from a script that takes long over a report."""
         self._transcript.store()
         remarks, alone = attempt.reports.remarks, self.run.record.trial is None
         while remarks:
@@ -268,7 +268,7 @@ class ScriptRunner(Runner):
             self._transcript.note("finished")
 
     def _settle(self) -> None:
-        """Records what the ended command has reported, as far as that is wanted."""
+        """Records what the ended script has reported, as far as that is wanted."""
         history = self._history
         assert history is not None
         if not self._has_finished:
@@ -281,7 +281,7 @@ class ScriptRunner(Runner):
         history.revise()
 
     def _judge_exit(self, attempt: Attempt) -> Iterator[Event]:
-        """Once every complete report of a command that has ended is recorded."""
+        """Once every complete report of a script that has ended is recorded."""
         history = self._history
         assert history is not None
         yield from self._tick(attempt)

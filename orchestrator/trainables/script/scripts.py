@@ -1,4 +1,4 @@
-"""Finds a command's program and source files, for its checks and for its run's record of them."""
+"""Finds a script's program and source files, for its checks and for its run's record of them."""
 
 import os
 import re
@@ -129,7 +129,7 @@ def source_of(path: Path) -> str | None:
 
 
 def packages_of(program: str, code: Code) -> dict[str, str]:
-    """The versions in the environment of a command's Python, which need not be this one."""
+    """The versions in the environment of a script's Python, which need not be this one."""
     python = _program(program, code.directory)
     if python and not _PYTHON.fullmatch(Path(python).name):
         # torchrun names its Python in its first line. A shell script would use the PATH's.

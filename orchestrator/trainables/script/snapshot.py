@@ -1,4 +1,4 @@
-"""Runs a command with the source files that it had when its run began.
+"""Runs a script with the source files that it had when its run began.
 
 While they are unchanged it runs in the project itself. Otherwise it runs in a mirror, which has the
 stored files and links to everything else. What it adds there is moved to the project afterwards.

@@ -1,4 +1,4 @@
-"""The lines that a terminal would finally show of a command's output."""
+"""The lines that a terminal would finally show of a script's output."""
 
 import codecs
 import re
@@ -40,7 +40,7 @@ class Terminal:
                 self._write(part)
 
     def close(self, is_whole: bool) -> Iterator[tuple[int, str]]:
-        """A command that was ended may have been in the middle of its last line."""
+        """A script that was ended may have been in the middle of its last line."""
         if not is_whole:
             self._rows.pop(self._row, None)
         yield from sorted(self._rows.items())

@@ -1,4 +1,4 @@
-"""What one start of a command has written: its part of output.log, and the messages in between.
+"""What one start of a script has written: its part of output.log, and the messages in between.
 
 The reports are read from these files and from nowhere else, live or after a kill.
 """

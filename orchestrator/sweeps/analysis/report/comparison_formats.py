@@ -44,7 +44,7 @@ def flat_rows(comparison: Comparison) -> list[Tree]:
         flat |= columns("difference", row["difference"])
         flat |= {key: row[key] for key in ("pairs", "epochs", "seconds")}
         flat |= {f"tuning_{key}": value for key, value in row["tuning"].items()}
-        # A parameter of a command may have any name, also that of another column.
+        # A parameter of a script may have any name, also that of another column.
         rows.append(flat | {f"params.{k}" if k in flat else k: v for k, v in row["params"].items()})
     return rows
 
