@@ -242,6 +242,7 @@ def test_a_queued_driver_is_a_job_that_outlasts_a_kill(cli, slurm, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["stop", "scancel"])
+@pytest.mark.long
 def test_a_driver_that_waits_can_be_taken_back(cli, slurm, how, monkeypatch):
     monkeypatch.setattr(commands, "SQUEUE_SECONDS", 0)
     run = cli("--queue", "launcher=slurm", "x=1", HELD, *COMMAND).json["run"]

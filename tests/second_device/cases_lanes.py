@@ -79,7 +79,9 @@ def test_a_long_trial_outlasts_more_others_than_pytorch_has_streams_and_shares_n
                 assert short._stream is not long._stream
 
 
-@pytest.mark.parametrize("scheduler", ["promote", "asha", "pbt"])
+@pytest.mark.parametrize(
+    "scheduler", ["promote", "asha", pytest.param("pbt", marks=pytest.mark.long)]
+)
 def test_trials_join_and_leave_as_a_scheduler_decides(cli, company, scheduler):
     words = *SMALL, *NOISY, "train.epochs=5", "checkpoint.every=2"
     search = "optim.lr=tag(log,interval(0.001,0.1))", "sweep.search=random", "sweep.trials=6"

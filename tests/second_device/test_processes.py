@@ -33,6 +33,7 @@ def cifar(tmp_path):
     return "+exp=cifar", cifar_files(tmp_path / "cifar"), *small
 
 
+@pytest.mark.long
 def test_cifar_matches_its_eager_twin_after_a_kill(shell, cifar):
     words = *cifar, "train.batch_size=8", "train.epochs=4"
     run = killed_and_resumed(shell, words, epochs=1).json
