@@ -52,7 +52,9 @@ _BY_FORM = re.compile(
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
 )
 _URI_PASSWORD = re.compile(r"(?<=://)[\w.%-]*:[^\s\"'{}]+(?=@)")
-_HINT = re.compile(r"(?i)pass|pwd|secret|cred|auth|key|token|cookie|pat\b|dsn|webhook|connection")
+_HINT = re.compile(
+    r"(?i)pass|pwd|secret|cred|auth|key|token|cookie|pat(?![a-z])|dsn|webhook|connection|bearer"
+)
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _remembered: set[str] = set()
 
@@ -114,14 +116,25 @@ def masked_code(code: dict[str, Any]) -> dict[str, Any]:
 def masked_file(name: str, text: str, by_name: bool = True) -> str:
     """A run's own config stays valid YAML."""
     if name.endswith(("config.yaml", "space.yaml")):
+        if not _may_hold_secret(text):  # To parse it takes as long as a small trial's epoch.
+            return text
         with suppress(yaml.YAMLError):
             # An alias could stand for a huge tree, and what is written here has none.
-            if not any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text, _Loader)):
+            tokens = yaml.scan(text, _Loader) if "*" in text else ()
+            if not any(isinstance(token, yaml.AliasToken) for token in tokens):
                 tree = yaml.load(text, _Loader)
                 if (hidden := masked(tree)) != tree:
                     return yaml.safe_dump(hidden, sort_keys=False, allow_unicode=True)
                 return text
     return str(masked(text)) if by_name else without_known(text)
+
+
+def _may_hold_secret(yaml_text: str) -> bool:
+    """YAML may fold, quote or escape a value, so a known one is sought by its first word."""
+    starts = (re.split(r"\W", value, maxsplit=1)[0] for value in known_secrets())
+    signs = "://", "\\", *starts
+    found = _HINT.search(yaml_text) or _BY_FORM.search(yaml_text)
+    return bool(found) or any(sign in yaml_text for sign in signs)
 
 
 def without_known(text: str, known: Iterable[str] | None = None) -> str:

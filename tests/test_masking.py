@@ -8,10 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 import orchestrator
 from orchestrator import masking
-from orchestrator.masking import masked, masked_code, masked_command
+from orchestrator.masking import masked, masked_code, masked_command, masked_file
 from orchestrator.redact import redact_text
 from tests.support import QUICK, mlflow_client, mlflow_runs, write_experiment
 
@@ -179,3 +180,12 @@ def is_private(path):
     is_scripts = {"files", "said.txt"} & set(path.parts)
     places = path.parents[:-3] if is_scripts else [path]
     return any(not place.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for place in places)
+
+
+@pytest.mark.parametrize(
+    "value", ["Zq81xk2Lp0", "it's 81xk 2Lp0 " * 12 + "end", "#Zq81xk2Lp0", "Zq81\nxk2Lp0"]
+)
+def test_a_known_secret_is_found_however_yaml_writes_it(monkeypatch, value):
+    monkeypatch.setenv("SERVICE_PASSWORD", value)
+    text = masked_file("config.yaml", yaml.safe_dump({"vars": {"plain": value}}))
+    assert yaml.safe_load(text) == {"vars": {"plain": "***"}}

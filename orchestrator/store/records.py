@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -134,4 +135,10 @@ def _named_secrets(content: dict[str, Any]) -> list[str]:
     swept = {dimension["key"]: dimension.get("choices") for dimension in content.get("space", ())}
     command = (content.get("provenance") or {}).get("command")
     written = [*map(content.get, _WRITTEN), swept, command]
-    return [*secrets_in(written), *secrets_in_code(content.get("code"))]
+    return [*_secrets_in_json(json.dumps(written)), *secrets_in_code(content.get("code"))]
+
+
+@lru_cache(maxsize=64)
+def _secrets_in_json(text: str) -> tuple[str, ...]:
+    """Cached, since each of a run's checkpoints holds the same config."""
+    return tuple(secrets_in(json.loads(text)))

@@ -282,8 +282,15 @@ class Trainer(Engine):
         passes, inside = divmod(step, self._timeline.steps_per_pass)
         # A resume that has no generator's state to restore must not repeat the pass's draws.
         stream = (self._shard.rank, inside)
-        seed = seed_everything if active_code() else torch.manual_seed
-        seed(derive_seed(self._setup.seed, "dropout", passes + 1, *(stream if any(stream) else ())))
+        seed = derive_seed(
+            self._setup.seed, "dropout", passes + 1, *(stream if any(stream) else ())
+        )
+        if active_code():
+            seed_everything(seed)
+        elif self._setup.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)  # Seeding every device takes a millisecond.
+        else:
+            torch.manual_seed(seed)
 
     def _read(self, step: int) -> list[Feed | None]:
         """A step's batches, with None where this worker has no rows."""
