@@ -67,9 +67,8 @@ def known_secrets() -> list[str]:
     """With those of the environment, and as JSON writes them. The longest come first."""
     variables = {
         value
-        for name, value in os.environ.items()
-        if len(value) >= _SHORTEST
-        and _is_secret_variable(name)
+        for name in filter(_is_secret_variable, os.environ)
+        if len(value := os.environ.get(name, "")) >= _SHORTEST
         and not (os.path.isabs(value) and os.path.exists(value))
     }
     values = variables | _remembered

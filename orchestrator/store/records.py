@@ -101,10 +101,12 @@ class Record(Part):
             raise ValueError(str(error).splitlines()[0]) from None
 
     def encode(self) -> bytes:
-        # The user's source must run again as it was, whatever in it looks like a URI.
-        fields = (self.model_dump(mode="json") | {"format_version": FORMAT_VERSION}).items()
-        content = {key: value if key == "code" else redact(value) for key, value in fields}
-        text, named = json.dumps(content), set(_named_secrets(content))
+        content = self.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
+        if "://" in (text := json.dumps(content)):
+            # The user's source must run again as it was, whatever in it looks like a URI.
+            content = {k: value if k == "code" else redact(value) for k, value in content.items()}
+            text = json.dumps(content)
+        named = set(_named_secrets(content))
         remember(named)
         if held := named | {value for value in known_secrets() if json.dumps(value)[1:-1] in text}:
             text = json.dumps({"secrets": sorted(held), **content})
