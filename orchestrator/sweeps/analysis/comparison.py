@@ -84,7 +84,9 @@ class Row:
         values = [value for value in each if value is not None and math.isfinite(value)]
         if not values or len(values) < len(each):
             return None
-        return Estimate(values, [Repeat.of(run) for run in self.measured])
+        found = Estimate(values, [Repeat.of(run) for run in self.measured])
+        # The seeds of a fold share its data, so they are not independent.
+        return _by_fold(found) if self.folds else found
 
     def interval(self, metric: str) -> Interval:
         if (estimate := self.estimate(metric)) is None:
@@ -357,10 +359,9 @@ class Comparison:
 
 
 def _paired(own: Estimate, first: Estimate) -> Estimate | None:
-    """Over seeds, if one has all those of the other, and otherwise over folds."""
-    mine, theirs = set(own.repeats), set(first.repeats)
-    if not (mine <= theirs or theirs <= mine):
-        own, first = _by_fold(own), _by_fold(first)
+    """Only over the same seeds or folds: part of them would contradict the rows' means."""
+    if set(own.repeats) != set(first.repeats):
+        return None
     found = gaps_by_seed(own, first)
     return found if len(found.values) > 1 else None
 

@@ -61,6 +61,19 @@ def test_intervals_are_those_of_scipy():
     assert single["difference"] == {"mean": pytest.approx(c[0] - a.mean()), "interval": None}
 
 
+def test_a_difference_is_that_of_the_means_when_seeds_partly_overlap():
+    a, b = [1, 2, 9, 8], [2, 4]
+    row = Comparison([made_up("a", a), made_up("b", b)]).to_json()["rows"][1]
+    welch = stats.ttest_ind(b, a, equal_var=False).confidence_interval()
+    assert row["difference"] == {"mean": -2, "interval": pytest.approx(list(welch))}
+
+
+def test_the_seeds_of_a_fold_count_once(cli):
+    cli.ok("-m", *SHORT, "optim.lr=0.01,0.1", "sweep.seeds=2", "sweep.folds=3")
+    first, second = cli.ok("compare", "last", "--by", "optim.lr")["rows"]
+    assert (first["n"], second["pairs"]) == (6, 3)
+
+
 def test_intervals_cover_the_truth_19_times_in_20():
     rng, covered = np.random.default_rng(0), []
     for _ in range(1000):
