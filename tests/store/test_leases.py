@@ -56,6 +56,8 @@ def hold(folder):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            # A group with a stopped member can get SIGHUP when another test's process ends.
+            start_new_session=True,
         )
         started.append(process)
         assert process.stdout.readline() == "held\n"
