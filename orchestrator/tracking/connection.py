@@ -23,10 +23,10 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.tracking import MlflowClient
 from mlflow.version import VERSION
-from sqlalchemy import NullPool, create_engine, func, select
+from sqlalchemy import NullPool, create_engine, func, select, text
 from sqlalchemy.exc import OperationalError
 
-__all__ = ["MlflowClient", "connect"]
+__all__ = ["MlflowClient", "connect", "own_artifacts"]
 
 _ADVISORY_LOCK = int.from_bytes(b"orch")
 _LONGEST_TURN = "120s"
@@ -35,6 +35,7 @@ _ARTIFACT_COLUMNS = {
     "runs": "artifact_uri",
     "logged_models": "artifact_location",
 }
+_KEYS = {"runs": "run_uuid", "logged_models": "model_id"}
 
 
 def connect(target: Target) -> MlflowClient:
@@ -61,6 +62,23 @@ def connect(target: Target) -> MlflowClient:
     with _lock(database):
         _upgrade(database)
     return MlflowClient(uri)
+
+
+def own_artifacts(target: Target, table: str, id_: str, location: str) -> str:
+    """Points a new run or model at this target's artifacts, and returns its location.
+
+    MLflow gives it a place in its experiment's folder, which in a shared database may be in
+    another user's `output_dir`. A place that an administrator chose stays.
+    """
+    _, is_ours, rest = location.rpartition(f"/{ARTIFACTS}/")
+    if not (is_ours and (root := target.artifact_root)):
+        return location
+    if (own := f"{root.as_uri()}/{rest}") != location:
+        column, key = _ARTIFACT_COLUMNS[table], _KEYS[table]
+        with create_engine(with_escaped_password(target.uri), poolclass=NullPool).begin() as store:
+            statement = text(f"UPDATE {table} SET {column} = :own WHERE {key} = :id")
+            store.execute(statement, {"own": own, "id": id_})
+    return own
 
 
 def _lock(database: Path) -> FileLock:

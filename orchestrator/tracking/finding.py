@@ -64,13 +64,6 @@ class Finder:
             self._notify(f"The MLflow experiment '{name}' was deleted. Using '{candidate}'.")
         root = self._target.artifact_root
         if experiment:
-            place = experiment.artifact_location
-            if root and not place.startswith(root.as_uri()) and place not in self._announced:
-                self._announced.add(place)
-                self._notify(
-                    f"The MLflow experiment '{candidate}' keeps its artifacts in {place}, where it "
-                    f"was created. To keep yours in {root}, choose another tracking.experiment."
-                )
             return str(experiment.experiment_id)
         tags = {"mlflow.experimentKind": "custom_model_development"}
         try:

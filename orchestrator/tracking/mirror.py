@@ -19,7 +19,7 @@ from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.analysis.leaderboard import fate
 from orchestrator.trainables import trainable_of
 
-from orchestrator.tracking.connection import connect  # isort: skip  (first: it quiets MLflow)
+from orchestrator.tracking.connection import connect, own_artifacts  # isort: skip  (quiets MLflow)
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
@@ -191,6 +191,8 @@ class Mirror:
         if run is None:
             started = _milliseconds(view.record.created)
             run = self._client.create_run(experiment, started, tags, tags[NAME_TAG])
+            place = own_artifacts(self._target, "runs", run.info.run_id, run.info.artifact_uri)
+            run = run if place == run.info.artifact_uri else self._client.get_run(run.info.run_id)
         run_id, data = run.info.run_id, run.data
         is_linked = link is not None and link.run_id == run_id
         if not is_linked and not (new and view.outcome):

@@ -14,7 +14,7 @@ from orchestrator.nets.shapes import Dims, Shape
 from orchestrator.store.folders import TrackingLink
 from orchestrator.store.runs import RunFolder
 
-from orchestrator.tracking.connection import connect  # isort: skip  (first: it quiets MLflow)
+from orchestrator.tracking.connection import connect, own_artifacts  # isort: skip  (quiets MLflow)
 from mlflow import pyfunc
 from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
@@ -73,6 +73,7 @@ def log_model(
         logged = client.create_logged_model(
             client.get_run(run_id).info.experiment_id, "model", run_id
         )
+        place = own_artifacts(target, "logged_models", logged.model_id, logged.artifact_location)
         with tempfile.TemporaryDirectory() as aside, warnings.catch_warnings():
             # An example would put some of the user's data in the store.
             warnings.filterwarnings("ignore", ".*An input example was not provided")
@@ -89,7 +90,7 @@ def log_model(
         client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
     except (MlflowException, SQLAlchemyError, UploadFailed) as error:
         raise OrchestratorError(f"MLflow did not take the model: {reason_for(error)}") from None
-    return str(logged.artifact_location)
+    return place
 
 
 def _requirements(more: Sequence[str]) -> list[str]:

@@ -2,14 +2,15 @@
 
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from alembic.script import ScriptDirectory
 
 from orchestrator.errors import OrchestratorError
-from orchestrator.tracking.connection import connect
-from orchestrator.tracking.finding import Finder
+from orchestrator.tracking.connection import connect, own_artifacts
 from orchestrator.tracking.target import Target
+from tests.support import QUICK
 
 
 def store_at_revision(folder, revision=None):
@@ -38,9 +39,18 @@ def test_a_store_from_a_later_version_is_explained(tmp_path):
         connect(store_at_revision(tmp_path, "ffffffffffff"))
 
 
-def test_whoever_joins_an_experiment_hears_where_its_artifacts_go(tmp_path):
-    first, second, said = Target(tmp_path / "first"), Target(tmp_path / "second"), []
-    client = connect(first)
-    for target in (first, first, second):
-        Finder(client, target, said.append).experiment_id("shared")
-    assert len(said) == 1 and first.artifact_root.as_uri() in said[0]
+def test_in_a_shared_database_each_users_artifacts_stay_in_their_own_folder(tracked_cli, postgres):
+    uri = postgres.new_database()
+    for user in ("first", "second"):
+        run = tracked_cli.ok(*QUICK, f"output_dir={user}", f"tracking.uri='{uri}'")
+    client = connect(Target(Path("second"), uri))
+    own = Path("second", "mlartifacts").resolve()
+    logged = client.create_logged_model(client.get_run(run["mlflow_run"]).info.experiment_id)
+    own_artifacts(
+        Target(own.parent, uri), "logged_models", logged.model_id, logged.artifact_location
+    )
+
+    assert client.get_logged_model(logged.model_id).artifact_location.startswith(own.as_uri())
+    assert "config.yaml" in {each.path for each in client.list_artifacts(run["mlflow_run"])}
+    for user in ("first", "second"):
+        assert len(list(Path(user, "mlartifacts").glob("*/artifacts/config.yaml"))) == 1
