@@ -18,7 +18,7 @@ from orchestrator.cli import verbs
 from orchestrator.cli.call import Call
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError, suggest
 from orchestrator.interrupts import install_handlers, last_signal
-from orchestrator.launch.interpreter import collect_seldom, exit_quickly
+from orchestrator.launch.interpreter import become_the_command, exit_quickly
 from orchestrator.redact import redact_text
 
 _OVERRIDE = re.compile(r"[+~]{0,2}[\w.@\-/]+=.*|~[\w.]+", re.DOTALL)
@@ -161,5 +161,5 @@ def main(argv: list[str]) -> int:
 
 def entry_point() -> NoReturn:
     install_handlers()
-    collect_seldom()
+    become_the_command()
     exit_quickly(main(sys.argv[1:]))

@@ -7,6 +7,15 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
+# False in a program that uses the Python interface, and goes on afterwards.
+is_the_command = False
+
+
+def become_the_command() -> None:
+    global is_the_command
+    is_the_command = True
+    collect_seldom()
+
 
 def collect_seldom() -> None:
     """Importing PyTorch or MLflow makes millions of objects, which need no rescanning."""
