@@ -143,12 +143,21 @@ def test_one_that_starts_over_with_other_numbers_is_scored_by_those_alone(cli, p
     assert Path(run["checkpoints"]["best"]).is_dir()
 
 
-def test_repeats_that_differ_are_not_dropped_in_silence(cli, project):
+def test_a_best_score_that_may_be_of_a_lost_model_fails_the_run(cli, project):
     trainer = "trainer={_target_:own.resumes,dies:4,first:null,keeps:false}"
     assert cli(*project(own=OWN_WAYS), trainer, "train.epochs=20").status == 1
     done = cli("resume", "last", "--json")
-    assert done.json["epochs"] == 6
-    assert "3 report(s) were taken for repeats" in done.err
+    assert (done.status, done.json["status"]) == (1, "failed")
+    assert "context.report(metrics, epoch=N)" in done.err
+
+
+def test_a_best_score_of_the_last_call_holds_whether_or_not_it_started_over(cli, project):
+    trainer = "trainer={_target_:own.resumes,dies:4,first:null,keeps:false}"
+    words = (*project(own=OWN_WAYS), trainer, "train.epochs=20")
+    words += ("objective.metric=val_loss", "objective.mode=max")
+    assert cli(*words).status == 1
+    run = cli.ok("resume", "last")
+    assert [line["val_loss"] for line in history(run)] == [1 / epoch + 1 for epoch in range(1, 7)]
 
 
 TALKS = """
@@ -167,3 +176,14 @@ def test_its_output_goes_to_its_log_and_a_single_run_also_shows_it(cli, project,
     for result in (alone.json, *swept.json["trials"]):
         assert (Path(result["dir"]) / "output.log").read_text() == said
     assert all(line in alone.err and line not in swept.err for line in said.splitlines())
+
+
+def test_with_no_gpu_asked_for_its_code_sees_no_card(shell):
+    (shell.folder / "job.py").write_text(
+        "import os\n"
+        "seen = len(os.environ['CUDA_VISIBLE_DEVICES'])\n"
+        "def train(config, context):\n"
+        "    return {'val_loss': seen}\n"
+    )
+    words = ("--config-dir", ".", "+exp=digits", TRAIN, "launcher=local", "resources.gpus=0")
+    assert shell.ok(*words, env={"CUDA_VISIBLE_DEVICES": "0"})["metrics"]["val_loss"] == 0

@@ -109,19 +109,28 @@ class FunctionRunner(PyTorchRunner):
         # After its last epoch the function goes on, to whatever it does at its end.
         if end.status == "finished" and not self.is_exhausted and self._next_report():
             end = End("stopped", "it reported past train.epochs", Cause.PAST_EPOCHS)
-        started_over = self._recorded + len(self._unnumbered) > self.config.train.epochs
-        if self._differing and started_over and end.status == "finished" and not run.kept_epoch:
-            # The epochs on record were those of a model that is gone.
-            run.forget_from(0)
-            for metrics in self._unnumbered:
-                run.save_epoch(Epoch(self._completed(metrics, 0)))
-        elif self._differing:
-            yield Notice(
-                f"Run {run.folder.id}: {self._differing} report(s) were taken for repeats and "
-                f"dropped, though they differ from those on record. {_SAY_WHICH}"
-            )
+        if self._differing and not run.kept_epoch and end.status != "diverged":
+            self._keep_last_call(is_final=end.cause in (None, Cause.PATIENCE, Cause.PAST_EPOCHS))
         self.close()  # Only now has the function closed its files.
+        yield from ()
         return replace(end, metrics=self._final(run)) if end.status == "finished" else end
+
+    def _keep_last_call(self, is_final: bool) -> None:
+        """Its first reports differ from the record, which may be that of a model that is gone."""
+        run, score = self.run, self.config.objective.of_epochs.score
+        reports = [self._completed(metrics, 0) for metrics in self._unnumbered]
+        started_over = self._recorded + len(reports) > self.config.train.epochs
+        earlier = max(map(score, run.history[: self._recorded]))
+        matters = self.config.objective.at == "best" and earlier > max(map(score, reports))
+        if is_final and matters and not started_over:
+            raise BadInput(
+                "trainer: its best score is from before it was resumed, and it is not known "
+                "whether it went on from there or started over. Number its reports, with "
+                "context.report(metrics, epoch=N), and `retrain` it."
+            )
+        run.forget_from(0)
+        for metrics in reports[: self.config.train.epochs]:
+            run.save_epoch(Epoch(metrics))
 
     def _final(self, run: Recorder) -> Metrics:
         """Nothing that it returns takes the place of the best epoch's value."""
