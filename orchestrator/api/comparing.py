@@ -15,8 +15,9 @@ from orchestrator.run.stored import StoredRun
 from orchestrator.store.folders import Tuning
 from orchestrator.store.lookup import Stored
 from orchestrator.store.sweeps import SweepFolder
-from orchestrator.sweeps.analysis.comparison import Comparison, Row, best_of, rows_by
+from orchestrator.sweeps.analysis.comparison import Comparison
 from orchestrator.sweeps.analysis.report.comparison_formats import FORMATS, flat_rows
+from orchestrator.sweeps.analysis.rows import Row, best_of, rows_by
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -23,7 +23,6 @@ from orchestrator.store.paths import AnyPath, read_many
 from orchestrator.store.runs import FILES, EpochLine, RunFolder, gpu_seconds, metrics_of, steps_done
 from orchestrator.store.sweeps import Fusion, SweepFolder
 from orchestrator.store.tags import tags_of
-from orchestrator.sweeps.analysis.comparison import tuning_of
 from orchestrator.sweeps.analysis.leaderboard import (
     entries,
     estimate_json,
@@ -40,10 +39,12 @@ from orchestrator.sweeps.analysis.ranking import (
     rank,
     winner,
 )
+from orchestrator.sweeps.analysis.rows import tuning_of
 from orchestrator.sweeps.analysis.verdict import verdict
 from orchestrator.sweeps.baseline import against_baseline, baseline_place
 from orchestrator.sweeps.growth import edge_advice
 from orchestrator.sweeps.lineage import Stage, lineage
+from orchestrator.sweeps.repeats import Repeat
 from orchestrator.sweeps.schedulers import SCHEDULERS
 from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree
@@ -287,8 +288,9 @@ class SweepResult:
 
     @cached_property
     def _estimate(self) -> Estimate | None:
-        values = (trial.metrics.get(self.objective.metric) for trial in self._behind_score)
-        return Estimate(known) if (known := [v for v in values if v is not None]) else None
+        each = ((t.metrics.get(self.objective.metric), Repeat.of(t)) for t in self._behind_score)
+        known = [(value, repeat) for value, repeat in each if value is not None]
+        return Estimate([v for v, _ in known], [r for _, r in known]) if known else None
 
     def write_report(self, path: AnyPath) -> None:
         from orchestrator.sweeps.analysis.report.page import report_page

@@ -216,8 +216,10 @@ class RunFolder(Folder):
         text = f"has {len(lines)} of its {max(epochs, len(mended))} epochs"
         if mended and mended[-1]["best_epoch"] in known and len(mended) >= epochs:
             text += ". The best and the last were recovered, so its score is right."
+        elif mended and mended[-1]["best_epoch"] in known:
+            text += f", and no checkpoint has the rest. It counts as trained for {len(mended)}."
         else:
-            text += ", and no checkpoint has the rest. Its score may be too low."
+            text += ", and no checkpoint has its best one, so it has no score."
         damage.note(path, f"is damaged: it {text}", lambda: self.rewrite_history(mended))
         return mended
 

@@ -10,7 +10,7 @@ from orchestrator.config.objective import Objective
 from orchestrator.config.space import Dimension
 from orchestrator.run.stored import StoredRun
 from orchestrator.store.runs import Outcome, TrialInfo
-from orchestrator.sweeps.analysis.ranking import Estimate, rank
+from orchestrator.sweeps.analysis.ranking import Estimate, rank, winner
 from orchestrator.sweeps.analysis.verdict import verdict
 
 
@@ -70,6 +70,34 @@ def test_a_swept_seed_is_not_taken_for_a_setting():
     text = verdict(rank(trials, Objective()), Objective())
     assert "luckiest seed" in text
     assert "5.5 ± 6.4, for kind=steady" in text
+
+
+def test_the_seeds_of_a_fold_count_once():
+    def config(point, gains):
+        trials = [
+            trial(100 * point + 10 * fold + seed, point, gain + seed / 1e3, seed=seed)
+            for fold, gain in enumerate(gains)
+            for seed in range(5)
+        ]
+        for each in trials:
+            each.record.trial = each.info.model_copy(update={"fold": each.info.number // 10 % 10})
+        return trials
+
+    leaderboard = rank(config(0, [1.0, 2.0, 4.0]) + config(1, [0.0, 0.0, 0.0]), Objective())
+    low, high = stats.ttest_1samp([1.0, 2.0, 4.0], 0).confidence_interval()
+    assert leaderboard[0].search.margin == pytest.approx((high - low) / 2)
+    text = verdict(leaderboard, Objective())
+    assert "cannot be told from" in text and "paired over 3 folds" in text
+
+
+def test_a_sweep_that_kept_its_worst_epochs_has_no_winner():
+    objective, trials = Objective(metric="val_ppl"), [trial(n, n, 0) for n in range(2)]
+    for each in trials:
+        each.history = [{"epoch": n, "best_epoch": 1, "val_ppl": 9 - n} for n in (1, 2)]
+        each.record.format_version = 1
+    leaderboard = rank(trials, objective)
+    assert winner(leaderboard, objective) is None
+    assert verdict(leaderboard, objective).startswith("There is no winner: this sweep was stored")
 
 
 def test_the_interval_is_students():

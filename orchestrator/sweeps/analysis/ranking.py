@@ -9,7 +9,9 @@ from dataclasses import dataclass, field, replace
 from orchestrator.config.objective import Objective
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.run.stored import StoredRun
+from orchestrator.store.migrations import first_direction
 from orchestrator.store.runs import Cause
+from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.repeats import Repeat, is_incomplete
 
 
@@ -26,15 +28,29 @@ class Estimate:
         return statistics.fmean(self.values)
 
     @property
+    def independent(self) -> "Estimate":
+        """With one value for each of several folds, since the seeds of a fold share its data."""
+        if len({repeat.fold for repeat in self.repeats}) < 2:
+            return self
+        folds: dict[Repeat, list[float]] = {}
+        for repeat, value in zip(self.repeats, self.values, strict=True):
+            folds.setdefault(Repeat(fold=repeat.fold), []).append(value)
+        return Estimate([statistics.fmean(each) for each in folds.values()], list(folds))
+
+    @property
+    def count(self) -> int:
+        return len(self.independent.values)
+
+    @property
     def variance_of_mean(self) -> float:
-        return statistics.variance(self.values) / len(self.values)
+        return statistics.variance(self.independent.values) / self.count
 
     @property
     def margin(self) -> float | None:
         """Half the width of the 95% t interval."""
-        if len(self.values) < 2:
+        if self.count < 2:
             return None
-        return t95(len(self.values) - 1) * math.sqrt(self.variance_of_mean)
+        return t95(self.count - 1) * math.sqrt(self.variance_of_mean)
 
     def __str__(self) -> str:
         return f"{self.mean:.4g}" + ("" if self.margin is None else f" ± {self.margin:.2g}")
@@ -143,13 +159,42 @@ def budget_to_confirm(trials: list[StoredRun], settings: SweepConfig) -> int:
 
 def winner(leaderboard: list[RankedConfig], objective: Objective) -> StoredRun | None:
     """The best trial of the first configuration that has a sound one, and breaks no requirement."""
-    if only_pruned_are_left(leaderboard):
+    if why_no_winner(leaderboard, objective):
         return None
     leaders = (ranked.trials[0] for ranked in leaderboard if not ranked.unmet)
     return next((trial for trial in leaders if math.isfinite(trial.score(objective))), None)
 
 
-def only_pruned_are_left(leaderboard: list[RankedConfig]) -> bool:
+def why_no_winner(leaderboard: list[RankedConfig], objective: Objective) -> str | None:
+    """Where the first row is known not to be the best."""
+    if _only_pruned_are_left(leaderboard):
+        return (
+            "the only trials left were pruned in favour of ones that then failed or diverged. "
+            "Mend the cause, or sweep again with sweep.scheduler=none."
+        )
+    if _kept_worst_epochs(leaderboard, objective):
+        return (
+            f"this sweep was stored by a release that was not {objective.of_epochs.describe()}, "
+            "so its trials kept their worst epochs. Run it again."
+        )
+    return None
+
+
+def _kept_worst_epochs(leaderboard: list[RankedConfig], objective: Objective) -> bool:
+    at, objective = objective.at, objective.of_epochs
+    if at == "last" or first_direction(objective.metric) == objective.direction:
+        return False
+    return any(
+        objective.score(line) > objective.score(trial.history[trial.best_epoch - 1])
+        for ranked in leaderboard
+        for trial in ranked.trials
+        if trial.record.format_version == 1 and trial.best_epoch and not trial.broken
+        if kept_its_values(trial.record)
+        for line in trial.history
+    )
+
+
+def _only_pruned_are_left(leaderboard: list[RankedConfig]) -> bool:
     """They gave way to trials that then broke, and so are the worst that were tried."""
     trials = [trial for ranked in leaderboard for trial in ranked.trials]
     sound = [trial for trial in trials if trial.history and not trial.broken]
@@ -171,16 +216,15 @@ def gaps_by_seed(first: Estimate, second: Estimate) -> Estimate:
     """What a seed does to both configurations alike cancels out."""
     other = dict(zip(second.repeats, second.values, strict=True))
     own = zip(first.repeats, first.values, strict=True)
-    return Estimate([value - other[repeat] for repeat, value in own if repeat in other])
+    gaps = {repeat: value - other[repeat] for repeat, value in own if repeat in other}
+    return Estimate(list(gaps.values()), list(gaps))
 
 
 def welch_margin(first: Estimate, second: Estimate) -> float:
     variance = first.variance_of_mean + second.variance_of_mean
     if variance == 0:
         return 0.0
-    spread = sum(
-        (e.variance_of_mean / variance) ** 2 / (len(e.values) - 1) for e in (first, second)
-    )
+    spread = sum((e.variance_of_mean / variance) ** 2 / (e.count - 1) for e in (first, second))
     return t95(1 / spread) * math.sqrt(variance)
 
 

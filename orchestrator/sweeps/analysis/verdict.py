@@ -4,16 +4,14 @@ import statistics
 
 from orchestrator.config.objective import Objective
 from orchestrator.run.stored import StoredRun
-from orchestrator.store.migrations import first_direction
 from orchestrator.sweeps.analysis.effects import keys_without_effect
 from orchestrator.sweeps.analysis.ranking import (
     Estimate,
     RankedConfig,
     gaps_by_seed,
-    only_pruned_are_left,
     welch_margin,
+    why_no_winner,
 )
-from orchestrator.sweeps.lineage import kept_its_values
 from orchestrator.sweeps.repeats import words_for
 from orchestrator.trees import as_text, lookup
 
@@ -24,18 +22,14 @@ def verdict(
     can_confirm: bool = True,
     resume_command: str = "resume",
 ) -> str:
-    if only_pruned_are_left(leaderboard):
-        return (
-            "There is no winner: the only trials left were pruned in favour of ones that then "
-            "failed or diverged. Mend the cause, or sweep again with sweep.scheduler=none."
-        )
+    if reason := why_no_winner(leaderboard, objective):
+        return f"There is no winner: {reason}"
     sound = [s for s in leaderboard if s.estimate and not any(t.broken for t in s.trials)]
     ruled_out = _ruled_out(sound)
     sound = [ranked for ranked in sound if ranked.can_win]
     advice = f" To test it on fresh seeds: {resume_command} sweep.confirm=2" if can_confirm else ""
     sentences = [
         objective.warning(),
-        _reversed_direction(sound, objective),
         _swept_seeds(sound, objective),
         _idle_keys(sound),
         ruled_out,
@@ -82,12 +76,12 @@ def _lead(sound: list[RankedConfig], objective: Objective, advice: str) -> str:
     if len(set(first.values)) == len(set(second.values)) == 1:
         return f"{untested}, since every seed gave the same score ({figures})."
     seeds, noise = words_for(sound[0].trials[0], fresh)
-    if len((gaps := gaps_by_seed(first, second)).values) >= 2:
+    if (gaps := gaps_by_seed(first, second)).count >= 2:
         gap, margin = gaps.mean, gaps.margin or 0.0
-        basis = f"{figures}, paired over {len(gaps.values)} {seeds}"
+        basis = f"{figures}, paired over {gaps.count} {seeds}"
     else:
         gap, margin = first.mean - second.mean, welch_margin(first, second)
-        basis = f"{figures}, over {len(first.values)} {seeds}"
+        basis = f"{figures}, over {first.count} {seeds}"
     if is_negligible:
         return f"The leader cannot be told from the runner-up ({basis})."
     if objective.sign * gap > margin:
@@ -126,19 +120,3 @@ def _idle_keys(sound: list[RankedConfig]) -> str | None:
         f"{', '.join(idle)} changed nothing: trials that differ there recorded the very same "
         "numbers. Check the spelling, and that the training reads it."
     )
-
-
-def _reversed_direction(sound: list[RankedConfig], objective: Objective) -> str | None:
-    if objective.at == "last":
-        return None
-    objective = objective.of_epochs
-    if first_direction(objective.metric) == objective.direction:
-        return None
-    for trial in (t for ranked in sound for t in ranked.trials if t.record.format_version == 1):
-        best = objective.score(trial.history[(trial.best_epoch or 1) - 1])
-        if kept_its_values(trial.record) and any(objective.score(e) > best for e in trial.history):
-            return (
-                f"WARNING: this sweep was stored by a release that was not {objective.describe()}, "
-                "so its trials kept their worst epochs. Run it again."
-            )
-    return None

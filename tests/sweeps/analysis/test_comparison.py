@@ -14,8 +14,9 @@ import orchestrator
 from orchestrator.run.stored import StoredRun
 from orchestrator.store.folders import Tuning
 from orchestrator.store.runs import Outcome
-from orchestrator.sweeps.analysis.comparison import Comparison, Row
+from orchestrator.sweeps.analysis.comparison import Comparison
 from orchestrator.sweeps.analysis.report.comparison_formats import FORMATS
+from orchestrator.sweeps.analysis.rows import Row
 from tests.support import QUICK
 
 pytestmark = pytest.mark.usefixtures("without_charts", "without_pictures")

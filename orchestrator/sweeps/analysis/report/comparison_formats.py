@@ -7,9 +7,10 @@ from importlib import resources
 
 from orchestrator.config.space import label
 from orchestrator.redact import printable, redact, redact_text
-from orchestrator.sweeps.analysis.comparison import Comparison, Interval
+from orchestrator.sweeps.analysis.comparison import Comparison
 from orchestrator.sweeps.analysis.leaderboard import number_text
 from orchestrator.sweeps.analysis.report.spreadsheet import to_csv
+from orchestrator.sweeps.analysis.rows import Interval
 from orchestrator.trees import Tree
 
 _MOST_SETTINGS = 6
