@@ -19,6 +19,7 @@ from orchestrator.launch.dispatch import Dispatcher, Plan, SingleJob
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.queue.entries import booked
 from orchestrator.launch.resources import Allocation, choose_allocation
+from orchestrator.launch.template import foresee
 from orchestrator.run.code import activate_for_new
 from orchestrator.run.events import Assignment, EpochSaved, Event, Job, Notice, RunEnded
 from orchestrator.run.provenance import gather_provenance
@@ -67,6 +68,7 @@ def validated(tree: Tree) -> TrialConfig:
     """With absolute paths, and the tracking URI that the environment gives."""
     config = parse_config(with_absolute_paths(resolve(tree), os.getcwd()))
     tracking = config.tracking.model_copy(update={"uri": chosen_uri(config.tracking.uri)})
+    foresee(tree)
     return config.model_copy(update={"tracking": tracking})
 
 

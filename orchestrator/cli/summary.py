@@ -11,6 +11,7 @@ from orchestrator.cli.queueing import queue
 from orchestrator.cli.tables import cell, say_conclusion, say_leaderboard
 from orchestrator.errors import BadInput, OrchestratorError, UserCodeError
 from orchestrator.interrupts import last_signal
+from orchestrator.launch import template
 from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.outages import impatient
 from orchestrator.store.paths import AnyPath
@@ -29,7 +30,7 @@ def train_and_summarise(call: Call, action: Callable[[Listener], RunResult | Swe
         return queue(call, action)
     display, status = Display(call), None
     try:
-        with display, writer_started_early():
+        with display, writer_started_early(), template.made_early():
             result = action(display)
     except KeyboardInterrupt:
         if display.started is None:

@@ -33,6 +33,10 @@ class ModelSection(Config):
         """A run's whole config, with all settled that could later mean another model."""
         return tree
 
+    @classmethod
+    def import_libraries(cls) -> None:
+        """Those that building the model takes, so that workers can share them."""
+
     def check(self, run: Any) -> None:
         """Raises a `ValueError` if another section cannot go with this one."""
 

@@ -1,6 +1,7 @@
 """Processes that run functions on request. Each is a fork of another, and starts in milliseconds.
 
-The first is a fresh Python, since a process that has used CUDA, OpenMP or Ray cannot be forked.
+A process that has used CUDA, OpenMP or Ray cannot be forked. So the first is a fresh Python, or is
+split off the caller before that.
 Every one ends, with all that it has started, when its connection closes.
 
 `multiprocessing`'s fork server cannot take its place. That one preloads only a fixed list of
@@ -60,6 +61,22 @@ class ForkServer:
             )
         return cls(ours, child.pid, lambda seconds: child.kill() or child.wait())  # type: ignore[func-returns-value]
 
+    @classmethod
+    def split(cls) -> Self:
+        """As `spawn`, with all that this process has imported. It must have only one thread."""
+        ours, theirs = Pipe()
+        with theirs:
+            gc.freeze()
+            sys.stdout.flush()
+            if not (pid := os.fork()):
+                _start_afresh(theirs.fileno())
+
+        def reap(seconds: float) -> int:
+            os.kill(pid, signal.SIGKILL)
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+        return cls(ours, pid, reap)
+
     def fork(self) -> "ForkServer":
         """The copy reads and prints where the caller does, and is in its process group."""
         ours, theirs = Pipe()
@@ -75,11 +92,8 @@ class ForkServer:
         descriptors: tuple[int, ...] = (),
     ) -> ResultT:
         """Raises TimeoutError at the `deadline`, after which the process can only be ended."""
-        self.is_idle = False
+        self.post(function, *arguments, descriptors=descriptors)
         try:
-            self._connection.send((function, arguments))
-            for descriptor in descriptors:
-                send_handle(self._connection, descriptor, self._pid)
             while not self._connection.poll(min(max(deadline - time.monotonic(), 0), 3600)):
                 if time.monotonic() >= deadline:
                     raise TimeoutError
@@ -88,6 +102,18 @@ class ForkServer:
             raise Died from None
         self.is_idle = True
         return result
+
+    def post(
+        self, function: Callable[..., Any], *arguments: Any, descriptors: tuple[int, ...] = ()
+    ) -> None:
+        """A call whose answer is not waited for, after which the process can only be ended."""
+        self.is_idle = False
+        try:
+            self._connection.send((function, arguments))
+            for descriptor in descriptors:
+                send_handle(self._connection, descriptor, self._pid)
+        except ConnectionError:
+            raise Died from None
 
     def end(self, seconds: float) -> int:
         """Gives it that long to unwind. Returns its exit status, or minus the signal's number."""
@@ -100,6 +126,27 @@ class ForkServer:
             with suppress(Died):  # Its parent is gone, and took it along.
                 self._status = self._reap(seconds)
         return self._status
+
+
+def own_connection() -> Connection:
+    """In a served process. While a function runs, it has something to read only once it closes."""
+    return _connection
+
+
+def _start_afresh(descriptor: int) -> NoReturn:
+    """Lets go of the caller's files, locks and pipes, and of the folder where it was started."""
+    os.setpgid(0, 0)
+    atexit._clear()
+    # Closing them would free their numbers, which objects of the caller's still hold.
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for number in set(map(int, os.listdir("/dev/fd"))) - {2, descriptor, nothing}:
+        os.dup2(nothing, number, inheritable=number in _STANDARD_STREAMS)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    if not sys.flags.safe_path:
+        del sys.path[0]
+    _serve(descriptor)
 
 
 def _serve(descriptor: int) -> NoReturn:

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from orchestrator.cards import hide_cards
@@ -18,6 +19,7 @@ from orchestrator.launch.queue.entries import Needs
 from orchestrator.launch.resources import Allocation, Machine, choose_allocation, this_machine
 from orchestrator.launch.sharing import SharedCards
 from orchestrator.launch.slurm.commands import job_size
+from orchestrator.launch.template import template_for
 from orchestrator.launch.width import Width
 from orchestrator.nvml import CardUse, use_of, visible_cards
 from orchestrator.run.events import Job, WorkerResources
@@ -133,7 +135,8 @@ class Launcher(ExitStack):
         if not self._connected:
             from orchestrator.launch.session import ray_session
 
-            session = ray_session(_address(self._config.cluster), self._this_machine)
+            template = partial(template_for, self._config.to_tree())
+            session = ray_session(_address(self._config.cluster), self._this_machine, template)
             self._borrowed = self.enter_context(session)
             self._connected = True
 

@@ -24,6 +24,7 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+from threadpoolctl import threadpool_limits
 
 from orchestrator.errors import OrchestratorError
 from orchestrator.launch.forkserver import Died, ForkServer
@@ -63,6 +64,7 @@ class Preloader:
     def __init__(self) -> None:
         self._root: ForkServer | None = None
         self._root_key: object = None
+        self._spare: ForkServer | None = None
         # The process is None where the stage was left out.
         self._chain: list[tuple[_Stage, ForkServer | None]] = []
         self._ours: dict[str, None] = {}
@@ -80,6 +82,10 @@ class Preloader:
                 self._chain.append((stage, _after(stage, process, resources, seconds)))
             process = self._chain[depth][1] or process
         return process.fork()
+
+    def keep_a_fork(self) -> None:
+        """Of a process that has imported PyTorch, and used nothing yet. It becomes the root."""
+        self._spare = ForkServer.split()
 
     def learn(self, imports: Imports) -> None:
         for name in imports.modules:
@@ -102,8 +108,9 @@ class Preloader:
         key = [os.environ.get(name) for name in (*THREAD_VARIABLES, "CUDA_VISIBLE_DEVICES")]
         if self._root is None or not self._root.is_idle or key != self._root_key:
             self.close()
-            self._root, self._root_key = ForkServer.spawn(), key
-            self._root.call(_import_runner, config)
+            self._root, self._spare = self._spare or ForkServer.spawn(), None
+            self._root_key = key
+            self._root.call(_import_runner, config, os.environ.copy())
         if not self._chain:
             self._root.call(_import_libraries, list(self._ours), {})
         return self._root
@@ -163,11 +170,19 @@ def _forks_work(process: ForkServer, resources: WorkerResources) -> bool:
 # What follows runs in the fork servers.
 
 
-def _import_runner(config: Tree) -> None:
+def _import_runner(config: Tree, variables: dict[str, str]) -> None:
     import torch
 
+    set_environment(variables)
+    obey_thread_variable()
     trainable_of(config).runner_class()
     torch.set_num_threads(1)  # So OpenMP starts no threads.
+
+
+def obey_thread_variable() -> None:
+    """For a fork, whose NumPy was imported before it was known how many cores it may use."""
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        threadpool_limits(int(threads), "blas")
 
 
 def _move(variables: dict[str, str], directory: str, path: list[str]) -> bool:

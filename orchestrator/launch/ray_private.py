@@ -6,7 +6,10 @@ Names are looked up when they are needed, so that one which another Ray lacks gi
 import importlib
 import os
 import pkgutil
+import re
 import secrets
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -27,15 +30,19 @@ _LOOPBACK_SETTINGS = {
     "RAY_DEDUP_LOGS": "0",
     # By default Ray lets every other process on the machine starve its workers.
     "RAY_worker_niceness": "0",
-    # Tune's actors have an environment of their own, so they never get a prestarted worker.
+    # A worker starts in milliseconds, so none is kept in store.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # These feed only the dashboard.
     "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
     # Workers stay in the supervisor's process group, with whatever they start.
     "RAY_process_group_cleanup_enabled": "0",
 }
 _EAGER_SECONDS = 5
 _AGENT_FLAG = "--dashboard_agent_command"
+_PYTHON_FLAGS = ("--python_worker_command=", "--runtime_env_agent_command=")
+_SCRIPT = re.compile(r""" ("[^"]*|\S*)/(workers/default_worker|agent/main)\.py""")
 _AGENT_PORTS = ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN")
 
 
@@ -77,12 +84,27 @@ def _skip(*arguments: Any, **options: Any) -> None:
     pass
 
 
+def _reread_settings() -> None:
+    """Ray would keep the settings that it read at its import, and an earlier session's token."""
+    _find("ray._raylet:Config.initialize")("")
+    _find("ray._raylet:AuthenticationTokenLoader.instance")().reset_cache()
+
+
+def renew_settings() -> None:
+    """For a fork that has just been given the environment of one of a private Ray's processes."""
+    _reread_settings()
+    importlib.reload(_find("ray._private.ray_constants"))
+
+
+def set_title(title: str) -> None:
+    """What `ps` shows. Ray can set it later only if it was set before the environment changed."""
+    _find("ray._raylet:setproctitle")(title)
+
+
 @contextmanager
 def starting(on_loopback: bool) -> Iterator[None]:
     """Surrounds `ray.init`. tests/test_isolation.py checks that nothing then leaves loopback."""
-    # Ray would keep the settings that it read at its import, and an earlier session's token.
-    _find("ray._raylet:Config.initialize")("")
-    _find("ray._raylet:AuthenticationTokenLoader.instance")().reset_cache()
+    _reread_settings()
     with ExitStack() as stack:
         # The driver has its own way to end on SIGTERM.
         stack.enter_context(_replaced(_find("ray._private.utils"), set_sigterm_handler=_skip))
@@ -167,6 +189,19 @@ def init_local(
         ),
     ):
         ray.init("local", _temp_dir=temp_dir, _node_ip_address=host, **options)
+
+
+def through_stub(command: list[str], stub: list[str]) -> list[str]:
+    """Puts `stub` before the script of each Python program that the command is or will start."""
+
+    def changed(word: str) -> str:
+        if not word.startswith(_PYTHON_FLAGS):
+            return word
+        return _SCRIPT.sub(lambda found: f" {subprocess.list2cmdline(stub)}{found[0]}", word, 1)
+
+    if command[:2] == [sys.executable, "-u"]:
+        return [sys.executable, *stub, *command[2:]]
+    return list(map(changed, command))
 
 
 def _without_dashboard_agent(command: list[str]) -> list[str]:

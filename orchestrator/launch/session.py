@@ -18,6 +18,7 @@ from orchestrator.errors import BadInput
 from orchestrator.interrupts import abortable, handlers_kept, uninterrupted
 from orchestrator.launch import ray_private
 from orchestrator.launch.resources import Machine, this_machine
+from orchestrator.launch.template import Template
 
 # Jobs and events are small, and datasets are memory-mapped files.
 _OBJECT_STORE_BYTES = 512 << 20
@@ -36,7 +37,9 @@ _ABOUT_TOKENS = (
 
 @contextmanager
 def ray_session(
-    address: str | None, machine: Callable[[], Machine] = this_machine
+    address: str | None,
+    machine: Callable[[], Machine] = this_machine,
+    template: Callable[[], Template | None] = lambda: None,
 ) -> Iterator[bool]:
     """Yields whether it is the caller's own: one that is open already is used, and left open."""
     if ray.is_initialized():
@@ -48,7 +51,7 @@ def ray_session(
                 stack.callback(_shut_down)
                 _join(address)
             else:
-                _start_private(stack, machine())
+                _start_private(stack, machine(), template=template())
         yield False
 
 
@@ -91,7 +94,7 @@ class _RayProcesses:
     agents linger for a minute.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, template: Template | None = None) -> None:
         root = tempfile.gettempdir()
         short = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
         folder = tempfile.mkdtemp(prefix="ray-", dir=root if short else "/tmp")
@@ -102,9 +105,11 @@ class _RayProcesses:
         )
         self._vital: dict[str, subprocess.Popen[bytes]] = {}
         self._over = threading.Event()
+        self._template, self._stub = template, template and template.listen(folder)
 
     def start(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
         """Takes the place of `Popen` for Ray."""
+        command = ray_private.through_stub(command, self._stub) if self._stub else command
         process = subprocess.Popen(command, process_group=self._supervisor.pid, **options)
         if (name := os.path.basename(command[0])) in _VITAL:
             self._vital[name] = process
@@ -126,6 +131,8 @@ class _RayProcesses:
     def end(self) -> None:
         self._over.set()
         self._supervisor.communicate()
+        if self._template:
+            self._template.end()
 
 
 def _shut_down(processes: _RayProcesses | None = None) -> None:
@@ -151,9 +158,13 @@ def cluster_machines() -> list[Machine]:
 
 
 def _start_private(
-    stack: ExitStack, machine: Machine, host: str | None = None, token: str | None = None
+    stack: ExitStack,
+    machine: Machine,
+    host: str | None = None,
+    token: str | None = None,
+    template: Template | None = None,
 ) -> None:
-    processes = _RayProcesses()
+    processes = _RayProcesses(template)
     stack.callback(_shut_down, processes)
     processes.watch(stack.enter_context(abortable()))
     ray_private.init_local(

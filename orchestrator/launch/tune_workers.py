@@ -9,6 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, ClassVar
 
 import ray
@@ -20,6 +21,7 @@ from orchestrator.launch.dispatch import Dispatcher
 from orchestrator.launch.interpreter import collect_seldom, exit_quickly
 from orchestrator.launch.isolation import run_job
 from orchestrator.launch.monitor import Monitor
+from orchestrator.launch.preload import obey_thread_variable
 from orchestrator.run.events import (
     EpochSaved,
     Job,
@@ -62,6 +64,13 @@ def _exit_if_terminated(unraisable: "sys.UnraisableHookArgs") -> None:
     sys.__unraisablehook__(unraisable)
 
 
+@cache
+def _prepare_process() -> None:
+    sys.unraisablehook = _exit_if_terminated
+    collect_seldom()
+    obey_thread_variable()
+
+
 class TuneWorker(tune.Trainable):
     """Uses none of Tune's checkpoints: a job goes on from its runs' own folders.
 
@@ -69,8 +78,7 @@ class TuneWorker(tune.Trainable):
     """
 
     def setup(self, config: dict[str, Any]) -> None:
-        sys.unraisablehook = _exit_if_terminated
-        collect_seldom()
+        _prepare_process()
         if not ray.get_gpu_ids():
             hide_cards()
         elif config["cards"]:

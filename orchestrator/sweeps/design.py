@@ -15,6 +15,7 @@ from orchestrator.config.sweep import SPENDING_KEYS, SweepConfig
 from orchestrator.config.tracking_uri import chosen_uri
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
+from orchestrator.launch.template import foresee
 from orchestrator.run.code import activate_for_new
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.lookup import Store
@@ -109,6 +110,7 @@ def design_sweep(request: Request) -> Design:
     variants = _variants(request, dimensions, settings)
     space = Space(dimensions, Template(variants=variants, directory=os.getcwd()))
     points = _points_to_check(space, settings)
+    foresee(variants[0].tree)
     code = _activate_code(space, points, settings, request.code)
     (searcher := searcher_of(settings)).check()
     checker = PointChecker(space)

@@ -108,6 +108,10 @@ class Trainable(ABC):
     @abstractmethod
     def runner_class(self) -> type[Runner]: ...
 
+    def import_libraries(self, config: Tree) -> None:
+        """Those that every worker will need, and none of the user's. `config` may be invalid."""
+        self.runner_class()
+
     # Before a run, in the driver.
 
     def is_asked_for(self, given: Sequence[str | Tree], config_dirs: Sequence[Path]) -> bool:

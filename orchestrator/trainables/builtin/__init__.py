@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from orchestrator.config.model import section_class
 from orchestrator.config.trial import TrialConfig
 from orchestrator.run.runner import Runner
 from orchestrator.run.stored import StoredRun
@@ -28,6 +29,10 @@ class BuiltInLoop(PyTorchTrainable):
         from orchestrator.trainables.builtin.runner import BuiltIn
 
         return BuiltIn
+
+    def import_libraries(self, config: Tree) -> None:
+        super().import_libraries(config)
+        section_class(config.get("model")).import_libraries()
 
     def check(
         self, config: Any, start: Checkpoint | None, memo: dict[str, Any] | None = None
