@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import sys
 from typing import Any
 
 VARIABLE = "ORCHESTRATOR_TRIAL"
@@ -79,6 +80,14 @@ def send_from_any_rank(kind: str, **content: Any) -> None:
 
 def path_of(name: str) -> str:
     return os.path.join(os.environ[VARIABLE], name)
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return (os.path.realpath(path) + os.sep).startswith(os.path.realpath(folder) + os.sep)
+
+
+def say(text: str) -> None:
+    print(f"[orchestrator] {text}", file=sys.stderr)
 
 
 def _read(name: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Python imports this at its start, since a script has this folder on its PYTHONPATH.
 
-It waits for the script to import a library that `hooks.py` knows, and then has that prepare it.
+It waits for the script to import a library that `hooks/` knows, and then has that prepare it.
 """
 
 import importlib
@@ -15,15 +15,15 @@ if TYPE_CHECKING:
 _HERE = os.path.dirname(os.path.abspath(__file__))
 # The folder above, which the script's Python may not have installed, or in another version.
 _PACKAGE = "_orchestrator_script"
-# For each module, the function of hooks.py that is called with it.
+# For each module, the function in `hooks/` that is called with it.
 _HOOKS = {
-    "lightning.pytorch": "lightning",
-    "pytorch_lightning": "lightning",
-    "transformers.trainer": "transformers",
-    "hydra._internal.hydra": "hydra",
-    "mlflow": "mlflow",
-    "mlflow.store.tracking.file_store": "mlflow_store",
-    "wandb": "wandb",
+    "lightning.pytorch": "lightning.prepare",
+    "pytorch_lightning": "lightning.prepare",
+    "transformers.trainer": "transformers.prepare",
+    "hydra._internal.hydra": "hydra.prepare",
+    "mlflow": "mlflow.prepare",
+    "mlflow.store.tracking.file_store": "mlflow.prepare_store",
+    "wandb": "wandb.prepare",
 }
 
 
@@ -47,7 +47,8 @@ class _AfterImport:
 
             def exec_module(module: "Any") -> None:
                 execute(module)
-                getattr(_load("hooks"), _HOOKS[name])(module)
+                file, function = _HOOKS[name].split(".")
+                getattr(_load(f"hooks.{file}"), function)(module)
 
             spec.loader.exec_module = exec_module
         return spec

@@ -1,0 +1,1 @@
+"""Makes the libraries that a script uses take part in its trial. A `prepare` gets its module."""
