@@ -13,6 +13,10 @@ VARIABLE = "ORCHESTRATOR_TRIAL"
 MESSAGES, PARAMS, TRIAL, COMPOSED = "messages", "params.json", "trial.json", "composed.json"
 # The stored source files; the signals that the script has caught; a request to train no further.
 CODE, SIGNALS, HOLD = "code", "signals", "hold"
+# A request to wait before the next report, for as long as this file is there.
+HOLD_REPORT = "hold-report"
+# Python's audit events, which also reach the hooks from the script's own copy of this package.
+REPORT_EVENT, SAVE_EVENT = "orchestrator.report", "orchestrator.save"
 ENDING_SIGNALS = (1, 2, 15)
 # In {dir}: the newest checkpoints that a framework has written whole.
 CHECKPOINTS = "last-checkpoints.json"
@@ -38,6 +42,7 @@ def report(step: float | None = None, **metrics: Any) -> None:
         if number is None:
             raise TypeError(f"orchestrator.report: {name} is not one number: {value!r:.80}")
         numbers[name] = number
+    sys.audit(REPORT_EVENT, numbers)
     send("report", metrics=numbers)
 
 

@@ -9,21 +9,54 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from . import channel
+from .watching import Watcher, before_printing
 
 _DIVIDED = "ORCHESTRATOR_THREADS_DIVIDED"
 
 
 def prepare() -> None:
+    _replace_edited_program()
     _import_stored_code()
     # The command's own program. It may signal its children as it likes.
     if os.getpid() == os.getpgid(0) and _is_supervised():
         _note_signals()
     if "LOCAL_RANK" in os.environ or "RANK" in os.environ:
         _prepare_rank()
+    Watcher(channel.trial()).start()
 
 
 def _is_supervised() -> bool:
     return os.getsid(0) != os.getpid() and os.getpgid(os.getppid()) == os.getsid(0)
+
+
+def _replace_edited_program() -> None:
+    """A shell script may start its next program long after an edit, or by its absolute path."""
+    path = os.path.abspath(getattr(sys, "argv", [""])[0])
+    stored = channel.path_of(channel.CODE) + path
+    if os.path.isfile(stored) and not os.path.islink(stored) and _text(stored) != _text(path):
+        import subprocess
+
+        options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        call = f"__import__('sys').modules['{__name__}'].run_stored_program()"
+        os.execv(sys.executable, [sys.executable, *options, "-c", call, *sys.argv])
+
+
+def run_stored_program() -> None:
+    """As Python would run the file itself."""
+    del sys.argv[0]
+    path, names = os.path.abspath(sys.argv[0]), vars(sys.modules["__main__"])
+    names["__file__"] = path
+    if sys.path[0] == "":
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    source = _text(channel.path_of(channel.CODE) + path)
+    exec(compile(source, path, "exec", dont_inherit=True), names)
+
+
+def _text(path: str) -> str:
+    if not os.path.isfile(path):
+        return ""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        return file.read()
 
 
 def _import_stored_code() -> None:
@@ -53,27 +86,9 @@ def _prepare_rank() -> None:
         for name in channel.THREAD_VARIABLES:
             if os.environ.get(name, "").isdigit():
                 os.environ[name] = str(max(int(os.environ[name]) // int(ranks), 1))
-    pattern = None if channel.is_first_rank() else channel.trial()["pattern"]
     streams: list[Any] = [sys.stdout, sys.stderr]
     for stream in filter(None, streams):
         # Whole lines, or those of two ranks would mix.
         stream.reconfigure(write_through=False, line_buffering=True)
-        if pattern:
-            _watch_for(pattern, stream)
-
-
-def _watch_for(pattern: str, stream: Any) -> None:
-    """Tells the trial that more than one rank prints the objective."""
-    import re
-
-    write, line = stream.write, ""
-
-    def watching(text: str) -> Any:
-        nonlocal line
-        *whole, line = (line[-4096:] + text).split("\n")
-        if any(re.search(pattern, each) for each in whole):
-            channel.send_from_any_rank("ranks")
-            stream.write = write
-        return write(text)
-
-    stream.write = watching
+    if not channel.is_first_rank() and (pattern := channel.trial()["pattern"]):
+        before_printing(pattern, lambda: channel.send_from_any_rank("ranks"))

@@ -23,6 +23,9 @@ _HOOKS = {
     "hydra._internal.hydra": "hydra.prepare",
     "mlflow": "mlflow.prepare",
     "mlflow.store.tracking.file_store": "mlflow.prepare_store",
+    "torch.serialization": "torch.prepare",
+    "torch.utils.tensorboard.writer": "wandb.prepare_tensorboard",
+    "tensorboardX.writer": "wandb.prepare_tensorboard",
     "wandb": "wandb.prepare",
 }
 

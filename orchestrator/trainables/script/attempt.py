@@ -13,13 +13,14 @@ from orchestrator.interrupts import uninterrupted
 from orchestrator.run.events import WorkerResources
 from orchestrator.run.recorder import Recorder
 from orchestrator.script import channel
+from orchestrator.trainables.script import shared_files
 from orchestrator.trainables.script.checks import trial_configs
 from orchestrator.trainables.script.config import ScriptConfig
 from orchestrator.trainables.script.environment import environment_for, own_port
 from orchestrator.trainables.script.logged import keep_logged
-from orchestrator.trainables.script.placeholders import CONFIG, WANDB
+from orchestrator.trainables.script.placeholders import CONFIG, WANDB, mentions
 from orchestrator.trainables.script.process import ScriptProcess
-from orchestrator.trainables.script.reports import Reports
+from orchestrator.trainables.script.reports import Reports, names_of
 from orchestrator.trainables.script.saving import SaveWatch
 from orchestrator.trainables.script.snapshot import Snapshot
 from orchestrator.trainables.script.transcript import Transcript
@@ -51,6 +52,8 @@ class Attempt:
         # Output that has not been shown. Only a single run shows it.
         self.unshown, self._shows = bytearray(), run.record.trial is None
         self.was_signalled = self.cut_a_file = False
+        self._run, self._is_again = run, is_again
+        self._guards_files = run.record.trial is not None and not settings.shared_files
 
         self._scratch = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="trial-")))
         stored = run.folder.code()
@@ -58,7 +61,7 @@ class Attempt:
         self.snapshot = Snapshot(code, settings.directory, self._scratch / channel.CODE)
         opened.callback(self.snapshot.close)
         port = opened.enter_context(own_port())
-        built_in = self._write_inputs(run, files, port)
+        built_in = self._write_inputs(run, files, port, resumed)
         words = [self.snapshot.word(word) for word in config.words(built_in, resumed)]
 
         if is_again:
@@ -89,6 +92,8 @@ class Attempt:
                     self.unshown += piece
                     del self.unshown[: -(1 << 20)]
         self.saves.note_reports(reports.count)
+        if reports.saved_after == reports.count:
+            self.saves.note_save()
         if logs is not None and not reports.count:
             self.saves.take_for_logs(logs)
         if is_still:
@@ -106,21 +111,68 @@ class Attempt:
     def let_it_save(self, recorded: int, deadline: float) -> Iterator[None]:
         """Waits for the save that follows a report. It may finish meanwhile."""
         (self._scratch / channel.HOLD).touch()
-        reports = self.reports
-        while self.process.status is None and time.monotonic() < deadline:
+        reports, hold = self.reports, self._scratch / channel.HOLD_REPORT
+        may_hold = True
+
+        def is_over() -> bool:
             further = reports.count - recorded
+            if "validation" in reports.heard and further < 2:
+                return False  # A framework holds at its next batch, and its last report has none.
+            is_quiet = self.saves.is_safe(further)
+            if may_hold and "holds" in reports.heard and self.saves.follows_report:
+                hold.touch()
+                return self.saves.is_far_from_report()
+            return is_quiet
+
+        while self.process.status is None and time.monotonic() < deadline:
             if "held" in reports.heard:
                 return
-            # A framework holds by itself at its next batch, and its last report has none.
-            holds = "validation" in reports.heard and further < 2
-            if not holds and self.saves.is_safe(further):
+            if may_hold and "held_report" in reports.heard:
+                self.saves.is_writing()
+                if not self.saves.precedes_report:
+                    return
+                may_hold = False  # Its files are already those of that report.
+                hold.unlink()
+                self.read(_TERM_SECONDS)
+            if is_over():
                 self.process.freeze()
                 self.read(_LOOK_SECONDS)
-                if self.saves.is_safe(reports.count - recorded):
+                if is_over():
                     return
                 self.process.thaw()
             self.read(_LOOK_SECONDS)
             yield
+
+    def edited_config(self) -> Path | None:
+        """One that it has read since the last look. In a mirror, it may have written it itself."""
+        paths, self.reports.configs_read = self.reports.configs_read, set()
+        for path in self.snapshot.edited_among(map(Path, paths)):
+            if not self.snapshot.is_mirrored or path.stat().st_mtime < self.began:
+                return path
+        return None
+
+    def require_own_files(self) -> None:
+        if path := self.reports.heard.get("taken", {}).get("path"):
+            raise shared_files.refusal(path)
+
+    def require_unshared_models(self, has_finished: bool) -> None:
+        """Once it has ended, and a mirror has handed its files over."""
+        if not self._guards_files:
+            return
+        self.require_own_files()
+        config, folder, written = self._config, self._run.folder, self.reports.written
+        since = self.began - 0.01  # The clock of files is coarse.
+        changed = shared_files.changed_models(folder, config.trial.directory, since, written)
+        if self.reports.count > 1:
+            changed = shared_files.without_inputs(changed, written, self.saves.first_report)
+        seen = shared_files.Sighting(
+            began=self._run.record.created if self._is_again else since,
+            ended=time.time(),
+            changed=changed,
+            own={path: count for path, count in written.items() if path in changed},
+            needs_one=has_finished and not mentions("dir", config.command, config.params),
+        )
+        shared_files.require_unshared(folder, seen)
 
     def end(self, deadline: float) -> None:
         """Until `deadline`, no signal comes while a file is being written."""
@@ -139,6 +191,8 @@ class Attempt:
                 process.freeze()
             if process.status is None:
                 self.was_signalled, cut = True, self.cut_a_file
+                if "held_report" not in self.reports.heard:
+                    (self._scratch / channel.HOLD_REPORT).unlink(missing_ok=True)
                 process.thaw(ending=True)
                 patience = min(_TERM_SECONDS, max(self._config.trial.grace_seconds, 0.1))
                 killing = time.monotonic() + patience
@@ -150,7 +204,7 @@ class Attempt:
         while process.status is None:
             self.read(_LOOK_SECONDS)
 
-    def _write_inputs(self, run: Recorder, files: Path, port: int) -> dict[str, str]:
+    def _write_inputs(self, run: Recorder, files: Path, port: int, resumed: bool) -> dict[str, str]:
         """Returns the values of the placeholders."""
         config, settings, scratch = self._config, self._config.trial, self._scratch
         built_in = {"dir": str(files), "port": str(port), "params": str(scratch / channel.PARAMS)}
@@ -160,10 +214,15 @@ class Attempt:
             "dir": str(files),
             "in_sweep": run.record.trial is not None,
             "pattern": pattern,
+            "objectives": [] if pattern else names_of(config.objective.metric),
+            "taken": shared_files.taken(run.folder) if self._guards_files else {},
             "frameworks_report": pattern is None and not settings.wandb,
             "frameworks_resume": not settings.resume_with,
             "wandb": config.wandb_config(built_in) if settings.wandb else None,
         }
+        if settings.wandb:
+            trial |= {"objective": config.objective.metric, "direction": config.objective.direction}
+            trial["last_report"] = run.history[-1] if resumed and run.history else {}
         (scratch / channel.TRIAL).write_text(json.dumps(trial))
         if settings.wandb:
             (path := scratch / "wandb.json").write_text(json.dumps(trial["wandb"]))

@@ -57,6 +57,13 @@ class Grouping:
         if self.reports and self._last_is_complete():
             self.ready = len(self.reports)
 
+    def overrule(self, value: float) -> None:
+        """Replaces the last report's objective, whose first value stays as NAME.last."""
+        report, logged = self.reports[-1], f"{self._objective}.last"
+        if repr(value) != repr(report[self._objective]):
+            values = {self._objective: value, logged: report.get(logged, report[self._objective])}
+            self._update(len(self.reports) - 1, values, averages=False)
+
     def close(self, has_finished: bool) -> None:
         self.ready = count = len(self.reports)
         if not has_finished:

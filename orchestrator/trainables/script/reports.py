@@ -12,7 +12,7 @@ from orchestrator.store.runs import BOOKKEEPING
 from orchestrator.trainables.script.config import REPORTED_STEP, ScriptConfig
 from orchestrator.trainables.script.grouping import Grouping
 from orchestrator.trainables.script.terminal import Terminal
-from orchestrator.trainables.script.whole_numbers import whole_number
+from orchestrator.trainables.script.whole_numbers import is_ambiguous, number_in
 from orchestrator.trees import Tree
 
 # Without another objective, the first of these that a script reports is minimised.
@@ -20,6 +20,11 @@ _VALIDATION_LOSSES = (
     *("val_loss", "eval_loss", "valid_loss", "validation_loss"),
     *("val/loss", "valid/loss", "eval/loss", "validation/loss", "loss/val", "val_loss_epoch"),
 )
+
+
+def names_of(objective: str) -> list[str]:
+    """A value under any of these names makes a report."""
+    return [objective, *(_VALIDATION_LOSSES if objective == "neg_loss" else ())]
 
 
 class Reports:
@@ -36,6 +41,11 @@ class Reports:
         self.remarks: deque[str] = deque()
         # The last message of each kind.
         self.heard: dict[str, Tree] = {}
+        # How many reports there were when it last began a save, and when it last wrote each model.
+        self.saved_after = -1
+        self.written: dict[str, int] = {}
+        # The stored config files that it has opened, until somebody takes them from here.
+        self.configs_read: set[str] = set()
         # Of a framework's evaluations outside its training.
         self._evaluated: Metrics = {}
         self._not_numbers: dict[str, str] = {}
@@ -113,6 +123,12 @@ class Reports:
         values = self._completed({k: v for k, v in values.items() if k not in self._patterns})
         if (kind := message["kind"]) == "ranks":
             self.grouping.has_ranks = True
+        elif kind == "saving":
+            self.saved_after = self.count
+        elif kind == "wrote":
+            self.written[message["path"]] = self.count
+        elif kind == "read":
+            self.configs_read.add(message["path"])
         elif kind == "training":
             self._evaluated.clear()
         elif kind == "evaluation":
@@ -120,6 +136,9 @@ class Reports:
             self._evaluated = values | self._evaluated
         elif kind == "summary":
             self._evaluated |= values
+            # W&B ranks by its summary, which a script may set to its best value.
+            if self.count and self._objective in values:
+                self.grouping.overrule(values[self._objective])
         elif values:
             self.grouping.add(values)
             if kind == "validation" and not self.count:
@@ -128,10 +147,15 @@ class Reports:
     def _values_in(self, line: str) -> Metrics:
         values = {}
         for name, pattern in self._patterns.items():
-            if not ((match := pattern.search(line)) and match[1]):
+            if (number := number_in(line, pattern)) is None:
                 continue
-            if isinstance(number := whole_number(match), float):
+            if isinstance(number, float):
                 values[name] = number
+            elif name == self._objective and is_ambiguous(number):
+                raise OrchestratorError(
+                    f"--metric {name} matched '{number[:80]}', which cannot be read for sure. "
+                    "Have the script print it in full, with a decimal point."
+                )
             elif name not in self._not_numbers:
                 self._not_numbers[name] = text = ascii(number[:80])[1:-1]
                 self.remarks.append(f"--metric {name}: '{text}' is no number. Left out.")

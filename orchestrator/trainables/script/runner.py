@@ -24,7 +24,6 @@ from orchestrator.trainables.script.history import History
 from orchestrator.trainables.script.logged import MLFLOW_STORE
 from orchestrator.trainables.script.placeholders import mentions
 from orchestrator.trainables.script.reports import Reports
-from orchestrator.trainables.script.shared_files import overwritten
 from orchestrator.trainables.script.transcript import Transcript
 
 _TICK_SECONDS = 0.2
@@ -113,7 +112,9 @@ class ScriptRunner(Runner):
             end = End("finished")  # That was its last report.
         elif attempt and attempt.cut_a_file:
             end = replace(end, reason=f"{end.reason}. Its save outlasted trial.grace_seconds")
-        self._refuse_shared_file()
+        if attempt:
+            self._started.close()
+            attempt.require_unshared_models(end.status == "finished")
         self._is_recorded |= end.status != "stopped" or end.cause == Cause.PRUNED
         self.close()
         if end.status != "finished":
@@ -193,10 +194,14 @@ class ScriptRunner(Runner):
         if time.monotonic() > self._deadline and attempt.process.status is None:
             raise OutOfTime(self._config.trial.out_of_time)
         yield from self._news(attempt)
-        if self._began_on_edited_files(attempt):
-            yield Notice(
-                f"A source file changed as {self.run.folder.id} began, so it begins again."
+        attempt.require_own_files()
+        if (edited := attempt.edited_config()) and attempt.snapshot.is_mirrored:
+            raise Interrupted(
+                f"{edited} has changed, and the script reads it by its absolute path, past the "
+                "stored copy. Undo the edit and resume, or resume with --update-code."
             )
+        if edited or self._began_on_edited_files(attempt):
+            yield Notice(f"{self.run.folder.id} may have read an edited file, so it begins again.")
             attempt.end(deadline=0)
             if self._was_empty:
                 remove_folder(self._files)
@@ -319,15 +324,3 @@ class ScriptRunner(Runner):
         last = "".join(f"\n  {line}" for line in log.lines()[-_QUOTED_LINES:])
         where = f"\nIts last lines, of {log.path}:{last}" if last else " It wrote nothing."
         return OrchestratorError(reason + where)
-
-    def _refuse_shared_file(self) -> None:
-        run, settings = self.run, self._config.trial
-        if not (self._attempt and run.record.trial) or settings.shared_files:
-            return
-        self._started.close()  # A mirror hands its files over.
-        if name := overwritten(run.folder, settings.directory, self._attempt.began - 0.01):
-            raise Interrupted(
-                f"Two trials have written {name}, so it is no longer the first one's model. Have "
-                "the script save in {dir}. If that file does not matter, resume with "
-                "trial.shared_files=true."
-            )

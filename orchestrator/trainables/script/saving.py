@@ -1,15 +1,19 @@
 """Finds the moment at which a script can be ended without cutting a save short."""
 
+import math
 import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from orchestrator.script.names import is_log, is_record
 from orchestrator.trainables.script.process import ScriptProcess
 
 _LOOK_FOR_LOGS_SECONDS = 0.5
 # The files of one save, and a report and its save, lie at most this share of a report apart.
 _QUIET_SHARE, _QUIET_SECONDS = 0.25, (0.05, 10.0)
+# A script that can be held before its next report is given at least this long to get there.
+_HOLDING_SECONDS = 5.0
 # How long a save may at least take to begin.
 _PATIENCE_SECONDS = 10.0
 
@@ -25,12 +29,42 @@ class SaveWatch:
         self.reported = self._looked = time.monotonic()
         self._reports, self._interval = 0, 0.0
         self._wrote = 0.0
+        # By the clock of its files.
+        self.first_report = math.inf
+        # When the first save since the last report began.
+        self._began = math.inf
 
     def note_reports(self, count: int) -> None:
         if count > self._reports:
             now = time.monotonic()
             self._interval = (now - self.reported) / (count - self._reports)
-            self._reports, self.reported = count, now
+            self._reports, self.reported, self._began = count, now, math.inf
+            self.first_report = min(self.first_report, time.time())
+
+    def note_save(self) -> None:
+        """The script has said that one follows its last report."""
+        if not self.follows_report:
+            self._began = self._wrote = time.monotonic()
+
+    @property
+    def follows_report(self) -> bool:
+        return self._began < math.inf
+
+    @property
+    def precedes_report(self) -> bool:
+        """For a script that is about to report: its save is nearer to this report than the last."""
+        waited = time.monotonic() - self._wrote + _QUIET_SECONDS[0]
+        return self.follows_report and waited < self._began - self.reported
+
+    def is_far_from_report(self) -> bool:
+        return not self.is_writing() and time.monotonic() - self._wrote > max(
+            self._quiet, _HOLDING_SECONDS
+        )
+
+    @property
+    def _quiet(self) -> float:
+        least, most = _QUIET_SECONDS
+        return min(max(_QUIET_SHARE * self._interval, least), most)
 
     def look_for_logs(self) -> set[str] | None:
         """Pass them to `take_for_logs` if no report had come by then."""
@@ -43,14 +77,18 @@ class SaveWatch:
         self._logs = paths
 
     def is_writing(self) -> bool:
-        is_open, sizes = bool(self._process.files_being_written() - self._logs), self._sizes()
+        opened = self._process.files_being_written() - self._logs
+        is_open, sizes = not all(map(is_log, opened)), self._sizes()
         for path, (size, changed) in sizes.items():
             before = self._seen.get(path)
             # One that has only grown is a log. A save that has is closed, and so is whole.
             if path not in self._logs and (
                 not before or (size <= before[0] and changed > before[1])
             ):
-                self._wrote = max(self._wrote, time.monotonic() - max(time.time() - changed, 0))
+                moment = time.monotonic() - max(time.time() - changed, 0)
+                self._wrote = max(self._wrote, moment)
+                if moment > self.reported and not is_record(path):
+                    self._began = min(self._began, moment)
         self._seen = sizes
         if is_open:
             self._wrote = time.monotonic()
@@ -64,13 +102,12 @@ class SaveWatch:
         """Once the save that follows the last report is over, or it seems that none will."""
         if self.is_writing():
             return False
-        now, (least, most) = time.monotonic(), _QUIET_SECONDS
-        quiet = min(max(_QUIET_SHARE * self._interval, least), most)
+        now, least = time.monotonic(), _QUIET_SECONDS[0]
         if further_reports > 2:  # It reports faster than it could fall quiet.
             return now - self._wrote > least or further_reports > 20
         # A quick save may be over before its report has been read.
         if further_reports or self._wrote > self.reported - least:
-            return now - max(self._wrote, self.reported) > quiet
+            return now - max(self._wrote, self.reported) > self._quiet
         return not self._reports or now - self.reported > max(_PATIENCE_SECONDS, self._interval)
 
     def _sizes(self) -> dict[str, tuple[int, float]]:

@@ -16,6 +16,8 @@ _SOURCE_SUFFIXES = (
     *(".py", ".sh", ".bash", ".R", ".jl", ".pl", ".rb", ".js"),
     *(".yaml", ".yml", ".toml", ".gin"),
 )
+# Files of these types are as often data or results.
+_CONFIG_FILE = re.compile(r"(?i).*(conf|cfg|settings|hparams).*\.json|.*\.(ini|cfg)")
 _HYDRA_FOLDER = re.compile(r"""config[_-](?:path|dir)\s*[= ]\s*["']?([\w./-]+)""")
 _TARGET = re.compile(r"""(?:_target_|class_path)["']?\s*:\s*["']?(\w+)\.""")
 _MOST_CONFIGS = 2000
@@ -85,7 +87,7 @@ def script_code(command: Sequence[str], files: Sequence[Path], directory: str) -
             waiting += (Path(sources.folder, file) for file in sources.files)
         words = [word for word in re.findall(r"[\w./-]+", text) if len(word) < 256]
         if path.suffix not in (".sh", ".bash"):
-            words = [word for word in words if word.endswith(_SOURCE_SUFFIXES)]
+            words = [word for word in words if _is_source(word)]
         for folder in dict.fromkeys([directory, str(path.parent)]):
             # A shell script says $(dirname "$0")/train.py.
             waiting += named_files(["sh", *words, *(w.lstrip("/") for w in words)], folder)
@@ -109,15 +111,20 @@ def _hydra_configs(text: str, folders: Sequence[Path]) -> list[Path]:
 def named_files(words: Sequence[str], directory: str) -> list[Path]:
     files = []
     for before, word in zip(["", *words], words, strict=False):
-        names = [word.rpartition("=")[2]]
+        names, flag = [word.rpartition("=")[2]], before if before.startswith("-") else ""
         if before == "-m":
             names = [f"{word.replace('.', '/')}{end}.py" for end in ("", "/__main__")]
         for name in names:
             is_program = not before and os.sep in name
             path = os.path.abspath(os.path.join(directory, name))
-            if (is_program or name.endswith(_SOURCE_SUFFIXES)) and os.path.isfile(path):
+            if (is_program or _is_source(name, flag + word)) and os.path.isfile(path):
                 files.append(Path(path))
     return files
+
+
+def _is_source(name: str, context: str = "") -> bool:
+    """`context` ends with the name, and may have a flag before it."""
+    return name.endswith(_SOURCE_SUFFIXES) or bool(_CONFIG_FILE.fullmatch(context or name))
 
 
 def source_of(path: Path) -> str | None:

@@ -6,6 +6,7 @@ stored files and links to everything else. What it adds there is moved to the pr
 
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from orchestrator.trainables.script.scripts import source_of
@@ -46,6 +47,9 @@ class Snapshot:
 
     def is_stale(self) -> bool:
         return bool(edited(self._files))
+
+    def edited_among(self, paths: Iterable[Path]) -> list[Path]:
+        return edited({p: self._files[p] for p in paths if p in self._files and p.exists()})
 
     def text_of(self, path: Path) -> str | None:
         return self._files.get(Path(os.path.abspath(path)))

@@ -1,6 +1,7 @@
 """The number that a pattern's group points at, read whole or not at all."""
 
 import re
+from itertools import islice
 
 # `(\S+)` takes the punctuation around a number with it.
 _OPENING, _CLOSING = "([{'\" ", ".,;:|%)]}'\" "
@@ -11,10 +12,30 @@ _REST = re.compile(rf"(\d|(\.|{_SEPARATORS})(?=\d)|\.?[eE][-+]?(?=\d))*([kKMG]\b
 _GROUPED = re.compile(rf"[-+]?[1-9]\d{{0,2}}({_SEPARATORS}\d{{3}})+(\.\d*)?")
 # 0,5 and 1.234,5 may be one number each.
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+")
+_ROUNDED = re.compile(r"[-+]?\d+(\.\d+)?[kKMG]")
+_NOT_FINITE = re.compile(r"(?i)[-+]?\b(nan|inf(inity)?)\b")
 
 
-def whole_number(match: re.Match[str]) -> float | str:
-    """The text, if it is no number."""
+def number_in(line: str, pattern: re.Pattern[str]) -> float | str | None:
+    """The text, if it is no number, and None if the pattern does not match."""
+    # A pattern for digits would pass over the line on which training diverges.
+    if words := list(islice(_NOT_FINITE.finditer(line), 50)):
+        for digits in ("0.0", "0.0e+00"):
+            shift, match = 0, pattern.search(_NOT_FINITE.sub(digits, line, len(words)))
+            for word in words:
+                if match and match.start(1) == word.start() + shift:
+                    return float(word[0])
+                shift += len(digits) - len(word[0])
+    match = pattern.search(line)
+    return _whole_number(match) if match and match[1] else None
+
+
+def is_ambiguous(text: str) -> bool:
+    """It is surely a number, as 0,5 and 1.2k are, so a ranking without it could be wrong."""
+    return bool(_DECIMAL_COMMA.fullmatch(text) or _ROUNDED.fullmatch(text))
+
+
+def _whole_number(match: re.Match[str]) -> float | str:
     line, (start, end) = match.string, match.span(1)
     if match[1][0].isdigit() or match[1][0] == ".":
         # A greedy `.*` leaves the group only the end of a number.

@@ -95,6 +95,46 @@ def test_a_wandb_sweep_runs_as_it_is(cli):
     assert (trial["metrics"]["val.x"], trial["metrics"]["test"]) == (1, 7)
 
 
+def wandb_trial(cli, text, *words):
+    Path("train.py").write_text(f"import wandb\n{text}")
+    sweep = written(command=[sys.executable, "${program}"])
+    (trial,) = succeeds(cli, *sweep, "rate=1", *words)["trials"]
+    return trial
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "metric"),
+    [
+        ("wandb.define_metric('val/*', summary='max')", "", "val/score"),
+        ("run.define_metric('val/score', summary='min,max')", "", "val/score.max"),
+        ("", "run.summary['val/score'] = 9", "val/score"),
+    ],
+)
+def test_wandbs_summary_ranks(cli, before, after, metric):
+    logs = "for x in (1, 9, 2): run.log({'val/score': x}, step=run.step, commit=True)"
+    text = f"run = wandb.init()\n{before}\n{logs}\n{after}"
+    trial = wandb_trial(cli, text, f"objective.metric={metric}")
+    assert (trial["metrics"][metric], trial["epochs"]) == (9, 3)
+    assert trial["metrics"].get("val/score.last", trial["metrics"]["val/score"]) == 2
+
+
+def test_wandb_syncs_tensorboard_and_keeps_a_logged_model(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / ".data"))
+    text = (
+        "import tempfile, tensorboardX\n"
+        "run, model = wandb.init(sync_tensorboard=True), wandb.Artifact('m', type='model')\n"
+        "with tensorboardX.SummaryWriter(run.dir) as writer:\n"
+        "    writer.add_scalar('val/score', 4, 1)\n"
+        "with tempfile.NamedTemporaryFile('w') as file:\n"
+        "    print('weights', file=file, flush=True)\n"
+        "    model.add_file(file.name, 'net.pt')\n"
+        "run.log_artifact(model).wait()\n"
+    )
+    trial = wandb_trial(cli, text)
+    assert curve(trial, "val/score") == [4]
+    assert [path.read_text() for path in Path(trial["dir"]).rglob("net.pt")] == ["weights\n"]
+
+
 @pytest.mark.parametrize(
     ("macro", "words"),
     [

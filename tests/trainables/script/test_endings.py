@@ -46,6 +46,53 @@ def test_the_trial_that_reaches_the_target_finishes_its_save(cli, script):
     assert (trial["status"], model_of(trial)) == ("stopped", "half\nwhole\n")
 
 
+SAVES_IN_PARTS = """
+    import orchestrator
+    def save(epoch):
+        for name in ("weights", "optimiser"):
+            with open(f"{sys.argv[1]}/{name}.tmp", "w") as file:
+                file.write(str(epoch))
+            os.replace(file.name, f"{sys.argv[1]}/{name}")
+            time.sleep(0.7 if name == "weights" else 0)
+    for epoch in range(1, 9):
+        REPORT
+        save(epoch)
+        time.sleep(0.2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("report", "patterns"),
+    [("print('loss', 1, file=sys.stderr)", LOSS), ("orchestrator.report(val_loss=1)", ())],
+)
+def test_the_files_of_one_save_are_not_parted(cli, script, report, patterns):
+    program = script(SAVES_IN_PARTS.replace("REPORT", report), "{dir}")
+    (trial,) = succeeds(
+        cli, "-m", "sweep.target=" + ("1" if patterns else "-1"), *patterns, *program
+    )["trials"]
+    files = {path.name: path.read_text() for path in Path(trial["dir"], "files").iterdir()}
+    assert (files, trial["epochs"]) == ({"weights": "1", "optimiser": "1"}, 1)
+
+
+def test_a_save_before_a_report_gets_that_report(cli, script):
+    text = """
+        for epoch in range(1, 9):
+            time.sleep(1)
+            if epoch > 1:
+                open(sys.argv[1], "w").write(str(epoch))
+            print("loss", 1 / epoch)
+    """
+    (trial,) = succeeds(cli, "-m", "sweep.target=1", *LOSS, *script(text, "{dir}/model"))["trials"]
+    assert model_of(trial) == str(trial["epochs"]) == "2"
+
+
+def test_a_log_that_stays_open_is_no_save(cli, script):
+    text = "print('loss 1'); log = open(sys.argv[1], 'w'); time.sleep(600)"
+    words = ("-m", "sweep.target=1", "trial.grace_seconds=2", *LOSS)
+    (trial,) = succeeds(cli, *words, *script(text, "{dir}/train.log"))["trials"]
+    assert "outlasted" not in trial["reason"]
+
+
 def test_no_trial_is_pruned_at_its_last_report(cli, script):
     text = "print('loss', sys.argv[1]); time.sleep(0.2); open(sys.argv[2], 'w').write('saved')"
     words = ("-m", "x=1,2", "sweep.scheduler=asha", *LOSS, *script(text, "{x}", "{dir}/model"))

@@ -2,10 +2,14 @@
 
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
+from orchestrator.errors import Interrupted
+from orchestrator.store.runs import RunFolder
+from orchestrator.trainables.script.shared_files import Sighting, require_unshared
 from tests.trainables.script.support import LOCAL, LOSS, curve, fails, log_of, succeeds
 
 
@@ -51,6 +55,64 @@ def test_a_sweep_stops_when_its_trials_overwrite_one_model(cli):
     assert "model.pt" in done.err
     trials = cli.ok("resume", "last", "trial.shared_files=true")["trials"]
     assert [curve(trial) for trial in trials] == [[1], [2], [3]]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "print('loss 1'); open(path, 'w').write(x)",
+        "open('t.tmp', 'w').write(x); os.replace('t.tmp', path); print('loss 1')",
+        "print('loss', open(path).read() if os.path.exists(path) else 1); open(path, 'a').close()\n"
+        "x == '1' and open(path, 'w').write(x)",
+    ],
+    ids=["writes", "renames", "loads"],
+)
+def test_a_python_script_is_stopped_before_it_touches_anothers_model(cli, script, body):
+    Path("a/b").mkdir(parents=True)
+    program = script(f"x, path = sys.argv[1], 'a/b/forest.joblib'\n{body}", "{x}")
+    done = cli(*LOCAL, "-m", "x=1,2", *LOSS, *program)
+    assert (done.status, Path("a/b/forest.joblib").read_text()) == (1, "1")
+    assert "trial.shared_files" in done.err
+
+
+def test_prepared_data_and_results_may_be_shared(cli, script):
+    text = """
+        open("train.pt", "w"), open("model_results.csv", "w")
+        time.sleep(0.1)
+        print("loss 2\\nloss 1")
+        open(f"model-{sys.argv[1]}.pt", "w"), open("model.png", "w")
+    """
+    assert len(succeeds(cli, "-m", "x=1,2", *LOSS, *script(text, "{x}"))["trials"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("sightings", "is_shared"),
+    [
+        ([(0, 9, {"m": 5}, {"m": 1}), (0, 9, {"m": 5}, {"m": 1})], True),
+        ([(0, 9, {"m": 5}, {}), (0, 9, {"m": 5}, {})], True),
+        ([(0, 4, {"m": 3, "n": 3}, {}), (5, 9, {"m": 8, "n": 8}, {})], True),
+        ([(0, 4, {"a": 3, "b": 2}, {}), (0, 9, {"a": 3, "b": 8}, {})], False),
+    ],
+    ids=["both say so", "one file for two", "one after the other", "each its own"],
+)
+def test_whose_model_it_is_when_trials_run_at_once(cli, sightings, is_shared):
+    trials = succeeds(cli, "-m", "x=1,2", *LOSS, "--", "echo", "loss {x}")["trials"]
+    with pytest.raises(Interrupted) if is_shared else nullcontext():
+        for trial, seen in zip(trials, sightings, strict=True):
+            require_unshared(RunFolder(Path(trial["dir"])), Sighting(*seen, needs_one=True))
+
+
+def test_a_late_edit_reaches_neither_the_next_program_nor_its_config(cli):
+    Path("config.json").write_text("100")
+    Path("score.py").write_text(
+        "import os, sys\n"
+        "with open(os.path.join(os.path.dirname(__file__), 'config.json')) as file:\n"
+        "    print('loss', int(file.read()) + int(sys.argv[1]))\n"
+    )
+    Path("edit.txt").write_text(f"cd {Path.cwd()}; echo 0 > config.json; echo 1/0 > score.py")
+    Path("run.sh").write_text(f"echo loss 500; sleep 1; sh edit.txt; {sys.executable} score.py $1")
+    (trial,) = succeeds(cli, "-m", "x=1", *LOSS, "--", "sh", "run.sh", "{x}")["trials"]
+    assert curve(trial) == [500, 101]
 
 
 def test_a_trial_has_its_own_port_and_nothing_of_another_job(cli, monkeypatch):

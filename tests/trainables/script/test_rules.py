@@ -63,14 +63,31 @@ def test_a_line_that_a_kill_cut_short_is_not_read():
         (r"ppl ([\d.]+)", "ppl 0.5,0.25", 0.5),
         (r"(\d+),", "1,250.5", 1),
         (r"ppl (\d+)", "ppl 3/10", 3),
-        (r"ppl ([\d.]+)", "ppl 0,523", None),
-        (r"ppl ([\d.]+)", "ppl 1.234,5", None),
-        (r"ppl ([\d.]+)", "ppl 1.2k", None),
+        (r"ppl ([\d.]+)", "best inf, ppl 3, info", 3),
         (r"ppl (\d\.\d)", "ppl 1.2.3", None),
     ],
 )
 def test_a_number_is_read_whole_or_not_at_all(pattern, text, number):
     assert column(read([text], {"loss": pattern})) == ([] if number is None else [number])
+
+
+@pytest.mark.parametrize("text", ["0,523", "1.234,5", "1.2k"])
+def test_an_objective_that_cannot_be_read_for_sure_fails_the_trial(text):
+    reports = read([f"ppl 900\nppl {text}\n"], {"loss": r"ppl ([\d.]+)"})
+    assert f"'{text}'" in str(reports.error)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "number"),
+    [
+        (r"loss: ([\d.]+)", "train nan - loss: nan", "nan"),
+        (r"loss.*?(\d+\.\d+)", "loss inf acc 0.1", "inf"),
+        (r'"loss": ([\d.]+),', '{"loss": -Infinity, "acc": 1}', "-inf"),
+        (r"loss (\d\.\d+e[-+]\d+)", "loss NaN", "nan"),
+    ],
+)
+def test_a_pattern_for_digits_does_not_hide_a_divergence(pattern, text, number):
+    assert list(map(str, column(read([text], {"loss": pattern})))) == [number]
 
 
 @pytest.mark.parametrize(
