@@ -3,9 +3,9 @@
 Each short cut is tried on the model itself, and is taken only if it gives what the plain way does.
 """
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +14,12 @@ from torch import Tensor
 from orchestrator.data.text.token_stream import NO_TARGET
 from orchestrator.pretrained.module import Pretrained
 
+_Term: TypeAlias = Callable[..., Tensor]
+
 # Logits are made for so many tokens at once, or for as many as give this number of them.
 _CHUNK_TOKENS, _CHUNK_LOGITS = 256, 1 << 24
+# While so few of the weights train, a second gradient takes less room than more activations do.
+_SMALL_SHARE = 0.1
 
 
 class LanguageModel(Pretrained):
@@ -29,6 +33,14 @@ class LanguageModel(Pretrained):
         if scored is None:
             return super().forward(inputs, **named)
         places, tokens = scored
+        if not (tokens.is_cpu and "position_ids" in inputs and len(inputs["input_ids"]) > 1):
+            return self._scored(inputs, places, tokens)
+        rows = [partial(self._scored, *row) for row in _trimmed_rows(inputs, places, tokens)]
+        if _size(trained := _trained(self)) > _size(self.parameters()) * _SMALL_SHARE:
+            return torch.stack([row() for row in rows]).sum()
+        return _sum(rows, [], trained)
+
+    def _scored(self, inputs: dict[str, Tensor], places: Tensor, tokens: Tensor) -> Tensor:
         with self.precision(tokens.device.type):
             if not self._has_plain_head:
                 return _nats(self._run(inputs).logits.flatten(0, 1).index_select(0, places), tokens)
@@ -36,14 +48,11 @@ class LanguageModel(Pretrained):
             layer = self.wrapped.get_output_embeddings()
             size = max(_CHUNK_TOKENS, _CHUNK_LOGITS // layer.out_features)
 
-            def nats(hidden: Tensor, tokens: Tensor) -> Tensor:
-                return _nats(self._head(hidden), tokens)
+            def chunk(start: int, hidden: Tensor) -> Tensor:
+                return _nats(self._head(hidden[start : start + size]), tokens[start : start + size])
 
-            if not torch.is_grad_enabled() or len(tokens) <= size:
-                return torch.stack(list(map(nats, hidden.split(size), tokens.split(size)))).sum()
-            trained = [weight for weight in layer.parameters() if weight.requires_grad]
-            total: Tensor = _InChunks.apply(nats, size, tokens, hidden, *trained)  # type: ignore[no-untyped-call]
-            return total
+            chunks = [partial(chunk, start) for start in range(0, max(len(tokens), 1), size)]
+            return _sum(chunks, [hidden], _trained(layer))
 
     def _hidden(self, inputs: dict[str, Tensor]) -> Tensor:
         hidden: Tensor = self._run(inputs, self.wrapped.base_model)[0]
@@ -63,6 +72,7 @@ class LanguageModel(Pretrained):
 
     @torch.no_grad()
     def try_short_cuts(self) -> None:
+        super().try_short_cuts()
         # The same sequence after two others.
         ids = torch.tensor([[4, 5, 6, 1, 2, 3], [7, 8, 7, 1, 2, 3]])
         packed = {"input_ids": ids, "position_ids": torch.arange(3).repeat(2, 2)}
@@ -95,31 +105,52 @@ def _nats(logits: Tensor, tokens: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), tokens, ignore_index=NO_TARGET, reduction="sum")
 
 
-class _InChunks(torch.autograd.Function):
-    """Takes each chunk's gradient at once, so that its logits are neither kept nor made twice."""
+def _trimmed_rows(
+    inputs: dict[str, Tensor], places: Tensor, tokens: Tensor
+) -> Iterator[tuple[dict[str, Tensor], Tensor, Tensor]]:
+    """Each row up to its last scored place. On a CPU, padding costs as much as text does."""
+    width = inputs["input_ids"].shape[1]
+    for row in (rows := places // width).unique().tolist():
+        own = places[rows == row] % width
+        end = int(own.max()) + 1
+        yield {name: t[row : row + 1, :end] for name, t in inputs.items()}, own, tokens[rows == row]
+
+
+def _size(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
+
+
+def _trained(module: torch.nn.Module) -> list[Tensor]:
+    return [weight for weight in module.parameters() if weight.requires_grad]
+
+
+def _sum(terms: Sequence[_Term], inputs: list[Tensor], weights: list[Tensor]) -> Tensor:
+    """Each term takes the `inputs`, and uses no trained weights but `weights`."""
+    if len(terms) == 1 or not torch.is_grad_enabled():
+        return torch.stack([term(*inputs) for term in terms]).sum()
+    total: Tensor = _TermByTerm.apply(terms, len(inputs), *inputs, *weights)  # type: ignore[no-untyped-call]
+    return total
+
+
+class _TermByTerm(torch.autograd.Function):
+    """Takes each term's gradient at once, so that its activations are neither kept nor remade."""
 
     @staticmethod
-    def forward(
-        context: Any,
-        nats: Callable[[Tensor, Tensor], Tensor],
-        size: int,
-        tokens: Tensor,
-        hidden: Tensor,
-        *weights: Tensor,
-    ) -> Tensor:
-        totals, of_hidden = [], []
-        of_weights = [torch.zeros_like(weight) for weight in weights]
-        for chunk, following in zip(hidden.detach().split(size), tokens.split(size), strict=True):
+    def forward(context: Any, terms: Sequence[_Term], count: int, *given: Tensor) -> Tensor:
+        # Detached, or a tied weight would get its gradient through the inputs twice.
+        inputs = [tensor.detach().requires_grad_() for tensor in given[:count]]
+        values, gradients = [], [torch.zeros_like(tensor) for tensor in given]
+        for term in terms:
             with torch.enable_grad():
-                total = nats(part := chunk.detach().requires_grad_(), following)
-            own, *others = torch.autograd.grad(total, [part, *weights])
-            totals.append(total.detach())
-            of_hidden.append(own)
-            for gradient, other in zip(of_weights, others, strict=True):
-                gradient += other
-        context.save_for_backward(torch.cat(of_hidden), *of_weights)
-        return torch.stack(totals).sum()
+                value = term(*inputs)
+            # As in any backward pass, each product keeps the type that it had in the forward one.
+            with torch.autocast(value.device.type, enabled=False):
+                own = torch.autograd.grad(value, [*inputs, *given[count:]], materialize_grads=True)
+            values.append(value.detach())
+            torch._foreach_add_(gradients, own)
+        context.save_for_backward(*gradients)
+        return torch.stack(values).sum()
 
     @staticmethod
     def backward(context: Any, *outer: Tensor) -> Any:
-        return None, None, None, *(gradient * outer[0] for gradient in context.saved_tensors)
+        return None, None, *(gradient * outer[0] for gradient in context.saved_tensors)

@@ -51,6 +51,9 @@ class Pretrained(nn.Module):
 
     def try_short_cuts(self) -> None:
         """Before it trains or is scored, on the CPU."""
+        from orchestrator.pretrained.cpu_linear import speed_up_linear_layers
+
+        speed_up_linear_layers(self.wrapped)
 
     def precision(self, device: str) -> AbstractContextManager[Any]:
         """Frozen weights in bf16 meet trained ones in fp32, which takes autocast."""

@@ -16,7 +16,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, help="a JSON list in Alpaca's form")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--chats", type=int, default=32)
-parser.add_argument("--batch-size", type=int, default=8)
+parser.add_argument("--batch-size", type=int, default=4)
 parser.add_argument("--trl", action="store_true", help="also TRL, which must be installed")
 options = parser.parse_args()
 if not options.data:

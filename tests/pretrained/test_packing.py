@@ -7,9 +7,11 @@ import torch.nn.functional as F
 import transformers
 
 from orchestrator.data.shards import Shard
-from orchestrator.pretrained import language_model
+from orchestrator.pretrained import cpu_linear, language_model
+from orchestrator.pretrained.data import packing
 from orchestrator.pretrained.data.packing import next_tokens
 from orchestrator.pretrained.data.sequences import Sequences
+from orchestrator.pretrained.lora import Lora
 from orchestrator.pretrained.task import CausalLanguageModel
 from tests.support import weights
 
@@ -41,7 +43,13 @@ def made_up(count, longest):
         ("mamba", {"state_size": 2}, False),
     ],
 )
-def test_no_short_cut_changes_the_loss_or_the_gradient(monkeypatch, kind, options, packs):
+@pytest.mark.parametrize("small_share", [0, 1], ids=["all rows at once", "row by row"])
+def test_no_short_cut_changes_the_loss_or_the_gradient(
+    monkeypatch, kind, options, packs, small_share
+):
+    monkeypatch.setattr(language_model, "_SMALL_SHARE", small_share)
+    monkeypatch.setattr(cpu_linear, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(cpu_linear, "_LEAST_ROWS", 25)
     monkeypatch.setattr(language_model, "_CHUNK_TOKENS", 7)
     monkeypatch.setattr(language_model, "_CHUNK_LOGITS", 0)
     torch.manual_seed(0)
@@ -57,12 +65,46 @@ def test_no_short_cut_changes_the_loss_or_the_gradient(monkeypatch, kind, option
         nats += F.cross_entropy(logits[counts[1:]], row[counts], reduction="sum")
     expected = nats / sum(map(sum, scored))
     gradient = torch.autograd.grad(expected, list(model.parameters()))
-    for bucketed in (False, True):
+    narrow, tightest = packing._narrow_layout, packing._tightest_layout
+    for bucketed, layout in ((False, narrow), (False, tightest), (True, None)):
+        monkeypatch.setattr(packing, "_narrow_layout", layout)
         (batch,) = split.train_batches(6, 0, CPU, Shard(bucketed=bucketed, packed=packs))
         assert bucketed or (len(batch.inputs["input_ids"]) < 6) == packs
         loss = CausalLanguageModel(name="causal_lm").start(module, True).step(batch)
         found = torch.autograd.grad(loss, list(model.parameters()))
         torch.testing.assert_close((loss, found), (expected, gradient), atol=1e-4, rtol=1e-4)
+
+
+def test_a_cpu_computes_no_padding_of_packed_rows():
+    config = transformers.AutoConfig.for_model("llama", **SIZES, **HEADS)
+    module = language_model.LanguageModel(transformers.LlamaForCausalLM(config), (), half=False)
+    module.try_short_cuts()
+    ids, _, split = made_up(9, 24)
+    seen = []
+    module.wrapped.model.embed_tokens.register_forward_pre_hook(lambda _, i: seen.append(i[0]))
+    (batch,) = split.train_batches(9, 0, CPU, Shard(packed=True))
+    module(batch.inputs, scored=batch.targets[1:])
+    assert 1 < len(seen) < 9 and sum(map(torch.numel, seen)) == sum(len(row) - 1 for row in ids)
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_adapters_learn_the_same_row_by_row_with_recomputed_activations(monkeypatch, half):
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **HEADS))
+    model.to(torch.bfloat16 if half else torch.float32)
+    Lora(dropout=0.2).adapt(model)
+    model.activation_checkpointing_enable()
+    module = language_model.LanguageModel(model, (), half)
+    module.try_short_cuts()
+    (batch,) = made_up(9, 24)[2].train_batches(9, 0, CPU, Shard(packed=True))
+    trained, gradients = [w for w in module.train().parameters() if w.requires_grad], []
+    for share in (0, 1):
+        monkeypatch.setattr(language_model, "_SMALL_SHARE", share)
+        torch.manual_seed(0)
+        nats = module(batch.inputs, scored=batch.targets[1:])
+        gradients.append(torch.autograd.grad(nats, trained))
+    assert any(gradient.any() for gradient in gradients[0])
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_graphs_need_few_shapes():

@@ -22,6 +22,8 @@ from orchestrator.pretrained.files import Files
 
 # In a row of this width, attention costs about as much as the rest of a small model does.
 _ATTENTION_WIDTH = 2048
+# A CPU runs one row at a time. Narrower rows lose more by their calls than they save in attention.
+_CPU_WIDTH = 384
 
 
 def next_tokens(
@@ -53,6 +55,8 @@ class _Batches:
         lengths = self.sequences.lengths(chosen) - 1
         if buckets:
             count, width, rows = _bucketed_layout(lengths, buckets[-1] - 1)
+        elif device.type == "cpu":
+            count, width, rows = _narrow_layout(lengths, min(_CPU_WIDTH, self.most_width))
         else:
             count, width, rows = _tightest_layout(lengths, self.most_width)
         ids, positions = np.full(count * width, self.pad_id), np.zeros(count * width, np.int64)
@@ -113,6 +117,15 @@ def _spread(lengths: Indices, count: int) -> tuple[int, Indices]:
         rows[number] = loads.argmin()
         loads[rows[number]] += lengths[number]
     return int(loads.max()), rows
+
+
+def _narrow_layout(lengths: Indices, most_width: int) -> tuple[int, int, Indices]:
+    """The longest goes first, into the first row with room. One that is wider stands alone."""
+    loads, rows = np.zeros_like(lengths), np.zeros_like(lengths)
+    for number in np.argsort(-lengths, kind="stable"):
+        rows[number] = ((loads == 0) | (loads + lengths[number] <= most_width)).argmax()
+        loads[rows[number]] += lengths[number]
+    return int(rows.max()) + 1, int(loads.max()), rows
 
 
 def _tightest_layout(lengths: Indices, most_width: int) -> tuple[int, int, Indices]:
