@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
@@ -85,8 +85,13 @@ class Split(ABC):
 
     @property
     def hashes(self) -> NDArray[np.uint64] | None:
-        """One for each example's input, if they can be had cheaply."""
+        """One for each example, if they can be had cheaply."""
         return None
+
+    @property
+    def is_running_text(self) -> bool:
+        """Then `hashes` are those of some passages."""
+        return False
 
     def repeats(self, other: "Split") -> bool:
         """Whether it is known to hold examples of the other, though it has no `hashes`."""
@@ -107,6 +112,10 @@ class _Joined(Split):
     def hashes(self) -> NDArray[np.uint64] | None:
         first, second = self.first.hashes, self.second.hashes
         return None if first is None or second is None else np.concatenate([first, second])
+
+    @property
+    def is_running_text(self) -> bool:
+        return self.first.is_running_text
 
     def _turns(self, batch_size: int) -> list[tuple[int, int]]:
         """For each batch, its part and its size."""
@@ -165,6 +174,8 @@ class Dataset:
     columns: Sequence[dict[str, str]] = ()
     # Why its scores may flatter, which only its owner can tell.
     doubts: Sequence[str] = ()
+    # Splits that are known to be cut from the training data, with whatever that repeats by nature.
+    held_out: Collection[str] = ()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from orchestrator.data.dataset import DataConfig, Dataset, Split
 from orchestrator.data.own import OwnData
@@ -19,9 +18,11 @@ from orchestrator.errors import BadInput
 from orchestrator.schema import Config
 from orchestrator.trees import TARGET, Tree
 
-_SAMPLED = 512
-# Published splits share a few examples.
-_TOLERATED_SHARE = 0.01
+# For a checkpoint to keep, and for splits that are both at hand.
+_KEPT, _COMPARED = 512, 65_536
+_ALL = 2**64 - 1
+# Published splits share a few examples, and texts share licences, quotations and refrains.
+_TOLERATED_SHARE, _TOLERATED_SHARE_OF_TEXT = 0.01, 0.2
 _SIGNIFICANCE = 1e-3
 # Another value of these holds other examples out, and so does a larger one of the fractions.
 _CHOOSING = ("split_seed", "folds", "fold", "group", "time")
@@ -40,27 +41,32 @@ class Sample(Config):
     chance: float
 
     @classmethod
-    def of(cls, split: Split) -> Self | None:
-        if split.hashes is None:
+    def of(cls, split: Split, size: int = _KEPT) -> Self | None:
+        if (hashes := split.hashes) is None or not len(hashes):
             return None
-        distinct, counts = np.unique(split.hashes, return_counts=True)
+        distinct, counts = np.unique(hashes, return_counts=True)
         single, pairs = distinct[counts == 1], int((counts == 2).sum())
-        bound = single[_SAMPLED - 1] if len(single) > _SAMPLED else np.iinfo(np.uint64).max
+        bound = single[size - 1] if len(single) > size else _ALL
         return cls(
             bound=f"{bound:x}",
-            hashes=base64.b64encode(single[:_SAMPLED].astype("<u4").tobytes()).decode(),
-            chance=2 * (pairs + 2 * math.sqrt(pairs) + 1) / len(split),
+            hashes=base64.b64encode(single[:size].astype("<u4").tobytes()).decode(),
+            chance=2 * (pairs + 2 * math.sqrt(pairs) + 1) / len(hashes),
         )
 
-    def share_of(self, hashes: NDArray[np.uint64] | None) -> float:
-        """How much of these examples the split has. 0 unless that is more than chance gives."""
-        if hashes is None:
+    def share_of(self, split: Split) -> float:
+        """How much of that split is in this one. 0 unless it is more than chance gives."""
+        if (hashes := split.hashes) is None:
             return 0
-        drawn = hashes[hashes <= np.uint64(int(self.bound, 16))].astype("<u4")
+        bound = int(self.bound, 16)
+        drawn = hashes[hashes <= np.uint64(bound)].astype("<u4")
         hits = len(np.intersect1d(drawn, np.frombuffer(base64.b64decode(self.hashes), "<u4")))
-        expected = self.chance * len(drawn)
-        if hits <= expected + _TOLERATED_SHARE * len(drawn):
+        # Where a few examples make up most of the data, fewer than their share are drawn.
+        expected = self.chance * max(len(drawn), len(hashes) * bound / 2**64)
+        tolerated = _TOLERATED_SHARE_OF_TEXT if split.is_running_text else _TOLERATED_SHARE
+        if hits <= expected + tolerated * len(drawn):
             return 0
+        if bound < _ALL:  # A sample may have more than its part of those that are tolerated.
+            expected += tolerated * len(drawn)
         # Of so many or more, under a Poisson distribution.
         chance = torch.special.gammainc(torch.tensor(float(hits)), torch.tensor(expected))
         return hits / len(drawn) if chance < _SIGNIFICANCE else 0
@@ -73,6 +79,7 @@ class TrainedOn(Config):
     place: str
     # The keys that chose its validation split.
     split: dict[str, Any]
+    # It decides nothing: another label may be the same thing, or follow from it.
     label: str
     # Whether it trained on the validation split too.
     all_data: bool
@@ -121,17 +128,19 @@ def has_learnt_validation(earlier: Sequence[TrainedOn], data: DataConfig, finger
 
 def require_apart(data: DataConfig, dataset: Dataset, validates: bool) -> None:
     """Refuses data to train on whose validation or test split repeats its training examples."""
-    train, sample = dataset.train, Sample.of(dataset.train)
+    train, sample = dataset.train, Sample.of(dataset.train, _COMPARED)
     for name, split in _scored(dataset, validates):
-        key = _key_of(data, name)
-        if sample and (share := sample.share_of(split.hashes)):
+        if name in dataset.held_out:
+            continue
+        if sample and (share := sample.share_of(split)):
             problem = f"about {share:.0%} of the {name} split is in the training split too"
         elif split.repeats(train) or _is_training_file(data, dataset, name, validates):
             problem = f"the {name} split is the training data"
         else:
             continue
         raise BadInput(
-            f"{key}: {problem}, so its scores would flatter. Give other examples. {_WAY_OUT}"
+            f"{_key_of(data, name)}: {problem}, so its scores would flatter. Give other "
+            f"examples. {_WAY_OUT}"
         )
 
 
@@ -154,9 +163,11 @@ def require_unseen(
                     "split (or sweep.folds) would validate on their training examples. Keep that, "
                     f"or start from fresh weights with `retrain`. {_WAY_OUT}"
                 )
-        for name, split in _scored(dataset, validates) if run.label == now.label else ():
+        for name, split in _scored(dataset, validates):
+            if name in dataset.held_out and run.sample and run.sample == Sample.of(dataset.train):
+                continue  # It was held out from those weights too.
             path = tree.get(f"{name}_path")
-            if run.sample and (share := run.sample.share_of(split.hashes)):
+            if run.sample and (share := run.sample.share_of(split)):
                 problem = f"about {share:.0%} of the {name} split"
             elif not run.sample and path and run.place == _place(tree | {"path": path}):
                 problem = str(path)
@@ -182,7 +193,8 @@ def _key_of(data: DataConfig, split: str) -> str:
 
 def _is_training_file(data: DataConfig, dataset: Dataset, name: str, validates: bool) -> bool:
     """A sample cannot tell where every example has copies, or where there are no hashes."""
-    train, val, scored = (s.hashes for s in (dataset.train, dataset.val, getattr(dataset, name)))
+    splits = dataset.train, dataset.val, getattr(dataset, name)
+    train, val, scored = (None if s.is_running_text else s.hashes for s in splits)
     if train is not None and val is not None and scored is not None:
         whole = np.concatenate([train, val]) if validates else train
         return len(whole) == len(scored) and np.array_equal(np.sort(whole), np.sort(scored))

@@ -86,7 +86,7 @@ def test_chance_is_not_taken_for_overlap(values, count):
     for _ in range(10):
         x = (random.exponential(values, (2 * count, 1)) // 1).astype(np.float32)
         train, test = (ArraySplit(x, x, rows) for rows in np.split(np.arange(2 * count), 2))
-        assert Sample.of(train).share_of(test.hashes) == 0
+        assert Sample.of(train).share_of(test) == 0
 
 
 def test_data_without_hashes_is_compared_by_its_source(cli):
@@ -94,7 +94,95 @@ def test_data_without_hashes_is_compared_by_its_source(cli):
     Path("b.txt").write_text("abc def\n" * 400)
     words = ("check", "+exp=char_rnn", "data.path=a.txt", "data.test_path=b.txt")
     assert "is the training data" in cli.refused(*words)
-    examples = "[(torch.ones(2) * n, n % 2) for n in range(9)]"
+    examples = "[(torch.ones(2) * n, n % 2) for n in range(10_001)]"
     Path("same.py").write_text(f"import torch\ndef data(split=''): return {examples}")
     message = cli.refused("check", "data={_target_:same.data,val:{split:val}}")
     assert "data.val: the val split is the training data" in message
+
+
+def test_a_few_very_common_rows_do_not_hide_what_chance_gives():
+    random = np.random.default_rng(0)
+    x = np.where(random.random(200_000) < 0.8, 0, random.integers(1, 40_000, 200_000))[:, None]
+    train, test = (ArraySplit(x, x, rows) for rows in np.split(np.arange(len(x)), 2))
+    assert Sample.of(train).share_of(test) == 0
+
+
+def test_a_sample_does_not_make_much_of_a_few_shared_rows():
+    for seed in range(30):
+        x = np.random.default_rng(seed).random((20_000, 2))
+        train, few, many = (ArraySplit(x, x, np.arange(10_000) + n) for n in (0, 9_910, 9_400))
+        assert Sample.of(train).share_of(few) == 0 < Sample.of(train).share_of(many)
+
+
+def test_another_label_does_not_make_training_rows_new(cli, trained):
+    save(Path("b.csv"), [[*ROWS[0][:4], "cost", *ROWS[0][5:]], *ROWS[200:0:-1]])
+    message = cli.refused("check", "reload=last", "data.path=b.csv", "data.label=cost")
+    assert "were trained on about" in message
+
+
+def prose(seed, words=4000):
+    random = np.random.default_rng(seed)
+    return " ".join("".join(random.choice(list("abcdefgh"), 4)) for _ in range(words))
+
+
+def test_training_text_is_known_wherever_it_begins(cli):
+    old, new, licence = prose(0), prose(1), prose(2, 300)
+    Path("a.txt").write_text(licence + old + licence)
+    Path("part.txt").write_text(old[1001:4000])
+    Path("new.txt").write_text(new + licence)
+    words = ("+exp=char_rnn", "data.path=a.txt", "data.window=8", "train.batch_size=8", *LOCAL)
+    assert "data.test_path: about" in cli.refused("check", *words, "data.test_path=part.txt")
+    cli.ok(*words, "train.steps=1", "task.sample_length=1")
+    cli.ok("check", "reload=last", "data.test_path=new.txt")
+    assert "were trained on about" in cli.refused("eval", "last", "data.path=part.txt")
+    Path("a.txt").write_text(old + new)
+    cli.ok("check", "reload=last")
+    Path("a.txt").write_text(new + old)
+    assert "data.path: the weights were trained on about" in cli.refused("check", "reload=last")
+
+
+def test_training_lines_of_a_click_log_are_known(cli):
+    cells = np.random.default_rng(0).integers(0, [2, 50, 50, 50], (900, 4))
+    lines = [[click, f"u{user}", f"a{ad}", f"s{site}"] for click, user, ad, site in cells]
+    for name, part in {"a": lines[:600], "new": lines[600:], "some": lines[500:]}.items():
+        save(Path(f"{name}.csv"), [["label", "user", "ad", "site"], *part])
+    words = ("check", "+exp=ctr", "data.path=a.csv")
+    cli.ok(*words, "data.test_path=new.csv")
+    assert "data.test_path: about" in cli.refused(*words, "data.test_path=some.csv")
+
+
+OWN = """
+import torch
+from torch.utils.data import Dataset, random_split
+
+class Rows(Dataset):
+    classes = ["even", "odd"]
+
+    def __init__(self, first=0, noise=0, length=None):
+        self.first, self.noise = first, noise
+        self.length = length or int(open("length.txt").read())
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, n):
+        return torch.ones(2) * (self.first + n) + self.noise * torch.randn(2), n % 2
+
+def drawn(part=0):
+    return random_split(Rows(length=30_000), [0.9, 0.1])[part]
+"""
+
+
+def test_examples_of_an_own_dataset_are_known(cli, without_pictures):
+    Path("mine.py").write_text(OWN)
+    Path("length.txt").write_text("200")
+    for data in ("drawn,val:{part:1}", "Rows,val:{first:150}"):
+        assert "data.val: " in cli.refused("check", f"data={{_target_:mine.{data}}}")
+    for data in ("Rows,val:{first:200}", "Rows,noise:1,val:{length:50}"):
+        cli.ok("check", f"data={{_target_:mine.{data}}}")
+    for noise, problem in enumerate(["were trained on about", "has changed since"]):
+        Path("length.txt").write_text("200")
+        cli.ok(f"data={{_target_:mine.Rows,noise:{noise}}}", "train.epochs=1", *LOCAL)
+        cli.ok("check", "reload=last")
+        Path("length.txt").write_text("300")
+        assert problem in cli.refused("check", "reload=last")

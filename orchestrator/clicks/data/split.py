@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from orchestrator.clicks.layers import SlotInputs
 from orchestrator.clicks.sparse_table import Floats
 from orchestrator.data.cache import Decoded, decode_once
 from orchestrator.data.dataset import Batch, Split
-from orchestrator.data.hashing import mix
+from orchestrator.data.hashing import hash_rows, hash_sequences, mix
 from orchestrator.data.preprocessing import Standardise
 from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.errors import BadInput
@@ -30,6 +30,8 @@ from orchestrator.seeds import derive_seed
 
 # An epoch takes blocks of neighbouring examples in a random order, and shuffles a window of them.
 _BLOCK, _WINDOW_BLOCKS = 4096, 64
+# More lines than these would need memory, and a pass over the disk in every worker.
+_MOST_HASHED = 1_000_000
 
 
 def slot_inputs(
@@ -56,6 +58,12 @@ class ClickLog:
 
     def __len__(self) -> int:
         return len(self.arrays["labels"])
+
+    @cached_property
+    def hashes(self) -> NDArray[np.uint64]:
+        ids, rows = self.arrays["ids"], np.arange(len(self))
+        hashes = hash_sequences(ids, np.append(self.arrays["starts"], len(ids)))
+        return hashes ^ hash_rows(self.arrays["floats"], rows)
 
     def batch(self, rows: Rows, scale: Standardise, device: torch.device) -> Batch:
         ids = self.arrays["ids"]
@@ -131,6 +139,13 @@ class ClickSplit(Split):
 
     def __len__(self) -> int:
         return len(self.selection)
+
+    @property
+    def hashes(self) -> NDArray[np.uint64] | None:
+        if len(self.log) > _MOST_HASHED:
+            return None
+        blocks = map(self.selection.rows, range(self.selection.blocks))
+        return self.log.hashes[np.concatenate(list(blocks))]
 
     def train_batches(
         self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE

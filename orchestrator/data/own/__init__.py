@@ -90,7 +90,8 @@ class OwnData(Call, DataConfig):
 
     def load(self, fitted: DataInfo | None = None) -> Dataset:
         with user_errors(f"data: {self.target}"), seeded(derive_seed(self.split_seed, "data")):
-            splits = self._splits()
+            sources, reading = self._sources()
+            splits = self._splits(sources, reading)
             train, examples = splits["train"], splits["train"].first(1)
             inputs, layout = train.collator.parts(examples)[0], train.collator.layout(examples)
             classes = self._classes(splits, layout.label)
@@ -120,7 +121,8 @@ class OwnData(Call, DataConfig):
         preprocessing = AsGiven(integers=integers, feed=feed)
         info = DataInfo(input_shape=shapes, classes=classes, preprocessing=preprocessing)
         test: Split | None = splits.get("test")
-        return Dataset(info, train, splits["val"], test, fingerprint)
+        held_out = splits.keys() - sources.keys()
+        return Dataset(info, train, splits["val"], test, fingerprint, held_out=held_out)
 
     def _sources(self) -> tuple[dict[str, Source], _Reading]:
         parameters = self.parameters("data")
@@ -138,8 +140,7 @@ class OwnData(Call, DataConfig):
                     sources[name] = source_of(made)
         return sources, reading
 
-    def _splits(self) -> dict[str, OwnSplit]:
-        sources, reading = self._sources()
+    def _splits(self, sources: dict[str, Source], reading: _Reading) -> dict[str, OwnSplit]:
         splits: dict[str, OwnSplit] = {}
         for name, source in sources.items():
             dataset, collator = source.dataset, reading.collator(source)

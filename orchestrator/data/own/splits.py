@@ -1,5 +1,6 @@
 """Batches from the user's Dataset. The global generators are seeded anew for each one."""
 
+import hashlib
 import itertools
 import warnings
 from abc import abstractmethod
@@ -7,9 +8,11 @@ from collections.abc import Callable, Iterator, Sized
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
 
 from orchestrator.data.dataset import Batch, Split
 from orchestrator.data.own.examples import Collator, Columns
@@ -22,6 +25,9 @@ from orchestrator.usercode.randomness import seeded
 
 _EVAL_SEED = 0
 _PROBED_EXAMPLES = 16
+# A larger split would take too long to read before training.
+_MOST_HASHED, _MOST_VALUES_HASHED = 10_000, 1 << 23
+_HASHED_AT_ONCE = 256
 _STACKING = Collator()
 
 
@@ -47,8 +53,32 @@ class OwnSplit(Split):
         self.labels = Labels()
 
     @abstractmethod
-    def first(self, count: int) -> list[Any]:
-        """The same examples each time."""
+    def _examples(self) -> Iterator[Any]:
+        """In the same order each time."""
+
+    def first(self, count: int, seed: int = _EVAL_SEED) -> list[Any]:
+        with seeded(seed):
+            return list(itertools.islice(self._examples(), count))
+
+    @cached_property
+    def hashes(self) -> NDArray[np.uint64] | None:
+        """With the targets, since one input may be a graph or an id. Random examples have none."""
+        if len(self) > _MOST_HASHED:
+            return None
+        with seeded(_EVAL_SEED):
+            (first,) = self.first(1)
+            once, again = (self.collator(self.first(4, seed)) for seed in (0, 1))
+            values = len(self) * sum(column[0].numel() for column in once)
+            if values > _MOST_VALUES_HASHED or not all(map(torch.equal, once, again)):
+                return None
+            # Padding would depend on the neighbours.
+            size = 1 if self.collator.varies(first) else _HASHED_AT_ONCE
+            examples, digests = itertools.islice(self._examples(), len(self)), list[bytes]()
+            while chunk := list(itertools.islice(examples, size)):
+                columns = [column.detach().cpu().numpy() for column in self.collator(chunk)]
+                rows = (b"".join(c[n].tobytes() for c in columns) for n in range(len(chunk)))
+                digests += (hashlib.blake2b(row, digest_size=8).digest() for row in rows)
+        return np.frombuffer(b"".join(digests), "<u8")
 
     @abstractmethod
     def _columns(
@@ -103,24 +133,34 @@ class IndexedSplit(OwnSplit):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def first(self, count: int) -> list[Any]:
-        with seeded(_EVAL_SEED):
-            return [self.source[index] for index in self._indices[:count].tolist()]
+    def _examples(self) -> Iterator[Any]:
+        return (self.source[int(index)] for index in self._indices.numpy())
 
     def repeats(self, other: Split) -> bool:
-        """As when a Dataset ignores the argument that should choose its split."""
-        if not isinstance(other, IndexedSplit) or len(self.source) != len(other.source):
+        """As when a Dataset ignores the argument that should choose its split, or when each split
+        comes from a `random_split` of its own."""
+        if not isinstance(other, IndexedSplit):
             return False
-        shared = self._indices[torch.isin(self._indices, other._indices)][:_PROBED_EXAMPLES]
-        if not len(shared):
+        (mine, indices), (theirs, others) = self._whole(), other._whole()
+        shared = indices[torch.isin(indices, others)][:_PROBED_EXAMPLES].tolist()
+        if not shared or len(mine) != len(theirs):
             return False
 
-        def read(split: IndexedSplit, seed: int) -> Columns:
+        def read(source: Any, collator: Collator, seed: int) -> Columns:
             with seeded(seed):
-                return split.collator([split.source[index] for index in shared.tolist()])
+                return collator([source[index] for index in shared])
 
         # With two seeds, since examples that are drawn afresh each time are no repeats.
-        return all(map(torch.equal, read(self, 0), read(other, 1)))
+        return all(map(torch.equal, read(mine, self.collator, 0), read(theirs, other.collator, 1)))
+
+    def _whole(self) -> tuple[Any, Tensor]:
+        """The Dataset behind any Subsets, and this split's indices in it."""
+        source, indices = self.source, self._indices
+        while type(source) is Subset and isinstance(source.dataset, Sized):
+            if (chosen := np.asarray(source.indices)).dtype.kind not in "iu":
+                break
+            source, indices = source.dataset, torch.tensor(chosen.astype(np.int64))[indices]
+        return source, indices
 
     def _columns(
         self, batch_size: int, seed: int, shuffled: bool, device: torch.device, shard: Shard
@@ -173,9 +213,8 @@ class StreamSplit(OwnSplit):
     def __len__(self) -> int:
         return self._length
 
-    def first(self, count: int) -> list[Any]:
-        with seeded(_EVAL_SEED):
-            return list(itertools.islice(self.source, count))
+    def _examples(self) -> Iterator[Any]:
+        return iter(self.source)
 
     @cached_property
     def _readers(self) -> int:

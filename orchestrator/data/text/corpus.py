@@ -63,7 +63,8 @@ class TextData(DataConfig):
         fingerprint = content.fingerprinted().fingerprint
         if fitted or self.vocabulary_path:
             tell(fingerprint, self._unknown_remarks(streams, ids))
-        return Dataset(info, splits["train"], splits["val"], splits.get("test"), fingerprint)
+        train, val, test = splits["train"], splits["val"], splits.get("test")
+        return Dataset(info, train, val, test, fingerprint, held_out=splits.keys() - files.keys())
 
     def load_for(self, origin: Origin) -> Dataset:
         saved = origin.info.preprocessing

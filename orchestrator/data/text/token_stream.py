@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from orchestrator.cuda import upload
 from orchestrator.data.dataset import Batch, Split
+from orchestrator.data.hashing import hash_passages
 from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.errors import BadInput
 
@@ -34,6 +36,14 @@ class TokenStream(Split):
 
     def __len__(self) -> int:
         return -(-self._targets // self.window)
+
+    @cached_property
+    def hashes(self) -> NDArray[np.uint64]:
+        return hash_passages(self.stream, self.ids)
+
+    @property
+    def is_running_text(self) -> bool:
+        return True
 
     def steps(self, batch_size: int) -> int:
         if steps := self._targets // batch_size // self.window:

@@ -182,6 +182,7 @@ class LanguageData(PretrainedData):
             splits["val"],
             splits.get("test"),
             decoded.fingerprint,
+            held_out=splits.keys() - paths.keys(),
         )
 
     def _paths(self) -> dict[str, list[Path]]:

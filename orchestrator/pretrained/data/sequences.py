@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from orchestrator.cuda import upload
 from orchestrator.data.dataset import Batch, Split
+from orchestrator.data.hashing import hash_passages, hash_sequences
 from orchestrator.data.shards import WHOLE, Shard
 from orchestrator.data.splitting import Indices
 from orchestrator.pretrained.files import Files
@@ -116,6 +118,19 @@ class SequenceSplit(Split):
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @cached_property
+    def hashes(self) -> NDArray[np.uint64]:
+        ids, ends = self.sequences.columns["input_ids"], self.sequences.ends
+        if not self.is_running_text:
+            return hash_sequences(ids, ends)[self.rows]
+        # A window's first token is a start token, or the last of the window before.
+        ids, bounds = np.asarray(ids), zip(ends[self.rows], ends[self.rows + 1], strict=True)
+        return hash_passages(np.concatenate([ids[start + 1 : end] for start, end in bounds]))
+
+    @property
+    def is_running_text(self) -> bool:
+        return self.scores_tokens and "scored" not in self.sequences.columns
 
     def train_batches(
         self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE

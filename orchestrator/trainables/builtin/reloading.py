@@ -156,9 +156,12 @@ def require_honest_scores(config: RunConfig, dataset: Dataset, start: Checkpoint
         saved, earlier = start.manifest, trained_on(start.manifest)
         require_unseen(earlier, config.data, dataset, validates)
         # With the same options, another fingerprint means other files, and so another split.
-        changed = dataset.fingerprint != saved.data_fingerprint and dataset.test is None
+        changed = dataset.fingerprint != saved.data_fingerprint
         unknown = changed and earlier and not earlier[-1].sample
-        if config.eval_only and unknown and config.data.to_tree() == saved.config.get("data"):
+        # A text's end stays new to the weights as it grows.
+        drawn_anew = validates and "val" in dataset.held_out and not dataset.val.is_running_text
+        at_risk = drawn_anew or (config.eval_only and dataset.test is None)
+        if unknown and at_risk and config.data.to_tree() == saved.config.get("data"):
             raise BadInput(
                 "data.path: the data has changed since the model was trained on it, so which "
                 "examples are new is unknown. Give those alone as data.path. "
