@@ -6,6 +6,7 @@ those that it holds, so they are still known once the environment has changed.
 """
 
 import json
+import mmap
 import os
 import re
 import shlex
@@ -13,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -26,12 +28,12 @@ _SHORTEST_IN_CODE = 16
 _SURE = re.compile(
     r"(pass(word|wd|phrase|code)s?|secrets?|credentials?|authorization"
     r"|(api|access|secret|private|auth|account|license|signing|encryption|subscription|service"
-    r"|wandb|openai|hf|hub|github|gh|gitlab|bearer|refresh|session|bot|slack|sas)_?(key|token))"
+    r"|wandb|openai|hf|hub|github|gh|gitlab|bearer|refresh|session|bot|slack|sas)_?(key|token)|api_?keys)"
     r"(_(id|hash|value|base64))?$"
 )
 # `sort_key` and `eos_token` are none, so here the value decides.
 _DOUBTFUL = re.compile(
-    r"(^|_)(key|token|auth|pass|pwd|creds|cookie|pat|dsn|webhook(_url)?|connection_string)$"
+    r"(^|_)(key|token|auth|pass|pwd?|jwt|creds|cookie|pat|dsn|webhook(_url)?|connection_string)$"
 )
 _ABOUT_A_SECRET = re.compile(r"_(FILE|PATH|DIR|MODE|SOCK|NAME|TYPE|URL|LENGTH|SIZE|COUNT)$")
 # A placeholder, a variable, a version or a switch.
@@ -44,16 +46,30 @@ _FLAG = re.compile(r"--?[\w.-]+")
 _NAMED = re.compile(
     r"""(?<![\w.-])(?=(?P<name>[\w.-]{1,80}+)(?P<sign>["']?\]?[ \t]{0,8}[=:][ \t]{0,8}|[ \t])"""
     r"""(?:"(?P<double>[^"\n]{1,4000})"|'(?P<single>[^'\n]{1,4000})'"""
-    r"""|(?P<bare>(?:Bearer |Basic )?[^\s"'=][^\s"']{0,4000})))"""
+    r"""|(?P<bare>(?:Bearer |Basic |Token )?[^\s"'=][^\s"']{0,4000})))"""
 )
 _BY_FORM = re.compile(
     r"\b(?:(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abpr]-)(?=[\w-]{0,200}[A-Z\d])[\w-]{30,}"
     r"|A[KS]IA[A-Z\d]{16}\b|(?<=Bearer )[\w.~+/=-]{8,})"
+    r"|\b(?:eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}|AIza[\w-]{35})"
+    r"|(?<=hooks\.slack\.com/services/)[\w/]+"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
 )
-_URI_PASSWORD = re.compile(r"(?<=://)[\w.%-]*:[^\s\"'{}]+(?=@)")
+# Letters and digits that are neither a path nor the name of a variable.
+_RANDOM = r"(?=[\w+/.-]{0,200}\d)(?![A-Z\d]+_[A-Z\d_]+\b)[^\W_][\w+/.-]{11,4000}+={0,2}+"
+# Whatever the language puts between them, as in `token: str = "`, `"API_KEY", "` or `</key>`.
+_NEAR_A_NAME = re.compile(
+    r"(?<![\w.-])(?=(?P<name>[\w.-]{1,80}+)"
+    r"(?:\W{1,40}?(?:values?|default|type|str|Optional|None|[bru])\b){0,4}\W{1,40}+"
+    rf"(?P<value>{_RANDOM})(?![\w:(=]))"
+)
+_LOGIN = re.compile(
+    rf"(?:\bwandb login (?:--\w+ )?|(?<!\S)(?:-u|--user) [\w.@-]+:)(?P<value>{_RANDOM})"
+)
+_LITERAL = re.compile(r"(?s)(\"{3}|'{3}).*?\1|([\"'])(?:(?!\2)[^\\\n]|\\.)*+\2|#[^\n]*")
+_URI_PASSWORD = re.compile(r"(?<=://)(?:[\w.%-]*:[^\s\"'{}]+|\w{20,})(?=@)")
 _HINT = re.compile(
-    r"(?i)pass|pwd|secret|cred|auth|key|token|cookie|pat(?![a-z])|dsn|webhook|connection|bearer"
+    r"(?i)pass|pw|jwt|secret|cred|auth|key|token|cookie|pat(?![a-z])|dsn|webhook|connection|bearer"
 )
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _remembered: set[str] = set()
@@ -94,6 +110,13 @@ def secrets_in_code(code: dict[str, Any] | None) -> Iterator[str]:
             yield from _secrets_in_text(text, is_code=name.endswith(".py"))
 
 
+def known_secrets_in(file: Path) -> list[str]:
+    if not (known := known_secrets()) or not file.stat().st_size:
+        return []
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as view:
+        return [value for value in known if view.find(value.encode(errors="replace")) >= 0]
+
+
 def masked(value: Any) -> Any:
     """A copy of JSON-like data."""
     return _masked(value, "", known_secrets())
@@ -132,8 +155,8 @@ def _may_hold_secret(yaml_text: str) -> bool:
     """YAML may fold, quote or escape a value, so a known one is sought by its first word."""
     starts = (re.split(r"\W", value, maxsplit=1)[0] for value in known_secrets())
     signs = "://", "\\", *starts
-    found = _HINT.search(yaml_text) or _BY_FORM.search(yaml_text)
-    return bool(found) or any(sign in yaml_text for sign in signs)
+    found = any(sign.search(yaml_text) for sign in (_HINT, _BY_FORM, _LOGIN))
+    return found or any(sign in yaml_text for sign in signs)
 
 
 def without_known(text: str, known: Iterable[str] | None = None) -> str:
@@ -167,11 +190,13 @@ def _children(value: Any, name: str) -> Iterator[tuple[Any, str, Any]]:
     """Each with its key, and the name that it goes by: after a flag, that flag."""
     if isinstance(value, dict):
         is_sure = _kind(name) is _SURE
-        yield from ((key, name if is_sure else str(key), item) for key, item in value.items())
+        for key, item in value.items():
+            yield key, name if is_sure or key in ("value", "values") else str(key), item
         return
     for index, (before, item) in enumerate(pairwise(["", *value])):
         follows_flag = _FLAG.fullmatch(str(before)) and not _FLAG.fullmatch(str(item))
-        yield index, before if follows_flag and isinstance(before, str) else name, item
+        is_named = isinstance(before, str) and (follows_flag or _is_telling(before, item))
+        yield index, before if is_named else name, item
 
 
 @lru_cache(maxsize=4096)
@@ -190,7 +215,26 @@ def _is_secret_variable(name: str) -> bool:
     return name.isupper() and not _ABOUT_A_SECRET.search(name) and any(map(_kind, heads))
 
 
+def _is_telling(name: str, value: Any) -> bool:
+    """A name with a sure part, such as `password_db`, and a value that nobody would make up."""
+    if not (isinstance(value, str) and len(name) <= 80 and _has_sure_part(name)):
+        return False
+    return bool(re.fullmatch(_RANDOM, value)) and not _WORDS.fullmatch(value)
+
+
+@lru_cache(maxsize=4096)
+def _has_sure_part(name: str) -> bool:
+    if not re.fullmatch(r"[\w.-]+", name) or _ABOUT_A_SECRET.search(name.upper().replace("-", "_")):
+        return False
+    last = name.strip(".-").rpartition(".")[2]
+    heads = (last[: gap.start()] for gap in re.finditer("[_-]|$", last))
+    is_variable = name.isupper() and _is_secret_variable(name)
+    return is_variable or last == "token" or any(_kind(head) is _SURE for head in heads)
+
+
 def _is_secret(name: str, value: Any, shortest: int = _SHORTEST) -> bool:
+    if _is_telling(name, value):
+        return True
     if type(value) not in (str, int) or not _is_secret_variable(name):
         return False
     if _NO_VALUE.fullmatch(text := str(value)):
@@ -212,7 +256,14 @@ def _spans(text: str, is_code: bool) -> Iterator[tuple[int, int]]:
     yield from (found.span() for found in _BY_FORM.finditer(text))
     if is_code:  # Any other text has lost them before it is stored.
         yield from (found.span() for found in _URI_PASSWORD.finditer(text))
-    for found in _NAMED.finditer(text) if _HINT.search(text) else ():
+    yield from (found.span("value") for found in _LOGIN.finditer(text))
+    if not _HINT.search(text):
+        return
+    for found in _NEAR_A_NAME.finditer(text):
+        start, end = found.span("value")
+        if _is_telling(found["name"], found["value"]) and (not is_code or _is_text(text, start)):
+            yield start, end
+    for found in _NAMED.finditer(text):
         name, part = found["name"], found.lastgroup or ""
         if (found["sign"].isspace() and not name.startswith("--")) or (is_code and part == "bare"):
             continue
@@ -220,3 +271,9 @@ def _spans(text: str, is_code: bool) -> Iterator[tuple[int, int]]:
         is_flag = found["sign"].isspace() and value.startswith("--")
         if not is_flag and _is_secret(name, value, _SHORTEST_IN_CODE if is_code else _SHORTEST):
             yield found.start(part), found.start(part) + len(value)
+
+
+def _is_text(source: str, place: int) -> bool:
+    """Whether that place of Python source is in a string or a comment."""
+    following = (found for found in _LITERAL.finditer(source) if found.end() > place)
+    return (literal := next(following, None)) is not None and literal.start() < place

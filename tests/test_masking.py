@@ -12,8 +12,10 @@ import yaml
 
 import orchestrator
 from orchestrator import masking
+from orchestrator.launch.queue.entries import Needs, booked, queue_dir
 from orchestrator.masking import masked, masked_code, masked_command, masked_file
 from orchestrator.redact import redact_text
+from orchestrator.sweeps.analysis.report.comparison_formats import FORMATS
 from tests.support import QUICK, mlflow_client, mlflow_runs, write_experiment
 
 NAMES = [
@@ -31,6 +33,10 @@ NAMES = [
     "GITHUB_TOKEN_2",
     "API_KEY_STAGING",
     "credentials",
+    "api_keys",
+    "api_key_prod",
+    "password_db",
+    "db_pw",
 ]
 FORMS = ("{}={}", "--{}={}", "--{} {}", "export {}='{}'", "+{}: {}", '{{"{}": "{}"}}', "{} = '{}'")
 
@@ -54,6 +60,42 @@ def test_no_named_secret_survives_in_any_form():
         assert all(text.startswith("before") and text.endswith("after") for text in shown[:7])
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("curl -u me:@@ host", "curl -H 'Authorization: Token @@'", "wandb login @@"),
+        *("password:\n  @@", "password: >-\n  @@", "api_key:\n  values: [@@]", "-password @@"),
+        *("--password \\\n  @@", "api_key <- '@@'", "<password>@@</password>", "| token | @@ |"),
+        *('{\\"password\\": \\"@@\\"}', "https://hooks.slack.com/services/T0/B0/@@"),
+        "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjM0In0.@@",
+    ],
+)
+def test_a_secret_is_found_in_other_languages_and_layouts(text):
+    assert "81xk2Lp0" not in masked(text.replace("@@", "Zq81xk2Lp0Zq81xk2Lp0"))
+
+
+def test_a_name_may_be_the_word_before_or_the_key_above():
+    secret = "Zq81xk2Lp0Zq81xk2Lp0"
+    shown = masked([["--opts", "db.password", secret], {"token": {"value": secret}}])
+    assert shown == [["--opts", "db.password", "***"], {"token": {"value": "***"}}]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *('password: str = "@@"', 'api_key: Optional[str] = "@@"', 'PASSWORD = b"@@"'),
+        *('PASSWORD = """@@"""', 'API_KEY = (\n    "@@"\n)', 'url = "https://@@@host"'),
+        *('add_argument("--api-key", type=str, default="@@")', 'os.getenv("MY_KEY", "@@")'),
+        *('connect("Server=a;Password=@@;")', 'os.system("tool --password @@")', "# token @@"),
+    ],
+)
+def test_a_secret_is_found_in_any_usual_python(line):
+    kept = 'token = Wav2Vec2Tokenizer\nnames = "HF_TOKEN", "AWS_S3_BUCKET_NAME"\n'
+    source = kept + line.replace("@@", "Zq81xk2Lp0Zq81xk2Lp0", 1)
+    shown = masked_code({"modules": {"a": {"files": {"a.py": source}}}})
+    assert shown["modules"]["a"]["files"]["a.py"] == kept + line.replace("@@", "***", 1)
+
+
 def test_source_code_loses_only_its_secret_literals():
     kept = "token = tokens[0]\ncache_key = 'Resnet_v2'\nurl = f'https://{user}:{word}@host'\n"
     source = kept + "PASSWORD = '{}'\ndatabase = 'postgresql://{}@host'\n"
@@ -73,6 +115,8 @@ def test_ordinary_settings_stay(monkeypatch):
         "sort_key": "model.layers.1.nop",
         "n_pass": 2,
         "password_length": 12,
+        "api_key_env": "OPENAI_API_KEY_2",
+        "secret_name": "Production2024/Database",
         "google-auth": "2.30.0",
         "command": ["--token", "{token}", "hf_token=${HF_TOKEN}", "disabled", os.getcwd()],
         "address": "abfss://container@account.dfs.core.windows.net/data",
@@ -154,14 +198,8 @@ def test_planted_secrets_stay_in_private_files(tracked_cli, tmp_path, monkeypatc
     again = cli.ok(f"reload={run['run']}", "train.epochs=1")
     assert cli.ok("show", again["run"])["config"]["vars"]["plain"] == secret["interpolated"]
 
-    files = [path for top in ("outputs", "out") for path in Path(top).rglob("*") if path.is_file()]
-    holders = {p: [k for k, v in secret.items() if v.encode() in p.read_bytes()] for p in files}
-    leaks = {
-        path: kinds
-        for path, kinds in holders.items()
-        if kinds and (path.parts[1] not in ("runs", "sweeps") or not is_private(path))
-    }
-    assert leaks == {}
+    holders = holders_of(secret)
+    assert leaks_of(secret) == {}
     assert {bool(kinds) for path, kinds in holders.items() if "hydra" in path.parts} == {False}
     assert {kind for kinds in holders.values() for kind in kinds} == secret.keys() - {"address"}
     params = [run.data.params for run in mlflow_runs(mlflow_client(tmp_path / "outputs"))]
@@ -173,6 +211,89 @@ def test_planted_secrets_stay_in_private_files(tracked_cli, tmp_path, monkeypatc
     cli.ok("rm", sweep["sweep"], "--yes")
     assert b"run.sh" not in Path("outputs/mlflow.db").read_bytes()
     assert not list(Path("outputs/mlartifacts").rglob("said.txt"))
+
+
+PRINTS_ALL = """
+import argparse, os, sys
+parser = argparse.ArgumentParser()
+parser.add_argument("--api-key", default="%s")
+options, words = parser.parse_known_args()
+print(options.api_key, os.environ["SERVICE_TOKEN"], os.environ["DB_PASSWORD"] == "pw1", words)
+for word in filter(os.path.isfile, words):
+    print(*open(word).read().split('"')[::-1])
+print("loss", len(sys.argv))
+"""
+# Slurm's programs, which keep what they are given.
+RECORDS = """#!/bin/sh
+echo "$@" >> out/slurm.txt
+case $0 in *sbatch) cat >> out/slurm.txt; echo 1 ;; *sinfo) echo 127.0.0.1 ;; esac
+"""
+
+
+def test_planted_secrets_stay_out_of_queues_jobs_and_comparisons(
+    tracked_cli, tmp_path, monkeypatch
+):
+    cli, rng = tracked_cli, random.Random(2)
+    kinds = "code json toml fixed swept other word variable"
+    secret = {kind: made_up(rng) for kind in kinds.split()}
+    for name in ("out", "bin"):
+        Path(name).mkdir()
+    for name in ("sbatch", "squeue", "scancel", "sinfo"):
+        Path("bin", name).write_text(RECORDS)
+        Path("bin", name).chmod(0o700)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("ORCHESTRATOR_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("SERVICE_TOKEN", secret["variable"])
+    monkeypatch.setenv("DB_PASSWORD", "pw1")
+    Path("app.py").write_text(PRINTS_ALL % secret["code"])
+    Path("a.json").write_text(json.dumps({"lr": 1, "db": {"password": secret["json"]}}))
+    Path("b.toml").write_text(f'[hub]\ntoken = "{secret["toml"]}"\n')
+    parameters = {"password": {"value": secret["fixed"]}}
+    parameters["token"] = {"values": [secret["swept"], secret["other"]]}
+    command = [sys.executable, "${program}", "${args}"]
+    file = {"program": "app.py", "method": "grid", "command": command, "parameters": parameters}
+    Path("sweep.yaml").write_text(yaml.safe_dump(file | {"metric": {"name": "val_loss"}}))
+    local, metric = ("launcher=local", "resources.cpus=1"), ("--metric", r"val_loss=loss (\S+)")
+    script = "--", sys.executable, "app.py", "{config:a.json}", "{config:b.toml}"
+    script += "--password", secret["word"]
+
+    sweep = cli.ok("-m", "--wandb", "sweep.yaml", *local, *metric)["sweep"]
+    with booked("everything", Needs(cpus=1e6, all_cpus=1e6)):
+        queued = cli(
+            "--queue", "--json", "objective.at=last", "lr=2", *local, *metric, *script
+        ).json["run"]
+        Path("out/queue.txt").write_text("".join(map(Path.read_text, queue_dir().glob("*.json"))))
+    assert cli("wait", queued).status == 0
+    assert cli("--queue", "lr=3", "launcher=slurm", *metric, *script).status == 0
+
+    monkeypatch.delenv("SERVICE_TOKEN")
+    for name, words in {
+        "logs": ["logs", queued],
+        "by": ["compare", sweep, "--by", "token", "--json", "--plot", "out/by.svg"],
+        **{form: ["compare", sweep, queued, "--format", form] for form in FORMATS},
+    }.items():
+        masking._remembered.clear()
+        done = cli(*words)
+        assert done.status == 0, done.err
+        Path(f"out/{name}.txt").write_text(done.out + done.err)
+    assert "True" in Path("out/logs.txt").read_text()
+    assert "--from-queue" in Path("out/slurm.txt").read_text()
+    entries = Path("out/queue.txt").read_text()
+    assert queued in entries and '"pw1"' not in entries
+    assert leaks_of(secret) == {}
+
+
+def holders_of(secret):
+    files = [path for top in ("outputs", "out") for path in Path(top).rglob("*") if path.is_file()]
+    return {p: [k for k, v in secret.items() if v.encode() in p.read_bytes()] for p in files}
+
+
+def leaks_of(secret):
+    return {
+        path: kinds
+        for path, kinds in holders_of(secret).items()
+        if kinds and (path.parts[1] not in ("runs", "sweeps") or not is_private(path))
+    }
 
 
 def is_private(path):

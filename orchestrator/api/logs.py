@@ -6,10 +6,10 @@ from pathlib import Path
 
 from orchestrator.api.queueing import POLL_SECONDS, command_log, has_ended
 from orchestrator.masking import masked
-from orchestrator.run.output import LOG_FILE
 from orchestrator.store.files import read_if_present
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath
+from orchestrator.store.runs import LOG_FILE
 
 
 def log_of(folder: Stored) -> AnyPath:
@@ -20,9 +20,11 @@ def log_of(folder: Stored) -> AnyPath:
 def printed(folder: Stored, follow: bool) -> Iterator[str]:
     """In whole lines until the end, so that no secret is cut in two."""
     folder.record()  # Its secrets become known.
+    folder.recall_secrets()
     shown = 0
     while True:
         is_last = not follow or has_ended(folder)
+        folder.outcome()  # And those that it has printed.
         new = _read_from(log_of(folder), shown)
         new = new if is_last else new[: max(new.rfind(b"\n"), new.rfind(b"\r")) + 1]
         if new:

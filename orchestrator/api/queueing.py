@@ -83,8 +83,8 @@ def _enqueue(started: Started, launcher: Launcher, flags: Sequence[str]) -> None
     if config.launcher == "slurm":
         _submit_to_slurm(folder, config.cluster.slurm, command, environment)
         return
-    secrets = known_secrets()
-    withheld = [n for n, v in environment.items() if v in secrets or masked(v) != v]
+    secrets, shown = known_secrets(), masked(environment)
+    withheld = [n for n, v in environment.items() if v in secrets or shown[n] != v]
     entry = Entry(
         folder.id,
         launcher.needs(started.allocation),

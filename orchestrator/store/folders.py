@@ -3,10 +3,11 @@
 import re
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias
 
+from orchestrator.errors import DamagedRecord
 from orchestrator.masking import masked_file
 from orchestrator.redact import redact_text
 from orchestrator.store.files import close_to_others, folders_with, remove_file, staged_folder
@@ -158,6 +159,11 @@ class Folder:
     def code(self) -> dict[str, Any] | None:
         record = CodeRecord.read_if_present(self.owner.path)
         return record.code if record else None
+
+    def recall_secrets(self) -> None:
+        """Those in its code, which the program may have printed. Reading makes them known."""
+        with suppress(DamagedRecord):  # Whatever needs the code says so.
+            self.code()
 
     def keep_code(self, code: dict[str, Any]) -> None:
         CodeRecord(code=code).write(self.owner.path)

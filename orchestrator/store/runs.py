@@ -4,11 +4,13 @@ import json
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from pydantic import ConfigDict, Field
 
 from orchestrator.errors import CorruptCheckpoint
+from orchestrator.masking import known_secrets_in
 from orchestrator.store import damage
 from orchestrator.store.checkpoints import Checkpoint, Manifest
 from orchestrator.store.files import (
@@ -25,6 +27,7 @@ from orchestrator.store.locks import exclusive
 from orchestrator.store.paths import AnyPath
 from orchestrator.store.records import Part, Record
 
+LOG_FILE = "output.log"
 # A line of metrics.jsonl: the metrics, and the keys in BOOKKEEPING.
 EpochLine: TypeAlias = dict[str, Any]
 # It begins the names of the final metrics that belong to gradient boosting.
@@ -118,6 +121,13 @@ class Outcome(FolderOutcome):
     packages: dict[str, str] = {}
     # The best and the last line of metrics.jsonl, by which damage to that is noticed and mended.
     lines: list[EpochLine] = []
+    # The secrets in its log, which a `sync` from another shell would not know for such.
+    printed: list[str] = Field(default=[], exclude_if=lambda secrets: not secrets)
+
+    def write(self, folder: AnyPath) -> None:
+        log = folder / LOG_FILE
+        found = known_secrets_in(log) if isinstance(log, Path) and log.is_file() else []
+        Record.write(self.model_copy(update={"printed": sorted({*self.printed, *found})}), folder)
 
     def after(self, history: list[EpochLine]) -> Self:
         lines = [history[history[-1]["best_epoch"] - 1], history[-1]] if history else []

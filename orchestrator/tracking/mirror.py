@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from orchestrator.config.objective import Objective
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import DamagedRecord
-from orchestrator.run.output import LOG_FILE
 from orchestrator.run.stored import StoredRun
 from orchestrator.store.files import files_below
 from orchestrator.store.folders import DIFF, Folder, FolderOutcome, TrackingLink
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath
+from orchestrator.store.runs import LOG_FILE
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.analysis.leaderboard import fate
 from orchestrator.trainables import trainable_of
@@ -98,12 +98,16 @@ class Mirror:
         self._logged: dict[AnyPath, _Logged] = {}
         self._ranks: dict[SweepFolder, LiveRanks] = {}
         self._ranks_due = 0.0
+        self._recalled: set[AnyPath] = set()
 
     def sync(self, folder: Stored, live: bool, new: bool = False, idle: bool = False) -> None:
         """`live` says that a driver is at work; `new` that MLflow cannot know the folder yet.
 
         An `idle` trial waits for its turn.
         """
+        if (owner := folder.owner.path) not in self._recalled:
+            folder.recall_secrets()
+            self._recalled.add(owner)
         view = view_of(folder, live)
         status = _status(view, live, idle)
         try:
