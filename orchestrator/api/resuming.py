@@ -34,6 +34,9 @@ _MOVES = (
     "tracking.uri",
     "data.path",
     "data.test_path",
+    # They answer refusals that an earlier release did not have. The fingerprint still decides.
+    "data.allow_overlap",
+    "data.layout",
     "engine.servers",
     "engine.workers",
 )

@@ -145,7 +145,7 @@ class ClickSplit(Split):
         if len(self.log) > _MOST_HASHED:
             return None
         blocks = map(self.selection.rows, range(self.selection.blocks))
-        return self.log.hashes[np.concatenate(list(blocks))]
+        return self.log.hashes.take(np.concatenate(list(blocks)))
 
     def train_batches(
         self, batch_size: int, seed: int, device: torch.device, shard: Shard = WHOLE

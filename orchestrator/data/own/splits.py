@@ -214,7 +214,7 @@ class StreamSplit(OwnSplit):
         return self._length
 
     def _examples(self) -> Iterator[Any]:
-        return iter(self.source)
+        yield from self.source
 
     @cached_property
     def _readers(self) -> int:
