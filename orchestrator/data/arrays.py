@@ -146,7 +146,8 @@ class ArraysData(InMemoryData):
             raise BadInput(f"data.layout: inputs shaped {x.shape} do not fit '{layout}'.")
         if layout not in _RANKS and x.ndim == 4:
             layout = "nhwc" if x.shape[3] in (1, 3, 4) and x.shape[1] not in (1, 3) else "nchw"
-            if self.layout == "auto" and not _is_evident(x.shape, layout):
+            plausible = [each for each in ("nchw", "nhwc") if _is_plausible(x.shape, each)]
+            if self.layout == "auto" and plausible != [layout]:
                 raise BadInput(
                     f"data.layout: inputs shaped {x.shape} do not show which axis holds the "
                     "channels. Give data.layout=nchw or data.layout=nhwc."
@@ -160,7 +161,7 @@ class ArraysData(InMemoryData):
         return x if x.dtype == np.uint8 else x.astype(np.float32, copy=False)
 
 
-def _is_evident(shape: tuple[int, ...], layout: str) -> bool:
+def _is_plausible(shape: tuple[int, ...], layout: str) -> bool:
     """Whether the channels are those of a usual picture, or what is left beside a square."""
     channels, height, width = (shape[layout.index(axis)] for axis in "chw")
     is_rgba = channels == 4 and min(height, width) > 4

@@ -6,6 +6,9 @@ import os
 
 _log = logging.getLogger(__name__)
 
+# Ends the doubt of a run of an earlier `data.version`, which leaves unknown classes unscored.
+ALL_WRONG = "the model would get them all wrong."
+
 
 def listed(names: list[str], most: int = 12) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""

@@ -16,7 +16,7 @@ from orchestrator.errors import BadInput
 from orchestrator.importers.imported import Imported, Importer, Model, Source
 from orchestrator.natural_order import natural
 from orchestrator.nets.network import ModelConfig
-from orchestrator.nets.shapes import Shape, describe
+from orchestrator.nets.shapes import describe
 from orchestrator.surgery.specs import Part, model_of
 from orchestrator.surgery.wrappers import unwrap_state_dict
 
@@ -60,10 +60,7 @@ def _read_safetensors(source: Source) -> Imported:
 
     # The format keeps no order.
     state = {name: state[name] for name in sorted(state, key=natural)}
-    imported = _onto_spec(state, source)
-    if imported.warnings:  # Its layers were paired by order.
-        _require_numbered(_layers(state), source)
-    return imported
+    return _onto_spec(state, source, is_ordered=False)
 
 
 def _require_numbered(layers: dict[str, str], source: Source) -> None:
@@ -71,11 +68,30 @@ def _require_numbered(layers: dict[str, str], source: Source) -> None:
     first: dict[str, str] = {}
     for name, shapes in layers.items():
         other = first.setdefault(shapes, name)
-        if re.sub(r"\d+", "", other) != re.sub(r"\d+", "", name):
+        if _stem(other) != _stem(name):
             raise BadInput(
                 f"{source.path} keeps no order, and its layers {other} and {name} have the same "
                 "shapes, so either could come first in model.layers. Number their names, or save "
                 "the weights with torch.save(model.state_dict(), PATH)."
+            )
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\d+", "", name)
+
+
+def _require_telling_order(found: dict[str, str], pairs: dict[str, str], source: Source) -> None:
+    """A file has its layers as they were defined. That is taken for the order of their use, unless
+    their numbers or the model's other layers show that it is not."""
+    keeps_order, last = list(pairs.values()) == list(found), dict[str, str]()
+    for name, shapes in found.items():
+        other, last[shapes] = last.get(shapes, name), name
+        if not (natural(other) <= natural(name) if _stem(other) == _stem(name) else keeps_order):
+            places = " and ".join(new for new, old in pairs.items() if old in (other, name))
+            raise BadInput(
+                f"{source.path}: its layers {other} and {name} have the same shapes, and the file "
+                f"is not in the order of their use, so either could be model.layers {places}. "
+                "In the state dict, number them by their use and put them in that order."
             )
 
 
@@ -92,7 +108,7 @@ def _is_state_dict(value: Any) -> bool:
     )
 
 
-def _onto_spec(saved: Mapping[str, Tensor], source: Source) -> Imported:
+def _onto_spec(saved: Mapping[str, Tensor], source: Source, is_ordered: bool = True) -> Imported:
     if source.layers is None or source.input_shape is None:
         raise BadInput(
             f"{source.path} holds weights but no network. Name the experiment that has it "
@@ -101,28 +117,29 @@ def _onto_spec(saved: Mapping[str, Tensor], source: Source) -> Imported:
     state = {k: v for k, v in unwrap_state_dict(saved).items() if not k.endswith(_COUNTER)}
     # With no data to tell it, `auto` is the width of one of the file's layers, likely the last.
     widths = [len(tensor) for tensor in reversed(state.values()) if tensor.dim() and len(tensor)]
-    problems = []
+    found, problems = _layers(state), []
     for auto_size in [source.auto_size] if source.auto_size else dict.fromkeys(widths or [1]):
         try:
-            return _fitted(state, source, source.input_shape, auto_size)
+            config = ModelConfig.parse(model_of(source.layers), "model")
+            weights = config.build(source.input_shape, auto_size).module.state_dict()
+            needed = {k: v for k, v in weights.items() if not k.endswith(_COUNTER)}
+            by_name = found == (wanted := _layers(needed))
+            pairs = {name: name for name in wanted} if by_name else _paired(found, wanted, source)
+            break
         except BadInput as problem:
             problems.append(problem)
-    raise problems[0]
-
-
-def _fitted(state: dict[str, Tensor], source: Source, shape: Shape, auto_size: int) -> Imported:
-    config = ModelConfig.parse(model_of(source.layers), "model")
-    weights = config.build(shape, auto_size).module.state_dict()
-    needed = {k: v for k, v in weights.items() if not k.endswith(_COUNTER)}
-
-    found, wanted = _layers(state), _layers(needed)
-    pairs = {name: name for name in wanted} if found == wanted else _paired(found, wanted, source)
+    else:
+        raise problems[0]
+    if not by_name and is_ordered:
+        _require_telling_order(found, pairs, source)
+    elif not by_name:
+        _require_numbered(found, source)
     for name, tensor in needed.items():
         layer, _, key = name.rpartition(".")
         weights[name] = state[f"{pairs[layer]}.{key}".lstrip(".")].to(tensor.dtype)
     renamed = ", ".join(f"{old} as {new}" for new, old in pairs.items() if old != new)
     notes = [f"Layers were matched by shape and order, not by name: {renamed}."] if renamed else []
-    model = Model(Part(source.layers, weights), shape, auto_size)
+    model = Model(Part(source.layers, weights), source.input_shape, auto_size)
     return Imported({"model": model}, notes)
 
 

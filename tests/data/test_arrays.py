@@ -52,6 +52,12 @@ def test_layouts(tmp_path, shape, dtype, layout, expected):
     assert dataset.info.shape == whole(dataset.val).inputs.shape[1:] == expected
 
 
+@pytest.mark.parametrize("shape", [(1, 100, 3), (3, 3, 13), (13, 3, 3), (3, 8, 3)])
+def test_channels_that_could_be_at_either_end_are_not_guessed(tmp_path, shape):
+    path = npz(tmp_path, x=np.ones((20, *shape), np.float32), y=Y)
+    assert "data.layout=nchw or data.layout=nhwc" in refusal("arrays", path)
+
+
 @pytest.mark.parametrize("shape", [(8, 8, 13), (8, 8, 2), (8, 8, 8), (13, 8, 6), (13, 4, 4)])
 def test_channels_are_not_guessed_but_a_stored_run_keeps_its_own(tmp_path, shape):
     path = npz(tmp_path, x=np.ones((20, *shape), np.float32), y=Y)

@@ -1,4 +1,5 @@
 import tracemalloc
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -89,6 +90,17 @@ def test_split_folders_share_the_training_classes(tmp_path):
     save(tmp_path / "test/fox/a.png")
     assert "classes that training lacks: fox (1)" in refusal("image_folder", tmp_path)
     assert len(load("image_folder", tmp_path, version=2).test) == 2
+
+
+def test_an_older_run_gives_no_new_score_without_its_unknown_classes(cli, without_pictures):
+    for file in ("old/train/cat/a", "old/train/dog/a", "old/val/dog/a", "old/test/dog/a"):
+        save(Path(f"{file}.png"))
+    for file in ("old/test/fox/a", "new/dog/a", "new/dog/b", "new/fox/a", "new/fox/b"):
+        save(Path(f"{file}.png"))
+    data = "data=image_folder", "data.path=old", "data.version=2", "data.allow_overlap=true"
+    (doubt,) = cli.ok(*data, "model=mlp", "train.epochs=1", "launcher=local")["doubts"]
+    assert "fox (1)" in doubt and cli.ok("eval", "last", "launcher=local")["doubts"] == [doubt]
+    assert "fox (2)" in cli.refused("eval", "last", "data.test_path=new")
 
 
 def test_images_are_decoded_once_and_never_all_in_memory(folder):

@@ -48,6 +48,26 @@ def test_the_order_of_like_layers_is_not_taken_from_the_alphabet(cli):
     assert "fc10 and stem have the same shapes" in cli.refused(*words)
 
 
+@pytest.mark.parametrize(
+    ("first", "order", "is_clear"),
+    [
+        ("stem", "stem norm fc10 head", True),
+        ("fc1", "head fc1 fc10 norm", True),
+        ("fc1", "fc10 norm fc1 head", False),
+        ("stem", "head fc10 stem norm", False),
+    ],
+)
+def test_a_file_that_is_not_in_the_order_of_use_needs_numbers(cli, first, order, is_clear):
+    state = {k.replace("fc1.", f"{first}."): v for k, v in own_model().state_dict().items()}
+    keys = sorted(state, key=lambda key: order.split().index(key.partition(".")[0]))
+    torch.save({key: state[key] for key in keys}, "w.pt")
+    words = ("import", "w.pt", SPEC, "--input-shape", 4, "--output", "model")
+    if is_clear:
+        assert "fc10 as 3" in cli.ok(*words)["warnings"][0]
+    else:
+        assert f"fc10 and {first} have the same shapes" in cli.refused(*words)
+
+
 def test_an_experiment_gives_the_spec_the_data_and_if_asked_its_standardisation(cli):
     run = cli.ok("+exp=digits", "train.epochs=1", *LOCAL)
     words = ("import", Path(run["checkpoints"]["best"], "model.safetensors"), "+exp=digits")

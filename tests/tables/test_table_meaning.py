@@ -160,11 +160,18 @@ def test_a_rare_value_that_training_had_is_no_other_unit(table):
     [
         (["677 €", "1.642 €"], "data.decimal"),
         (["Rp 500", "Rp 1.500"], "data.decimal"),
+        (["950", "1.200"], "data.decimal"),
         (["6%", "5"], "'5' has no percent sign"),
     ],
 )
 def test_numbers_that_could_be_far_off_are_refused(table, cells, words):
     assert words in refusal("table", table(x=cells * (ROWS // 2), y=CLASSES), label="y")
+
+
+@pytest.mark.parametrize("cells", [["1.200", "3.125"], ["12", "3.125"], ["0", "1.200"]])
+def test_three_decimals_are_no_thousands(table, cells):
+    kind, note = described(table, "x", cells * (ROWS // 2))
+    assert (kind, note) == ("number", "{:g} to {:g}".format(*sorted(map(float, cells))))
 
 
 def test_metres_are_not_millions(table):

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -55,7 +56,7 @@ class ImageFolder(ImageOptions, InMemoryData):
             )
             found.remarks.append(remark)
         tell(decoded.fingerprint, "\n".join(found.remarks))
-        return decoded
+        return replace(decoded, doubts=found.doubts)
 
     def _shape(self, files: list[Path], fitted: DataInfo | None) -> Dims:
         if fitted and isinstance(fitted.shape, tuple) and len(fitted.shape) == 3:

@@ -11,7 +11,7 @@ import numpy as np
 from orchestrator.data.image_files import images_under, is_image
 from orchestrator.data.images.lists import read_list
 from orchestrator.data.plain_text import Encoding
-from orchestrator.data.remarks import listed
+from orchestrator.data.remarks import ALL_WRONG, listed
 from orchestrator.data.splitting import PLAIN_SPLIT_NAMES, SPLIT_NAMES, Indices, split_named
 from orchestrator.errors import BadInput
 from orchestrator.schema import Config, Text
@@ -42,6 +42,7 @@ class LabelledImages:
     # The tables that the labels came from.
     lists: list[Path] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
 
 def labelled_images(options: ImageOptions, known: list[str] | None = None) -> LabelledImages:
@@ -68,7 +69,8 @@ def labelled_images(options: ImageOptions, known: list[str] | None = None) -> La
                     f"data.{key}: {problem} They cannot be scored. Correct their names, give "
                     "training images of them, or move them away."
                 )
-            found.remarks.append(f"{problem} Those images are left out of its scores.")
+            found.doubts.append(f"{problem} They are left out of its scores, and {ALL_WRONG}")
+            found.remarks.append(found.doubts[-1])
         found.files[split] = [path for name in kept for path in listing[name]]
         found.labels[split] = np.repeat(list(kept.values()), [len(listing[name]) for name in kept])
     counts = [f"{name} ({len(images):,})" for name, images in splits["train"].items()]

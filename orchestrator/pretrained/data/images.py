@@ -165,9 +165,8 @@ class ImageData(ImageOptions, PretrainedData):
         info = DataInfo(
             input_shape=[channels, height, width], classes=classes, preprocessing=inputs
         )
-        return Dataset(
-            info, splits["train"], splits["val"], splits.get("test"), decoded.fingerprint
-        )
+        train, val, test = splits["train"], splits["val"], splits.get("test")
+        return Dataset(info, train, val, test, decoded.fingerprint, doubts=found.doubts)
 
 
 def _read_into(images: NDArray[np.uint8], paths: list[Path], inputs: ImageInputs) -> None:

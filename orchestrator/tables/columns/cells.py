@@ -247,7 +247,8 @@ class Cells:
         # Dollars and pounds are written with a decimal point, and never to a tenth of a cent.
         if mark is None and re.fullmatch(r"[-(]?[$£₹¥]-?\d+,\d{3}\)?", text) and delimiter != ";":
             mark = "point"
-        if mark is None and ("," in text or delimiter == ";" or _GROUPS_BY_POINTS.search(text)):
+        may_group = "," in text or delimiter == ";" or _GROUPS_BY_POINTS.search(text)
+        if mark is None and (may_group or (not self.guesses and _looks_grouped(texts))):
             raise BadInput(
                 f"{self.sheet.at(row, name)}: the mark in '{text}' may be a decimal mark or "
                 "group thousands, and no other cell tells which. Save the numbers without "
@@ -361,6 +362,12 @@ class Cells:
 
 def _fitting(readings: dict[Any, Floats], present: NDArray[Any]) -> list[Any]:
     return [way for way, values in readings.items() if not (present & np.isnan(values)).any()]
+
+
+def _looks_grouped(texts: pa.Array) -> bool:
+    """As 950 beside 1.200 does: whoever keeps a fraction's last zero would write 950.000."""
+    patterns = r"^[1-9]\d\d?$", r"\.\d\d0$"
+    return all(pc.any(pc.match_substring_regex(texts, each)).as_py() for each in patterns)
 
 
 def _is_numeric(kind: pa.DataType) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from orchestrator.data.dataset import DataInfo
 from orchestrator.data.in_memory import Parts, split_rows
-from orchestrator.data.remarks import listed
+from orchestrator.data.remarks import ALL_WRONG, listed
 from orchestrator.errors import BadInput
 from orchestrator.tables.columns import labels
 from orchestrator.tables.columns.cells import Categories, Cells
@@ -196,7 +196,7 @@ class LabelledRows:
             )
         self.doubts.append(
             f"{problem}. {new.sum():,} such row(s) of {len(new):,} are left out of the test "
-            "scores, and the model would get them all wrong."
+            f"scores, and {ALL_WRONG}"
         )
         self.remarks.append(self.doubts[-1])
 

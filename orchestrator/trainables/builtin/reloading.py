@@ -12,7 +12,7 @@ from orchestrator.data.overlap import (
     require_apart,
     require_unseen,
 )
-from orchestrator.data.remarks import tell
+from orchestrator.data.remarks import ALL_WRONG, tell
 from orchestrator.errors import BadInput
 from orchestrator.nets.extra_state import PACKED
 from orchestrator.nets.fitted import completed
@@ -149,6 +149,8 @@ def scores_validation(config: RunConfig, dataset: Dataset, start: Checkpoint | N
 
 
 def require_honest_scores(config: RunConfig, dataset: Dataset, start: Checkpoint | None) -> None:
+    if start and config.eval_only and dataset.fingerprint != start.manifest.data_fingerprint:
+        _require_all_scored(dataset)
     if config.data.allow_overlap:
         return
     validates = scores_validation(config, dataset, start)
@@ -169,6 +171,12 @@ def require_honest_scores(config: RunConfig, dataset: Dataset, start: Checkpoint
             )
     if not config.eval_only:
         require_apart(config.data, dataset, validates)
+
+
+def _require_all_scored(dataset: Dataset) -> None:
+    """A stored run keeps its rules for its own data. Other data gets a new score."""
+    if doubt := next((doubt for doubt in dataset.doubts if doubt.endswith(ALL_WRONG)), None):
+        raise BadInput(f"data.test_path: {doubt} Correct their classes, or take them out.")
 
 
 def _to_score(dataset: Dataset, saved: Manifest, same_data: bool) -> Dataset:
