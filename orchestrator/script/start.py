@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import signal
 import sys
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from . import channel
-from .watching import Watcher, before_printing
+from .watching import Watcher, before_printing, own_signals
 
 _DIVIDED = "ORCHESTRATOR_THREADS_DIVIDED"
 
@@ -19,7 +20,9 @@ def prepare() -> None:
     _import_stored_code()
     # The command's own program. It may signal its children as it likes.
     if os.getpid() == os.getpgid(0) and _is_supervised():
-        _note_signals()
+        _note_signals(channel.path_of(channel.SIGNALS))
+    elif _is_awaited_by_a_shell():
+        _note_signals(own_signals())
     if "LOCAL_RANK" in os.environ or "RANK" in os.environ:
         _prepare_rank()
     Watcher(channel.trial()).start()
@@ -27,6 +30,14 @@ def prepare() -> None:
 
 def _is_supervised() -> bool:
     return os.getsid(0) != os.getpid() and os.getpgid(os.getppid()) == os.getsid(0)
+
+
+def _is_awaited_by_a_shell() -> bool:
+    """`timeout` signals on purpose. So may a shell, to a background job: those ignore SIGINT."""
+    with suppress(OSError), open(f"/proc/{os.getppid()}/comm") as parent:
+        is_shell = parent.read().strip().endswith("sh")
+        return is_shell and signal.getsignal(signal.SIGINT) != signal.SIG_IGN
+    return False
 
 
 def _replace_edited_program() -> None:
@@ -73,10 +84,10 @@ def _import_stored_code() -> None:
     SourceFileLoader.get_code = stored_or_own  # type: ignore[method-assign,assignment]
 
 
-def _note_signals() -> None:
+def _note_signals(path: str) -> None:
     """A script that catches a signal may end with status 0. Python writes its number here."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK
-    signal.set_wakeup_fd(os.open(channel.path_of(channel.SIGNALS), flags, 0o600))
+    signal.set_wakeup_fd(os.open(path, flags, 0o600))
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 

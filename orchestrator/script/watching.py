@@ -42,7 +42,7 @@ class Watcher:
             self._before_report()
 
     def _touch(self, given: Any, writes: bool) -> None:
-        if not isinstance(given, (str, os.PathLike)):
+        if not isinstance(given, (str, os.PathLike)) or channel.VARIABLE not in os.environ:
             return
         with suppress(OSError, ValueError):  # The script's own call meets the same.
             path = os.path.abspath(os.fsdecode(given))
@@ -50,7 +50,7 @@ class Watcher:
                 self._note_read(path)
             if path.startswith(self._code):  # A mirror hands its files to the project.
                 path = path[len(self._code) :]
-            elif path.startswith((os.environ.get(channel.VARIABLE, path), "/dev/", "/proc/")):
+            elif path.startswith((os.environ[channel.VARIABLE], "/dev/", "/proc/")):
                 return
             use = self._trial["taken"].get(path)
             if use and (writes or use == "all"):
@@ -76,9 +76,11 @@ class Watcher:
 
     def _before_report(self) -> None:
         """Here a script is between two saves, however far apart the files of one lie."""
-        if not self._can_hold:
+        if not self._can_hold or channel.VARIABLE not in os.environ:
             return
         if not self._has_reported:
+            with suppress(FileNotFoundError):  # Its signals now concern the trial.
+                os.replace(own_signals(), channel.path_of(channel.SIGNALS))
             channel.send("holds")
         self._has_reported = self._awaits_save = True
         if os.path.exists(hold := channel.path_of(channel.HOLD_REPORT)):
@@ -86,6 +88,11 @@ class Watcher:
             channel.send("held_report")
             while os.path.exists(hold):
                 time.sleep(0.02)
+
+
+def own_signals() -> str:
+    """Where a Python that a shell script has started notes its signals, until it reports."""
+    return channel.path_of(f"{channel.SIGNALS}-{os.getpid()}")
 
 
 def before_printing(pattern: str, act: Callable[[], None]) -> None:

@@ -13,6 +13,7 @@ from orchestrator.interrupts import uninterrupted
 from orchestrator.run.events import WorkerResources
 from orchestrator.run.recorder import Recorder
 from orchestrator.script import channel
+from orchestrator.script.names import may_be_model
 from orchestrator.trainables.script import shared_files
 from orchestrator.trainables.script.checks import trial_configs
 from orchestrator.trainables.script.config import ScriptConfig
@@ -52,6 +53,7 @@ class Attempt:
         # Output that has not been shown. Only a single run shows it.
         self.unshown, self._shows = bytearray(), run.record.trial is None
         self.was_signalled = self.cut_a_file = False
+        self.cut_a_model = False
         self._run, self._is_again = run, is_again
         self._guards_files = run.record.trial is not None and not settings.shared_files
 
@@ -191,6 +193,7 @@ class Attempt:
                 process.freeze()
             if process.status is None:
                 self.was_signalled, cut = True, self.cut_a_file
+                self.cut_a_model = cut and any(map(may_be_model, self.saves.open_files))
                 if "held_report" not in self.reports.heard:
                     (self._scratch / channel.HOLD_REPORT).unlink(missing_ok=True)
                 process.thaw(ending=True)

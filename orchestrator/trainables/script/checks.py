@@ -24,6 +24,7 @@ from orchestrator.trainables.script.scripts import (
     source_of,
 )
 from orchestrator.trainables.script.snapshot import stored_files
+from orchestrator.trees import as_text
 
 _READS_PARAMS = re.compile(
     r"orchestrator\.params\b|from orchestrator import[^\n]*\bparams\b"
@@ -81,7 +82,12 @@ def trial_configs(
     has_list = placeholders(config.command) & {"flags", "overrides"}
     own = {} if has_list else {name: values[name] for name in unplaced(config.command, values)}
     added = [name for name, spelling in config.as_typed.items() if "+" in spelling.prefix]
-    return with_values(texts, own, added)
+    typed = {
+        name: spelling.words.get(as_text(own[name]), "")
+        for name, spelling in config.as_typed.items()
+        if type(own.get(name)) in (int, float)
+    }
+    return with_values(texts, own, added, typed)
 
 
 def require_resumable(config: ScriptConfig) -> None:

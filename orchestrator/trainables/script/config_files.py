@@ -17,12 +17,19 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 
 def with_values(
-    texts: Mapping[str, str], values: Mapping[str, Any], added: Collection[str]
+    texts: Mapping[str, str],
+    values: Mapping[str, Any],
+    added: Collection[str],
+    typed: Mapping[str, str] | None = None,
 ) -> dict[str, str]:
-    """Each value goes to every file that has its key. One that is `added` goes to the first."""
+    """Each value goes to every file that has its key. One that is `added` goes to the first.
+
+    Where a file has text, a number goes in as it was `typed`: 1.10 may be a version.
+    """
     documents = {name: _parsed(name, text) for name, text in texts.items()}
     for key, value in values.items():
-        if [each for each in documents.values() if each.set(key, value, may_add=False)]:
+        word = (typed or {}).get(key)
+        if [each for each in documents.values() if each.set(key, value, False, word)]:
             continue
         first = next(iter(documents.values()))
         if not (key in added and first.set(key, value, may_add=True)):
@@ -58,6 +65,9 @@ class _Document:
     def is_mapping(self, node: Any) -> bool:
         return isinstance(node, dict)
 
+    def is_text(self, node: Any) -> bool:
+        return isinstance(node, str)
+
     def children(self, node: Any) -> dict[str, Any]:
         if isinstance(node, list):
             return {str(index): item for index, item in enumerate(node)}
@@ -77,7 +87,7 @@ class _Document:
             keys += [f"{name}.{key}" for key in below] or [name]
         return keys
 
-    def set(self, key: str, value: Any, may_add: bool) -> bool:
+    def set(self, key: str, value: Any, may_add: bool, typed: str | None = None) -> bool:
         node = self.root
         while key not in (children := self.children(node)):
             # A name may have dots of its own.
@@ -90,7 +100,7 @@ class _Document:
                     value = {part: value}
                 break
             node, key = self.enter(node, name), key.removeprefix(f"{name}.")
-        self.put(node, key, value)
+        self.put(node, key, typed if typed and self.is_text(children.get(key)) else value)
         return True
 
 
@@ -127,6 +137,9 @@ class _Yaml(_Document):
 
     def is_mapping(self, node: Any) -> bool:
         return isinstance(node, yaml.MappingNode)
+
+    def is_text(self, node: Any) -> bool:
+        return isinstance(node, yaml.ScalarNode) and bool(node.style)
 
     def children(self, node: Any) -> dict[str, Any]:
         found, waiting, seen = dict[str, Any](), [node], set[int]()

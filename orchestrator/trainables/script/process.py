@@ -115,6 +115,14 @@ class ScriptProcess:
                 paths |= {f.path for f in files if getattr(f, "mode", "w") in ("w", "r+")}
         return paths
 
+    def cpu_seconds(self) -> float:
+        """Of the processes that still run."""
+        seconds = 0.0
+        for process in self._processes():
+            with suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:4])
+        return seconds
+
     @property
     def ending(self) -> str:
         if self.status is not None and self.status - 128 in signal.valid_signals():

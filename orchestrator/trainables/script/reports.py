@@ -147,7 +147,8 @@ class Reports:
     def _values_in(self, line: str) -> Metrics:
         values = {}
         for name, pattern in self._patterns.items():
-            if (number := number_in(line, pattern)) is None:
+            # Before any report, `inf` is what a best loss starts from.
+            if (number := number_in(line, pattern, may_diverge=self.count > 0)) is None:
                 continue
             if isinstance(number, float):
                 values[name] = number

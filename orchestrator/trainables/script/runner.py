@@ -30,6 +30,8 @@ _TICK_SECONDS = 0.2
 _QUOTED_LINES = 15
 # For what a program leaves behind, such as a `tee`, to end by itself.
 _LINGER_SECONDS = 1.0
+# One that uses more of a core than this is taken to be training.
+_BUSY_SHARE = 0.1
 # A script has read its source files by then.
 _STARTING_SECONDS = 60
 _BY_THE_USER = (Cause.RUN_STOPPED, Cause.SWEEP_STOPPED)
@@ -51,8 +53,8 @@ class ScriptRunner(Runner):
         # Reports past a pause or a limit stay in the transcript, for the job that goes on.
         self._records_all = True
         self._stop_deadline = math.inf
-        # When its program left other processes behind, and how many reports it had made by then.
-        self._left: tuple[float, int] | None = None
+        # When its program left other processes behind, with the reports and CPU time by then.
+        self._left: tuple[float, int, float] | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def train_epoch(self, runs: list[Recorder]) -> Generator[Event, None, dict[Recorder, Epoch]]:
@@ -107,6 +109,8 @@ class ScriptRunner(Runner):
                 raise history.reports.error
             if attempt and attempt.process.status and not attempt.was_signalled:
                 raise self._failure(f"The command {attempt.process.ending}.")
+            if attempt and attempt.cut_a_model and self._config.trial.grace_seconds:
+                raise self._failure("Its save outlasted trial.grace_seconds, and was cut short.")
         is_over = self._has_finished and not (history.unrecorded or history.reports.error)
         if end.status == "stopped" and is_over and run.epoch:
             end = End("finished")  # That was its last report.
@@ -240,17 +244,18 @@ class ScriptRunner(Runner):
     def _end_what_is_left(self, attempt: Attempt) -> Iterator[Event]:
         """Processes that may still be training get the grace after each of their reports."""
         now, count = time.monotonic(), attempt.reports.count
-        since, before = self._left = self._left or (now, count)
+        left, before, used = self._left = self._left or (now, count, attempt.process.cpu_seconds())
+        grace = self._config.trial.grace_seconds
         if count > before or not count:
-            since = max(since, attempt.saves.reported)
-            if now - since < max(self._config.trial.grace_seconds, _LINGER_SECONDS):
+            if now - max(left, attempt.saves.reported) < max(grace, _LINGER_SECONDS):
                 return
-        elif now - since < _LINGER_SECONDS:
+        elif now - left < max(min(2 * attempt.saves.interval, grace), _LINGER_SECONDS):
             return
-        attempt.end(now + self._config.trial.grace_seconds)
+        is_busy = attempt.process.cpu_seconds() - used > _BUSY_SHARE * (now - left)
+        attempt.end(now + grace)
         attempt.was_signalled = False
         advice = "left processes running, which were ended. If they train, end it with `wait`."
-        if count > before:
+        if count > before or is_busy:
             raise OrchestratorError(f"The command {advice}")
         yield Notice(f"The command of {self.run.folder.id} {advice}")
 

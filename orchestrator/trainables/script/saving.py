@@ -27,7 +27,9 @@ class SaveWatch:
         self._logs: set[str] = set()
         self._seen = self._sizes()
         self.reported = self._looked = time.monotonic()
-        self._reports, self._interval = 0, 0.0
+        self._reports, self.interval = 0, 0.0
+        # Those that were open at the last look.
+        self.open_files: set[str] = set()
         self._wrote = 0.0
         # By the clock of its files.
         self.first_report = math.inf
@@ -37,7 +39,7 @@ class SaveWatch:
     def note_reports(self, count: int) -> None:
         if count > self._reports:
             now = time.monotonic()
-            self._interval = (now - self.reported) / (count - self._reports)
+            self.interval = (now - self.reported) / (count - self._reports)
             self._reports, self.reported, self._began = count, now, math.inf
             self.first_report = min(self.first_report, time.time())
 
@@ -64,7 +66,7 @@ class SaveWatch:
     @property
     def _quiet(self) -> float:
         least, most = _QUIET_SECONDS
-        return min(max(_QUIET_SHARE * self._interval, least), most)
+        return min(max(_QUIET_SHARE * self.interval, least), most)
 
     def look_for_logs(self) -> set[str] | None:
         """Pass them to `take_for_logs` if no report had come by then."""
@@ -78,7 +80,8 @@ class SaveWatch:
 
     def is_writing(self) -> bool:
         opened = self._process.files_being_written() - self._logs
-        is_open, sizes = not all(map(is_log, opened)), self._sizes()
+        self.open_files = {path for path in opened if not is_log(path)}
+        is_open, sizes = bool(self.open_files), self._sizes()
         for path, (size, changed) in sizes.items():
             before = self._seen.get(path)
             # One that has only grown is a log. A save that has is closed, and so is whole.
@@ -108,7 +111,7 @@ class SaveWatch:
         # A quick save may be over before its report has been read.
         if further_reports or self._wrote > self.reported - least:
             return now - max(self._wrote, self.reported) > self._quiet
-        return not self._reports or now - self.reported > max(_PATIENCE_SECONDS, self._interval)
+        return not self._reports or now - self.reported > max(_PATIENCE_SECONDS, self.interval)
 
     def _sizes(self) -> dict[str, tuple[int, float]]:
         found = {}

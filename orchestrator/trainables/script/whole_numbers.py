@@ -16,10 +16,10 @@ _ROUNDED = re.compile(r"[-+]?\d+(\.\d+)?[kKMG]")
 _NOT_FINITE = re.compile(r"(?i)[-+]?\b(nan|inf(inity)?)\b")
 
 
-def number_in(line: str, pattern: re.Pattern[str]) -> float | str | None:
+def number_in(line: str, pattern: re.Pattern[str], may_diverge: bool) -> float | str | None:
     """The text, if it is no number, and None if the pattern does not match."""
     # A pattern for digits would pass over the line on which training diverges.
-    if words := list(islice(_NOT_FINITE.finditer(line), 50)):
+    if may_diverge and (words := list(islice(_NOT_FINITE.finditer(line), 50))):
         for digits in ("0.0", "0.0e+00"):
             shift, match = 0, pattern.search(_NOT_FINITE.sub(digits, line, len(words)))
             for word in words:

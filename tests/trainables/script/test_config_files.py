@@ -38,6 +38,12 @@ def test_values_are_set_in_a_copy_of_the_file(cli, name, text, load):
     assert "'optim.lr'?" in cli.refused("optim.lrr=1", "--", "cat", f"{{config:{name}}}")
 
 
+def test_a_version_keeps_its_spelling_where_the_file_has_text(cli):
+    Path("c.yaml").write_bytes(b'\xef\xbb\xbf# a\r\nversion: "1.9" # b\r\nlr: 1e-3\r\n')
+    result = succeeds(cli, "version=1.10", "lr=0.10", "--", "cat", "{config:c.yaml}")
+    assert yaml.safe_load(log_of(result)) == {"version": "1.10", "lr": 0.1}
+
+
 def test_yaml_is_changed_as_by_hand_and_its_tags_are_kept():
     text = "base: &b {x: &x 1, y: 2}\nuse: *x\nsame: *b\nmore: {<<: *b}\nt: !own 1e-5\n"
     changed = with_values({"c.yml": text}, {"base.x": 5, "more.y": 6, "same.y": 7}, ())["c.yml"]

@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.store.paths import parse_path
 from tests.support import history, wait_until
-from tests.trainables.script.support import LOCAL, LOSS, alive, curve, pids_in, succeeds
+from tests.trainables.script.support import LOCAL, LOSS, alive, curve, fails, pids_in, succeeds
 
 STEP = ("--metric", r"step=step (\d+)")
 
@@ -143,7 +143,8 @@ def test_a_kill_loses_no_report(cli, shell, script):
     assert history(result)[39]["acc"] == 40
 
 
-def test_a_script_that_caught_a_signal_has_not_finished(cli, script):
+@pytest.mark.parametrize("wrapper", [(), ("sh", "-c", '"$0" "$1"; true')], ids=["alone", "shell"])
+def test_a_script_that_caught_a_signal_has_not_finished(cli, script, wrapper):
     text = """
         import signal
         print("loss 2")
@@ -154,13 +155,33 @@ def test_a_script_that_caught_a_signal_has_not_finished(cli, script):
         except KeyboardInterrupt:
             open("again", "w")
     """
-    assert cli(*LOCAL, *LOSS, *script(text)).json["status"] == "interrupted"
+    assert cli(*LOCAL, *LOSS, "--", *wrapper, *script(text)[1:]).json["status"] == "interrupted"
     assert curve(cli.ok("resume", "last")) == [2, 1]
 
 
 def test_training_in_the_background_is_waited_for(cli):
     loop = "(for n in 4 3 2 1; do sleep 0.35; echo loss $n; done) &"
     assert curve(succeeds(cli, *LOSS, "--", "sh", "-c", loop)) == [4, 3, 2, 1]
+
+
+def test_background_training_that_has_reported_gets_the_time_of_a_report(cli):
+    loop = "(for n in 2 1; do sleep 1.5; echo loss $n; done; true) & sleep 1.6"
+    assert curve(succeeds(cli, *LOSS, "--", "sh", "-c", loop)) == [2, 1]
+
+
+def test_a_busy_process_that_is_left_behind_fails_the_trial(cli):
+    done = fails(cli, *LOSS, "--", "sh", "-c", "echo loss 1; (while :; do :; done) &")
+    assert "`wait`" in done["reason"]
+
+
+def test_a_trial_whose_model_was_cut_short_cannot_win(cli, script):
+    program = script(
+        "print('loss 1'); file = open(sys.argv[1], 'w'); time.sleep(600)", "{dir}/m.pt"
+    )
+    (trial,) = fails(cli, "-m", "sweep.target=1", "trial.grace_seconds=1", *LOSS, *program)[
+        "trials"
+    ]
+    assert (trial["status"], "trial.grace_seconds" in trial["reason"]) == ("failed", True)
 
 
 def test_a_script_that_can_resume_is_paused_and_promoted(cli, script):

@@ -78,16 +78,17 @@ def test_an_objective_that_cannot_be_read_for_sure_fails_the_trial(text):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "text", "number"),
+    ("pattern", "first", "text", "number"),
     [
-        (r"loss: ([\d.]+)", "train nan - loss: nan", "nan"),
-        (r"loss.*?(\d+\.\d+)", "loss inf acc 0.1", "inf"),
-        (r'"loss": ([\d.]+),', '{"loss": -Infinity, "acc": 1}', "-inf"),
-        (r"loss (\d\.\d+e[-+]\d+)", "loss NaN", "nan"),
+        (r"loss: ([\d.]+)", "loss: 1", "train nan - loss: nan", "nan"),
+        (r"loss (\d+\.\d+)", "loss 1.0", "loss inf acc 0.1", "inf"),
+        (r'"loss": ([\d.]+),', '"loss": 1,', '{"loss": -Infinity, "acc": 1}', "-inf"),
+        (r"loss (\d\.\d+e[-+]\d+)", "loss 1.0e+00", "loss NaN", "nan"),
     ],
 )
-def test_a_pattern_for_digits_does_not_hide_a_divergence(pattern, text, number):
-    assert list(map(str, column(read([text], {"loss": pattern})))) == [number]
+def test_a_pattern_for_digits_does_not_hide_a_divergence(pattern, first, text, number):
+    lines = [f"{text}\n", f"{first}\n{text}"]
+    assert list(map(str, column(read(lines, {"loss": pattern})))) == ["1.0", number]
 
 
 @pytest.mark.parametrize(
