@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from typing import NamedTuple
 
 from orchestrator.config.objective import Objective
 from orchestrator.config.sweep import SweepConfig
@@ -14,10 +14,9 @@ from orchestrator.store.files import files_below
 from orchestrator.store.folders import DIFF, Folder, FolderOutcome, TrackingLink
 from orchestrator.store.lookup import Stored
 from orchestrator.store.paths import AnyPath
-from orchestrator.store.runs import LOG_FILE
+from orchestrator.store.runs import LOG_FILE, RunFolder
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.analysis.leaderboard import fate
-from orchestrator.trainables import trainable_of
 
 from orchestrator.tracking.connection import connect, own_artifacts  # isort: skip  (quiets MLflow)
 from mlflow.entities import Metric, Param, RunTag
@@ -25,7 +24,8 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from orchestrator.tracking.bulk import BulkWriter
-from orchestrator.tracking.failures import UploadFailed, was_refused
+from orchestrator.tracking.changes import Changes, Logged, is_live, milliseconds, was_rewritten
+from orchestrator.tracking.failures import UploadFailed, concerns_one_folder, was_refused
 from orchestrator.tracking.finding import Finder
 from orchestrator.tracking.pages import SAVED_VIEW_TAG
 from orchestrator.tracking.ranks import LiveRanks
@@ -36,51 +36,23 @@ from orchestrator.tracking.view import (
     NOTE_MARK,
     NOTE_TAG,
     STATUS_TAG,
-    USER_TAG_PREFIX,
     MetricPoint,
     View,
     metric_points,
     view_of,
 )
 
-_MLFLOW_STATUS = {
-    "running": "RUNNING",
-    "waiting": "SCHEDULED",
-    "paused": "SCHEDULED",
-    "pruned": "FINISHED",
-    "finished": "FINISHED",
-    "stopped": "FINISHED",
-    "diverged": "FAILED",
-    "failed": "FAILED",
-    "interrupted": "KILLED",
-}
-_LIVE = ("RUNNING", "SCHEDULED")
-# These go when the folder no longer has them.
-_PASSING_TAGS = ("orchestrator.reason", "orchestrator.best_checkpoint", USER_TAG_PREFIX)
-_FINAL_METRICS = ("test_", "best_")
-_NO_POINT = (-1, math.inf)
 # Live ranks wait this long, and take at most a tenth of the writer's time.
 _RANK_SECONDS, _PAUSE_PER_RANKING = 1.0, 10
 _LOG_SECONDS = 30
 
 
-@dataclass
-class _Logged:
-    """What MLflow is known to have for one run."""
-
-    run_id: str
-    experiment_id: str
-    status: str
-    end_time: int | None
-    artifact_uri: str
-    may_have_duplicates: bool
-    params: dict[str, str]
-    tags: dict[str, str]
-    # The step and value of each metric's last point.
-    latest: dict[str, tuple[int, float]]
-    saved_view: str | None = None
-    artifacts: dict[str, int] = field(default_factory=dict)
-    log_due: float = 0.0
+class Due(NamedTuple):
+    folder: Stored
+    # MLflow cannot know the folder yet.
+    new: bool = False
+    # It is a trial that waits for its turn.
+    idle: bool = False
 
 
 class Mirror:
@@ -95,20 +67,54 @@ class Mirror:
         self._client = connect(target)
         self._bulk = BulkWriter.open(target.sqlite_file)
         self._finder = Finder(self._client, target, notify)
-        self._logged: dict[AnyPath, _Logged] = {}
+        self._logged: dict[AnyPath, Logged] = {}
         self._ranks: dict[SweepFolder, LiveRanks] = {}
         self._ranks_due = 0.0
+        self._views: dict[AnyPath, View] = {}
         self._recalled: set[AnyPath] = set()
 
-    def sync(self, folder: Stored, live: bool, new: bool = False, idle: bool = False) -> None:
-        """`live` says that a driver is at work; `new` that MLflow cannot know the folder yet.
+    def prepare(self, due: Sequence[Due], live: bool) -> None:
+        """Writes in one transaction most of what the `sync` of each would, which has to follow."""
+        self._views.clear()
+        if self._bulk is None:
+            return
+        ready: list[tuple[Stored, View, dict[str, str], str]] = []
+        for each in due:
+            try:
+                ready += self._ready(each, live)
+            except Exception as error:
+                if not concerns_one_folder(error):  # If it does, its `sync` meets it again.
+                    raise
+        written = []
+        with self._bulk.transaction() if ready else nullcontext():
+            for folder, view, tags, experiment in ready:
+                logged = self._logged.get(folder.path) or self._bulk.create(
+                    experiment, view.record.created, tags.get("mlflow.user")
+                )
+                if logged and self._bulk.apply(logged.run_id, changes := logged.lacks(view, tags)):
+                    written.append((folder, view, logged, changes))
+        created = [each for each in written if each[0].path not in self._logged]
+        for folder, _, logged, changes in written:
+            logged.take(changes)
+            self._logged[folder.path] = logged
+        for folder, view, logged, _ in created:
+            self._settle_artifacts(logged)
+            if not view.outcome:
+                self._link(folder, logged.run_id, logged.experiment_id)
 
-        An `idle` trial waits for its turn.
-        """
-        if (owner := folder.owner.path) not in self._recalled:
-            folder.recall_secrets()
-            self._recalled.add(owner)
-        view = view_of(folder, live)
+    def _ready(self, due: Due, live: bool) -> Iterator[tuple[Stored, View, dict[str, str], str]]:
+        """A run about which MLflow need not be asked, with its view, tags and experiment."""
+        folder, known = due.folder, self._logged.get(due.folder.path)
+        is_new = due.new and not known and not TrackingLink.read_if_present(folder.path)
+        if isinstance(folder, RunFolder) and (known or is_new):
+            view = self._views[folder.path] = self._view(folder, live)
+            if not (known and was_rewritten(known, view)):
+                tags = self._tags(folder, view, _status(view, live, due.idle))
+                yield folder, view, tags, self._finder.experiment_id(view.experiment)
+
+    def sync(self, folder: Stored, live: bool, new: bool = False, idle: bool = False) -> None:
+        """`live` says that a driver is at work. For the others, see `Due`."""
+        view = self._views.pop(folder.path, None) or self._view(folder, live)
         status = _status(view, live, idle)
         try:
             self._update(folder, view, status, live, new)
@@ -154,18 +160,29 @@ class Mirror:
             self._ranks[sweep] = ranks
         return self._ranks[sweep]
 
-    def _update(self, folder: Stored, view: View, status: str, live: bool, new: bool) -> None:
-        is_live = _MLFLOW_STATUS[status] in _LIVE
+    def _view(self, folder: Stored, live: bool) -> View:
+        if (owner := folder.owner.path) not in self._recalled:
+            folder.recall_secrets()
+            self._recalled.add(owner)
+        return view_of(folder, live)
+
+    def _tags(self, folder: Stored, view: View, status: str) -> dict[str, str]:
         tags = view.tags | {STATUS_TAG: status}
         if folder.owner.path != folder.path:
             tags["mlflow.parentRunId"] = self._parent(SweepFolder(folder.owner.path)).run_id
+        return tags
+
+    def _update(self, folder: Stored, view: View, status: str, live: bool, new: bool) -> None:
+        tags = self._tags(folder, view, status)
         # Put back only on success: after a failure, MLflow is asked what it has.
         logged = self._logged.pop(folder.path, None) or self._open(folder, view, tags, new)
-        if not trainable_of(view.record.config).SAVES_CHECKPOINTS and _was_rewritten(logged, view):
+        if was_rewritten(logged, view):
             typed = _typed_in_mlflow(self._client.get_run(logged.run_id).data.tags)
             self._client.delete_run(logged.run_id)
             logged = self._open(folder, view, tags | typed, new=False)
-        self._log(logged, view, tags, _summary_points(logged, view, is_live))
+        content, ending = logged.lacks(view, tags).parted()
+        self._write({logged.run_id: content})
+        logged.take(content)
         if live and view.run and folder.owner.path != folder.path:
             self._live_ranks(SweepFolder(folder.owner.path)).update(view.run, logged.run_id)
         ranks = ((self._linked_run(trial), points) for trial, points in view.ranks.items())
@@ -175,10 +192,11 @@ class Mirror:
             self._client.set_experiment_tag(logged.experiment_id, key, view.saved_view)
             logged.saved_view = view.saved_view
         try:
-            self._upload(logged, folder, view, is_live)
+            self._upload(logged, folder, view, is_live(status))
         finally:
-            self._set_status(logged, view, _MLFLOW_STATUS[status])
-        if not is_live and logged.may_have_duplicates:
+            self._write({logged.run_id: ending})
+            logged.take(ending)
+        if not is_live(status) and logged.may_have_duplicates:
             experiment = self._finder.experiment_id(view.experiment)
             self._finder.delete_empty_duplicates(folder, experiment, kept=logged.run_id)
         if view.outcome:
@@ -186,17 +204,16 @@ class Mirror:
         else:
             self._logged[folder.path] = logged
 
-    def _open(self, folder: Stored, view: View, tags: dict[str, str], new: bool) -> _Logged:
+    def _open(self, folder: Stored, view: View, tags: dict[str, str], new: bool) -> Logged:
         """Finds the folder's run, or creates it."""
         experiment = self._finder.experiment_id(view.experiment)
         link = TrackingLink.read_if_present(folder.path)
         new = new and link is None
         run = None if new else self._finder.run(folder, experiment)
+        is_created = run is None
         if run is None:
-            started = _milliseconds(view.record.created)
+            started = milliseconds(view.record.created)
             run = self._client.create_run(experiment, started, tags, tags[NAME_TAG])
-            place = own_artifacts(self._target, "runs", run.info.run_id, run.info.artifact_uri)
-            run = run if place == run.info.artifact_uri else self._client.get_run(run.info.run_id)
         run_id, data = run.info.run_id, run.data
         is_linked = link is not None and link.run_id == run_id
         if not is_linked and not (new and view.outcome):
@@ -205,7 +222,7 @@ class Mirror:
                 # Its trials, too, were deleted, lost or kept in another store.
                 for stale in (folder, *folder.trials()):
                     self._on_stale(stale)
-        return _Logged(
+        logged = Logged(
             run_id,
             run.info.experiment_id,
             run.info.status,
@@ -216,6 +233,12 @@ class Mirror:
             tags=dict(data.tags),
             latest={point.key: (point.step, point.value) for point in data.to_proto().metrics},
         )
+        if is_created:
+            self._settle_artifacts(logged)
+        return logged
+
+    def _settle_artifacts(self, new: Logged) -> None:
+        new.artifact_uri = own_artifacts(self._target, "runs", new.run_id, new.artifact_uri)
 
     def _link(
         self, folder: Stored, run: str, experiment: str, settled: float | None = None
@@ -225,55 +248,37 @@ class Mirror:
             folder.path
         )
 
-    def _parent(self, sweep: SweepFolder) -> _Logged:
+    def _parent(self, sweep: SweepFolder) -> Logged:
         if sweep.path not in self._logged:
             view = view_of(sweep, live=True)
             self._logged[sweep.path] = self._open(sweep, view, view.tags, new=False)
         return self._logged[sweep.path]
 
-    def _set_status(self, logged: _Logged, view: View, wanted: str) -> None:
-        # A resume can end before MLflow has seen it begin, and only the end time then changes.
-        ended = _milliseconds(view.outcome.time) if view.outcome else None
-        if logged.status == wanted and ended in (None, logged.end_time):
-            return
-        if wanted in _LIVE:
-            self._client.update_run(logged.run_id, status=wanted)
-        else:
-            self._client.set_terminated(logged.run_id, wanted, ended)
-        logged.status = wanted
+    def _write(self, due: dict[str, Changes], if_present: bool = False) -> None:
+        """By run id. A run that someone has deleted raises, unless `if_present`."""
+        due = {run_id: changes for run_id, changes in due.items() if changes != Changes()}
+        if self._bulk and due:
+            with self._bulk.transaction():
+                due = {run: each for run, each in due.items() if not self._bulk.apply(run, each)}
+        for run_id, changes in due.items():
+            try:
+                self._send(run_id, changes)
+            except MlflowException as error:
+                if not (if_present and was_refused(error)):
+                    raise
 
-    def _log(
-        self, logged: _Logged, view: View, own_tags: dict[str, str], final: list[MetricPoint]
-    ) -> None:
-        params = {key: value for key, value in view.params.items() if key not in logged.params}
-        # A param can never change, so a later value (train.epochs, say) becomes a tag.
-        changed = {
-            f"changed.{key}": value
-            for key, value in view.params.items()
-            if logged.params.get(key, value) != value or f"changed.{key}" in logged.tags
-        }
-        wanted = own_tags | changed
-        if (
-            NOTE_MARK not in logged.tags.get(NOTE_TAG, NOTE_MARK)
-            and "orchestrator.dir" in logged.tags
-        ):
-            del wanted[NOTE_TAG]
-        tags = {key: value for key, value in wanted.items() if logged.tags.get(key) != value}
-        # Each metric goes on after its last step, so a batch that a crash cut short is completed.
-        due = [p for p in view.epochs if p.step > logged.latest.get(p.name, _NO_POINT)[0]] + final
-        rows = _metrics(due)
-        if self._bulk and not logged.params:
-            self._bulk.add({logged.run_id: rows}, {logged.run_id: params})
-            logged.params, params, rows = params, {}, []
-        if rows or params or tags:
-            entities = [Param(*p) for p in params.items()], [RunTag(*t) for t in tags.items()]
-            self._client.log_batch(logged.run_id, rows, *entities, synchronous=True)
-        for key in [k for k in logged.tags if k.startswith(_PASSING_TAGS) and k not in wanted]:
-            self._client.delete_tag(logged.run_id, key)
-            del logged.tags[key]
-        logged.params |= params
-        logged.tags |= tags
-        logged.latest |= {point.name: (point.step, point.value) for point in due}
+    def _send(self, run_id: str, changes: Changes) -> None:
+        metrics = [Metric(p.name, p.value, milliseconds(p.time), p.step) for p in changes.points]
+        params = [Param(*item) for item in changes.params.items()]
+        tags = [RunTag(*item) for item in changes.tags.items()]
+        if metrics or params or tags:
+            self._client.log_batch(run_id, metrics, params, tags, synchronous=True)
+        for key in changes.dropped_tags:
+            self._client.delete_tag(run_id, key)
+        if changes.ends:
+            self._client.set_terminated(run_id, changes.status, changes.end_time)
+        elif changes.status:
+            self._client.update_run(run_id, status=changes.status)
 
     def _linked_run(self, folder: Folder) -> str | None:
         link = TrackingLink.read_if_present(folder.path)
@@ -281,22 +286,12 @@ class Mirror:
 
     def _log_to_many(self, points: dict[str, list[MetricPoint]]) -> None:
         """By run id."""
-        if not (rows := {run_id: _metrics(own) for run_id, own in points.items()}):
-            return
-        if self._bulk:
-            self._bulk.add(rows)
-            return
-        for run_id, metrics in rows.items():
-            try:
-                self._client.log_batch(run_id, metrics, synchronous=True)
-            except MlflowException as error:
-                if not was_refused(error):  # If it was, someone has deleted this trial there.
-                    raise
+        self._write({run_id: Changes(own) for run_id, own in points.items()}, if_present=True)
 
-    def _upload(self, logged: _Logged, folder: Stored, view: View, is_live: bool) -> None:
+    def _upload(self, logged: Logged, folder: Stored, view: View, live: bool) -> None:
         files = files_below(folder.artifacts)
         log = folder.path / LOG_FILE
-        is_due = not is_live or time.monotonic() > logged.log_due
+        is_due = not live or time.monotonic() > logged.log_due
         if is_due and log.is_file() and log.stat().st_size:
             files[LOG_FILE], logged.log_due = log, time.monotonic() + _LOG_SECONDS
         if not (self._target.sqlite_file or view.record.config["tracking"].get("diff")):
@@ -332,45 +327,3 @@ def _typed_in_mlflow(tags: dict[str, str]) -> dict[str, str]:
     kept = {k: v for k, v in tags.items() if not k.startswith(("mlflow.", "orchestrator."))}
     is_typed = NOTE_MARK not in tags.get(NOTE_TAG, NOTE_MARK)
     return kept | ({NOTE_TAG: tags[NOTE_TAG]} if is_typed else {})
-
-
-def _was_rewritten(logged: _Logged, view: View) -> bool:
-    """A run that starts over reports again, and MLflow cannot forget a point."""
-    points = {(point.name, point.step, repr(float(point.value))) for point in view.epochs}
-    names = {point.name for point in view.epochs} - {point.name for point in view.summary}
-    return any(
-        (name, step, repr(float(value))) not in points
-        for name, (step, value) in logged.latest.items()
-        if name in names
-    )
-
-
-def _summary_points(logged: _Logged, view: View, is_live: bool) -> list[MetricPoint]:
-    """MLflow shows the point with the highest step, and cannot forget one.
-
-    So a score from before a resume that holds no longer, as after a failure, is ended with NaN.
-    """
-    ended = view.outcome.time if view.outcome else time.time()
-    current = {point.name for point in (*view.summary, *view.epochs)}
-    outdated = [
-        MetricPoint(name, math.nan, step, ended)
-        for name, (step, _) in logged.latest.items()
-        if name.startswith(_FINAL_METRICS) and name not in current and not is_live
-    ]
-    due = []
-    for point in (*view.summary, *outdated):
-        step, value = logged.latest.get(point.name, _NO_POINT)
-        if is_live and step > point.step:  # It has gone back to an earlier checkpoint.
-            continue
-        # What is resumed with nothing left to do ends again, at another time.
-        if step < point.step or repr(float(value)) != repr(float(point.value)):
-            due.append(point._replace(step=max(step, point.step)))
-    return due
-
-
-def _metrics(points: list[MetricPoint]) -> list[Metric]:
-    return [Metric(p.name, p.value, _milliseconds(p.time), p.step) for p in points]
-
-
-def _milliseconds(seconds: float) -> int:
-    return int(seconds * 1000)

@@ -14,7 +14,10 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import groupby, islice
 from typing import TYPE_CHECKING, NoReturn
 
 from orchestrator.errors import Locked
@@ -29,10 +32,12 @@ from orchestrator.tracking.failures import concerns_one_folder, reason_for
 from orchestrator.tracking.target import Target
 
 if TYPE_CHECKING:
-    from orchestrator.tracking.mirror import Mirror
+    from orchestrator.tracking.mirror import Due, Mirror
 
 # Epochs that arrive within this time share a write.
 _BATCH_SECONDS = 1.0
+# So many share a transaction, during which no other command can write.
+_BATCH_FOLDERS = 128
 _YOUNG_TRIAL_SECONDS = 8.0
 _RETRY_SECONDS = 2.0
 _TRIES_AFTER_CLOSE = 3
@@ -133,48 +138,64 @@ class Service:
                 self._enqueue(path)
             self._unfinished.clear()
         with self._mutex:
-            due = list(self._changed)
-        for path in due:
+            paths = iter(list(self._changed))
+        while batch := list(islice(self._take(paths, live), _BATCH_FOLDERS)):
+            self._sync_batch(self._mirror, deque(batch), live)
+        if live:
+            self._mirror.log_live_ranks()
+
+    def _take(self, paths: Iterator[str], live: bool) -> Iterator["Due"]:
+        """Those whose turn it is. A change from now on brings them back."""
+        from orchestrator.tracking.mirror import Due
+
+        for path in paths:
             folder = stored_at(parse_path(path))
             ended = (folder.path / FolderOutcome.FILE).is_file()
-            is_sweep = isinstance(folder, SweepFolder)
             if live and not ended and self._can_wait(folder):
                 continue
             with self._mutex:
                 # A sweep at rest logs its trials' ranks, so they must be there first.
                 trials = (p for p in self._changed if p.startswith(f"{path}/trials/"))
-                if is_sweep and (ended or not live) and any(p not in self._faulty for p in trials):
+                is_at_rest = isinstance(folder, SweepFolder) and (ended or not live)
+                if is_at_rest and any(p not in self._faulty for p in trials):
                     continue
                 new = self._changed.pop(path, False)
-            try:
-                self._lock(folder.owner.path)
-                self._mirror.sync(folder, live, new, path in self._idle)
-            except Exception as error:
-                self._defer(path, error)
-                continue
-            if self._faulty == {path}:
-                self._reply(f"MLflow has the rest of {folder.id} now.")
-            self._faulty.discard(path)
-            if live and not ended:
-                self._unfinished.add(path)
-            else:
-                self._unfinished.discard(path)
-            self._reply(None)
-            if live:
-                self._mirror.log_live_ranks()
-        if live:
-            self._mirror.log_live_ranks()
+            (self._unfinished.add if live and not ended else self._unfinished.discard)(path)
+            yield Due(folder, new, path in self._idle)
 
-    def _defer(self, path: str, error: Exception) -> None:
-        """One folder's fault must not hold up the others. That of the store is raised again."""
-        if not concerns_one_folder(error):
+    def _sync_batch(self, mirror: "Mirror", batch: deque["Due"], live: bool) -> None:
+        try:
+            for owner, group in groupby(list(batch), lambda due: due.folder.owner.path):
+                self._lock(owner)
+                mirror.prepare(own := list(group), live)
+                for due in own:
+                    self._sync(mirror, due, live)
+                    batch.popleft()
+        except Exception as error:
             if isinstance(error, Locked):
                 self._unlock()
-            self._enqueue(path)
-            raise error
-        if path not in self._faulty and len(self._faulty) < _MOST_FOLDERS_NAMED:
-            self._reply(f"MLflow lacks some of {parse_path(path).name}: {reason_for(error)}")
-        self._faulty.add(path)
+            for due in batch:
+                self._enqueue(str(due.folder.path))
+            raise
+
+    def _sync(self, mirror: "Mirror", due: "Due", live: bool) -> None:
+        """One folder's fault must not hold up the others. That of the store is raised."""
+        path = str(due.folder.path)
+        try:
+            mirror.sync(due.folder, live, due.new, due.idle)
+        except Exception as error:
+            if not concerns_one_folder(error):
+                raise
+            if path not in self._faulty and len(self._faulty) < _MOST_FOLDERS_NAMED:
+                self._reply(f"MLflow lacks some of {due.folder.id}: {reason_for(error)}")
+            self._faulty.add(path)
+            return
+        if self._faulty == {path}:
+            self._reply(f"MLflow has the rest of {due.folder.id} now.")
+        self._faulty.discard(path)
+        self._reply(None)
+        if live:
+            mirror.log_live_ranks()
 
     def _can_wait(self, folder: Folder) -> bool:
         """A trial that ends within seconds is logged in one go, which costs half as much."""
