@@ -44,10 +44,12 @@ def by_name(metric: str) -> Direction | None:
 
 def is_of_test_data(metric: str) -> bool:
     """As `test/acc`, `accTest` and `testloss` are, and `latest_loss` is not."""
-    found = (re.fullmatch(r"(.*?)test(?:ing|set|data)?\d*(.*)", word) for word in _words(metric))
+    words = _words(re.sub(r"(?i)unit[\W_]?test", "", metric))
+    found = (re.fullmatch(r"(.*?)(?:test|tst$)(?:ing|set|data)?\d*(.*)", word) for word in words)
     return any(
-        all(not rest or _of_word(rest) or re.fullmatch(_SPLIT, rest) for rest in match.groups())
-        for match in filter(None, found)
+        (not before or _of_word(before) or re.fullmatch(f"{_SPLIT}|final", before))
+        and (_of_word(after) or (after != "s" and _QUALIFIER.fullmatch(after)))
+        for before, after in (match.groups() for match in found if match)
     )
 
 

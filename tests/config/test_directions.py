@@ -54,11 +54,12 @@ def test_a_command_is_refused_before_it_starts(cli, tmp_path):
 
 def test_test_data_never_chooses_however_it_is_spelt():
     names = "test_acc test/acc Test_acc test-acc acc_test eval_test_accuracy testAcc testloss"
+    names += " testscore testtop1 testl1 testb_acc finaltest_acc tst_acc"
     for name in (*names.split(), "accTest", "TEST.ACC", "testing_loss", "test1_acc"):
         for objective in (Objective(metric=name), Objective(require=[f"{name}>1"])):
             with pytest.raises(BadInput, match="never chooses"):
                 objective.require_sound()
-    for name in ("latest_loss", "contest_acc", "tests_passed"):
+    for name in ("latest_loss", "contest_acc", "tests_passed", "val_unit_test_rate", "val_ttest"):
         Objective(metric=name, mode="max").require_sound()
 
 
