@@ -107,10 +107,8 @@ def before_printing(pattern: str, act: Callable[[], None]) -> None:
             lines = (line[-4096:] + text).split("\n") if isinstance(text, str) else [line]
             for number, line in enumerate(lines, 1):
                 is_whole = number < len(lines)
-                shown = (
-                    line.rstrip("\r").rpartition("\r")[2] if is_whole or "\r" not in line else ""
-                )
-                if not has_acted and re.search(pattern, shown):
+                is_final, shown = is_whole or "\r" not in line, line.rstrip("\r").split("\r")[-1]
+                if is_final and not has_acted and re.search(pattern, shown):
                     has_acted = True
                     act()
                 has_acted &= not is_whole

@@ -133,7 +133,7 @@ class Attempt:
                 self.saves.is_writing()
                 if not self.saves.precedes_report:
                     return
-                may_hold = False  # Its files are already those of that report.
+                may_hold, self.saves.saves_first = False, True
                 hold.unlink()
                 self.read(_TERM_SECONDS)
             if is_over():

@@ -35,6 +35,8 @@ class SaveWatch:
         self.first_report = math.inf
         # When the first save since the last report began.
         self._began = math.inf
+        # Its files were whole at its last report, and the next write would begin another save.
+        self.saves_first = False
 
     def note_reports(self, count: int) -> None:
         if count > self._reports:
@@ -66,6 +68,8 @@ class SaveWatch:
     @property
     def _quiet(self) -> float:
         least, most = _QUIET_SECONDS
+        if self.saves_first and not self.follows_report:
+            return least
         return min(max(_QUIET_SHARE * self.interval, least), most)
 
     def look_for_logs(self) -> set[str] | None:

@@ -74,6 +74,14 @@ def test_the_files_of_one_save_are_not_parted(cli, script, report, patterns):
     assert (files, trial["epochs"]) == ({"weights": "1", "optimiser": "1"}, 1)
 
 
+def test_the_files_of_a_save_before_its_report_are_not_parted(cli, script):
+    text = SAVES_IN_PARTS.replace("REPORT", "time.sleep(0.4)").replace("0.7", "1.5")
+    program = script(text.replace("time.sleep(0.2)", "print('loss 1')"), "{dir}")
+    (trial,) = succeeds(cli, "-m", "sweep.target=1", *LOSS, *program)["trials"]
+    files = [path.read_text() for path in Path(trial["dir"], "files").iterdir()]
+    assert files == [str(trial["epochs"])] * 2
+
+
 def test_a_save_before_a_report_gets_that_report(cli, script):
     text = """
         for epoch in range(1, 9):
