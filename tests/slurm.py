@@ -94,13 +94,14 @@ class Slurm(ExitStack):
     def jobs(self, state="PD,R,CG"):
         return self("squeue", "--noheader", "--format=%i", "--sort=i", f"--states={state}").split()
 
-    def processes(self):
-        """Those of its jobs."""
+    def processes(self, job=None):
+        """Those of its jobs, or of one."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 own = process.environ()
-                if "SLURM_JOB_ID" in own and own.items() >= self.environment.items():
+                is_wanted = "SLURM_JOB_ID" in own and job in (None, own["SLURM_JOB_ID"])
+                if is_wanted and own.items() >= self.environment.items():
                     found += [process, *process.children(recursive=True)]
         return found
 

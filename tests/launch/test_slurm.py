@@ -152,9 +152,9 @@ def test_a_sweep_of_a_script_outlasts_its_jobs(cli, slurm, tmp_path, monkeypatch
 
 @pytest.mark.long
 def test_a_sweep_of_the_built_in_loop_outlasts_its_jobs(cli, slurm, tmp_path):
-    def freeze(after):
-        for process in slurm.processes():
-            if epochs_under_way(process) > after:
+    def freeze(job):
+        for process in slurm.processes(job):
+            if epochs_under_way(process) > 1:
                 process.suspend()
                 if epochs := epochs_under_way(process):
                     return epochs
@@ -162,17 +162,23 @@ def test_a_sweep_of_the_built_in_loop_outlasts_its_jobs(cli, slurm, tmp_path):
         return 0
 
     def disturb():
-        (job,) = wait_until(slurm.jobs)
-        epochs = wait_until(lambda: freeze(after=1))
-        slurm("scontrol", "requeue", job)
-        wait_until(lambda: slurm.jobs("PD"))
-        wait_until(lambda: freeze(after=min(epochs, 20)))
-        slurm("scancel", job)
+        try:
+            wait_until(lambda: len(slurm.jobs()) == 2)
+            first, late = slurm.jobs()
+            slurm("scontrol", "release", first)
+            wait_until(lambda: freeze(first))
+            slurm("scontrol", "release", late)
+            wait_until(lambda: freeze(late))
+            slurm("scontrol", "requeue", first)
+            slurm("scancel", late)
+            wait_until(lambda: late not in slurm.jobs() and len(slurm.jobs("PD")) == 2)
+        finally:
+            slurm("scontrol", "release", ",".join(slurm.jobs()))
 
     words = ("-m", *NOISY, "optim.lr=0.01,0.05", "sweep.fuse=off", "train.epochs=40")
     words += ("data.limit=200", "resources.cpus=1")
     with meanwhile(disturb):
-        done = cli(*words, "launcher=slurm", "cluster.slurm.max_jobs=1", "--json")
+        done = cli(*words, "launcher=slurm", "cluster.slurm.max_jobs=2", HELD, "--json")
     assert done.status == 0 and done.err.count("died") >= 2, done.err
     local = cli.ok(*words, "launcher=local")
     for trial, expected in zip(done.json["trials"], local["trials"], strict=True):
@@ -262,6 +268,7 @@ def test_a_driver_that_waits_can_be_taken_back(cli, slurm, how, monkeypatch):
     ("words", "expected"),
     [
         ("cluster.slurm.partition=short cluster.slurm.time=11", "would never start"),
+        ("cluster.slurm.partition=short cluster.slurm.time=11 --queue", "never start the driver"),
         ("cluster.slurm.options=--output=/nowhere/log", "3 Slurm jobs in a row"),
     ],
 )

@@ -34,6 +34,12 @@ def submit_driver(
     words = [*commands.request(slurm, Machine(1, 0)), f"--output={commands.literal(log)}"]
     script = ["/bin/sh", "-c", _REQUEUER, "sh", *command]
     commands.submit(_name(run), words, script, variables=variables | {"PYTHONUNBUFFERED": "1"})
+    if (state := _ask(run)) and state.never_starts:
+        cancel_driver(run)
+        raise SlurmError(
+            f"cluster.slurm: Slurm would never start the driver's job, for the reason "
+            f"{state.reason}. Ask for something else with `resume {run} --queue`."
+        )
 
 
 def driver_state(run: str) -> JobState | None:
