@@ -166,5 +166,10 @@ def drive(
         listener(event)
 
     listener(started)
-    launcher.enter_context(booked(started.folder.id, launcher.needs(started.allocation)))
+    if lack := launcher.enter_context(
+        booked(started.folder.id, launcher.needs(started.allocation))
+    ):
+        listener(
+            Notice(f"This overbooks the machine: it needs {lack}. --queue would wait for room.")
+        )
     launcher.run(Dispatcher(plan, report, started.config.cluster.max_restarts), started.allocation)

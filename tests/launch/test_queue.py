@@ -150,9 +150,25 @@ def test_an_entry_whose_python_is_gone_blocks_nobody(tmp_path):
     assert "cannot start it" in (tmp_path / "log").read_text()
 
 
+def test_a_command_that_overbooks_the_machine_says_so(cli):
+    with booked("terminal", EVERYTHING):
+        assert "in use by terminal. --queue" in cli("launcher=local", "x=c1", *COMMAND).out
+    with locked_queue():
+        Entry("killed", EVERYTHING, cards=[]).save()
+    assert "--queue" not in cli("launcher=local", "x=c1", *COMMAND).out
+
+
 def test_bad_input_is_not_queued(cli):
     cli.refused("--queue", *QUICK, "optim.lr=fast")
     assert not queue_dir().exists() and not os.path.exists("outputs/runs")
+
+
+def test_parts_of_a_card_are_booked_as_parts():
+    queue = [Entry(name, Needs(1, 1, 1, 8, ["4"], share=0.5), ["driver"]) for name in "abc"]
+    for waiting in queue[:2]:
+        assert obstacle(waiting, queue) is None
+        waiting.cards = cards_for(waiting, queue)
+    assert obstacle(queue[2], queue) == "1 GPU(s), in use by a, b"
 
 
 def test_entries_share_a_machine_in_order_without_overbooking():

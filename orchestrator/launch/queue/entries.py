@@ -30,6 +30,8 @@ class Needs:
     # What its command could see of the machine.
     all_cpus: float = 0
     all_cards: list[str] = field(default_factory=list)
+    # Of each of its cards. It is less than 1 for work that asks for a part of one.
+    share: float = 1
 
 
 @dataclass
@@ -70,6 +72,12 @@ class Entry:
     def remove(self) -> None:
         for suffix in (".json", ".lock"):
             self.path.with_suffix(suffix).unlink(missing_ok=True)
+
+    @property
+    def is_held(self) -> bool:
+        if lock := self.lock():
+            lock.close()
+        return lock is None
 
     def lock(self) -> IO[bytes] | None:
         """None if it is held."""
@@ -158,18 +166,22 @@ def _start_keeper(entry: Entry, environment: dict[str, str]) -> None:
 
 
 @contextmanager
-def booked(run: str, needs: Needs) -> Iterator[None]:
-    """Queued work leaves room for a command that was not queued."""
+def booked(run: str, needs: Needs) -> Iterator[str | None]:
+    """Queued work leaves room for a command that was not queued. Yields what that overbooks."""
+    lack = None
     # A cache that is full or read-only holds no queue either.
     with ExitStack() as stack:
         with suppress(OSError), locked_queue() as entries:
             is_booked = any(entry.run == run and entry.cards is not None for entry in entries)
-            entry = Entry(run, needs, cards=_roomiest(needs.all_cards)[: needs.cards])
+            entry = Entry(run, needs)
             if needs.cpus and not is_booked and (lock := entry.lock()):
                 stack.enter_context(lock)
                 stack.callback(entry.remove)
+                lack = _lack(entry, [other for other in entries if other.is_held])
+                choice = [*cards_for(entry, entries), *_roomiest(needs.all_cards)]
+                entry.cards = [*dict.fromkeys(choice)][: needs.cards]
                 entry.save()
-        yield
+        yield lack
 
 
 def obstacle(entry: Entry, entries: list[Entry]) -> str | None:
@@ -179,15 +191,23 @@ def obstacle(entry: Entry, entries: list[Entry]) -> str | None:
         return None
     if ahead := [e.run for e in entries if e.cards is None and e.number < entry.number]:
         return f"its turn, after {ahead[-1]}"
+    if lack := _lack(entry, entries):
+        return lack
+    cards = _unbooked(entry, entries)
+    full = [card for card in cards if (use := use_of(card)) and not use.has_room(use.used)]
+    if len(cards) - len(full) < needs.least_cards:
+        return f"memory on GPU {', '.join(full)}, which other programs hold"
+    return None
+
+
+def _lack(entry: Entry, entries: list[Entry]) -> str | None:
+    needs = entry.needs
     running = [other for other in entries if other.cards is not None and other.needs.cpus]
     in_use = f"in use by {', '.join(other.run for other in running)}"
     if running and sum(other.needs.cpus for other in running) + needs.cpus > needs.all_cpus + 1e-9:
         return f"{needs.cpus:g} core(s), {in_use}"
-    if len(cards := _unbooked(entry, entries)) < needs.cards:
+    if len(_unbooked(entry, entries)) < needs.cards:
         return f"{needs.cards} GPU(s), {in_use}"
-    full = [card for card in cards if (use := use_of(card)) and not use.has_room(use.used)]
-    if len(cards) - len(full) < needs.least_cards:
-        return f"memory on GPU {', '.join(full)}, which other programs hold"
     return None
 
 
@@ -196,8 +216,10 @@ def cards_for(entry: Entry, entries: list[Entry]) -> list[str]:
 
 
 def _unbooked(entry: Entry, entries: list[Entry]) -> list[str]:
-    taken = {card for other in entries for card in other.cards or ()}
-    return [card for card in entry.needs.all_cards if card not in taken]
+    def taken(card: str) -> float:
+        return sum(other.needs.share for other in entries if card in (other.cards or ()))
+
+    return [card for card in entry.needs.all_cards if taken(card) + entry.needs.share < 1 + 1e-9]
 
 
 def _roomiest(cards: list[str]) -> list[str]:
