@@ -29,7 +29,7 @@ from orchestrator.tracking.target import QUIET_MLFLOW
 
 ROOT = Path(__file__).resolve().parent.parent
 # The sweep comes late, since a peer that is cut short still gives a bound on its ratio.
-ROWS = ("tests", "epoch", "text", "fast", "sweep", "large", "scripts")
+ROWS = ("tests", "epoch", "text", "fast", "sweep", "large", "scripts", "full")
 INPUTS = {"epoch": ["cifar"], "fast": ["cifar"], "sweep": ["cifar"], "large": ["llama"]}
 INPUTS |= {"text": ["banking", "minilm"]}
 TEXT_RATES = "0.0002,0.0003,0.0005,0.0007,0.001,0.0015,0.002,0.003"
@@ -57,6 +57,21 @@ for report in range(4):
         (loss := (model(rows) - rows.flip(1)).square().mean()).backward()
         optimiser.step()
     print("loss", loss.item(), flush=True)
+"""
+# Holds nearly all of each card until the sweep, which is its child, has said that it waits.
+COLLEAGUE = """
+import subprocess, sys, torch
+held = [
+    torch.empty(int(0.97 * torch.cuda.mem_get_info(n)[0]), dtype=torch.uint8, device=n)
+    for n in range(torch.cuda.device_count())
+]
+sweep = subprocess.Popen(sys.argv[1:], stderr=subprocess.PIPE, text=True)
+for line in sweep.stderr:
+    print(line, end="", file=sys.stderr)
+    if "Waiting for room" in line:
+        held.clear()
+        torch.cuda.empty_cache()
+sys.exit(sweep.wait())
 """
 
 
@@ -359,7 +374,7 @@ class Check:
     def scripts(self):
         def ours(trials, *words):
             words += (
-                f"lr={','.join(TEXT_RATES.split(',')[:trials])}",
+                f"lr={','.join(str((n + 1) / 10_000) for n in range(trials))}",
                 "--metric",
                 r"loss=loss (.+)",
             )
@@ -368,19 +383,45 @@ class Check:
             if done.json["counts"] != {"finished": trials}:
                 raise Failed(f"its trials ended as {done.json['counts']}")
             # Without the command's start, which would weigh more on the side with fewer trials.
-            began = min(run["created"] for run in done.json["trials"])
-            ended = max(Path(r["dir"], "outcome.json").stat().st_mtime for r in done.json["trials"])
-            speed = 3600 * trials / (ended - began)
+            spans = [span_of(run) for run in done.json["trials"]]
+            speed = 3600 * trials / (max(end for _, end in spans) - min(spans)[0])
             peak = max(run["gpu_peak_bytes"] or 0 for run in done.json["trials"]) / 2**30
             return Side(f"{speed:,.0f} trials an hour; {peak:.1f} GiB each", speed)
 
         title = "A sweep of a small script, against one trial at a time"
         if self.deadline - time.monotonic() < 90:
-            return self.add(Row(title, "no time was left: run it with --only scripts"))
+            text = "no time was left: run it with --only scripts"
+            return self.add(Row(title, text, met="UNKNOWN"))
         (script := self.folder / "small.py").write_text(SMALL_SCRIPT)
         start = "-m", "orchestrator", "-m", "--json"
-        shared, alone = attempt(ours, self.size(8, 2)), attempt(ours, 2, "sweep.max_concurrent=1")
+        shared, alone = attempt(ours, self.size(16, 2)), attempt(ours, 2, "sweep.max_concurrent=1")
         return self.compare(title, shared, alone, 3)
+
+    def full(self):
+        def ours():
+            sweep = [
+                sys.executable,
+                "-m",
+                "orchestrator",
+                "-m",
+                "+exp=digits",
+                "seed=1,2",
+                "--json",
+            ]
+            done = self.python("full", ["-c", COLLEAGUE, *sweep], self.our_env, 60)
+            if "Waiting for room" not in done.err or done.json["counts"] != {"finished": 2}:
+                raise Failed(f"its trials ended as {done.json['counts']}, or did not wait")
+            if not all(run["gpu_peak_bytes"] for run in done.json["trials"]):
+                raise Failed("a trial's peak memory was not recorded")
+            return Side("it waited, and then finished", 1)
+
+        title = "A full card delays a sweep, and fails no trial"
+        if self.small:  # The simulated card has no NVML.
+            return None
+        if self.deadline - time.monotonic() < 30:
+            return self.add(Row(title, "no time was left: run it with --only full", met="UNKNOWN"))
+        side = attempt(ours)
+        return self.add(Row(title, side.text, met="yes" if side.speed else "FAILED"))
 
 
 def attempt(function, *arguments):
@@ -395,6 +436,12 @@ def attempt(function, *arguments):
 def fast_side(speed, accuracy, done, **more):
     text = f"{speed:,.0f} images/s; {accuracy:.2f}% right; the command {done.seconds:.0f} s"
     return Side(text, speed, accuracy=accuracy, **more)
+
+
+def span_of(run):
+    """When its script began and ended. Its folder may be older, since it waited for a worker."""
+    first = json.loads(Path(run["dir"], "metrics.jsonl").read_text().partition("\n")[0])
+    return first["time"] - first["epoch_seconds"], Path(run["dir"], "outcome.json").stat().st_mtime
 
 
 def reports_a_second(runs):

@@ -1,5 +1,6 @@
 """A sweep goes on, or is extended."""
 
+from contextlib import suppress
 from functools import partial
 
 from orchestrator.api.results import SweepResult
@@ -16,7 +17,7 @@ from orchestrator.config.overrides import Override
 from orchestrator.config.space import Space
 from orchestrator.config.sweep import SPENDING_KEYS
 from orchestrator.config.trial import TrialConfig
-from orchestrator.errors import BadInput, CorruptCheckpoint
+from orchestrator.errors import BadInput, CorruptCheckpoint, UserCodeError
 from orchestrator.launch.launcher import Launcher
 from orchestrator.run.events import Notice
 from orchestrator.run.stored import StoredRun
@@ -89,7 +90,10 @@ def resume_sweep(
 
 def _candidates(folder: SweepFolder, space: Space) -> list[CheckedConfig]:
     points = [trial.info.params for trial in StoredRun.read_all(folder)]
-    return PointChecker(space, folder.start_path).check_all(points)[0] if points else []
+    # Those that it has yet to try count too. A queued sweep has no others.
+    with suppress(BadInput, UserCodeError):  # Each such trial says so itself.
+        return PointChecker(space, folder.start_path).check_all([*points, *space.probes()])[0]
+    return []
 
 
 def _trials_that_go_on(

@@ -21,7 +21,8 @@ from orchestrator.waiting import Waiting
 # As PyTorch, CUDA's libraries, TensorFlow, JAX and CuPy say it.
 _NO_GPU_MEMORY = re.compile(
     r"CUDA[ _](driver )?(error[:_] ?)?out.of.memory|(torch|cuda|memory)\.OutOfMemoryError"
-    r"|CU[A-Z]+_(STATUS_)?ALLOC_FAILED|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating",
+    r"|CU[A-Z]+_(STATUS_)?ALLOC_FAILED|busy or unavailable"
+    r"|(?P<can_fragment>RESOURCE_EXHAUSTED: Out of memory|OOM when allocating)",
     re.IGNORECASE,
 )
 # torchrun and Hydra print much after the error itself.
@@ -159,11 +160,12 @@ class Dispatcher:
         log = read_if_present(run.path / LOG_FILE) or b""
         end = log[self._excused_bytes.get(run, 0) :][-_LOG_END_BYTES:].decode(errors="replace")
         lacked_memory = _NO_GPU_MEMORY.search(f"{outcome.reason} {end}")
-        if not (lacked_memory and (job := self.cards.excuse(run))):
+        job = lacked_memory and self.cards.excuse(run, bool(lacked_memory["can_fragment"]))
+        if not job:
             return False
         remove_file(run.path / Outcome.FILE)
         self._excused[run], self._excused_bytes[run] = job, len(log)
-        self.say(f"Run {run.id} ran out of memory on a shared GPU. It waits for more room.")
+        self.say(f"Run {run.id} ran out of GPU memory, perhaps through others. It waits for room.")
         return True
 
     def done(self, job: Job) -> None:

@@ -97,7 +97,7 @@ def contained(config: TrialConfig) -> Iterator[None]:
 def run_job(job: Job, resources: WorkerResources) -> _Events:
     """Raises WorkerLost if a signal ended the trial's process, so that it may be tried again."""
     # With several workers, the GPUs are theirs.
-    meter = CardMeter(job.runs[0].folder, resources.gpus if resources.workers == 1 else 0)
+    meter = CardMeter(job, resources.gpus if resources.workers == 1 else 0)
     with closing(meter), closing(_run_job(job, resources)) as events:
         for event in events:
             if isinstance(event, RunEnded):

@@ -58,7 +58,7 @@ class Lanes(ExitStack):
             self._clock()
             lane = Lane(self._device) if is_cuda(self._device) else None
             worker = Worker(job, self._resources, str(self._device), self._clock, self._excuse)
-            meter = CardMeter(job.runs[0].folder, self._resources.gpus, self._trials.__len__)
+            meter = CardMeter(job, self._resources.gpus, self._trials.__len__)
             self._trials[number] = _Trial(
                 job, worker.train(), lane, self._after_earlier(job), meter
             )

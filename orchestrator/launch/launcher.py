@@ -96,6 +96,7 @@ class Launcher(ExitStack):
             min(math.ceil(gpus), int(machine.gpus)),
             machine.cpus,
             visible_cards(int(machine.gpus)),
+            min(allocation.slots * gpus, 1) if cards == 1 else 1,
         )
 
     def watched_cards(self) -> dict[str, CardUse]:
@@ -103,15 +104,17 @@ class Launcher(ExitStack):
         if self.joins_cluster:
             return {}
         names = visible_cards(int(self._this_machine().gpus))
-        if not (self._uses_ray or trainable_of(self._config).STARTS_PROCESS):
+        if not (self._uses_ray or self._trains_in_new_processes):
             del names[1:]  # This process has started CUDA, and trains on its first card.
         uses = {name: use for name in names if (use := use_of(name))}
         return uses if len(uses) == len(names) else {}
 
     def run(self, dispatcher: Dispatcher, allocation: Allocation) -> None:
-        if allocation.gpus and allocation.workers == 1 and (uses := self.watched_cards()):
-            ends_clean = trainable_of(self._config).STARTS_PROCESS
-            dispatcher.cards = self.enter_context(SharedCards(uses, allocation, ends_clean))
+        # Ray alone packs several workers onto parts of cards.
+        is_placed = allocation.gpus == 1 or (allocation.gpus and allocation.workers == 1)
+        if is_placed and (uses := self.watched_cards()):
+            cards = SharedCards(uses, allocation, self._trains_in_new_processes)
+            dispatcher.cards = self.enter_context(cards)
         if not self._uses_ray:
             if allocation.actors or allocation.workers > 1:
                 self._connect()
@@ -128,8 +131,13 @@ class Launcher(ExitStack):
 
             run_on_tune(dispatcher, allocation, config, self._borrowed, self._pool)
 
+    @property
+    def _trains_in_new_processes(self) -> bool:
+        return trainable_of(self._config).STARTS_PROCESS or self._config.resources.workers > 1
+
     def _this_machine(self) -> Machine:
-        return this_machine(trainable_of(self._config).NEEDS_PYTORCH)
+        wants_gpu = bool(self._config.resources.gpus)
+        return this_machine(trainable_of(self._config).NEEDS_PYTORCH, wants_gpu)
 
     def _connect(self) -> None:
         if not self._connected:

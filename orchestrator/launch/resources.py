@@ -6,11 +6,13 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from orchestrator.cards import find_cards
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
+from orchestrator.nvml import use_of
 from orchestrator.run.events import WorkerResources
 from orchestrator.trainables import trainable_of
 
@@ -75,7 +77,8 @@ class Allocation:
         return room
 
 
-def this_machine(for_pytorch: bool = True) -> Machine:
+def this_machine(for_pytorch: bool = True, wants_gpu: bool = False) -> Machine:
+    """With `wants_gpu`, CUDA_VISIBLE_DEVICES is believed even where no card can be found."""
     affinity = getattr(os, "sched_getaffinity", None)
     cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
     for names in _QUOTA_FILES:
@@ -84,17 +87,22 @@ def this_machine(for_pytorch: bool = True) -> Machine:
             if quota not in ("max", "-1"):
                 cpus = min(cpus, max(int(quota) // int(period), 1))
     if not for_pytorch:  # The trial's own libraries decide what it can do with them.
-        return Machine(cpus, _visible_cards())
+        return Machine(cpus, _visible_cards(wants_gpu))
     from orchestrator.training.gpus import usable_gpus
 
     return Machine(cpus, usable_gpus())
 
 
-def _visible_cards() -> int:
+def _visible_cards(is_wanted: bool) -> int:
     present = len(find_cards())
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return present
-    return min(present, sum(name not in ("", "-1") for name in visible.split(",")))
+    # CUDA reads up to the first name that is none.
+    names = list(takewhile(lambda name: name.strip()[:1].isalnum(), visible.split(",")))
+    # nvidia-smi lists neither slices of a card nor another maker's cards, and may have failed.
+    if "MIG-" in visible or (not present and (is_wanted or any(map(use_of, names)))):
+        return len(names)
+    return min(present, len(names))
 
 
 def choose_allocation(

@@ -14,7 +14,7 @@ from pathlib import Path
 from orchestrator.launch.resources import Allocation
 from orchestrator.nvml import CardUse, use_of
 from orchestrator.run.events import Job
-from orchestrator.run.gpu_use import ShareClock
+from orchestrator.run.share_clock import ShareClock
 from orchestrator.store.runs import RunFolder
 
 _SAMPLE_SECONDS = 0.5
@@ -26,6 +26,8 @@ _HEADROOM = 1.5
 _BUSY_ENOUGH = 0.9
 # How much more of a card must be free before a trial that did not fit is tried again.
 _GAIN = 0.05
+# A worker has given back its trial's memory after so long, and then keeps at most so much.
+_SETTLING_SECONDS, _CONTEXT_BYTES = 2, 1 << 30
 
 
 @dataclass(eq=False)
@@ -36,6 +38,9 @@ class _Tenant:
     had_company: bool = False
     # The least room that other programs have left it, if there were any.
     least_room: float = math.inf
+    # Its part of the card's busy time, summed over the samples of its whole life.
+    load: float = 0
+    samples: int = 0
 
 
 @dataclass(eq=False)
@@ -46,8 +51,13 @@ class _Card:
     others: int
     clock: ShareClock
     tenants: list[_Tenant] = field(default_factory=list)
-    # A worker may keep its context after its trial.
-    has_worker: bool = False
+    # How many workers may have kept a context after their trial.
+    workers: int = 0
+    idle_since: float = 0
+    # Nobody joins until it has been idle, which will show whose its memory is.
+    is_in_doubt: bool = False
+    # The runs that have caused a doubt, which then showed no other program.
+    doubted: set[RunFolder] = field(default_factory=set)
     steady_since: float = 0
     # How busy one trial has lately kept it.
     loads: deque[float] = field(default_factory=lambda: deque(maxlen=20))
@@ -71,6 +81,8 @@ class SharedCards(ExitStack):
             for index, (name, use) in enumerate(uses.items())
         ]
         self._sizes: deque[float] = deque(maxlen=8)
+        # Of ended trials. One that spends much of its life starting leaves more time to others.
+        self._loads: deque[float] = deque(maxlen=8)
         # The room that a run needs at least, since it has run out of memory in less.
         self._needed: dict[RunFolder, float] = {}
         self._ids_match = False
@@ -99,16 +111,29 @@ class SharedCards(ExitStack):
         with self._lock:
             if not (cards := self._choose(job, on)):
                 return None
-            clock = cards[0].clock if self._allocation.sharing > 1 else None
-            tenant = _Tenant(replace(job, cards=tuple(card.name for card in cards), clock=clock))
+            tenant = _Tenant(self._placed(job, cards))
             for card in cards:
                 card.tenants.append(tenant)
-                card.has_worker, card.steady_since = not self._ends_clean, time.monotonic()
+                card.steady_since = time.monotonic()
+                if not self._ends_clean:
+                    processes = 1 if self._allocation.lanes else len(card.tenants)
+                    card.workers = max(card.workers, processes)
                 card.clock.set_company(len(card.tenants))
                 for each in card.tenants:
                     each.had_company |= len(card.tenants) > 1 and not self._allocation.lanes
                 self._note_room(card)
             return tenant.job
+
+    def _placed(self, job: Job, cards: list[_Card]) -> Job:
+        is_packed = self._allocation.sharing > 1 or self._allocation.gpus < 1
+        is_shared = any(card.use.is_shared(card.others) for card in cards)
+        return replace(
+            job,
+            cards=tuple(card.name for card in cards),
+            others=sum(card.others for card in cards),
+            clock=cards[0].clock if self._allocation.sharing > 1 else None,
+            is_sparing=is_shared or (is_packed and job.most_lanes != 1),
+        )
 
     def warm(self, run: RunFolder) -> None:
         """It has reported, and so has taken the memory that it needs."""
@@ -124,12 +149,17 @@ class SharedCards(ExitStack):
                 if tenant := next((t for t in card.tenants if t.job is job), None):
                     card.tenants.remove(tenant)
                     card.clock.set_company(len(card.tenants))
+                    card.idle_since = time.monotonic()
                     if tenant.is_warm:
                         self._sizes.append(tenant.peak)
+                        self._loads.append(tenant.load / max(tenant.samples, 1))
             self._sample()
 
-    def excuse(self, run: RunFolder) -> Job | None:
-        """For a run that is out of memory: its job anew, unless it had its cards to itself."""
+    def excuse(self, run: RunFolder, can_fragment: bool) -> Job | None:
+        """For a run that is out of memory: its job anew, unless it had its cards to itself.
+
+        `can_fragment` says that its library fits more into memory that it takes all at once.
+        """
         with self._lock:
             for card in self._cards:
                 for tenant in (t for t in card.tenants if t.job.runs[0].folder == run):
@@ -138,6 +168,12 @@ class SharedCards(ExitStack):
                     self._sample(run)
                     if tenant.least_room < math.inf:
                         self._needed[run] = tenant.least_room + _GAIN * card.use.total
+                        return tenant.job
+                    if can_fragment and tenant.job.is_sparing:
+                        return replace(tenant.job, most_lanes=1)
+                    if card.workers and not (self._ids_match or run in card.doubted):
+                        card.is_in_doubt = True
+                        card.doubted.add(run)
                         return tenant.job
         return None
 
@@ -156,13 +192,15 @@ class SharedCards(ExitStack):
             if (not on or card.name in on) and self._fits(job, card, joins_lanes=bool(on))
         ]
         fitting.sort(key=lambda card: (len(card.tenants), card.others))
-        count = math.ceil(self._allocation.gpus)
+        count = math.ceil(self._allocation.gpus) * self._allocation.workers
         return fitting[:count] if len(fitting) >= count else []
 
     def _fits(self, job: Job, card: _Card, joins_lanes: bool) -> bool:
         use, count, gpus = card.use, len(card.tenants), self._allocation.gpus
         size = max([0, *self._sizes, *(t.peak for c in self._cards for t in c.tenants)])
         needed = max([0, *(self._needed.get(run.folder, 0) for run in job.runs)])
+        if card.is_in_doubt:
+            return False
         if not count:
             fits = use.has_room(card.others, needed)
             fits &= not use.is_shared(card.others) or size <= use.free + card.ours
@@ -174,12 +212,14 @@ class SharedCards(ExitStack):
             return False
         if joins_lanes:
             return use.has_room(card.others, card.ours + _HEADROOM * size)
+        if use.is_exclusive:
+            return False
         if gpus < 1:
             taken = (count + 1) * gpus
             return taken <= 1 + 1e-9 and use.has_room(card.others, taken * use.total)
         if count >= self._allocation.sharing or not card.loads:
             return False
-        has_time = count * statistics.fmean(card.loads) < _BUSY_ENOUGH
+        has_time = count * statistics.fmean(self._loads or card.loads) < _BUSY_ENOUGH
         taken = max(card.ours, count * size) + _HEADROOM * size
         return has_time and taken <= use.room_beside(card.others)
 
@@ -200,19 +240,40 @@ class SharedCards(ExitStack):
     def _sample(self, ended: RunFolder | None = None) -> None:
         for card in self._cards:
             if (use := use_of(card.name)) is None:
+                card.is_in_doubt = False
                 continue
             held, before = use.held_below(os.getpid()), card.ours
             self._ids_match |= held > 0
-            is_running = any(tenant.job.runs[0].folder != ended for tenant in card.tenants)
-            if self._ids_match or not (is_running or card.has_worker):
-                card.use, card.others = use, max(use.used - held, 0)
-            else:  # As in a container. Whatever has come since our start is taken for ours.
-                card.use, card.others = use, min(card.others, use.used)
+            card.use = use
+            if self._ids_match:
+                card.others, card.is_in_doubt = max(use.used - held, 0), False
+            else:
+                self._attribute(card, ended)
             if card.ours != before or not (card.ours and use.busy):
                 card.steady_since = time.monotonic()
             if card.tenants:
                 self._note_room(card)
                 self._measure(card)
+
+    def _attribute(self, card: _Card, ended: RunFolder | None) -> None:
+        """Without process ids, as in a container, what comes beside a trial is taken for ours."""
+        use = card.use
+        card.others = before = min(card.others, use.used)
+        if any(tenant.job.runs[0].folder != ended for tenant in card.tenants):
+            return
+        if card.workers:
+            has_settled = time.monotonic() - card.idle_since > _SETTLING_SECONDS
+            if card.tenants or not has_settled:
+                return
+        card.others = max(use.used - card.workers * _CONTEXT_BYTES, before)
+        card.is_in_doubt = False
+        if use.is_shared(card.others):
+            card.doubted.clear()
+        if card.others - before > _CONTEXT_BYTES:  # So the trials were smaller than they seemed.
+            self._sizes.clear()
+            card.loads.clear()
+            for tenant in card.tenants:
+                tenant.peak, tenant.is_warm = 0, False
 
     def _note_room(self, card: _Card) -> None:
         for tenant in card.tenants if card.use.is_shared(card.others) else ():
@@ -225,5 +286,7 @@ class SharedCards(ExitStack):
         for tenant in card.tenants:
             tenant.peak = max(tenant.peak, card.ours / len(card.tenants))
             tenant.is_warm |= is_steady
+            tenant.load += (card.use.busy or 0) / len(card.tenants)
+            tenant.samples += 1
         if all(tenant.is_warm for tenant in card.tenants):
             card.loads.append((card.use.busy or 0) / len(card.tenants))

@@ -1,10 +1,12 @@
 """What a worker does with a job: lock its runs, train them, record failures."""
 
 import gc
+import os
 import socket
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import cache
 
 from orchestrator.errors import (
@@ -28,6 +30,7 @@ from orchestrator.run.events import (
 )
 from orchestrator.run.recorder import Recorder, record_failure
 from orchestrator.run.runner import Runner
+from orchestrator.store.runs import RunFolder, gpu_seconds
 from orchestrator.trainables import trainable_of
 from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import activate, in_code_directory
@@ -35,15 +38,19 @@ from orchestrator.waiting import Waiting
 
 # A full collection takes about a tenth of a second. A short trial's objects are still young.
 _LONG_TRIAL_SECONDS = 3
+# By default TensorFlow and JAX take most of a card as they start.
+_SPARING = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 def work(job: Job, resources: WorkerResources) -> Generator[Event, None, None]:
     """For a job that has its process to itself."""
+    resources = replace(resources, cards=job.cards)
 
     def gpu_clock() -> float:
         return job.clock() if job.clock else time.monotonic() * resources.gpus * resources.workers
 
     with (
+        _by_default(_SPARING if job.is_sparing else {}),
         trainable_of(job.runs[0].config).runner_class().claim(resources) as device,
         closing(Worker(job, resources, device, gpu_clock).train()) as events,
     ):
@@ -64,6 +71,8 @@ class Worker:
         self._trainable = trainable_of(job.runs[0].config)
         has_gpu = resources.gpus and (device != "cpu" or resources.workers > 1)
         self._gpu_clock = gpu_clock if has_gpu else None
+        # What the clock showed, or would have, when each run had cost nothing.
+        self._origins: dict[RunFolder, float] = {}
 
     def train(self) -> Generator[Event, None, None]:
         """Whatever goes wrong in a run becomes its outcome, or else halts the driver."""
@@ -105,11 +114,15 @@ class Worker:
                         return False
                     for run in live:
                         if run.folder.outcome() is None:
-                            record_failure(run.folder, error)
+                            record_failure(run.folder, error, self._gpu_seconds(run.folder))
                             yield RunEnded(run.folder)
         except (OrchestratorError, OSError) as error:
             yield Halted(f"Run {runs[0].folder.id} cannot go on at {socket.gethostname()}: {error}")
         return True
+
+    def _gpu_seconds(self, run: RunFolder) -> float | None:
+        origin = self._origins.get(run)
+        return self._gpu_clock() - origin if self._gpu_clock and origin is not None else None
 
     def _train_with_restarts(self, runner: type[Runner], runs: list[Assignment]) -> Iterator[Event]:
         """Gives up after `cluster.max_restarts` restarts in a row that saved nothing."""
@@ -120,6 +133,8 @@ class Worker:
                 Recorder(run.folder, parse(run.config), saves, self._gpu_clock) for run in runs
             ]
             first = recorders[0]
+            if self._gpu_clock:
+                self._origins[first.folder] = self._gpu_clock() - gpu_seconds(first.history)
             if first.code:  # The driver has trusted it.
                 activate(Code.parse(first.code))
             try:
@@ -135,6 +150,17 @@ class Worker:
                 if restarts > first.config.cluster.max_restarts:
                     raise
                 yield Notice(f"{error} Run {first.folder.id} goes on from its last checkpoint.")
+
+
+@contextmanager
+def _by_default(variables: dict[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 @contextmanager

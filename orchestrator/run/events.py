@@ -1,11 +1,12 @@
 """What the driver asks of a worker, and what the worker tells it."""
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from orchestrator.redact import redact
+from orchestrator.run.share_clock import ShareClock
 from orchestrator.store.runs import EpochLine, RunFolder
 from orchestrator.trees import Tree
 from orchestrator.waiting import Waiting
@@ -42,8 +43,12 @@ class Job:
     seconds: float = math.inf
     # As CUDA_VISIBLE_DEVICES names them, if the driver has chosen them and not Ray.
     cards: tuple[str, ...] = ()
+    # The bytes of those that other programs held as it was placed.
+    others: int = 0
     # Counts its seconds of a card on which processes come and go.
-    clock: Callable[[], float] | None = None
+    clock: ShareClock | None = None
+    # It has to leave the memory that it does not need to others.
+    is_sparing: bool = False
     grace: float = 0
 
 
@@ -54,6 +59,8 @@ class WorkerResources:
     cpus: float
     gpus: float
     workers: int = 1
+    # As in `Job.cards`.
+    cards: tuple[str, ...] = ()
 
     @property
     def threads(self) -> int:

@@ -7,47 +7,26 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 
 from orchestrator.errors import OrchestratorError
 from orchestrator.nvml import use_of, visible_cards
+from orchestrator.run.events import Job
 from orchestrator.store.gpu_use import GpuSample, GpuUse
-from orchestrator.store.runs import RunFolder
 
 _SAMPLE_SECONDS, _POINT_SECONDS = 1.0, 10.0
 # After each so many points they come half as often, so that a long run's file stays small.
 _POINTS_AT_A_PACE = 200
 
 
-@dataclass(frozen=True)
-class ShareClock:
-    """Counts the seconds of a card that each of the processes on it has had.
-
-    It is a file, since only the driver knows how many they are.
-    """
-
-    path: Path
-
-    def __call__(self) -> float:
-        with suppress(OSError):  # The driver is gone.
-            seconds, since, company = map(float, self.path.read_text().split())
-            return seconds + (time.monotonic() - since) / max(company, 1)
-        return 0.0
-
-    def set_company(self, company: int) -> None:
-        aside = self.path.with_suffix(".new")
-        aside.write_text(f"{self()} {time.monotonic()} {company}")
-        aside.replace(self.path)
-
-
 class CardMeter:
     """Keeps a run's `GpuUse` up to date until it is closed, if NVML knows its cards."""
 
-    def __init__(self, run: RunFolder, gpus: float, lanes: Callable[[], int] = lambda: 1) -> None:
-        """`lanes` is how many trials share this process and its descendants."""
-        self._run, self._lanes, self._peak = run, lanes, 0
-        self._cards = [card for card in visible_cards(math.ceil(gpus)) if use_of(card)]
+    def __init__(self, job: Job, gpus: float, lanes: Callable[[], int] = lambda: 1) -> None:
+        """`gpus` and `lanes` are the cards and the trials of this process and its descendants."""
+        self._job, self._run, self._gpus, self._lanes = job, job.runs[0].folder, gpus, lanes
+        self._peak = self._estimate = 0
+        self._least_unattributed = math.inf
+        self._cards = [card for card in job.cards or visible_cards(math.ceil(gpus)) if use_of(card)]
         self._samples: list[GpuSample] = []
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="card-meter", daemon=True)
@@ -77,6 +56,15 @@ class CardMeter:
             busy = statistics.fmean(use.busy or 0 for use in uses)
             used = sum(use.used for use in uses)
             self._samples.append(GpuSample(time=time.time(), busy=busy, used=used))
+            self._note_growth(used, sum(use.unattributed for use in uses))
+
+    def _note_growth(self, used: int, unattributed: int) -> None:
+        """Its part of the whole, for a container, whose ids NVML lacks, and for several workers."""
+        self._least_unattributed = min(self._least_unattributed, unattributed)
+        if unattributed > self._least_unattributed or not self._gpus:
+            processes = self._job.clock.company if self._job.clock else 1 / min(self._gpus or 1, 1)
+            part = (used - self._job.others) / (processes * max(self._lanes(), 1))
+            self._estimate = max(self._estimate, int(part))
 
     def _save(self) -> int:
         """Adds one point for the samples since the last. Returns how many there are."""
@@ -87,5 +75,6 @@ class CardMeter:
             if samples:
                 busy, used = statistics.fmean(s.busy for s in samples), max(s.used for s in samples)
                 points.append(GpuSample(time=samples[-1].time, busy=busy, used=used))
-            GpuUse(peak=max(earlier.peak, self._peak), points=points).write(self._run.path)
+            peak = max(earlier.peak, self._peak or self._estimate)
+            GpuUse(peak=peak, points=points).write(self._run.path)
         return len(points)

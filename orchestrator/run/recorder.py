@@ -336,7 +336,7 @@ class Recorder:
             self.forget_mid_epoch()
 
 
-def record_failure(folder: RunFolder, error: BaseException) -> None:
+def record_failure(folder: RunFolder, error: BaseException, gpu_seconds: float | None) -> None:
     """Raises where the machine has failed a sweep's trial, which is then only interrupted."""
     reason, trace = f"{type(error).__name__}: {error}", None
     if failure := machine_failure(error):
@@ -353,7 +353,12 @@ def record_failure(folder: RunFolder, error: BaseException) -> None:
         trace = "".join(traceback.format_exception(error))
     cause = Cause.TRIAL_MINUTES if isinstance(error, OutOfTime) else None
     outcome = Outcome(
-        status="failed", time=time.time(), reason=reason, cause=cause, traceback=trace
+        status="failed",
+        time=time.time(),
+        reason=reason,
+        cause=cause,
+        traceback=trace,
+        gpu_seconds=gpu_seconds,
     )
     try:
         with_packages(outcome).write(folder.path)

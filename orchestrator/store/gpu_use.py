@@ -16,6 +16,7 @@ class GpuUse(Record):
     FILE = "gpu.json"
     IF_LOST = "The run's use of its GPU is no longer known."
 
-    # The most bytes that its own processes held. 0 if NVML could not tell which they were.
+    # The most bytes that its own processes held, or its part of the cards' if NVML could not tell
+    # which those were.
     peak: int = 0
     points: list[GpuSample] = []

@@ -33,9 +33,11 @@ def sweep_allocation(
         return whole
     if _have_lanes([config]) and _have_lanes(candidate.config for candidate in candidates()):
         return replace(whole, lanes=most)
-    if not launcher.watched_cards():
+    if not (cards := launcher.watched_cards()):
         if config.resources.gpus == "auto":
             tell(Notice(_UNWATCHED))
+        return whole
+    if all(use.is_exclusive for use in cards.values()):
         return whole
     packed = choose_allocation(config, machines, jobs, earlier_threads, per_gpu=_MOST_PER_GPU)
     return replace(packed, gpus=whole.gpus, sharing=min(packed.slots, _MOST_PER_GPU))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from orchestrator import nvml
 from tests.support import QUICK
 
 pytestmark = pytest.mark.usefixtures("ray_installed", "without_charts")
@@ -58,6 +59,14 @@ def test_the_user_s_own_module_shares_a_card_and_never_fails_for_it(
     done = cli(*words, "resources.cpus=0.5", "seed=1,2,3", "--json")
     assert [trial["status"] for trial in done.json["trials"]] == ["finished"] * 3, done.err
     assert "up to 3 at a time" in done.err
+
+
+def test_nvml_watches_the_card_that_cuda_means(real_card, card):
+    names = nvml.visible_cards(card.device_count())
+    uuids = [f"GPU-{card.get_device_properties(index).uuid}" for index in range(len(names))]
+    if not any(name.startswith("MIG-") for name in names):
+        assert [nvml.pynvml.nvmlDeviceGetUUID(nvml._handle(name)) for name in names] == uuids
+        assert set(uuids) <= set(nvml._cuda_order())
 
 
 def test_a_trial_without_a_gpu_sees_no_card(real_card, cli, tmp_path):

@@ -13,10 +13,10 @@ from orchestrator.launch.queue.entries import Entry, Needs, cards_for, obstacle
 from orchestrator.launch.resources import Allocation
 from orchestrator.launch.sharing import SharedCards
 from orchestrator.run.events import Assignment, Job
-from orchestrator.run.gpu_use import ShareClock
+from orchestrator.run.share_clock import ShareClock
 from orchestrator.store.runs import RunFolder
 from tests.second_device.support import SMALL, simulated
-from tests.support import mlflow_client, wait_until
+from tests.support import QUICK, mlflow_client, wait_until
 
 pytestmark = pytest.mark.usefixtures("without_charts")
 STAND_IN = Path(__file__).parent / "nvml"
@@ -51,6 +51,26 @@ def train(config, context):
         open("met", "w").close()
     while not os.path.exists("met"):
         time.sleep(0.05)
+"""
+# A colleague comes while the first trial trains.
+CROWDED_FUNCTION = """
+import os, pynvml
+def train(config, context):
+    if not os.path.exists(mark := os.environ["CARDS"] + "-came"):
+        open(mark, "w").close()
+        open(os.environ["CARDS"] + "/0/colleague", "w").write("79 100")
+    pynvml.allocate(0.5 if config["seed"] == 1 else 0.7)
+    pynvml.allocate(90 if config["seed"] == 3 else 2)
+    pynvml.allocate(0.5)
+    context.report({"val_loss": 1})
+"""
+NOTING_NET = """
+import os, torch
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        if torch.distributed.is_initialized():
+            open(f"{os.environ['CARDS']}-{os.environ['CUDA_VISIBLE_DEVICES']}", "w").close()
+        return super().forward(x.flatten(1))
 """
 
 
@@ -121,9 +141,96 @@ def test_only_a_trial_that_is_too_large_for_a_whole_card_fails(
     once_it_waits(colleague.unlink)
     done = cli("-m", "--json", "launcher=local", "size=50,2,90", *COMMAND)
     assert [trial["status"] for trial in done.json["trials"]] == ["finished", "finished", "failed"]
-    assert done.err.count("ran out of memory on a shared GPU") == 2
+    assert done.err.count("ran out of GPU memory") == 2
     assert done.err.index("size=2") < done.err.index("size=50")
     assert os.environ.get("CUDA_VISIBLE_DEVICES") is None
+
+
+@pytest.mark.long
+def test_in_a_container_a_colleague_who_comes_later_fails_no_trial_of_a_worker(
+    shell, cards, tmp_path
+):
+    (tmp_path / "own.py").write_text(CROWDED_FUNCTION)
+    words = "-m", "trainer._target_=own.train", "trial.isolate=false", "train.epochs=1", "--json"
+    env = with_simulated_cards() | {"IN_CONTAINER": "1"}
+    process = shell.start(*words, "seed=1,2,3", "launcher=local", env=env)
+    said = shell.log_of(process).with_suffix(".err").read_text
+    wait_until(lambda: "Waiting for room on GPU 0" in said(), process)
+    (cards[0] / "colleague").unlink()
+    trials = shell.finish(process).json["trials"]
+    assert [trial["status"] for trial in trials] == ["finished", "finished", "failed"]
+    assert trials[-1]["gpu_seconds"] > 0
+
+
+def test_a_card_that_admits_one_process_gets_one(cli, cards, once_it_waits, monkeypatch, tmp_path):
+    monkeypatch.setenv("EXCLUSIVE", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    (colleague := cards[0] / "colleague").write_text("0.5 0")
+    once_it_waits(colleague.unlink)
+    done = cli("-m", "--json", "launcher=local", "size=2,3", *COMMAND)
+    assert done.json["counts"] == {"finished": 2} and "Waiting for room" in done.err
+    with SharedCards({"0": nvml.use_of("0")}, Allocation(1, 0.25, 4), True) as shared:
+        assert shared.place(job(tmp_path, 0), ()) and not shared.place(job(tmp_path, 1), ())
+
+
+def test_a_failed_trial_in_a_container_records_what_it_cost(cli, cards, monkeypatch):
+    monkeypatch.setenv("IN_CONTAINER", "1")
+    monkeypatch.setattr("orchestrator.run.gpu_use._SAMPLE_SECONDS", 0.01)
+    for card in cards:
+        (card / "colleague").write_text("20 0")
+    script = "import pynvml, time; pynvml.allocate(7); time.sleep(0.5); 1 / 0"
+    run = cli("--json", "launcher=local", "--", sys.executable, "-c", script).json
+    assert (run["status"], run["gpu_peak_bytes"]) == ("failed", 7 << 30) and run["gpu_seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("listed", "visible"), [("exit 15", "0,1"), ("echo 'A100, 580.1'", "MIG-a,MIG-b")]
+)
+def test_cards_that_are_not_listed_can_be_asked_for(cli, cards, monkeypatch, listed, visible):
+    for card in cards:
+        card.rmdir()
+    Path("bin/nvidia-smi").write_text(f"#!/bin/sh\n{listed}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"{visible},-1,7")
+    words = "launcher=local", "--", "printenv", "CUDA_VISIBLE_DEVICES"
+    run = cli("--json", "resources.gpus=2", *words).json
+    assert Path(run["dir"], "output.log").read_text() == f"{visible}\n"
+    assert "2 GPU(s)" in cli.refused("resources.gpus=3", *words)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("launcher", ["ray", "local"])
+def test_several_workers_take_the_cards_that_have_room(
+    cli, cards, once_it_waits, tmp_path, monkeypatch, launcher
+):
+    monkeypatch.setattr("orchestrator.training.gpus.usable_gpus", lambda: 3)
+    (tmp_path / "cards/2").mkdir()
+    for card in cards:
+        (card / "colleague").write_text("79 100")
+    once_it_waits((cards[1] / "colleague").unlink)
+    (tmp_path / "own.py").write_text(NOTING_NET)
+    words = "model={_target_:own.Net,in_features:64,out_features:10}", f"launcher={launcher}"
+    words += "resources.workers=2", "resources.gpus=1", "resources.cpus=0.5"
+    assert cli.ok(*QUICK, *words)["status"] == "finished"
+    assert [path.name for path in tmp_path.glob("cards-*")] == ["cards-1,2"]
+
+
+def test_unlike_cards_are_numbered_as_cuda_does(cards, monkeypatch, request):
+    (cards[1] / "colleague").write_text("79 0")
+    monkeypatch.setattr(nvml.pynvml, "nvmlDeviceGetName", ["T400", "H100"].__getitem__)
+    monkeypatch.setattr(nvml, "_LIST_CUDA_CARDS", "print('GPU-1abc-def GPU-0abc-def')")
+    request.addfinalizer(nvml._cuda_order.cache_clear)
+    assert [nvml.use_of(name).used >> 30 for name in ("0", "1", "GPU-1a")] == [79, 0, 79]
+
+
+@pytest.mark.parametrize(("colleague", "expected"), [(0, "\n"), (20, "false\n")])
+def test_jax_takes_only_what_it_needs_beside_a_colleague(cli, cards, colleague, expected):
+    for card in cards:
+        (card / "colleague").write_text(f"{colleague} 0")
+    run = cli(
+        "--json", "launcher=local", "--", "sh", "-c", "echo $XLA_PYTHON_CLIENT_PREALLOCATE"
+    ).json
+    assert Path(run["dir"], "output.log").read_text() == expected
+    assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
 
 
 @pytest.mark.parametrize("words", [("size=2",), ("-m", "size=2,3")])
@@ -141,7 +248,7 @@ def test_scripts_share_the_card_that_has_room_and_mlflow_has_its_use(shell, card
     (cards[0] / "colleague").write_text("79 100")
     done = shell("-m", "--json", "resources.cpus=0.5", "size=30,1", *COMMAND)
     assert done.json["counts"] == {"finished": 2}, done.err
-    assert done.err.count("ran out of memory on a shared GPU") == 1
+    assert done.err.count("ran out of GPU memory") == 1
     first, second = done.json["trials"]
     assert first["metrics"]["card"] == second["metrics"]["card"] == 1
     assert first["gpu_peak_bytes"] == 30 << 30
@@ -205,9 +312,59 @@ def test_trials_join_while_the_card_has_memory_and_time(
     assert sum(map(bool, placed)) == width
 
 
+def test_trials_that_spend_their_life_starting_get_more_company(cards, tmp_path):
+    with (
+        SharedCards({"0": nvml.use_of("0")}, Allocation(1, 1, 8, sharing=8), True) as shared,
+        shared._lock,
+    ):
+        first = shared.place(job(tmp_path, 0), ())
+        for _ in range(3):
+            shared._sample()
+        (cards[0] / str(os.getpid())).write_text("1 100")
+        shared.warm(first.runs[0].folder)
+        assert not shared.has_room()
+        shared.release(first)
+        assert sum(bool(shared.place(job(tmp_path, number), ())) for number in range(1, 9)) == 4
+
+
+def test_in_a_container_a_colleague_s_memory_is_not_taken_for_a_trial_s_size(
+    cards, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("IN_CONTAINER", "1")
+    with SharedCards({"0": nvml.use_of("0")}, Allocation(1, 1, 1), True) as shared:
+        first = shared.place(job(tmp_path, 0), ())
+        (cards[0] / "colleague").write_text("50 0")
+        shared.warm(first.runs[0].folder)
+        shared.release(first)
+        assert shared.place(job(tmp_path, 1), ())
+
+
+def test_a_trial_that_may_have_fragmented_its_memory_tries_once_with_all_of_it(cards, tmp_path):
+    with SharedCards({"0": nvml.use_of("0")}, Allocation(1, 1, 8, sharing=8), True) as shared:
+        first = shared.place(job(tmp_path, 0), ())
+        run = first.runs[0].folder
+        assert first.is_sparing and not shared.excuse(run, False)
+        again = shared.excuse(run, True)
+        shared.release(first)
+        assert not shared.place(again, ()).is_sparing and not shared.excuse(run, True)
+
+
+def test_a_queued_sweep_has_no_lanes_if_one_of_its_points_cannot(cli, cards, tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.training.gpus.usable_gpus", lambda: 1)
+    allocations = []
+
+    def note(started, *_):
+        allocations.append(started.allocation)
+
+    monkeypatch.setattr("orchestrator.api.queueing._enqueue", note)
+    sweep = cli.ok("-m", *QUICK, "launcher=ray", "train.compile=false,true", "--queue")["sweep"]
+    cli.ok("resume", sweep, "--queue")
+    assert [(each.lanes, each.sharing) for each in allocations] == [(0, 2)] * 2
+
+
 def test_a_card_s_time_is_divided_among_its_trials(tmp_path, monkeypatch):
     clock, now = ShareClock(tmp_path / "clock"), [0]
-    monkeypatch.setattr("orchestrator.run.gpu_use.time.monotonic", lambda: now[0])
+    monkeypatch.setattr("orchestrator.run.share_clock.time.monotonic", lambda: now[0])
     for company in (1, 4, 2):
         clock.set_company(company)
         now[0] += 8

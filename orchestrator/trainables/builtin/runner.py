@@ -171,7 +171,7 @@ class BuiltIn(PyTorchRunner):
         order = (config.to_tree(), run.code, run.start, self.dataset.fingerprint, resources)
         return ParallelEngine(
             self.setup,
-            WorkerGroup(resources.workers, resources.cpus, resources.gpus),
+            WorkerGroup(resources.workers, resources.cpus, resources.gpus, resources.cards),
             partial(_worker_setup, *order),
             pause_seconds=60 * (config.checkpoint.every_minutes or math.inf),
         )

@@ -23,9 +23,10 @@ _SECONDS_TO_LEARN_THE_CAUSE = 3
 class WorkerGroup(ExitStack):
     """Closing it kills the workers, which also die with the process that started them."""
 
-    def __init__(self, workers: int, cpus: float, gpus: float) -> None:
+    def __init__(self, workers: int, cpus: float, gpus: float, cards: tuple[str, ...]) -> None:
+        """`cards` has one for each worker, or else Ray chooses them."""
         super().__init__()
-        self._count, self._cpus, self._gpus = workers, cpus, gpus
+        self._count, self._cpus, self._gpus, self._cards = workers, cpus, gpus, cards
         self._actors: list[Any] = []
         self.notices: list[str] = []
 
@@ -42,7 +43,10 @@ class WorkerGroup(ExitStack):
                 kind.options(scheduling_strategy=strategy).remote(rank, self._count)
             )
         patience = None if reserved else _SECONDS_TO_FIND_ROOM
-        self.all("see", self._wait(self._calls("ready"), patience))
+        allocated = self._wait(self._calls("ready"), patience)
+        if self._cards:
+            allocated = [(allocated[0][0], [card]) for card in self._cards]
+        self.all("see", allocated)
         places: list[WorkerInfo] = self.all("prepare", make_setup)
         self.notices = sorted({place.no_gpu for place in places if place.no_gpu and self._gpus})
         # NCCL refuses two workers on one card.

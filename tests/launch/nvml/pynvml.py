@@ -1,7 +1,7 @@
 """Stands in for nvidia-ml-py, with cards of 80 GiB that are folders below $CARDS.
 
 A file in one holds the GiB that a process has, and how busy it keeps the card. Its name is the
-process's id, or a word for someone else's process.
+process's id, or a word for someone else's process. With $EXCLUSIVE a card admits one process.
 """
 
 import os
@@ -31,6 +31,8 @@ def users(card):
 def allocate(gibibytes, busy=5):
     """For a trial. Returns its card, and how many of the sweep's trials that has."""
     card = os.environ["CUDA_VISIBLE_DEVICES"]
+    if "EXCLUSIVE" in os.environ and users(card).keys() - {_me()}:
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
     if gibibytes * 2**30 > nvmlDeviceGetMemoryInfo(card).free + users(card).get(_me(), [0])[0]:
         raise RuntimeError("CUDA error: out of memory")
     Path(os.environ["CARDS"], card, _me()).write_text(f"{gibibytes} {busy}")
@@ -59,6 +61,18 @@ def nvmlDeviceGetUUID(card):
     return f"GPU-{card}abc-def"
 
 
+def nvmlDeviceGetName(card):
+    return "H100"
+
+
+def nvmlDeviceGetComputeMode(card):
+    return 3 if "EXCLUSIVE" in os.environ else 0
+
+
+def nvmlSystemGetProcessName(pid):
+    return "python"
+
+
 def nvmlDeviceGetHandleByUUID(uuid):
     raise NVMLError
 
@@ -76,9 +90,9 @@ def nvmlDeviceGetComputeRunningProcesses(card):
     """With $IN_CONTAINER, the ids are the host's."""
     offset = 1 << 23 if "IN_CONTAINER" in os.environ else 0
     return [
-        SimpleNamespace(pid=int(name) + offset, usedGpuMemory=size)
+        SimpleNamespace(pid=int(name) + offset if name.isdecimal() else 1 << 25, usedGpuMemory=size)
         for name, (size, _) in users(card).items()
-        if name.isdecimal()
+        if name != "desktop"
     ]
 
 
