@@ -68,7 +68,7 @@ class OwnSplit(Split):
         with seeded(_EVAL_SEED):
             (first,) = self.first(1)
             once, again = (self.collator(self.first(4, seed)) for seed in (0, 1))
-            values = len(self) * sum(column[0].numel() for column in once)
+            values = len(self) * sum(column.numel() for column in once) // len(once[-1])
             if values > _MOST_VALUES_HASHED or not all(map(torch.equal, once, again)):
                 return None
             # Padding would depend on the neighbours.
@@ -76,7 +76,9 @@ class OwnSplit(Split):
             examples, digests = itertools.islice(self._examples(), len(self)), list[bytes]()
             while chunk := list(itertools.islice(examples, size)):
                 columns = [column.detach().cpu().numpy() for column in self.collator(chunk)]
-                rows = (b"".join(c[n].tobytes() for c in columns) for n in range(len(chunk)))
+                # A collate function's input need not have a row for each example.
+                parts = zip(*columns, strict=True) if len(chunk) > 1 else [columns]
+                rows = (b"".join(part.tobytes() for part in row) for row in parts)
                 digests += (hashlib.blake2b(row, digest_size=8).digest() for row in rows)
         return np.frombuffer(b"".join(digests), "<u8")
 
