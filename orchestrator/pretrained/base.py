@@ -102,7 +102,7 @@ def _require_as_in_files(base: Base, folder: Path, name: str) -> None:
 @lru_cache(maxsize=1)
 def shared_base(sha256: str, folder: Path, name: str, head: Head, dtype: torch.dtype) -> Base:
     """Its weights must never be changed."""
-    if dtype == torch.float32 and not torch.cuda.device_count():
+    if dtype == torch.float32:
         folder = in_fp32(folder, sha256)
     return load_base(folder, name, head, dtype)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import socket
 import threading
@@ -16,6 +17,7 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from orchestrator.pretrained.base import Head, shared_base
 from orchestrator.pretrained.download import fetch
 from orchestrator.pretrained.source import digest
+from orchestrator.pretrained.widening import in_fp32
 from tests.pretrained.tiny import edit_config
 
 COMMIT = "c" * 40
@@ -234,3 +236,18 @@ def test_weights_in_bf16_are_mapped_from_one_copy_in_fp32(models, tmp_path):
     ]
     mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
     assert all(any(weight.data_ptr() in part for part in mapped) for weight in model.parameters())
+
+
+def test_a_widened_copy_follows_the_models_code_and_goes_once_unused(models):
+    folder = Path("half").absolute()
+    transformers.AutoModel.from_pretrained(models / "gpt2", dtype="bfloat16").save_pretrained(
+        folder
+    )
+    copies = []
+    for version in range(3):
+        (folder / "modeling.py").write_text(f"version = {version}")
+        copies.append(in_fp32(folder, digest(folder)))
+        assert (copies[-1] / "modeling.py").read_text() == f"version = {version}"
+        if not version:
+            os.utime(copies[0], (0, 0))
+    assert folder not in copies and [copy.exists() for copy in copies] == [False, True, True]
