@@ -3,6 +3,8 @@
 PyTorch multiplies fp32 matrices with MKL, which leaves AVX-512 unused on AMD's processors.
 """
 
+import os
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,11 +13,34 @@ from transformers import pytorch_utils
 
 # Below these, preparing a product for its shape takes longer than it saves.
 _LEAST_WEIGHTS, _LEAST_ROWS = 1 << 16, 32
+# Of oneDNN's cache of kernels, and of the one that PyTorch keeps before it.
+_CAPACITIES, _KERNELS_KEPT = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), 32
+
+
+def _is_faster() -> bool:
+    backends: Any = torch.backends
+    return bool(backends.mkldnn.is_available() and backends.cpu.get_cpu_capability() == "AVX512")
+
+
+@cache
+def keep_few_kernels() -> None:
+    """Texts have a new shape at each step, and oneDNN would keep half a megabyte for each of 1,024.
+
+    It reads the limits at its first use, and they are not for the processes that this one starts.
+    """
+    if not _is_faster():
+        return
+    unset = [name for name in _CAPACITIES if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, str(_KERNELS_KEPT)))
+    try:
+        _linear(torch.ones(1, 1), torch.ones(1, 1))
+    finally:
+        for name in unset:
+            del os.environ[name]
 
 
 def speed_up_linear_layers(model: nn.Module) -> None:
-    backends: Any = torch.backends
-    if not backends.mkldnn.is_available() or backends.cpu.get_cpu_capability() != "AVX512":
+    if not _is_faster():
         return
     faster = {nn.Linear: Linear, pytorch_utils.Conv1D: Conv1D}
     for layer in model.modules():

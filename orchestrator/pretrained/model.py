@@ -55,6 +55,10 @@ class HubModel(Source):
         A `shared` base stays in memory for the next trial.
         """
         base = self._base(files, head, saved, shared)
+        if head.job != "images":
+            from orchestrator.pretrained.cpu_linear import keep_few_kernels
+
+            keep_few_kernels()
         model = base.twin()
         if head.outputs:
             reset_head(model, head.outputs)

@@ -1,5 +1,6 @@
 """`model.hub` as a run's model: its network, joined to what its data says about its inputs."""
 
+import importlib
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -26,6 +27,8 @@ from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.trainables.builtin.reloading import require_fit
 from orchestrator.trees import Tree
 
+_LIBRARIES = ("transformers.models.auto.tokenization_auto", "peft")
+
 
 class HubSection(HubModel, ModelSection):
     @classmethod
@@ -37,6 +40,12 @@ class HubSection(HubModel, ModelSection):
     @classmethod
     def pinned(cls, tree: Tree) -> Tree:
         return pinned(tree)
+
+    @classmethod
+    def import_libraries(cls) -> None:
+        with reading("model.hub: transformers cannot be imported"):
+            for name in _LIBRARIES:
+                importlib.import_module(name)
 
     def check(self, run: RunConfig) -> None:
         if not run.engine.EXTENDED:
