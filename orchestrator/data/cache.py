@@ -19,7 +19,7 @@ from orchestrator.errors import BadInput
 from orchestrator.locations import cache_dir
 
 # Part of every key: raise it when a decoder's output changes.
-_VERSION = 4
+_VERSION = 5
 
 # Takes a name, a shape and a dtype, and gives an array that lies in the cache's own file.
 Allocate = Callable[[str, tuple[int, ...], DTypeLike], NDArray[Any]]

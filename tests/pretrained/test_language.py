@@ -112,9 +112,10 @@ def test_tied_weights_are_stored_once_and_stay_tied(cli, language):
     [
         ("a.jsonl", '{"prompt": "red", "answer": "cat"}\n{"prompt": ', "line 2: it is not JSON"),
         ("a.jsonl", '{"q": "red", "a": "cat"}', "data.prompt and data.answer"),
-        ("a.jsonl", '{"prompt": "red", "answer": null}', "text as its 'content'"),
+        ("a.jsonl", '{"prompt": "red", "answer": null}', "1 empty answer(s)"),
+        ("a.jsonl", '{"prompt": "red"\n{"prompt": "red"}', "line 1: it is not JSON"),
         ("a.jsonl", json.dumps({"prompt": "red " * 20, "answer": "cat"}), "data.max_length"),
-        ("a.csv", "prompt,answer\nred,cat\n", "JSON Lines"),
+        ("a.csv", "q,a\nred,cat\n", "data.prompt and data.answer"),
         ("a.txt", "", "nothing to learn from"),
     ],
 )

@@ -35,7 +35,7 @@ def tokenised(template: Template, record: Any, keys: ChatKeys, place: str) -> To
             spans.append((start, end))
         if not spans:
             raise BadInput(f"{place}: it has no prompt with an answer in the role 'assistant'.")
-        return template.tokens(text, spans)
+        return template.tokens(text, spans)._replace(unopened="")
 
 
 def _turns(record: dict[str, Any], keys: ChatKeys) -> list[Any]:

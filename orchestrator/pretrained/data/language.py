@@ -1,5 +1,6 @@
 """`data=hub_language`: plain text or chats, for a pretrained language model."""
 
+import itertools
 from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
@@ -29,9 +30,8 @@ from orchestrator.pretrained.data.chats import (
     TOOL_KEYS,
     ChatKeys,
     ChatReader,
+    documents,
     is_document,
-    read_documents,
-    read_records,
 )
 from orchestrator.pretrained.data.inputs import (
     PretrainedData,
@@ -42,9 +42,10 @@ from orchestrator.pretrained.data.inputs import (
 )
 from orchestrator.pretrained.data.packing import next_tokens
 from orchestrator.pretrained.data.raw_text import RawTextInputs, Texts, texts_in_sheet
+from orchestrator.pretrained.data.records import Records, has_records, read_records
 from orchestrator.pretrained.data.sampler import PretrainedSampler, end_ids
 from orchestrator.pretrained.data.sequences import Sequences
-from orchestrator.pretrained.data.templates import PLAIN_TEMPLATE, Template, Tokenised
+from orchestrator.pretrained.data.templates import Template, Tokenised
 from orchestrator.pretrained.files import Files
 from orchestrator.pretrained.loading import load_tokenizer
 from orchestrator.pretrained.module import Pretrained
@@ -53,8 +54,6 @@ from orchestrator.schema import Text
 if TYPE_CHECKING:
     from orchestrator.tables.sheets.sheet import Sheet
 
-_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".xlsx"}
 _USUAL_TEXT_TOKENS, _USUAL_CHAT_TOKENS = 128, 512
 
 
@@ -76,8 +75,8 @@ class LanguageInputs(RawTextInputs):
 
     def processor(self) -> Any:
         tokenizer = deepcopy(load_tokenizer(self.files))
-        if self.chat and not tokenizer.chat_template:
-            tokenizer.chat_template = PLAIN_TEMPLATE
+        if self.chat:
+            tokenizer.chat_template = Template(tokenizer).exported(self.unopened)
         return tokenizer
 
     def example(self, shape: Shape) -> Any:
@@ -102,12 +101,14 @@ class LanguageInputs(RawTextInputs):
         """A row's system message, history, tools and passage are read as in training."""
         if not self.chat:
             return super().of_sheet(sheet)
-        usual = (key for key in (*PROMPT_KEYS, *CHAT_KEYS) if key in sheet.names)
+        names = dict.fromkeys(sheet.names)
+        names = names if self.version == 1 else ChatKeys(self.prompt, None).respelt(names)
+        usual = (key for key in (*PROMPT_KEYS, *CHAT_KEYS) if key in names)
         prompt = self.prompt or next(usual, "prompt")
         context: tuple[str, ...] = (*SYSTEM_KEYS, *PASSAGE_KEYS, *TOOL_KEYS, "history")
         if self.version == 1:
             context = ("system",) if self.prompt else ("system", *PASSAGE_KEYS)
-        keys = [prompt, *(key for key in context if key in sheet.names)]
+        keys = [prompt, *(key for key in context if key in names)]
         columns = [
             sheet.column(key).to_pylist()
             if sheet.chunks(key).type.num_fields
@@ -133,7 +134,7 @@ class LanguageData(PretrainedData):
     val_path: Text | None = None
     test_path: Text | None = None
     max_length: int | None = Field(default=None, ge=2)
-    # The keys of a JSON line.
+    # The keys of a record.
     prompt: Text | None = None
     answer: Text | None = None
     # Which files of a folder are read.
@@ -187,7 +188,7 @@ class LanguageData(PretrainedData):
 
     def _paths(self) -> dict[str, list[Path]]:
         if self.path is None:
-            raise BadInput("data.path: give a text file, a folder of them, or a .jsonl file.")
+            raise BadInput("data.path: give a text file, a folder of them, JSON or a table.")
         keys = {"train": "path", "val": "val_path", "test": "test_path"}
         return {
             split: text_files(Path(path), self.pattern, f"data.{key}")
@@ -203,11 +204,16 @@ class LanguageData(PretrainedData):
         held = np.isin(records, val) if decoded.notes["chat"] else records >= len(train)
         return np.flatnonzero(~held), np.flatnonzero(held)
 
+    def _records(self, path: Path, remarks: list[str]) -> Records:
+        keys = ChatKeys(self.prompt, self.answer)
+        for place, record in read_records(path, self.encoding, remarks):
+            yield place, record if self.version == 1 else keys.respelt(record)
+
     def _holds_chats(self, path: Path) -> bool:
-        if _has_suffix(path, _JSON_SUFFIXES):
-            records = read_records(path, self.encoding)
+        if has_records(path):
+            records = self._records(path, [])
             return bool(self.prompt or self.answer) or not is_document(next(records, ("", {}))[1])
-        if self.prompt or self.answer or _has_suffix(path, _TABLE_SUFFIXES):
+        if self.prompt or self.answer:
             raise BadInput(
                 f"{path} would be learnt as one plain text. Save prompts and answers as JSON "
                 'Lines, in a .jsonl file with lines such as {"prompt": "...", "answer": "..."}.'
@@ -257,11 +263,12 @@ class LanguageData(PretrainedData):
             is_done = has_end or tokenizer.eos_token_id is None
             return encoded(text) + ([] if is_done else [tokenizer.eos_token_id])
 
-        if _has_suffix(path, _JSON_SUFFIXES):
-            pieces = map(ended, read_documents(path, self.encoding, remarks))
+        if has_records(path):
+            records = self._records(path, remarks)
+            pieces = map(ended, documents(records, path, remarks, reads_marks=self.version > 1))
         else:
             pieces = map(encoded, _cut_before_spaces(read_chunks(path, self.encoding)))
-        ids, step = np.concatenate([np.array(piece, np.int32) for piece in pieces]), length - 1
+        ids, step = np.fromiter(itertools.chain.from_iterable(pieces), np.int32), length - 1
         if encoded("a", special=True)[:1] != [start := tokenizer.bos_token_id]:
             return {"input_ids": [ids[n : n + length] for n in range(0, len(ids) - 1, step)]}
         windows = (ids[n : n + step] for n in range(0, len(ids), step))
@@ -276,7 +283,7 @@ class LanguageData(PretrainedData):
         chats, ends, empty = [], [], []
         for path in paths:
             reader = ChatReader(keys)
-            for place, record in read_records(path, self.encoding):
+            for place, record in self._records(path, remarks):
                 if self.version == 1:
                     parts = [first_rules.tokenised(template, record, keys, place)]
                 else:
@@ -315,10 +322,6 @@ class LanguageData(PretrainedData):
             f"{' '.join(remarks)} That is more than data.max_cut={self.max_cut} of the answers. "
             f"{advice}, or raise data.max_cut."
         )
-
-
-def _has_suffix(path: Path, suffixes: set[str]) -> bool:
-    return bool(suffixes & {suffix.lower() for suffix in path.suffixes})
 
 
 def _cut_before_spaces(chunks: Iterator[str]) -> Iterator[str]:

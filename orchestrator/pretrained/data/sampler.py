@@ -53,7 +53,12 @@ class PretrainedSampler:
         # Decoded together, since a first token alone may lose the space before it.
         before, after = (tokenizer.decode(t, skip_special_tokens=True) for t in (ids, ids + new))
         added = str(after[len(before) :])
-        return added.strip() if chat else added, len(new) == length
+        if chat:
+            lead = tokenizer.encode(
+                Template(tokenizer).lead(self.unopened), add_special_tokens=False
+            )
+            added = added.strip().removeprefix(tokenizer.decode(lead, True).strip()).lstrip()
+        return added, len(new) == length
 
     def _opened(self, prompt: str | Chat) -> str:
         chat = Chat([{"role": "user", "content": prompt}]) if isinstance(prompt, str) else prompt
@@ -67,6 +72,8 @@ def end_ids(files: Files, chat: bool) -> list[int]:
     name = "generation_config.json" if "generation_config.json" in files else CONFIG
     named = settings(files, name).get("eos_token_id")
     ends = [*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id]
-    if chat and (closing := Template(tokenizer).ending.token):
-        ends.append(tokenizer.convert_tokens_to_ids(closing))
+    if chat:
+        template = Template(tokenizer)
+        closings = filter(None, (template.ending.token, template.ending_of_calls.token))
+        ends += tokenizer.convert_tokens_to_ids(list(closings))
     return [end for end in dict.fromkeys(ends) if end is not None]

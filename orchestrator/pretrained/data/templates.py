@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.errors import BadInput
-from orchestrator.pretrained.data.chats import Chat, Turn
+from orchestrator.pretrained.data.chats import Chat
+from orchestrator.pretrained.data.turns import Turn
 from orchestrator.pretrained.loading import reading
 
 # For a model that has no chat template: a line for each prompt, and an end token after each answer.
@@ -31,6 +32,7 @@ _FIXED_DATE = (
 )
 # Stands in for a turn's text, to find where the template puts it.
 _MARK = "Zq7Xw4Jv"
+_PROMPT, _CALL_ID = {"role": "user", "content": _MARK.lower()}, "call00000"
 _THOUGHT_TAGS = re.compile(r"</?think>")
 
 
@@ -83,8 +85,7 @@ class Template:
 
     @cached_property
     def ending(self) -> _Ending:
-        roles = ("user", _MARK.lower()), ("assistant", _MARK), ("user", _MARK.lower())
-        chat = Chat([{"role": role, "content": content} for role, content in roles])
+        chat = Chat([_PROMPT, {"role": "assistant", "content": _MARK}, _PROMPT])
         with reading("model.hub: its chat template does not take a prompt and an answer"):
             tail, onward = (self.text(c).partition(_MARK)[2] for c in (chat.until(2), chat))
             always_opens = self.text(chat.until(1)) == self.text(chat.until(1), to_answer=True)
@@ -93,6 +94,64 @@ class Template:
         if following := self._control.match(onward, len(tail)):  # The next turn's role ends it.
             return _Ending(following[1], lacking=following[0])
         return _Ending(self.tokenizer.eos_token, lacking=self.tokenizer.eos_token or "")
+
+    @cached_property
+    def ending_of_calls(self) -> _Ending:
+        """An answer that calls a tool may end in another token, which hands over to the tool."""
+        called = {"name": _MARK, "arguments": {}}
+        tool = {
+            "name": _MARK,
+            "description": "",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        calls = [{"type": "function", "id": _CALL_ID, "function": called}]
+        answer = {"role": "assistant", "content": "", "tool_calls": calls}
+        result = {"role": "tool", "content": "", "tool_call_id": _CALL_ID, "name": _MARK}
+        chat = Chat([_PROMPT, answer, result], [{"type": "function", "function": tool}])
+        try:
+            closed, onward = self._closed(chat.until(2)), self.text(chat)
+        except Exception:  # A template that takes no tools may say so in any way.
+            return self.ending
+        _, found, tail = closed.rpartition(_PROMPT["content"])[2].rpartition(_MARK)
+        if not found or (self.ending.token or "") in tail:
+            return self.ending
+        if self.ending.lacking:
+            following = onward.startswith(closed) and self._control.match(onward, len(closed))
+            return _Ending(following[1], lacking=following[0]) if following else self.ending
+        last = self._control.findall(tail)[-1:]
+        return _Ending(last[0]) if last and tail.rstrip().endswith(last[0]) else self.ending
+
+    def lead(self, unopened: str) -> str:
+        """What a plain answer begins with, such as an empty thought or the name of a channel."""
+        chat = Chat([_PROMPT, {"role": "assistant", "content": _MARK}])
+        opened, whole = self._opening.removesuffix(unopened), self._after_prompt(chat)
+        return whole.partition(_MARK)[0].removeprefix(opened) if whole.startswith(opened) else ""
+
+    def exported(self, unopened: str) -> Any:
+        """The template, or those that have names, opening an answer as it was in training."""
+        given = self.tokenizer.chat_template or PLAIN_TEMPLATE
+        if not unopened:
+            return given
+        end = (
+            "{% endset %}{% if add_generation_prompt and whole.endswith("
+            f"{json.dumps(self._opening, ensure_ascii=False)}"
+            ") %}{{ whole[:-" + str(len(unopened)) + "] }}{% else %}{{ whole }}{% endif %}"
+        )
+
+        def shortened(template: str) -> str:
+            # Jinja drops a line end after a tag, and one at the end of a template.
+            return "{% set whole %}\n" + template.removesuffix("\n") + end
+
+        if isinstance(given, str):
+            return shortened(given)
+        return {name: shortened(template) for name, template in given.items()}
+
+    @property
+    def _opening(self) -> str:
+        return self._after_prompt(Chat([_PROMPT]), to_answer=True)
+
+    def _after_prompt(self, chat: Chat, to_answer: bool = False) -> str:
+        return self.text(chat, to_answer).partition(_PROMPT["content"])[2]
 
     def tokenised(self, chat: Chat, place: str) -> list[Tokenised]:
         """One sequence, unless the template drops a part of an answer once a prompt follows it.
@@ -113,9 +172,10 @@ class Template:
                         "whose template writes that, or change the data."
                     )
                 waiting = [number for number in waiting[:-1] if number not in spans]
-                text += self.ending.lacking
+                calls = "tool_calls" in chat.turns[-1]
+                text += (self.ending_of_calls if calls else self.ending).lacking
                 tokens = self.tokens(text, [*spans.values(), (start, len(text))])
-                sequences.append(tokens._replace(unopened=unopened))
+                sequences.append(tokens._replace(unopened=tokens.unopened + unopened))
         return sequences[::-1]
 
     def tokens(self, text: str, spans: list[tuple[int, int]]) -> Tokenised:
@@ -123,7 +183,9 @@ class Template:
         first, last = np.array(tokens["offset_mapping"]).reshape(-1, 2).T
         within = [(start < last) & (first < end) for start, end in spans]
         ends = [int(np.flatnonzero(mask).max(initial=0)) + 1 for mask in within]
-        return Tokenised(np.array(tokens["input_ids"], np.int32), np.any(within, 0), ends)
+        # The opening's last space may be a part of the answer's first token.
+        joined = text[first[within[-1]].min(initial=len(text)) : spans[-1][0]]
+        return Tokenised(np.array(tokens["input_ids"], np.int32), np.any(within, 0), ends, joined)
 
     def _without_own_tokens(self, chat: Chat, place: str) -> Chat:
         """The template adds them, and a file may have them already."""
@@ -177,7 +239,9 @@ class Template:
             last = self._closed(marked)
             lead = last[self._start(marked, last)[0] :].partition(_MARK)[0]
             start, end = len(head.removesuffix(lead)), closing.end()
-            if not self.ending.lacking and text.startswith("\n", end):
+            if closing[1] != self.ending.token:  # Only history is closed so. It stops nothing.
+                end = closing.start()
+            elif not self.ending.lacking and text.startswith("\n", end):
                 end += 1
         return None if _lost(turn, text[start:end]) else (start, end)
 
