@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -154,3 +155,19 @@ def test_a_logged_model_takes_text_and_needs_no_base(tracked_cli, text, models):
     expected, uri = orchestrator.predict("last", frame), orchestrator.log_model("last")
     shutil.rmtree(base)
     np.testing.assert_array_equal(pyfunc.load_model(uri).predict(frame), expected)
+
+
+@pytest.mark.parametrize(
+    ("key", "cells", "words"),
+    [
+        ("time", [f"13/01/{year:02}" for year in range(0, 100, 5)], "four digits"),
+        ("group", [["a"]] * 20, "holds lists"),
+    ],
+)
+def test_advice_names_no_key_that_only_tables_have(cli, text, key, cells, words):
+    rows = [{"text": "red", "topic": "ab"[n % 2], "more": cell} for n, cell in enumerate(cells)]
+    Path("rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    said = cli.refused(
+        "check", *text, "data.path=rows.jsonl", "data.test_path=null", f"data.{key}=more"
+    )
+    assert words in said and "data.ignore" not in said

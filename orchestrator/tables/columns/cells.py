@@ -123,11 +123,11 @@ class Cells:
         values = self._numbers(name, may_be_text=True)
         return self.categories(name) if values is None else values
 
-    def numbers_or_dates(self, name: str) -> Floats | Dates | None:
+    def numbers_or_dates(self, name: str, ignorable: bool = True) -> Floats | Dates | None:
         """None if the column holds neither."""
         if not self.first_rules and self._holds_dates(name):
             found = self.dates(name)
-            self._require_plain_years(name, found.seconds)
+            self._require_plain_years(name, found.seconds, ignorable)
             return found
         values = self._numbers(name, may_be_text=True)
         if values is None or self.first_rules:
@@ -330,16 +330,15 @@ class Cells:
             orders = [order or self._order_in_doubt(name, texts, int(differ.argmax()))]
         return Dates(readings[orders[0]], orders[0])
 
-    def _require_plain_years(self, name: str, seconds: Floats) -> None:
+    def _require_plain_years(self, name: str, seconds: Floats, ignorable: bool) -> None:
         if not is_text(self.sheet.chunks(name).type):
             return
         texts = self.sample.texts(name, self._no_number).drop_null()
         stated = bool(self._spelling.dates) or self._by_stated_format(texts) is not None
         if doubt := dates.doubt_about_years(texts, seconds, stated):
-            raise BadInput(
-                f"{self.sheet.source}, column '{name}': {doubt} Write years with four digits, or "
-                f"leave the column out with \"data.ignore=['{name}']\"."
-            )
+            other = f", or leave the column out with \"data.ignore=['{name}']\"" * ignorable
+            advice = f"Write years with four digits{other}."
+            raise BadInput(f"{self.sheet.source}, column '{name}': {doubt} {advice}")
 
     def _order_in_doubt(self, name: str, texts: pa.Array, row: int) -> DateOrder:
         if self._spelling.dates:

@@ -201,7 +201,7 @@ class LabelledRows:
         self.remarks.append(self.doubts[-1])
 
     def _groups(self, cells: Cells, name: str) -> NDArray[Any]:
-        cells.sheet.position(name, "data.group")
+        self._require_one_value(cells, name, "data.group")
         found = cells.categories(name)
         self._require_in_every_row(cells, name, ~labels.labelled(found), "data.group")
         self.remarks.append(
@@ -210,13 +210,18 @@ class LabelledRows:
         return found.codes
 
     def _times(self, cells: Cells, name: str) -> NDArray[Any]:
-        cells.sheet.position(name, "data.time")
-        found = cells.numbers_or_dates(name)
+        self._require_one_value(cells, name, "data.time")
+        found = cells.numbers_or_dates(name, ignorable=False)
         found = cells.dates(name) if found is None else found  # It names the first odd cell.
         times = found.seconds if isinstance(found, Dates) else found
         self._require_in_every_row(cells, name, np.isnan(times), "data.time")
         self.remarks.append(f"Split: validation follows training in '{name}'.")
         return times
+
+    def _require_one_value(self, cells: Cells, name: str, key: str) -> None:
+        cells.sheet.position(name, key)
+        if cells.sheet.chunks(name).type.num_fields:
+            raise BadInput(f"{key}: '{name}' holds lists, but each row needs one value there.")
 
     def _require_in_every_row(self, cells: Cells, name: str, gaps: NDArray[Any], key: str) -> None:
         if gaps.any():
