@@ -86,6 +86,7 @@ CALLED = '<u>Q<e><a>[f{"x": 1}<e>]'
         (chat(USER, GOOD | {"train": False}, USER, GOOD), LAST),
         (chat(USER, GOOD, USER, GOOD | {"loss_weight": 0.0}), ONE),
         (chat(USER, GOOD, label=False), ""),
+        (chat(USER, GOOD, train="No"), ""),
         ({"prompt": "<bos>Q", "answer": "A<e>\n", "label": True}, ONE),
         (chat(USER, GOOD | {"content": None, "tool_calls": [CALL]}), CALLED),
         (
@@ -204,6 +205,7 @@ def test_an_opening_ends_before_a_token_that_it_shares_with_the_answer():
         (chat(USER, GOOD | {"weight": 0.5}), "either learnt"),
         (chat(USER, GOOD | {"content": [TEXT, TEXT | {"weight": 0}]}), "only a part"),
         (chat(USER, GOOD | {"train_detail": [{"begin_offset": 0, "train": False}]}), "marks parts"),
+        (chat(USER | {"content": None}, GOOD), "text as its 'content'"),
         (chat(USER, GOOD | {"mask": 1}), "may mean either"),
         (PREFERENCE, "preference pair.*data.answer=preferred_output"),
         ({"question": "Q", "response_j": "A", "response_k": "B"}, "pair.*data.answer=response_j"),

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from orchestrator.data.remarks import listed
 from orchestrator.errors import BadInput
-from orchestrator.pretrained.data.raw_text import read_text
+from orchestrator.pretrained.data.raw_text import read_text, texts_in_sheet
 
 Fields: TypeAlias = dict[str, Any]
 # Each after the words for its place.
@@ -72,7 +72,7 @@ def _rows(path: Path, encoding: str | None, remarks: list[str]) -> Records:
     columns = [
         map(_without_gaps, sheet.column(name).to_pylist())
         if sheet.chunks(name).type.num_fields
-        else sheet.texts(name)
+        else texts_in_sheet(sheet, [name])[0]
         for name in sheet.names
     ]
     for row, cells in enumerate(zip(*columns, strict=True)):

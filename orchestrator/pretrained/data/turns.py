@@ -90,7 +90,10 @@ class TurnReader:
         verdicts = []
         for key in MARK_KEYS:
             mark = fields.get(key)
-            mark = parsed(mark.lower()) if isinstance(mark, str) else mark
+            if isinstance(mark, str):
+                # As a label, yes and no are classes.
+                word = mark.strip().lower()
+                mark = word == "yes" if word in ("yes", "no") and key != "label" else parsed(word)
             if mark and isinstance(mark, list) and key not in (*_MARKS_OF_RECORDS, "rejected"):
                 raise self.bad(f"'{key}' marks parts of an answer, but one is learnt whole or not")
             if not isinstance(mark, int | float):
@@ -123,7 +126,9 @@ class TurnReader:
         content = take(fields, keys := ("content", "value", "text", "parts"))
         calls = self._list(take(fields, ("tool_calls", "function_call")), "tool_calls")
         thought = str(take(fields, REASONING_KEYS) or "")
-        if named is None or not (calls or thought or given.keys() & set(keys)):
+        # An answer that is null counts as empty.
+        is_null = _role(named) in ("assistant", "tool") and given.keys() & set(keys)
+        if named is None or (content is None and not (calls or thought or is_null)):
             raise self.bad(
                 f"each message needs a 'role' and text as its 'content', found {shown(given)}"
             )
