@@ -27,7 +27,7 @@ def ours():
         return metrics
 
     training.Trainer.train_epoch = timed
-    Path("one.jsonl").write_text(Path(path).read_text().partition("\n")[0])
+    Path("one.jsonl").write_text(json.dumps({"prompt": "Hello.", "answer": "Hello."}))
     words = ["+exp=finetune_lm", f"model.hub={name}", f"data.path={path}", "launcher=local"]
     words += ["data.val_path=one.jsonl", "data.max_length=1024", "resources.cpus=1"]
     sys.exit(main([*words, f"train.batch_size={batch_size}"]))

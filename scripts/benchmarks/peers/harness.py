@@ -16,7 +16,8 @@ import psutil
 from orchestrator.tracking.target import QUIET_MLFLOW
 
 ORCHESTRATOR = [sys.executable, "-m", "orchestrator"]
-ENVIRONMENT = os.environ | QUIET_MLFLOW | {"PYTHONPATH": str(Path(__file__).parent.parent)}
+_PATH = filter(None, (str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")))
+ENVIRONMENT = os.environ | QUIET_MLFLOW | {"PYTHONPATH": os.pathsep.join(_PATH)}
 _FAMILY_SECONDS = 2
 
 
