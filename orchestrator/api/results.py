@@ -369,7 +369,8 @@ def _resume_command(folder: SweepFolder) -> str:
 
 
 def _objective_json(objective: Objective) -> Tree:
-    return {"metric": objective.metric, "mode": "max" if objective.sign > 0 else "min"}
+    at = {"at": "last"} if objective.at == "last" else {}
+    return {"metric": objective.metric, "mode": "max" if objective.sign > 0 else "min", **at}
 
 
 def result_of(folder: Stored) -> RunResult | SweepResult:

@@ -87,7 +87,9 @@ class SweepProgress:
 
     def _picture(self, leaderboard: list[RankedConfig]) -> Group:
         leaders = [ranked for ranked in leaderboard[:_LEADERS] if ranked.search]
-        rows, _ = table_rows(entries(leaders, "running"), self._metric)
+        rows, _ = table_rows(
+            entries(leaders, "running"), self._metric, self._study.config.objective.at
+        )
         epochs = self._study.config.epochs
         running = [
             f"running {trial.folder.id}  {len(trial.history)}{f'/{epochs}' * bool(epochs)} epochs"

@@ -71,7 +71,8 @@ def print_table(call: Call, rows: Sequence[Row]) -> None:
 
 def say_leaderboard(call: Call, sweep: Tree, most: int | None, for_the_rest: str) -> None:
     ranking = sweep["ranking"]
-    rows, note = table_rows(ranking[:most], sweep["objective"]["metric"])
+    objective = sweep["objective"]
+    rows, note = table_rows(ranking[:most], objective["metric"], objective.get("at", "best"))
     if rows:
         print_table(call, rows)
     if len(rows) < len(ranking):

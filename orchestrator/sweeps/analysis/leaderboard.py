@@ -122,7 +122,7 @@ def mean_columns(entry: Tree, metric: str) -> Tree:
     return columns | ({f"fresh_{metric}": fresh["mean"]} if fresh else {})
 
 
-def table_rows(ranking: Sequence[Tree], metric: str) -> tuple[list[Tree], str]:
+def table_rows(ranking: Sequence[Tree], metric: str, at: str) -> tuple[list[Tree], str]:
     """The leaderboard as people read it, and a note on how to read it."""
     repeated = has_seeds(ranking)
     confirmed = any(entry["confirmed"] for entry in ranking)
@@ -133,7 +133,7 @@ def table_rows(ranking: Sequence[Tree], metric: str) -> tuple[list[Tree], str]:
         # A parameter of a script may have any name, also that of another column.
         taken = (*row, "epochs", "status")
         row |= {f"{key} " if key in taken else key: entry["params"].get(key) for key in swept}
-        row[f"{'mean' if repeated else 'best'} {metric}"] = estimate_text(entry["search"])
+        row[f"{'mean' if repeated else at} {metric}"] = estimate_text(entry["search"])
         if confirmed:
             row[f"fresh {metric}"] = estimate_text(entry["confirmed"])
         row |= {name: estimate_text(other) for name, other in entry.get("others", {}).items()}

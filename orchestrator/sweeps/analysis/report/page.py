@@ -54,7 +54,7 @@ def report_page(
     winner = next(
         (s.trials[0] for s in leaderboard if s.trials[0].folder.id == sweep["best"]), None
     )
-    rows, note = table_rows(sweep["ranking"][:_MOST_ROWS], objective.metric)
+    rows, note = table_rows(sweep["ranking"][:_MOST_ROWS], objective.metric, objective.at)
     reasons = [
         {
             masked(t.outcome.reason)
