@@ -49,9 +49,13 @@ class BuiltIn(PyTorchRunner):
         in_step = self.config.model_dump(include={"model": True, "optim": True, "task": {"loss"}})
         self.setup = replace(setup, own_code=tuple(users_targets(in_step)))
         self.engine = self._build_engine()
-        # A client of remote storage may draw from the generators that the user's code draws from.
-        if is_cuda(self.device) and (not active_code() or is_local(self.run.folder.path)):
+        if is_cuda(self.device) and self.may_save_in_background:
             self.run.checkpointer.stage = Staging(self.device)
+
+    @property
+    def may_save_in_background(self) -> bool:
+        """A client of remote storage may draw from the generators of the user's code."""
+        return not active_code() or is_local(self.run.folder.path)
 
     @staticmethod
     @contextmanager

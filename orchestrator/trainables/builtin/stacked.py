@@ -19,6 +19,9 @@ class Stacked(BuiltIn):
     def __init__(self, runs: list[Recorder], resources: WorkerResources, device: str) -> None:
         super().__init__(runs, resources, device)
         self._members: dict[Recorder, Member] = {}
+        # So all wait for the disk together. Each epoch stacks copies, and leaves these as they are.
+        for run in runs if self.may_save_in_background else ():
+            run.checkpointer.stage = lambda states: (states, lambda: None)
 
     def restore(self, run: Recorder, checkpoint: Checkpoint | None) -> None:
         config = config_of(run)
