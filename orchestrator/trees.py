@@ -31,6 +31,15 @@ def flatten(value: Any, prefix: str = "", *, lists: bool = True) -> Tree:
     return leaves
 
 
+def copied(tree: Any) -> Any:
+    """Quicker than `deepcopy`, which counts since each trial's config is copied several times."""
+    if type(tree) is dict:
+        return {key: copied(value) for key, value in tree.items()}
+    if type(tree) is list:
+        return list(map(copied, tree))
+    return tree if isinstance(tree, str | int | float | None) else copy.deepcopy(tree)
+
+
 def merged(base: Any, update: Any) -> Any:
     """Dicts merge key by key; anything else is replaced.
 
@@ -39,7 +48,7 @@ def merged(base: Any, update: Any) -> Any:
     """
     both_dicts = isinstance(base, dict) and isinstance(update, dict)
     if not both_dicts or (TARGET in update and TARGET not in base):
-        return copy.deepcopy(update)
+        return copied(update)
     both = {**base, **{key: merged(base.get(key), value) for key, value in update.items()}}
     _note_inherited(both, base.get(TARGET), update)
     return both

@@ -1,6 +1,5 @@
 """Fills in `${...}` in a config, within a limit on how much that may stand for."""
 
-import copy
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -11,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.errors import BadInput
-from orchestrator.trees import ABSENT, Tree, assign, escaped, flatten, lookup
+from orchestrator.trees import ABSENT, Tree, assign, copied, escaped, flatten, lookup
 
 # What all the interpolations of a config may stand for, with each written out.
 MAX_VALUES = 20_000
@@ -33,7 +32,7 @@ def resolve(tree: Tree, only: Sequence[str] | None = None) -> Tree:
     """A copy with every interpolation filled in. `only` picks top-level keys."""
     wanted = tree if only is None else {key: tree[key] for key in only if key in tree}
     if "${" not in (text := repr(wanted)) and "???" not in text:
-        return copy.deepcopy(wanted)
+        return copied(wanted)
     try:
         _Expansion(tree).require_within_limits(wanted)
         config = OmegaConf.create(tree)
@@ -54,7 +53,7 @@ def resolve(tree: Tree, only: Sequence[str] | None = None) -> Tree:
 def with_environment_frozen(tree: Tree) -> Tree:
     """Fills in the values that come only from the environment or the clock, which a later
     resume must not read again. Those that refer to other keys stay as they are."""
-    frozen = copy.deepcopy(tree)
+    frozen = copied(tree)
     for key, value in flatten(tree).items():
         if _READS_OUTSIDE.search(text := repr(value)) and not _READS_A_KEY.search(text):
             assign(alone := dict[str, Any](), key, value)

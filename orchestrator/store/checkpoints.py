@@ -76,9 +76,9 @@ class Checkpoint:
                     checksums[name] = _write_tensors(aside / name, tensors)
             update = {"checksums": checksums, "format_version": FORMAT_VERSION}
             manifest = manifest.model_copy(update=update)
-            own = {Manifest.FILE: _own_checksum(manifest.encode())}
-            manifest = manifest.model_copy(update={"checksums": checksums | own})
-            content = manifest.encode()
+            stored = json.loads(manifest.encode())
+            stored["checksums"][Manifest.FILE] = checksums[Manifest.FILE] = _own_checksum(stored)
+            content = json.dumps(stored).encode() + b"\n"
             write_synced(aside / Manifest.FILE, content, private=lists_secrets(content))
         return cls(path, manifest)
 
@@ -91,7 +91,7 @@ class Checkpoint:
     def verify(self) -> None:
         """Only this checks the manifest, so that one may be edited to export or reload it."""
         path, expected = self.path / Manifest.FILE, self.manifest.checksums.get(Manifest.FILE)
-        if expected and _own_checksum(path.read_bytes()) != expected:
+        if expected and _own_checksum(json.loads(path.read_bytes())) != expected:
             raise CorruptCheckpoint(f"{path} is corrupt or edited: it does not match its checksum.")
         for name in (WEIGHTS, TRAINING_STATE):
             if name == WEIGHTS or name in self.manifest.checksums:
@@ -128,9 +128,8 @@ class Checkpoint:
             yield local
 
 
-def _own_checksum(manifest: bytes) -> str:
+def _own_checksum(content: dict[str, Any]) -> str:
     """Of the JSON as it is stored, so that it holds when a later release adds fields."""
-    content = json.loads(manifest)
     content["checksums"].pop(Manifest.FILE, None)
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 

@@ -1,5 +1,6 @@
 """Which files of a store must stay, since another of its runs names them."""
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -9,13 +10,28 @@ from orchestrator.store.paths import AnyPath
 from orchestrator.store.sweeps import SweepRecord
 from orchestrator.trees import flatten
 
+_PAUSE_PER_LISTING = 20
+
 
 class Needs:
     """The paths in a store that its runs' configs name, such as a model to start from."""
 
     def __init__(self, store: Store) -> None:
+        self._store, self._read, self._next_look = store, set[str](), 0.0
         self._named: set[tuple[str, str, bool]] = set()
-        for folder in store.top_level():
+        self._look()
+
+    def refresh(self) -> None:
+        """Takes in the runs that are new, but spends at most a twentieth of the time on that."""
+        if time.monotonic() > self._next_look:
+            self._look()
+
+    def _look(self) -> None:
+        began = time.monotonic()
+        new = [folder for folder in self._store.top_level() if folder.id not in self._read]
+        self._next_look = began + _PAUSE_PER_LISTING * (time.monotonic() - began)
+        for folder in new:
+            self._read.add(folder.id)
             with suppress(BadInput):  # A damaged record names nothing that can be known.
                 for key, text in _texts(folder):
                     if (

@@ -22,8 +22,8 @@ from orchestrator.store.files import (
 from orchestrator.store.migrations import FORMAT_VERSION, migrate_record
 from orchestrator.store.paths import AnyPath
 
-# The fields that hold what users wrote, as opposed to their data and their programs' output.
-_WRITTEN = ("config", "template", "pending_changes", "params", "tags")
+# With `config`, these hold what users wrote, as opposed to their data and their programs' output.
+_WRITTEN = ("template", "pending_changes", "params", "tags")
 
 
 class Part(BaseModel):
@@ -136,11 +136,13 @@ def lists_secrets(encoded: bytes) -> bool:
 def _named_secrets(content: dict[str, Any]) -> list[str]:
     swept = {dimension["key"]: dimension.get("choices") for dimension in content.get("space", ())}
     command = (content.get("provenance") or {}).get("command")
-    written = [*map(content.get, _WRITTEN), swept, command]
-    return [*_secrets_in_json(json.dumps(written)), *secrets_in_code(content.get("code"))]
+    sections = ({name: section} for name, section in (content.get("config") or {}).items())
+    parts = [*sections, [*map(content.get, _WRITTEN), swept, command]]
+    found = (secret for part in parts for secret in _secrets_in_json(json.dumps(part)))
+    return [*found, *secrets_in_code(content.get("code"))]
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _secrets_in_json(text: str) -> tuple[str, ...]:
-    """Cached, since each of a run's checkpoints holds the same config."""
+    """Cached, since a run's checkpoints and a sweep's trials share most sections of a config."""
     return tuple(secrets_in(json.loads(text)))
