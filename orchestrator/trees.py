@@ -4,11 +4,12 @@ import copy
 import json
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from orchestrator.errors import BadInput
 
 Tree = dict[str, Any]
+ValueT = TypeVar("ValueT")
 ABSENT: Any = object()
 # The key under which a mapping names Python code.
 TARGET = "_target_"
@@ -31,12 +32,12 @@ def flatten(value: Any, prefix: str = "", *, lists: bool = True) -> Tree:
     return leaves
 
 
-def copied(tree: Any) -> Any:
+def copied(tree: ValueT) -> ValueT:
     """Quicker than `deepcopy`, which counts since each trial's config is copied several times."""
     if type(tree) is dict:
-        return {key: copied(value) for key, value in tree.items()}
+        return cast(ValueT, {key: copied(value) for key, value in tree.items()})
     if type(tree) is list:
-        return list(map(copied, tree))
+        return cast(ValueT, list(map(copied, tree)))
     return tree if isinstance(tree, str | int | float | None) else copy.deepcopy(tree)
 
 

@@ -4,6 +4,7 @@ Values are set on plain data, not through Hydra, so that a key with a default ne
 a typo meets the schema and its suggestions, and a sweep composes its files only once.
 """
 
+import copy
 import os
 import re
 from collections.abc import Sequence
@@ -23,17 +24,7 @@ from orchestrator.config.sources import config_loader, users_file
 from orchestrator.config.space import Dimension
 from orchestrator.config.space_syntax import parse_space
 from orchestrator.errors import BadInput, nearest, suggest
-from orchestrator.trees import (
-    ABSENT,
-    TARGET,
-    Tree,
-    assign,
-    copied,
-    escaped,
-    flatten,
-    lookup,
-    merged,
-)
+from orchestrator.trees import ABSENT, TARGET, Tree, assign, escaped, flatten, lookup, merged
 
 # These say where and how a run executes, and leave its results alone.
 OPERATIONAL_KEYS = (
@@ -111,7 +102,7 @@ class Composer:
         texts = [self._group_override(override) for override in choices.values()]
         if (key := (primary, *texts)) not in self._composed:
             self._composed[key] = self._load(primary, texts)
-        return copied(self._composed[key])
+        return copy.deepcopy(self._composed[key])
 
     def _load(self, primary: str, texts: list[str]) -> Composed:
         try:
