@@ -34,10 +34,10 @@ def flatten(value: Any, prefix: str = "", *, lists: bool = True) -> Tree:
 
 def copied(tree: ValueT) -> ValueT:
     """Quicker than `deepcopy`, which counts since each trial's config is copied several times."""
-    if type(tree) is dict:
+    if isinstance(tree, dict):
         return cast(ValueT, {key: copied(value) for key, value in tree.items()})
-    if type(tree) is list:
-        return cast(ValueT, list(map(copied, tree)))
+    if isinstance(tree, list):
+        return cast(ValueT, [copied(value) for value in tree])
     return tree if isinstance(tree, str | int | float | None) else copy.deepcopy(tree)
 
 
