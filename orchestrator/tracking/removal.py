@@ -18,6 +18,11 @@ from orchestrator.tracking.pages import SAVED_VIEW_TAG
 from orchestrator.tracking.target import Target
 from orchestrator.tracking.view import ID_TAG
 
+_NAMING_A_RUN = (
+    'SELECT t.name, k."from" FROM sqlite_master t, pragma_foreign_key_list(t.name) k '
+    "WHERE t.type = 'table' AND k.\"table\" = 'runs'"
+)
+
 
 def delete_runs(folders: list[Stored], target: Target) -> None:
     """Our own store forgets them. Any other hides them, as MLflow's UI does."""
@@ -25,7 +30,8 @@ def delete_runs(folders: list[Stored], target: Target) -> None:
         client = connect(target)
         for folder in folders:
             if link := TrackingLink.read_if_present(folder.path):
-                _unless_gone(client.delete_run, link.run_id)
+                if target.chosen:
+                    _unless_gone(client.delete_run, link.run_id)
                 if link.experiment_id and folder.owner.path == folder.path:
                     view = SAVED_VIEW_TAG + folder.id
                     _unless_gone(client.delete_experiment_tag, link.experiment_id, view)
@@ -42,22 +48,25 @@ def delete_runs(folders: list[Stored], target: Target) -> None:
 
 
 def _purge(client: MlflowClient, ids: set[str], target: Target) -> None:
-    """As `mlflow gc` does. A script that was started again has left several hidden runs."""
+    """As `mlflow gc` does, which takes a transaction for each run.
+
+    A script that was started again has left several runs.
+    """
     assert target.sqlite_file and target.artifact_root
-    store = client._tracking_client.store
     with closing(sqlite3.connect(target.sqlite_file, timeout=60)) as database:
-        hidden = "SELECT run_uuid, value FROM tags JOIN runs USING (run_uuid) "
-        hidden += "WHERE key = ? AND lifecycle_stage = 'deleted'"
-        runs = [run for run, id_ in database.execute(hidden, [ID_TAG]) if id_ in ids]
-        for run in runs:
-            query = "SELECT model_id FROM logged_models WHERE source_run_id = ?"
-            models = [model for (model,) in database.execute(query, [run])]
-            for model in models:
-                store._hard_delete_logged_model(model)
-            store._hard_delete_run(run)
-            for name in (run, *(f"models/{model}" for model in models)):
-                if ".." not in name:
-                    shutil.rmtree(str(target.artifact_root / name), ignore_errors=True)
+        tagged = database.execute("SELECT run_uuid, value FROM tags WHERE key = ?", [ID_TAG])
+        runs = {run for run, id_ in tagged.fetchall() if id_ in ids}
+        logged = database.execute("SELECT model_id, source_run_id FROM logged_models").fetchall()
+        models = [model for model, run in logged if run in runs]
+        for model in models:
+            client._tracking_client.store._hard_delete_logged_model(model)
+        for name in (*runs, *(f"models/{model}" for model in models)):
+            if ".." not in name:
+                shutil.rmtree(str(target.artifact_root / name), ignore_errors=True)
+        with database:
+            for table, column in [*database.execute(_NAMING_A_RUN), ("runs", "run_uuid")]:
+                statement = f'DELETE FROM "{table}" WHERE "{column}" = ?'
+                database.executemany(statement, ([run] for run in runs))
         database.execute("VACUUM")  # Deleted rows would stay in the file's free pages.
 
 
