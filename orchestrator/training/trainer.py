@@ -42,7 +42,7 @@ from orchestrator.training.step import Stepped, TrainStep, Update
 from orchestrator.training.timeline import Timeline
 from orchestrator.training.updater import Settings, Updater
 from orchestrator.usercode.importing import active_code
-from orchestrator.usercode.randomness import seed_everything
+from orchestrator.usercode.randomness import seed_everything, seed_host
 from orchestrator.usercode.serialising import pack, unpack
 from orchestrator.waiting import Waiting
 
@@ -285,12 +285,10 @@ class Trainer(Engine):
         seed = derive_seed(
             self._setup.seed, "dropout", passes + 1, *(stream if any(stream) else ())
         )
-        if active_code():
+        if active_code() or self._setup.device.type != "cpu":
             seed_everything(seed)
-        elif self._setup.device.type == "cpu":
-            torch.default_generator.manual_seed(seed)  # Seeding every device takes a millisecond.
         else:
-            torch.manual_seed(seed)
+            seed_host(seed)  # Seeding every device takes a millisecond.
 
     def _read(self, step: int) -> list[Feed | None]:
         """A step's batches, with None where this worker has no rows."""

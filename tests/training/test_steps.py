@@ -1,5 +1,8 @@
 """A length in steps: reports, schedules, and an exact resume from inside a pass."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 
@@ -25,6 +28,15 @@ def test_how_often_a_run_reports_changes_no_weight(cli):
         assert [line["optimiser_step"] for line in history(run)] == reports
         assert (run["steps"], run["epochs"]) == (12, len(reports))
         assert "optimiser_step" not in run["metrics"]
+
+
+def test_equal_runs_save_equal_files_inside_a_pass(cli):
+    def saved(seed):
+        np.random.seed(seed)
+        run = cli.ok(*DIGITS, "train.steps=3")
+        return Path(run["checkpoints"]["last"], "state.safetensors").read_bytes()
+
+    assert saved(1) == saved(2)
 
 
 def test_recurrent_state_outlasts_a_report_and_a_resume(cli):
