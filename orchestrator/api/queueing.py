@@ -17,6 +17,7 @@ from orchestrator.api.sweeping import conclude_sweep
 from orchestrator.api.training import Listener, Postponer, Started
 from orchestrator.config.slurm import SlurmConfig
 from orchestrator.errors import BadInput, Locked
+from orchestrator.launch.dispatch import end_as_stopped
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.queue import entries
 from orchestrator.launch.queue.entries import Entry, locked_queue, queue_dir, revive
@@ -28,7 +29,7 @@ from orchestrator.store.files import remove_file, replace_file
 from orchestrator.store.lookup import Stored, stored_at
 from orchestrator.store.paths import AnyPath, parse_path
 from orchestrator.store.queued import COMMAND_LOG, Queued
-from orchestrator.store.runs import Outcome, StopRequest
+from orchestrator.store.runs import StopRequest
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.trees import Tree, flatten
 
@@ -153,7 +154,7 @@ def leave_queue(folder: Stored, error: str | None = None, exit_status: int | Non
 
 
 def withdraw(folder: Stored, request: StopRequest) -> bool:
-    """Ends what has not begun. False if its turn has come."""
+    """Ends what waits in the queue. False if its turn has come."""
     with locked_queue() as queue:
         entries.revive_among(queue)
         if any(entry.run == folder.id and entry.cards is not None for entry in queue):
@@ -163,14 +164,10 @@ def withdraw(folder: Stored, request: StopRequest) -> bool:
                 if (mark := Queued.read_if_present(folder.path)) and mark.host == _SLURM:
                     cancel_driver(folder.id)
                 leave_queue(folder)
+                for run in folder.trials() if isinstance(folder, SweepFolder) else [folder]:
+                    end_as_stopped(run, request)
                 if isinstance(folder, SweepFolder):
                     conclude_sweep(folder, stopped=True)
-                else:
-                    reason, cause = request.reason, request.cause
-                    outcome = Outcome(
-                        status="stopped", time=time.time(), reason=reason, cause=cause
-                    )
-                    outcome.after(folder.history()).write(folder.path)
         except Locked:
             return False
     return True

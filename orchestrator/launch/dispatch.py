@@ -48,6 +48,18 @@ class SingleJob(Plan):
         return self._jobs.pop() if self._jobs else None
 
 
+def end_as_stopped(run: RunFolder, request: StopRequest) -> bool:
+    """For a run that has no worker to hear of the request. False if it had ended."""
+    if run.outcome():
+        return False
+    stopped = Outcome(
+        status="stopped", time=time.time(), reason=request.reason, cause=request.cause
+    )
+    with run.writing():
+        stopped.after(run.history()).write(run.path)
+    return True
+
+
 class Dispatcher:
     def __init__(self, plan: Plan, listener: Callable[[Event], None], max_restarts: int) -> None:
         self._plan, self._listener, self._max_restarts = plan, listener, max_restarts
@@ -130,11 +142,7 @@ class Dispatcher:
             self.take()
 
     def _stop(self, folder: RunFolder, request: StopRequest) -> None:
-        if folder.outcome() is None:
-            reason, cause = request.reason, request.cause
-            stopped = Outcome(status="stopped", time=time.time(), reason=reason, cause=cause)
-            with folder.writing():
-                stopped.after(folder.history()).write(folder.path)
+        if end_as_stopped(folder, request):
             self.report(RunEnded(folder))
 
     def resume_command(self) -> str:

@@ -132,6 +132,16 @@ def test_stop_takes_it_out_of_the_queue(cli, tmp_path, words):
     assert not spans()
 
 
+def test_stop_ends_the_trials_that_a_queued_sweep_had_begun(cli):
+    sweep = cli("-m", "--json", "launcher=local", "x=b1,b2", *COMMAND).json["sweep"]
+    with booked("terminal", EVERYTHING):
+        assert cli.ok("resume", sweep, "--queue")["counts"] == {"interrupted": 2}
+        cli.ok("stop", sweep)
+    done = cli("wait", sweep, "--json")
+    assert done.json["counts"] == {"stopped": 2} and "missing" not in done.err
+    assert cli("resume", sweep, "--json").json["counts"] == {"failed": 2}
+
+
 def test_wait_tells_of_an_entry_that_is_gone(cli):
     with booked("terminal", EVERYTHING):
         run = cli("--queue", "launcher=local", "x=c1", *COMMAND).out.strip()
