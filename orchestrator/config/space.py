@@ -26,6 +26,11 @@ def label(params: Point) -> str:
     )
 
 
+def point_key(params: Point) -> str:
+    """Equal for equal points, which cannot be hashed."""
+    return repr(sorted(params.items()))
+
+
 class Dimension(Config):
     key: str
     choices: list[Any] | None = None

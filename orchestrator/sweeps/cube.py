@@ -47,8 +47,13 @@ class Cube:
                 index = np.minimum(np.floor(column * len(choices)), len(choices) - 1)
                 columns += [0.5 * (index == number) for number in range(len(choices))]
             else:
-                columns.append(np.nan_to_num(column, nan=0.5))
+                columns.append(np.where(np.isnan(column), 0.5, column))
         return np.stack(columns, 1)
+
+
+def reflected(positions: Array) -> Array:
+    """Into the cube. Clipping would pile them up on its edges."""
+    return np.asarray(1 - abs(1 - abs(positions).clip(0, 2)))
 
 
 def _has_order(dimension: Dimension) -> bool:

@@ -9,6 +9,7 @@ from orchestrator.launch.dispatch import Plan
 from orchestrator.run.events import EVERY_EPOCH, Assignment, EpochSaved, Event, Job, RunEnded
 from orchestrator.run.stored import StoredRun
 from orchestrator.store.runs import OUT_OF_TIME, Cause, EpochLine, StopRequest
+from orchestrator.sweeps.clock import training_seconds
 from orchestrator.sweeps.failures import fail_alike
 from orchestrator.sweeps.fusion import frame
 from orchestrator.sweeps.schedulers import NextTrials
@@ -26,7 +27,7 @@ _CLOCK_SAVE_SECONDS = 5
 _GRACE_SHARE, _LEAST_GRACE_SECONDS = 0.1, 10
 _OLDEST_REPORT_SECONDS = 1
 _MOST_SET_ASIDE = 256
-# Configurations differ in speed, so the time that is left is reckoned with this margin.
+# Configurations differ in speed, so a stack is sized with this margin.
 _SLOWER = 1.3
 
 
@@ -35,7 +36,6 @@ class SweepPlan(Plan):
         self._study, self._settings = study, study.settings
         self._record = study.folder.record()
         self._began = self._clock_saved = time.monotonic()
-        self._pace = _Pace()
         # Trials that train next.
         self._queue = deque[Curve]()
         # The epoch up to which each trial's are set aside from sweep.budget_epochs.
@@ -64,7 +64,7 @@ class SweepPlan(Plan):
         curves = self._stack_around(first) if fused else [first]
         members = [study.trial_of[curve] for curve in curves]
         runs = tuple(Assignment(trial.folder, trial.record.config) for trial in members)
-        self._pace.workers = max(self._pace.workers, running + 1)
+        study.clock.workers = max(study.clock.workers, running + 1)
         limit = 60 * (self._settings.max_minutes or math.inf)
         left, grace = max(limit - self._seconds, 0), max(limit * _GRACE_SHARE, _LEAST_GRACE_SECONDS)
         return Job(runs, first.until, self._rungs(curves), fused, seconds=left, grace=grace)
@@ -128,7 +128,9 @@ class SweepPlan(Plan):
         study, epoch = self._study, event.line["epoch"]
         trial, curve = study.trials[event.run], study.curves[event.run]
         if epoch > curve.epochs:
-            self._pace.count(event.line["time"])
+            # Reports arrive in batches. The wall clock may jump, so it gives only their age.
+            age = min(max(time.time() - event.line["time"], 0), _OLDEST_REPORT_SECONDS)
+            study.clock.count(time.monotonic() - age, training_seconds([event.line]))
         if epoch > len(trial.history) + 1:  # Reports died with their worker.
             trial.history = event.run.history()
         trial.history[epoch - 1 :] = [event.line]
@@ -217,7 +219,9 @@ class SweepPlan(Plan):
         if self._settings.max_minutes is None or study.scheduler.SYNCHRONOUS or self.ended_by:
             return width
         epochs = (first.until or first.length or 0) - first.epochs
-        return min(width, study.epochs_in_time // max(epochs, 1)) if self._pace.seconds else 1
+        if not (pace := study.clock.pace):
+            return 1
+        return min(width, study.clock.seconds_left / pace / _SLOWER // max(epochs, 1))
 
     def _replay(self, trials: list[StoredRun]) -> None:
         """Judges epochs that were trained earlier, in the order in which they were saved."""
@@ -252,8 +256,7 @@ class SweepPlan(Plan):
         if time.monotonic() - self._clock_saved > _CLOCK_SAVE_SECONDS:
             self.save_clock()
         if minutes := self._settings.max_minutes:
-            left, pace = 60 * minutes - self._seconds, self._pace.seconds
-            self._study.epochs_in_time = left / pace / _SLOWER if pace else math.inf
+            left = self._study.clock.seconds_left = 60 * minutes - self._seconds
             if left < 0:
                 self._end(OUT_OF_TIME)
 
@@ -269,23 +272,3 @@ class SweepPlan(Plan):
         for curve in self._live():
             if self._is_cut_off or not self._study.trial_of[curve].info.confirms:
                 self._study.stop(curve, request)
-
-
-class _Pace:
-    """How long one worker takes for an epoch, with all that happens between epochs."""
-
-    def __init__(self) -> None:
-        self.workers = 1
-        self._first, self._last, self._epochs = math.inf, -math.inf, 0
-
-    def count(self, saved: float) -> None:
-        """Reports arrive in batches. The wall clock may jump, so it gives only their age."""
-        saved = time.monotonic() - min(max(time.time() - saved, 0), _OLDEST_REPORT_SECONDS)
-        self._first, self._last = min(self._first, saved), max(self._last, saved)
-        self._epochs += 1
-
-    @property
-    def seconds(self) -> float | None:
-        if self._epochs <= self.workers:
-            return None
-        return (self._last - self._first) * self.workers / (self._epochs - self.workers)

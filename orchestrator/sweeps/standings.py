@@ -3,12 +3,13 @@
 import math
 from bisect import bisect_left, insort
 from collections.abc import Collection, Mapping
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.sweeps.searchers import Observation, Result, View
+from orchestrator.sweeps.searchers import Observation, Result, Search, View
 
 # For each entry's number, its new result. None takes it out.
 Changes: TypeAlias = Mapping[int, Result | None]
@@ -61,8 +62,13 @@ class ByScore:
     def place(self, number: int) -> int:
         return bisect_left(self._all.entries, (self._all.keys[number],))
 
-    def best_marked(self) -> int:
-        return self._marked.entries[0][1]
+    def middle_place(self, number: int) -> float:
+        """Equals share the middle of their places."""
+        last = bisect_left(self._all.entries, (self._all.keys[number], math.inf)) - 1
+        return (self.place(number) + last) / 2
+
+    def best_marked(self, count: int) -> list[int]:
+        return [number for _, number in self._marked.entries[:count]]
 
 
 class ByDominance:
@@ -108,18 +114,15 @@ class ByDominance:
         costs = self._costs()
         return int(np.count_nonzero(costs < costs[number]))
 
-    def best_marked(self) -> int:
+    def best_marked(self, count: int) -> list[int]:
         marked = np.flatnonzero(self._marked)
-        return int(marked[self._costs()[marked].argmin()])
+        # Equals go by their numbers.
+        keys = self._costs()[marked] * len(self._marked) + marked
+        best = np.partition(keys, count)[:count] if count < len(keys) else keys
+        return [key % len(self._marked) for key in sorted(best.tolist())]
 
     def is_on_front(self, number: int) -> bool:
         return number in self._results and not self._beaten[number]
-
-    def middle_places(self, numbers: NDArray[np.intp]) -> NDArray[np.float64]:
-        """Equals share the middle of their places."""
-        costs = self._costs()
-        equals, own = np.bincount(costs), costs[numbers]
-        return np.asarray(equals.cumsum()[own] - (equals[own] + 1) / 2)
 
     def _costs(self) -> NDArray[np.intp]:
         size = len(self._beaten)
@@ -137,6 +140,39 @@ class ByDominance:
         self._allowed = np.pad(self._allowed, (0, more))
         self._marked = np.pad(self._marked, (0, more))
         self._beaten = np.pad(self._beaten, (0, more))
+
+
+class _ByFront(View):
+    """As `ByResult`, under several objectives."""
+
+    def __init__(self, objectives: int) -> None:
+        self.ranked = ByDominance(objectives)
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        self.ranked.update({index: seen.result() for index, seen in changed.items()}, changed)
+
+
+def best_and_latest(search: Search, best: int, latest: int) -> list[Observation]:
+    """What a model sees of a long history, so that each proposal costs the same.
+
+    Those among the latest that have no result yet come on top, up to as many again.
+    """
+    observations, older, missing = search.observations, len(search.observations), latest
+    pending: list[int] = []
+    while older and missing:
+        older -= 1
+        if observations[older].has_result:
+            missing -= 1
+        else:
+            pending.append(older)
+    if search.objectives == 1:
+        ranked = (index for _, index in reversed(search.view(ByResult).worst_first.entries))
+    else:
+        front = search.view(_ByFront, search.objectives).ranked
+        ranked = (index for index in front.best_marked(best + len(observations) - older))
+    leaders = islice((index for index in ranked if index < older), best)
+    kept = {*leaders, *range(older, len(observations))}.difference(pending[latest:])
+    return [observations[index] for index in sorted(kept)]
 
 
 def standings(objectives: int) -> ByScore | ByDominance:

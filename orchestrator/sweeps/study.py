@@ -16,6 +16,7 @@ from orchestrator.store.needs import Needs
 from orchestrator.store.runs import Cause, Outcome, RunFolder, RunRecord, StopRequest, TrialInfo
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.analysis.ranking import RankedConfig, rank
+from orchestrator.sweeps.clock import training_seconds
 from orchestrator.sweeps.fusion import obstacle
 from orchestrator.sweeps.growth import with_added_keys
 from orchestrator.sweeps.points import PointChecker, identity
@@ -85,6 +86,9 @@ class Study(StudyState):
         unchanged = min(unchanged, curve.epochs)
         constants, lines = trial.constants, trial.history[unchanged:]
         self.trained += unchanged + len(lines) - curve.epochs
+        if unchanged < curve.epochs:
+            curve.seconds = training_seconds(trial.history[:unchanged])
+        curve.seconds += training_seconds(lines)
         scores = [objective.score(constants | line) for line in lines]
         curve.record(scores, trial.score(objective), after=unchanged)
         self._expendable.changed.add(trial.info.point)

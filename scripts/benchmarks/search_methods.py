@@ -14,23 +14,26 @@ from pathlib import Path
 
 import numpy as np
 from peers.harness import print_table
-from search.ours import Replay, run_ours, run_without_near_draws, shuffled
+from search.ours import Replay, run_ours, run_ours_in_time, shuffled
 from search.results import Results
-from search.rivals import PRUNERS, SAMPLERS, run_best_three, run_optuna
+from search.rivals import PRUNERS, SAMPLERS, run_best_three, run_cqr, run_optuna
 from search.tasks import EPOCHS, Task, Trainer
 from search.trained import Trained
 
 from orchestrator.config.sweep import SweepConfig
 
 TRAININGS = (5, 10, 20)
+PARTS = ("cold", "warm", "guess", "workers", "time", "trained", "proposals")
 EARLIER_SWEEPS, EARLIER_TRAININGS = 3, 10
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--curves", type=Path, help="a folder for each family of tasks")
 parser.add_argument("--families", nargs="*", help="by default, all")
-parser.add_argument("--parts", nargs="*", default=["cold", "warm", "guess", "trained", "proposals"])
+parser.add_argument("--parts", nargs="*", default=PARTS, choices=PARTS)
 parser.add_argument("--seeds", type=int, default=10)
 parser.add_argument("--slow-seeds", type=int, default=3, help="for Optuna's TPE and GP")
+parser.add_argument("--cqr-seeds", type=int, default=1, help="0 leaves out Syne Tune")
+parser.add_argument("--samplers", nargs="*", default=SAMPLERS, choices=SAMPLERS)
 parser.add_argument("--keep", type=Path, help="a file that keeps the results, to go on later")
 options = parser.parse_args()
 curves = options.curves or Path(os.getenv("ORCHESTRATOR_TEST_DATA", ""), "curves")
@@ -63,14 +66,14 @@ def ratio_text(ours, theirs):
 
 def cold(results, tasks):
     rows = {}
-    for sampler, pruner in product(SAMPLERS, PRUNERS):
+    for sampler, pruner in product(options.samplers, PRUNERS):
         name = f"Optuna: {sampler}, {pruner}"
         method = partial(run_optuna, sampler=sampler, pruner=pruner)
         seeds = options.seeds if sampler == "random" else options.slow_seeds
         rows[name] = [results.regrets(name, method, tasks, seeds, n, 20) for n in TRAININGS]
     best = [min(column, key=np.mean) for column in zip(*rows.values(), strict=True)]
-    name, method = "orchestrator: `auto`", partial(run_ours, search="auto", scheduler=None)
-    rows[name] = [results.regrets(name, method, tasks, options.seeds, n) for n in TRAININGS]
+    name = "`auto`"
+    rows[name] = [results.regrets(name, run_ours, tasks, options.seeds, n) for n in TRAININGS]
     ratios = ["`auto` as a share of Optuna's best", *map(ratio_text, rows[name], best)]
     return [[name, *map(mean_text, found)] for name, found in rows.items()] + [ratios]
 
@@ -79,12 +82,12 @@ def warm(results, tasks, others):
     @cache
     def earlier(task):
         budget = EARLIER_TRAININGS * EPOCHS
-        return run_ours(Trainer(task, distinct=True), "auto", None, budget, task.seed)
+        return run_ours(Trainer(task, distinct=True), budget, task.seed)
 
     def run(trainer, budget, seed, misleading):
         chosen = np.random.default_rng(seed).choice(others, EARLIER_SWEEPS, replace=False)
         sweeps = [shuffled(earlier(t), seed) if misleading else earlier(t) for t in chosen]
-        run_ours(trainer, "auto", None, budget, seed, sweeps)
+        run_ours(trainer, budget, seed, earlier=sweeps)
 
     def row(name, misleading, trainings):
         method = partial(run, misleading=misleading)
@@ -97,35 +100,61 @@ def warm(results, tasks, others):
     ]
 
 
-def from_a_guess(results, tasks, family):
+def from_guesses(results, tasks, family):
+    """Returns a function that gives a method's regrets from a kind of guess."""
     guesses = {task: task.guesses([t for t in family if t is not task]) for task in tasks}
 
-    def regrets(name, method, kind, seeds):
+    def regrets(name, method, kind, seeds, trainings=5, timed=False):
         def run(trainer, **budget_and_seed):
-            method(trainer, guess=guesses[trainer.task][kind], **budget_and_seed)
+            method(trainer, guess=guesses[trainer.task].get(kind), **budget_and_seed)
 
-        return results.regrets(f"{name}, from guess {kind}", run, tasks, seeds, 5)
+        return results.regrets(f"{name}, from {kind}", run, tasks, seeds, trainings, timed=timed)
 
-    # Ours are quick, and differ by little.
-    many = 4 * options.seeds
+    return regrets
+
+
+def from_a_guess(regrets):
+    # The quick ones differ by little.
+    many = 2 * options.seeds
     optuna = partial(run_optuna, pruner="halving")
     methods = {
-        "Optuna: random, halving": (partial(optuna, sampler="random"), options.seeds),
+        "Optuna: random, halving": (partial(optuna, sampler="random"), many),
         "Optuna: TPE, halving": (partial(optuna, sampler="TPE"), options.slow_seeds),
+        "Syne Tune: CQR, halving": (run_cqr, options.cqr_seeds),
         "One epoch each, then the best three": (run_best_three, many),
-        "`auto` without near draws": (run_without_near_draws, many),
-        "`auto`": (partial(run_ours, search="auto", scheduler=None), many),
+        "`auto`": (run_ours, many),
     }
     rows = {
-        name: [regrets(name, method, kind, seeds) for kind in (0, 1)]
+        name: [regrets(name, method, kind, seeds) for kind in ("sensible", "bad")]
         for name, (method, seeds) in methods.items()
+        if seeds
     }
     best = [min(pair, key=np.mean) for pair in zip(*list(rows.values())[:2], strict=True)]
-    rivals = {"Optuna's best": best, "itself without": rows["`auto` without near draws"]}
-    return [[name, *map(mean_text, found)] for name, found in rows.items()] + [
-        [f"`auto` as a share of {name}", *map(ratio_text, rows["`auto`"], theirs)]
-        for name, theirs in rivals.items()
-    ]
+    share = ["`auto` as a share of Optuna's best", *map(ratio_text, rows["`auto`"], best)]
+    return [[name, *map(mean_text, found)] for name, found in rows.items()] + [share]
+
+
+def compared(regrets, methods):
+    """Two ways of running `auto`, from cold and from a sensible guess."""
+    rows = {
+        name: [regrets(name, method, kind, options.seeds) for kind in ("cold", "sensible")]
+        for name, method in methods.items()
+    }
+    share = ["The first as a share of the second", *map(ratio_text, *rows.values())]
+    return [[name, *map(mean_text, found)] for name, found in rows.items()] + [share]
+
+
+def with_workers(regrets):
+    methods = {"`auto`, 16 workers": partial(run_ours, workers=16), "`auto`": run_ours}
+    return compared(regrets, methods)
+
+
+def in_time(regrets):
+    methods = {
+        "`auto`, counting seconds": run_ours_in_time,
+        "`auto`, told only the mean pace": partial(run_ours_in_time, tells_seconds=False),
+    }
+    return compared(partial(regrets, trainings=10, timed=True), methods)
 
 
 def trained(results, task):
@@ -138,7 +167,7 @@ def trained(results, task):
             row(f"Optuna: {name}, halving", partial(run_optuna, sampler=name, pruner="halving"), 10)
             for name in ("random", "TPE")
         ),
-        row("orchestrator: `auto`", partial(run_ours, search="auto", scheduler=None), None),
+        row("`auto`", run_ours, None),
     ]
 
 
@@ -150,7 +179,7 @@ def proposal_seconds(task, search):
         began = time.perf_counter()
         (curve,) = pool.add_point().curves
         seconds.append(time.perf_counter() - began)
-        pool.train(curve, 1)
+        pool.end_epoch(curve)
     return [f"{np.mean(seconds[count - 50 : count]):.3f}" for count in (200, 1000)]
 
 
@@ -163,9 +192,15 @@ with tempfile.TemporaryDirectory() as scratch:
         rows += warm(results, reported, tuned_on) if "warm" in options.parts else []
         if rows:
             print_table([family.name, *(f"{n} trainings" for n in TRAININGS)], rows)
+        regrets = from_guesses(results, reported, tasks)
+        starts = ["From cold", "From a sensible guess", "From a bad one"]
         if "guess" in options.parts:
-            heading = [f"{family.name}, 5 trainings", "From a sensible guess", "From a bad one"]
-            print_table(heading, from_a_guess(results, reported, tasks))
+            print_table([f"{family.name}, 5 trainings", *starts[1:]], from_a_guess(regrets))
+        if "workers" in options.parts:
+            print_table([f"{family.name}, 5 trainings", *starts[:2]], with_workers(regrets))
+        if "time" in options.parts and tasks[0].has_costs:
+            heading = f"{family.name}, the time of 10 average trainings"
+            print_table([heading, *starts[:2]], in_time(regrets))
     for name in ("digits", "diabetes") if "trained" in options.parts else ():
         heading = [f"{name}: validation loss x 100", "5 trainings", "10 trainings"]
         print_table(heading, trained(results, Trained(name)))

@@ -18,9 +18,9 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.store.runs import Outcome
 from orchestrator.sweeps.analysis.ranking import rank
 from orchestrator.sweeps.schedulers import SCHEDULERS, StudyState
-from orchestrator.sweeps.searchers import WORST, Curve, Observation, Result, gp, places, tpe
+from orchestrator.sweeps.searchers import WORST, Curve, Observation, Result, gp, places
 from orchestrator.sweeps.sparing import Expendable, expendable
-from orchestrator.sweeps.standings import ByDominance, standings
+from orchestrator.sweeps.standings import ByDominance, best_and_latest, standings
 from tests.sweeps.test_search import trial
 from tests.sweeps.test_searchers import RATE, space_of
 
@@ -103,7 +103,7 @@ def test_promote_stops_those_that_cannot_pause_by_the_plain_rule(seed, objective
     for curve, reason in study.reports(workers):
         field = [other for other in study.curves if other.epochs >= curve.epochs]
         place = places([other.result(curve.epochs) for other in field])[field.index(curve)]
-        assert bool(reason) == (curve.epochs in (1, 3, 9) and place >= len(field) / 3)
+        assert bool(reason) == (curve.epochs in (1, 3, 9) and place >= max(len(field) // 4, 1))
 
 
 @sweeps
@@ -125,26 +125,25 @@ def test_asha_stops_by_the_plain_rule(seed, objectives, seeds, workers):
 
 
 @sweeps
-def test_the_models_see_the_best_and_the_latest(monkeypatch, seed, objectives, seeds, workers):
-    for module in (gp, tpe):
-        monkeypatch.setattr(module, "_BEST", 3)
-        monkeypatch.setattr(module, "_LATEST", 4)
+def test_the_models_see_the_best_and_the_latest(seed, objectives, seeds, workers):
     study = Simulated(seed, objectives, scheduler="promote", seeds=seeds, trials=45)
     for _ in islice(study.reports(workers), seed % 70, None, 25):
         everyone = study.search.observations
-        best = sorted(everyone[:-4], key=Observation.result, reverse=True)[:3]
-        assert tpe._remembered(study.search) == [s for s in everyone if s in best + everyone[-4:]]
-        known = {s: 0 if s.broken else s.reached for s in everyone if s.broken or s.reached}
-        ranks = {}
-        for epoch in sorted(set(known.values())):
-            field = [seen for seen in known if known[seen] >= epoch]
-            until = None if epoch in (0, math.inf) else epoch
-            ranks |= zip(field, gp._middle_places(field, until), strict=True)
-        best = sorted([*known][:-4], key=ranks.get)[:3]
-        kept = [seen for seen in known if seen in best + [*known][-4:]]
-        positions, scores = gp.normal_scores(study.search)
-        assert [everyone[position] for position in positions] == kept
-        assert scores.tolist() == [-ndtri((ranks[seen] + 0.5) / len(known)) for seen in kept]
+        known = [seen for seen in everyone if seen.broken or seen.reached]
+        start = everyone.index(known[-6]) if len(known) >= 6 else 0
+        ranks = places([seen.result() for seen in everyone])
+        best = sorted(sorted(range(start), key=ranks.__getitem__)[:3])
+        surplus = [seen for seen in everyone[start:] if seen not in known][:-6]
+        expected = [everyone[i] for i in best] + [s for s in everyone[start:] if s not in surplus]
+        assert best_and_latest(study.search, 3, 6) == expected
+
+
+def test_a_configuration_ranks_among_those_that_trained_as_long():
+    curves = [[5], [1, 9, 9], [7, 7, 7], [3], []]
+    known = [Observation({}, [Curve(0, scores, length=50)]) for scores in curves]
+    known[-1].curves[0].state = "broken"
+    ranks = np.array([1, 0, 1, 2, 4])
+    assert gp.normal_scores(known) == pytest.approx(-ndtri((ranks + 0.5) / 5))
 
 
 @pytest.mark.parametrize("kind", [standings, ByDominance])

@@ -11,6 +11,7 @@ from typing import ClassVar
 from orchestrator.config.space import Point, Space
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.schema import Registry
+from orchestrator.sweeps.clock import Clock
 from orchestrator.sweeps.searchers import Curve, Observation, Search, View
 from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.sweeps.searchers.starts import starting_points
@@ -47,16 +48,30 @@ class _Ledger(View):
                 self._costs[curve] = cost - curve.reused
 
 
+class _Owed(View):
+    """The epochs that the trials which have not ended still need."""
+
+    def __init__(self, length: int | None) -> None:
+        self._length, self.total = length or 0, 0
+        self._each: dict[Curve, int] = {}
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        for curve in (curve for seen in changed.values() for curve in seen.curves):
+            self.total -= self._each.pop(curve, 0)
+            if curve.state in ("waiting", "running"):
+                self._each[curve] = max((curve.length or self._length) - curve.epochs, 1)
+                self.total += self._each[curve]
+
+
 class StudyState(ABC):
     """A sweep's configurations as a scheduler sees them, with nothing of folders or workers."""
 
     def __init__(self, space: Space, settings: SweepConfig, length: int | None) -> None:
         self.settings, self.searcher = settings, searcher_of(settings)
-        self.search = Search(space, settings.seed)
+        self.search = Search(space, settings.seed, is_timed=settings.max_minutes is not None)
         # The epochs of one whole training. A script's are known once it has finished a trial.
         self.length = length
-        # How many more epochs one worker can train before sweep.max_minutes are over.
-        self.epochs_in_time = math.inf
+        self.clock = Clock()
         # The sweep has reached a limit, or the searcher has no new point.
         self.closed = self.exhausted = False
         self.observation_of: dict[Curve, Observation] = {}
@@ -68,10 +83,6 @@ class StudyState(ABC):
 
     def running(self) -> list[Curve]:
         return list(self.search.view(_Ledger).running)
-
-    def live(self) -> list[Curve]:
-        """The trials that have not ended."""
-        return self.waiting() + self.running()
 
     def is_baseline(self, curve: Curve) -> bool:
         """Then it trains to its end, since the winner is measured against it."""
@@ -133,7 +144,7 @@ class StudyState(ABC):
     def _can_finish_another(self) -> bool:
         if self.settings.budget_epochs is None:
             return True
-        owed = sum(max((c.length or self.length or 0) - c.epochs, 1) for c in self.live())
+        owed = self.search.view(_Owed, self.length).total
         return self.unspent() - owed >= (self.length or 1) * self.settings.repeats
 
     @cached_property

@@ -6,11 +6,12 @@ This one decides from the folders and a seed, so it resumes exactly and keeps a 
 
 import math
 import random
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.config.space import MAX_GRID_POINTS, Dimension, Point
+from orchestrator.config.space import MAX_GRID_POINTS, Dimension, Point, point_key
 from orchestrator.config.sweep import PbtConfig, SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.run.stored import StoredRun
@@ -103,16 +104,21 @@ def _evolve(study: "Study", members: list[StoredRun], epoch: int) -> None:
     settings, score = study.config.sweep, study.config.objective.score
     ranked = sorted(members, key=lambda trial: (-score(trial.history[-1]), trial.info.number))
     count = min(math.ceil(len(ranked) * settings.pbt.quantile), len(ranked) // 2)
+    donors, taken = (
+        ranked[:count],
+        Counter(point_key(trial.params_at(math.inf)) for trial in ranked),
+    )
     for member in ranked[len(ranked) - count :]:
         if any(exploit.epoch >= epoch for exploit in member.info.exploits):
             continue
         rng = random.Random(derive_seed(settings.seed, "pbt", epoch, member.info.number))
-        donor = rng.choice(ranked[:count])
-        taken = [trial.params_at(math.inf) for trial in ranked]
+        donor = rng.choice(donors)
+        before = point_key(member.params_at(math.inf))
         perturb = partial(_perturbed, donor.params_at(epoch), settings.pbt, rng)
         for _ in range(_TRIES):
             params = study.search.space.draw(perturb)
-            if params not in taken and _exploit(study, member, donor, epoch, params):
+            if not taken[point_key(params)] and _exploit(study, member, donor, epoch, params):
+                taken.update({before: -1, point_key(params): 1})
                 study.on_changed(member.folder, False)
                 break
 

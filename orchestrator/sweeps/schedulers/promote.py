@@ -1,23 +1,28 @@
 """`sweep.scheduler=promote`: halving that pauses trials, and later resumes the best.
 
 A configuration trains from rung to rung, with all of its seeds and folds together. Every decision
-follows from the curves alone, so a resume makes the same ones.
+follows from the curves and the time that is left, so a resume makes the same ones.
 """
 
 import math
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.sweeps.schedulers import SCHEDULERS, NextTrials, Scheduler, StudyState
 from orchestrator.sweeps.searchers import Curve, Observation, View
+from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.sweeps.standings import Ladder, standings
 
 # With this many trainings' worth of epochs left, finishing trials comes before starting more.
 _ENDGAME = 1.3
 # The first rung is raised until it is this share of a training, and no more configurations fit.
 _SHORTEST_SHARE, _MOST_CONFIGURATIONS = 1 / 100, 500
+# A pace varies, so the time that is left is reckoned with this margin.
+_SLOWER = 1.1
+# So many of a rung's best may be passed over because they are too slow to finish in time.
+_MOST_TOO_SLOW = 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,22 @@ class _Contender:
     def is_due(self, factor: int) -> bool:
         """Without the quota, most points of a searcher that keeps improving would go on."""
         return self.place < self.field // factor and self.promoted < self.field // (factor + 1)
+
+
+@dataclass(frozen=True)
+class _Allowance:
+    """What is left of the budget in epochs, or of the time limit in seconds."""
+
+    left: float
+    # Of one epoch of a configuration, and of the cheapest that a new one may be.
+    price: Callable[[Observation], float]
+    least_price: float
+    is_time: bool
+
+    def epochs(self, contenders: list[_Contender]) -> float:
+        """At the price of the one that has got furthest."""
+        price = self.price(contenders[-1].seen) if contenders else self.least_price
+        return self.left / price if price else math.inf
 
 
 def _paused_at(seen: Observation) -> int | None:
@@ -62,6 +83,15 @@ class _Progress(View):
                 self._rungs[index] = rung
                 self.paused[rung] += 1
         self.paused = +self.paused
+
+
+class _Paces(View):
+    def __init__(self) -> None:
+        self.quickest_first = Ladder()
+
+    def update(self, changed: dict[int, Observation]) -> None:
+        for index, seen in changed.items():
+            self.quickest_first.put(index, seen.pace if seen.reached else None)
 
 
 class _Unchecked(View):
@@ -116,31 +146,41 @@ class Promote(Scheduler):
 
     @classmethod
     def fitted(cls, settings: SweepConfig, length: int | None) -> SweepConfig:
-        if settings.promote.grace_epochs:
-            return settings
-        length, factor = length or 0, settings.promote.reduction
+        promote, preferred = settings.promote, searcher_of(settings).REDUCTION
+        if preferred and "reduction" not in promote.model_fields_set:
+            promote = promote.model_copy(update={"reduction": preferred})
+        length, factor = length or 0, promote.reduction
         # About a third of a budget goes to the first rung.
         epochs = (settings.budget_epochs or 0) / settings.repeats / 3
         wanted, first = max(length * _SHORTEST_SHARE, epochs / _MOST_CONFIGURATIONS), 1
         while first < wanted and first * factor**2 <= length:
             first *= factor
-        promote = settings.promote.model_copy(update={"grace_epochs": first})
+        promote = promote.model_copy(update={"grace_epochs": promote.grace_epochs or first})
         return settings.model_copy(update={"promote": promote})
 
     def next_trials(self) -> NextTrials | None:
         study = self.study
         while not (chosen := self._on_its_way()) and not study.closed:
-            left, contenders = self._epochs_left(), self._contenders()
-            if left < _ENDGAME * self._length and (contenders or left < self._length):
-                if study.search.observations:
-                    return self._promoted(self._finisher(contenders, left))
-            elif due := [c for c in contenders if c.is_due(self._factor)]:
+            contenders = self._contenders()
+            allowance = min(self._allowances(), key=lambda each: each.epochs(contenders))
+            left, endgame = allowance.epochs(contenders), _ENDGAME * self._length
+            is_ending = left < (endgame if contenders else self._length)
+            if not is_ending and (due := [c for c in contenders if c.is_due(self._factor)]):
                 return self._promoted(due[-1])
+            # Waiting costs no epochs, and these trials may turn out to deserve the last ones.
+            awaited = {} if allowance.is_time or left == math.inf else self._awaited()
+            expected = sum(n * self._epochs_expected_after(rung) for rung, n in awaited.items())
+            if awaited and left - expected < endgame:
+                return None
+            if is_ending and study.search.observations:
+                finisher = self._finisher(contenders, allowance)
+                if finisher or allowance.epochs([]) < self._length or not allowance.is_time:
+                    return self._promoted(finisher)
             if not study.add_point(in_full=False):
                 # No more will come, so the leaders of small fields go on too.
                 due = [c for c in contenders if c.place < c.field / self._factor]
                 if not due and study.exhausted and study.settings.budget_epochs:
-                    return self._promoted(self._finisher(contenders, left))
+                    return self._promoted(self._finisher(contenders, allowance))
                 return self._promoted(due[0] if due else None)
         return chosen
 
@@ -157,7 +197,7 @@ class Promote(Scheduler):
             return None
         search = self.study.search
         field = search.view(_TrialsAt, epoch, search.objectives).field
-        is_ahead = field.place(curve.number) < len(field) / self._factor
+        is_ahead = field.place(curve.number) < max(len(field) // (self._factor + 1), 1)
         return None if is_ahead else "pruned: it cannot pause and is behind"
 
     @property
@@ -193,37 +233,83 @@ class Promote(Scheduler):
         search, contenders = self.study.search, []
         for epoch in sorted(search.view(_Progress).paused):
             rung = search.view(_Rung, epoch, search.objectives)
-            best = rung.field.best_marked()
+            leaders = rung.field.best_marked(_MOST_TOO_SLOW if search.is_timed else 1)
+            if (best := self._quick_enough(leaders) if search.is_timed else leaders[0]) is None:
+                continue
             standing = rung.field.place(best), len(rung.field), len(rung.promoted)
             contenders.append(_Contender(search.observations[best], epoch, *standing))
         return contenders
 
+    def _allowances(self) -> Iterator[_Allowance]:
+        yield _Allowance(self._epochs_left(), lambda seen: 1, 1, is_time=False)
+        if self.study.search.is_timed:
+            left, least = self.study.clock.seconds_left, self._least_seconds()
+            yield _Allowance(left, lambda seen: self._seconds(seen.pace), least, is_time=True)
+
     def _epochs_left(self) -> float:
         """For each trial of a configuration, once the running trials have paused."""
         if self.study.settings.budget_epochs is None:
-            return self.study.epochs_in_time / self.study.settings.repeats
+            return math.inf
         owed = sum(
             max((c.can_pause and c.until) or c.length or self._length, c.epochs + 1) - c.epochs
             for c in self.study.running()
         )
-        left = min(self.study.unspent() - owed, self.study.epochs_in_time)
-        return left / self.study.settings.repeats
+        return (self.study.unspent() - owed) / self.study.settings.repeats
 
-    def _finisher(self, contenders: list[_Contender], left: float) -> _Contender | None:
+    def _seconds(self, pace: float) -> float:
+        """Until all trials of a configuration have trained one more epoch."""
+        clock = self.study.clock
+        turns = math.ceil(self.study.settings.repeats / clock.workers)
+        return (pace + clock.overhead) * turns * _SLOWER
+
+    def _least_seconds(self) -> float:
+        """The fewer there have been, the quicker a new configuration may be than all of them."""
+        paces = self.study.search.view(_Paces).quickest_first.entries
+        return self._seconds(paces[0][0]) * (1 - 1 / len(paces)) if paces else 0
+
+    def _quick_enough(self, leaders: list[int]) -> int | None:
+        """The best that can finish in time. One that gets only halfway may still beat new ones."""
+        left, observations = self.study.clock.seconds_left, self.study.search.observations
+
+        def needs(index: int) -> float:
+            seen = observations[index]
+            return (self._length - seen.reached) * self._seconds(seen.pace)
+
+        goes_on = needs(leaders[0]) <= 2 * left or self._length * self._least_seconds() > left
+        return next((i for i in leaders if needs(i) <= left), leaders[0] if goes_on else None)
+
+    def _awaited(self) -> dict[int, int]:
+        """How many trials are on their way to each rung."""
+        return Counter(c.until for c in self.study.running() if c.can_pause and c.until)
+
+    def _epochs_expected_after(self, rung: int) -> float:
+        """What one more trial at this rung adds to the promotions, counted as `_epochs_left` is."""
+        if rung >= self._length:
+            return 0
+        step = self._next_rung(rung, None) or math.ceil(self._length)
+        own = (step - rung) / self.study.settings.repeats
+        return (own + self._epochs_expected_after(step)) / (self._factor + 1)
+
+    def _finisher(self, contenders: list[_Contender], allowance: _Allowance) -> _Contender | None:
         """Sorts out the lower rungs for as long as the leader can still be finished."""
-        if not contenders or left < 1:
+        if not contenders or allowance.epochs(contenders) < 1:
             return None
-        furthest, length = contenders[-1], self._length
-        none_complete = not self.study.search.view(_Progress).complete
-        kept = length - furthest.rung if furthest.place == 0 or none_complete else 0
+        study, furthest, length, left = self.study, contenders[-1], self._length, allowance.left
+
+        def cost(c: _Contender, until: float | None) -> float:
+            return ((until or length) - c.rung) * allowance.price(c.seen)
+
+        none_complete = not study.search.view(_Progress).complete
+        kept = cost(furthest, None) if furthest.place == 0 or none_complete else 0
         leader: _Contender | None = furthest
-        running = [c.until or length for c in self.study.running()]
-        if max(running, default=0) > furthest.rung:  # The leader is among those.
-            leader, kept = None, length - max(running)
+        running = [c.until or length for c in study.running() if not study.is_baseline(c)]
+        if max(running, default=0) > furthest.rung:
+            # The leader is among those. It shares the epochs, but has its worker's time to itself.
+            leader, kept = None, 0 if allowance.is_time else length - max(running)
 
         def is_affordable(c: _Contender) -> bool:
-            step = (self._next_rung(c.rung, None) or length) - c.rung
-            return left >= length - c.rung and (c is leader or left - step >= kept)
+            step = cost(c, self._next_rung(c.rung, None))
+            return left >= cost(c, None) and (c is leader or left - step >= kept)
 
         affordable = filter(is_affordable, contenders)
         return min(affordable, key=lambda c: c.place and (c.place + 0.5) / c.field, default=leader)

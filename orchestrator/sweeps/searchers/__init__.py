@@ -40,7 +40,8 @@ def places(results: Sequence[Result]) -> NDArray[np.intp]:
     allowed = np.array([result.allowed for result in results], bool)
     if width:
         table = np.array([(r.score, *(r.others or [-math.inf] * width)) for r in results])
-        beaten = (table[:, None] <= table).all(2) & (table[:, None] < table).any(2)
+        covered = np.all([column[:, None] <= column for column in table.T], axis=0)
+        beaten = covered & ~covered.T
         costs = (beaten & (allowed >= allowed[:, None])).sum(1)
     else:
         costs = np.array([-result.score for result in results])
@@ -63,6 +64,8 @@ class Curve:
     state: Literal["waiting", "running", "ended", "broken"] = "waiting"
     # The epochs of its whole training, if they are known.
     length: int | None = None
+    # What its epochs took to train, together.
+    seconds: float = 0.0
     # The epoch at which it pauses next.
     until: int | None = None
     can_pause: bool = True
@@ -120,6 +123,10 @@ class Observation:
         return any(curve.state == "broken" for curve in self.curves)
 
     @property
+    def has_result(self) -> bool:
+        return bool(self.reached or self.broken)
+
+    @property
     def score(self) -> float:
         """The mean of its trials' best scores so far, or minus infinity."""
         scores = [curve.best for curve in self.curves if math.isfinite(curve.best)]
@@ -129,6 +136,11 @@ class Observation:
     def reached(self) -> float:
         """The epoch that all of its trials have reached. One that is complete has reached any."""
         return min([math.inf if c.epochs == c.length else c.epochs for c in self.curves])
+
+    @property
+    def pace(self) -> float:
+        """The seconds that one of its epochs trains, or 0 if that is not known."""
+        return sum(c.seconds for c in self.curves) / max(sum(c.epochs for c in self.curves), 1)
 
     def result(self, epoch: int | None = None) -> Result:
         """The mean of its trials' results up to this epoch."""
@@ -166,6 +178,8 @@ class Search:
     first_rung: int | None = None
     # Where the user's own settings are among the observations, if the searcher starts from them.
     baseline: int | None = None
+    # It has a time limit, so slow configurations leave room for fewer others.
+    is_timed: bool = False
 
     def __post_init__(self) -> None:
         self._clock = count(1)
@@ -201,6 +215,8 @@ class Searcher(ABC):
     EXHAUSTIVE: ClassVar[bool] = False
     # The scheduler that it gets unless the user names one.
     SCHEDULER: ClassVar[str] = "none"
+    # Likewise its sweep.promote.reduction, if that is not the usual one.
+    REDUCTION: ClassVar[int | None] = None
     # The user's own settings come before its points, and no scheduler cuts them short.
     FROM_BASELINE: ClassVar[bool] = False
 

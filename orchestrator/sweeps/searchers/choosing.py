@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from orchestrator.config.space import Point
+from orchestrator.config.space import Point, point_key
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.sweeps.searchers import SEARCHERS, Observation, Search, Searcher
@@ -72,20 +72,22 @@ class _Sampler(Searcher):
         self._sampler = sampler
         self._study: Any = None
         # The configurations that the study knows, and its trial for each that is still pending.
-        self._known: list[Observation] = []
+        self._count = 0
+        self._known: dict[str, Observation] = {}
         self._open: dict[Observation, Any] = {}
         self._offer: tuple[Any, Point] | None = None
 
     def propose(self, search: Search) -> Iterator[Point]:
         self._study = self._study or new_study(self._sampler, search)
-        for seen in search.observations[len(self._known) :]:
+        for seen in search.observations[self._count :]:
             trial, point = self._offer or self._ask(search)
             self._offer = None
             if point != seen.params:  # It came from elsewhere, such as sweep.first.
                 self._withdraw(trial)
                 self._study.add_trial(as_trial(seen.params, None, search, self._sampler))
                 trial = len(self._study.get_trials(deepcopy=False)) - 1
-            self._known.append(seen)
+            self._count += 1
+            self._known.setdefault(point_key(seen.params), seen)
             self._open[seen] = trial
         self._offer = self._offer or self._ask(search)
         yield self._offer[1]
@@ -96,7 +98,7 @@ class _Sampler(Searcher):
             self._tell(self._open.pop(seen), seen, search)
         for tries_left in reversed(range(_SAMPLER_TRIES)):
             point = ask(trial := self._study.ask(), search.space)
-            twin = next((seen for seen in self._known if seen.params == point), None)
+            twin = self._known.get(point_key(point))
             if twin is None or not tries_left:
                 break
             self._tell(trial, twin, search)

@@ -6,19 +6,19 @@ sweeps on other data inform one model.
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
-from itertools import chain
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from orchestrator.config.space import Point
 from orchestrator.seeds import derive_seed
-from orchestrator.sweeps.cube import Array, Cube
-from orchestrator.sweeps.searchers import SEARCHERS, Observation, Search, Searcher, View, places
+from orchestrator.sweeps.cube import Array, Cube, reflected
+from orchestrator.sweeps.searchers import SEARCHERS, Observation, Search, Searcher, places
 from orchestrator.sweeps.searchers.random import Random
-from orchestrator.sweeps.standings import ByDominance, ByResult
+from orchestrator.sweeps.standings import best_and_latest
 
 if TYPE_CHECKING:
     from threadpoolctl import ThreadpoolController
@@ -26,11 +26,11 @@ if TYPE_CHECKING:
     from orchestrator.sweeps.gaussian_process import Posterior
 
 # How many results there must be before the model is asked.
-_START = 8
+START = 8
 # How many deviations of optimism a candidate gets.
 _OPTIMISM = 1.0
 # Candidates are drawn from the whole cube, and around the leaders at this distance.
-_WIDE, _LOCAL, _NEAR = 300, 200, 0.15
+_WIDE, _LOCAL, NEAR = 300, 200, 0.15
 # How much of the earlier sweeps' ranking is expected to hold in this one.
 _TRUST = 0.7
 # Of a longer history it sees the best and the latest, so that each proposal costs the same.
@@ -38,76 +38,29 @@ _BEST, _LATEST = 60, 140
 # The kernel is fitted again whenever the results have grown by this factor.
 _REFIT = 1.3
 _SHORTLIST = 12
-# How many of `auto`'s first points earlier sweeps may steer. Past that, misleading ones cost more.
-_WARM_POINTS = 20
-# The share of `auto`'s draws that lie near a good point, if the baseline is the worst or the best.
-_LEAST_NEAR, _MOST_NEAR = 0.08, 0.8
-_LEADERS = 3
-# How often a draw near a point takes any one of a key's choices.
-_ANY_CHOICE = 0.25
 
 
-def _judged_at(seen: Observation) -> float:
-    """The epoch at which it is compared, or -1 while it has no result."""
-    return 0 if seen.broken else seen.reached or -1
-
-
-class _Known(View):
-    def __init__(self) -> None:
-        self.judged_at = np.empty(0)
-
-    def update(self, changed: dict[int, Observation]) -> None:
-        if (new := max(changed) + 1 - len(self.judged_at)) > 0:
-            self.judged_at = np.append(self.judged_at, np.empty(new))
-        self.judged_at[list(changed)] = list(map(_judged_at, changed.values()))
-
-
-class _Field(View):
-    """All that are compared at this epoch or a later one."""
-
-    def __init__(self, epoch: float, objectives: int) -> None:
-        self._epoch, self.ranked = epoch, ByDominance(objectives)
-
-    def update(self, changed: dict[int, Observation]) -> None:
-        until = None if self._epoch in (0, math.inf) else int(self._epoch)
-        results = {i: s.result(until) for i, s in changed.items() if _judged_at(s) >= self._epoch}
-        self.ranked.update(dict.fromkeys(changed) | results)
-
-
-def normal_scores(search: Search) -> tuple[NDArray[np.intp], Array]:
-    """The observations that the model sees, and each one's rank among all that trained as long.
+def normal_scores(known: Sequence[Observation]) -> Array:
+    """From each one's rank among all that trained as long.
 
     Under halving those others were the leaders, so this is also about its rank among all.
     """
     from scipy.special import ndtri
 
-    judged_at = search.view(_Known).judged_at
-    known, ranks = np.flatnonzero(judged_at >= 0), np.empty(len(judged_at))
-    for epoch in np.unique(judged_at[known]).tolist():
-        own = np.flatnonzero(judged_at == epoch)
-        ranks[own] = search.view(_Field, epoch, search.objectives).ranked.middle_places(own)
-    if len(older := known[:-_LATEST]) > _BEST:
-        near = older[ranks[older] <= np.partition(ranks[older], _BEST)[_BEST]]
-        best = near[np.argsort(ranks[near], kind="stable")[:_BEST]]
-        kept = np.append(np.sort(best), known[-_LATEST:])
-    else:
-        kept = known
-    return kept, np.asarray(-ndtri((ranks[kept] + 0.5) / len(known)))
+    judged_at = np.array([0 if seen.broken else seen.reached for seen in known])
+    ranks = np.empty(len(known))
+    for epoch in np.unique(judged_at).tolist():
+        field = np.flatnonzero(judged_at >= epoch)
+        until = None if epoch in (0, math.inf) else int(epoch)
+        # Those that got further are ranked again.
+        ranks[field] = middle_places([known[index] for index in field.tolist()], until)
+    return np.asarray(-ndtri((ranks + 0.5) / len(known)))
 
 
-def _picked(search: Search, positions: NDArray[np.intp]) -> list[Observation]:
-    return [search.observations[index] for index in positions.tolist()]
-
-
-def _middle_places(observations: Sequence[Observation], epoch: int | None) -> Array:
+def middle_places(observations: Sequence[Observation], epoch: int | None) -> Array:
     """Equals share the middle of their places."""
     found = places([seen.result(epoch) for seen in observations])
     return np.asarray(found + (np.bincount(found)[found] - 1) / 2)
-
-
-def _reflected(positions: Array) -> Array:
-    """Into the cube. Clipping would pile them up on its edges."""
-    return np.asarray(1 - abs(1 - abs(positions).clip(0, 2)))
 
 
 @cache
@@ -119,6 +72,12 @@ def _thread_pools() -> "ThreadpoolController":
     return ThreadpoolController()
 
 
+def one_thread() -> AbstractContextManager[object]:
+    """More would take the trials' cores, and make the rounding depend on the machine."""
+    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1)
+    return limit
+
+
 @SEARCHERS.register("gp")
 class Gp(Searcher):
     def __init__(self) -> None:
@@ -127,14 +86,14 @@ class Gp(Searcher):
         self._earlier: list[Posterior] | None = None
 
     def propose(self, search: Search) -> Iterator[Point]:
-        known = np.flatnonzero(search.view(_Known).judged_at >= 0)
-        if search.space.dimensions and (search.earlier or len(known) >= _START):
-            yield from self._shortlist(search, _picked(search, known[: _BEST + _LATEST]))
+        known = (seen for seen in search.observations if seen.has_result)
+        oldest = list(islice(known, _BEST + _LATEST))
+        if search.space.dimensions and (search.earlier or len(oldest) >= START):
+            yield from self._shortlist(search, oldest)
         yield from Random().propose(search)
 
     def _shortlist(self, search: Search, oldest: list[Observation]) -> list[Point]:
-        # Threads would take the trials' cores, and make the rounding depend on the machine.
-        with _thread_pools().limit(limits=1):
+        with one_thread():
             return self._most_promising(search, oldest)
 
     def _most_promising(self, search: Search, oldest: list[Observation]) -> list[Point]:
@@ -143,12 +102,13 @@ class Gp(Searcher):
         cube = Cube(search.space)
         rng = np.random.default_rng(derive_seed(search.seed, "gp", len(search.observations)))
         kernel = fitted_kernel(*self._settled(oldest, cube.features(self._located(oldest, cube))))
-        kept, scores = normal_scores(search)
-        positions = self._located(_picked(search, kept), cube)
+        recent = best_and_latest(search, _BEST, _LATEST)
+        known = [seen for seen in recent if seen.has_result]
+        scores, positions = normal_scores(known), self._located(known, cube)
         x = cube.features(positions)
         expected, trends = self._transferred(search, cube, x)
         model = Posterior(kernel, x, scores - expected, trends)
-        if waiting := _picked(search, np.flatnonzero(search.view(_Known).judged_at < 0)[-_BEST:]):
+        if waiting := [seen for seen in recent if not seen.has_result][-_BEST:]:
             # They are taken to end as foreseen, which sends the next proposal elsewhere.
             more = cube.features(self._located(waiting, cube))
             more_trends = self._transferred(search, cube, more)[1]
@@ -165,9 +125,9 @@ class Gp(Searcher):
         candidates = rng.random((_WIDE, cube.size))
         if len(scores):
             leaders = positions[np.argsort(-scores, kind="stable")[:5]]
-            near = rng.choice(leaders, _LOCAL) + rng.normal(0, _NEAR, (_LOCAL, cube.size))
+            near = rng.choice(leaders, _LOCAL) + rng.normal(0, NEAR, (_LOCAL, cube.size))
             near = np.where(np.isnan(near), rng.random(near.shape), near)
-            candidates = np.vstack([candidates, _reflected(near)])
+            candidates = np.vstack([candidates, reflected(near)])
         best = candidates[np.argsort(-promise(candidates), kind="stable")[:_SHORTLIST]]
         # Whole numbers and conditions move them, so they are judged again.
         points = list(map(cube.point, best))
@@ -190,7 +150,7 @@ class Gp(Searcher):
         if not (oldest := known[:count]):
             return x, np.empty(0)
         epoch = min((seen.reached for seen in oldest if not seen.broken), default=math.inf)
-        ranks = _middle_places(oldest, None if epoch == math.inf else int(epoch))
+        ranks = middle_places(oldest, None if epoch == math.inf else int(epoch))
         return x[:count], -ndtri((ranks + 0.5) / count)
 
     def _transferred(self, search: Search, cube: Cube, x: Array) -> tuple[Array, Array]:
@@ -210,63 +170,6 @@ class Gp(Searcher):
     def _model_of(self, sweep: Search, cube: Cube) -> "Posterior":
         from orchestrator.sweeps.gaussian_process import Posterior, fitted_kernel
 
-        kept, y = normal_scores(sweep)
-        x = cube.features(self._located(_picked(sweep, kept), cube))
+        known = [seen for seen in best_and_latest(sweep, _BEST, _LATEST) if seen.has_result]
+        x, y = cube.features(self._located(known, cube)), normal_scores(known)
         return Posterior(fitted_kernel(x, y), x, y, np.zeros((len(x), 1)))
-
-
-class _Settled(View):
-    """The sound configurations that have no result on its way."""
-
-    def __init__(self) -> None:
-        self.whole: set[int] = set()
-        self.cut_short: set[int] = set()
-
-    def update(self, changed: dict[int, Observation]) -> None:
-        for index, seen in changed.items():
-            self.whole.discard(index)
-            self.cut_short.discard(index)
-            if not (seen.pending or seen.broken):
-                (self.whole if seen.reached == math.inf else self.cut_short).add(index)
-
-
-@SEARCHERS.register("auto")
-class Auto(Gp):
-    """It asks the model only as far as whole trainings or earlier sweeps stand behind it.
-
-    On first epochs alone, the model seeks out quick starters, and these then crowd the rungs.
-    """
-
-    SCHEDULER = "promote"
-    FROM_BASELINE = True
-
-    def propose(self, search: Search) -> Iterator[Point]:
-        settled, count = search.view(_Settled), len(search.observations)
-        takes_turns = len(settled.whole) >= _START or (search.earlier and count < _WARM_POINTS)
-        if not settled.cut_short or (takes_turns and count % 2 == 0):
-            return super().propose(search)
-        return chain(_near_good_points(search), Random().propose(search))
-
-
-def _near_good_points(search: Search) -> Iterator[Point]:
-    """Now and then a point near the baseline or a leader, as in PriorBand (Mallik and others).
-
-    Such draws pay only after a good baseline, so their share follows its place at the first rung.
-    """
-    epoch = search.first_rung or 1
-    if (baseline := search.baseline) is None or search.objectives > 1:
-        return
-    standing = 0.0
-    if _judged_at(search.observations[baseline]) >= epoch:
-        field = search.view(_Field, epoch, search.objectives).ranked
-        standing = 1 - (field.middle_places(np.array([baseline]))[0] + 0.5) / (len(field) + 0.5)
-    rng = np.random.default_rng(derive_seed(search.seed, "near", len(search.observations)))
-    if rng.random() < _LEAST_NEAR + (_MOST_NEAR - _LEAST_NEAR) * standing**4:
-        leaders = [index for _, index in search.view(ByResult).worst_first.entries[-_LEADERS:]]
-        centre = baseline if rng.random() < standing / 2 else rng.choice(leaders)
-        cube = Cube(search.space)
-        near = cube.position(search.observations[centre].params) + rng.normal(0, _NEAR, cube.size)
-        anew = [
-            d.choices is not None and rng.random() < _ANY_CHOICE for d in search.space.dimensions
-        ]
-        yield cube.point(np.where(np.isnan(near) | anew, rng.random(cube.size), _reflected(near)))

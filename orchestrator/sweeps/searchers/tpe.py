@@ -2,25 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 from orchestrator.config.space import Dimension, Point, Space
 from orchestrator.seeds import derive_seed
-from orchestrator.sweeps.searchers import SEARCHERS, Observation, Result, Search, Searcher
+from orchestrator.sweeps.searchers import SEARCHERS, Result, Search, Searcher
 from orchestrator.sweeps.searchers.random import Random
-from orchestrator.sweeps.standings import ByResult
+from orchestrator.sweeps.standings import best_and_latest
 
 _TRIES = 3
 _RANDOM_START = 8
 # Of a longer history it sees the best and the latest, so that each proposal costs the same.
 _BEST, _LATEST = 40, 120
-
-
-def _remembered(search: Search) -> list[Observation]:
-    ranked, older = search.view(ByResult).worst_first.entries, len(search.observations) - _LATEST
-    best = islice((index for _, index in reversed(ranked) if index < older), _BEST)
-    return [search.observations[index] for index in sorted(best)] + search.observations[-_LATEST:]
 
 
 @SEARCHERS.register("tpe")
@@ -31,7 +24,7 @@ class Tpe(Searcher):
 
             seed = derive_seed(search.seed, "tpe", number) % 2**32
             study = new_study(TPESampler(seed=seed, n_startup_trials=1, constant_liar=True), search)
-            for seen in _remembered(search):
+            for seen in best_and_latest(search, _BEST, _LATEST):
                 study.add_trial(
                     as_trial(seen.params, None if seen.pending else seen.result(), search)
                 )

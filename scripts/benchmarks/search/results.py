@@ -16,8 +16,11 @@ class Results:
         lines = path.read_text().splitlines() if path.exists() else []
         self._known = {tuple(key): regret for *key, regret in map(json.loads, lines)}
 
-    def regrets(self, name, method, tasks, seeds, trainings, longest=None):
-        """By task and seed. A method that ignores its budget is run once, for the `longest`."""
+    def regrets(self, name, method, tasks, seeds, trainings, longest=None, timed=False):
+        """By task and seed. A method that ignores its budget is run once, for the `longest`.
+
+        A `timed` one has the seconds of so many trainings, however many epochs fit into them.
+        """
         found = np.empty((len(tasks), seeds))
         for seed, index in np.ndindex(seeds, len(tasks)):
             task = tasks[index]
@@ -27,7 +30,8 @@ class Results:
                 trainer = Trainer(task, self._distinct)
                 method(trainer, budget=int(max(budgets) * EPOCHS), seed=task.seed + seed)
                 for budget in budgets:
-                    self._keep((*key, budget), trainer.regret(int(budget * EPOCHS)))
+                    epochs = None if timed else int(budget * EPOCHS)
+                    self._keep((*key, budget), trainer.regret(epochs))
             found[index, seed] = self._known[*key, trainings]
         return found
 

@@ -1,5 +1,6 @@
-"""Optuna's samplers and pruners, with their default settings, and a rule of thumb."""
+"""Optuna's and Syne Tune's methods, with their default settings, and a rule of thumb."""
 
+import logging
 import math
 import random
 
@@ -45,6 +46,37 @@ def run_optuna(
                 break
         else:
             study.tell(trial, best)
+
+
+def run_cqr(trainer: Trainer, budget: int, seed: int, guess) -> None:
+    """Conformal quantile regression (Salinas and others), with halving."""
+    from syne_tune import config_space
+    from syne_tune.backend.trial_status import Trial
+    from syne_tune.optimizer.baselines import ASHACQR
+
+    def domain(d):
+        if d.integer:
+            kind = config_space.lograndint if d.log else config_space.randint
+            return kind(int(d.low), int(d.high))
+        return (config_space.loguniform if d.log else config_space.uniform)(d.low, d.high)
+
+    logging.getLogger("syne_tune").setLevel(logging.ERROR)
+    np.random.seed(seed)  # Its surrogate draws from the global generator too.
+    space = {d.key: domain(d) for d in trainer.task.dimensions}
+    scheduler = ASHACQR(
+        space, "loss", "epoch", EPOCHS, random_seed=seed, points_to_evaluate=[guess]
+    )
+    number = 0
+    while len(trainer.losses) < budget:
+        trial, best = Trial(number := number + 1, scheduler.suggest().config, None), math.inf
+        scheduler.on_trial_add(trial)
+        for epoch, loss in enumerate(trainer.start(trial.config), 1):
+            if math.isnan(loss):
+                scheduler.on_trial_error(trial)
+                break
+            best = min(best, loss)
+            if scheduler.on_trial_result(trial, {"loss": best, "epoch": epoch}) == "STOP":
+                break
 
 
 def run_best_three(trainer: Trainer, budget: int, seed: int, guess) -> None:

@@ -39,7 +39,7 @@ class Task:
         self._places = self._warped(configs) / self._widths
         lowest = np.nan_to_num(self.curves, nan=np.inf).min(axis=1)
         self._bests, self._ranks = np.sort(lowest), np.sort(lowest).searchsorted(lowest)
-        self._configs = configs
+        self._configs, self.has_costs = configs, "batch_size" in self.keys
 
     def guesses(self, others):
         """The best configuration on the other tasks, and one that nine in ten beat there."""
@@ -47,14 +47,21 @@ class Task:
         configs = np.vstack([*leaders, others[0]._configs[:200]])
         places = self._warped(configs) / self._widths
         ranks = sum(task._ranks[cdist(places, task._places).argmin(1)] for task in others)
-        chosen = configs[ranks.argmin()], configs[-200:][ranks[-200:].argsort()[180]]
-        return [
-            {
-                d.key: d.clipped(float(value))
-                for d, value in zip(self.dimensions, config, strict=True)
-            }
-            for config in chosen
-        ]
+        bad = configs[-200:][ranks[-200:].argsort()[180]]
+        return {
+            kind: {d.key: d.clipped(float(v)) for d, v in zip(self.dimensions, config, strict=True)}
+            for kind, config in (("sensible", configs[ranks.argmin()]), ("bad", bad))
+        }
+
+    def seconds(self, params):
+        """Of one epoch, and 1 on average. The curves have no times, so this is a model.
+
+        Each step has a fixed cost for each layer, and each row one for each weight.
+        """
+        if not self.has_costs:
+            return 1.0
+        layers, width = params["num_layers"], params["max_units"] / 512
+        return (0.5 + (1 + layers) * 64 / params["batch_size"] + 2 * layers * width**2) / 9.3
 
     def _warped(self, values):
         return np.where(self._logs, np.log(np.maximum(values, 1e-300, dtype=float)), values)

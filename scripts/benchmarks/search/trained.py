@@ -58,6 +58,9 @@ class Trained:
                 loss = loss_of(model.eval()(self._x[1::2]), self._y[1::2]).item()
             yield loss if math.isfinite(loss) else math.nan
 
+    def seconds(self, params):
+        return 1.0
+
     def regret(self, loss):
         """The best possible is not known, so this is the loss itself, times 100."""
         return 100 * float(loss)
