@@ -13,9 +13,8 @@ from orchestrator.errors import OrchestratorError, out_of_memory_reason
 from orchestrator.interrupts import raise_if_interrupted
 from orchestrator.launch.sharing import SharedCards
 from orchestrator.run.events import Assignment, EpochSaved, Event, Halted, Job, Notice, RunEnded
-from orchestrator.run.output import LOG_FILE
 from orchestrator.store.files import read_if_present, remove_file
-from orchestrator.store.runs import Outcome, RunFolder, StopRequest
+from orchestrator.store.runs import LOG_FILE, Outcome, RunFolder, StopRequest
 from orchestrator.waiting import Waiting
 
 # As PyTorch, CUDA's libraries, TensorFlow, JAX and CuPy say it.

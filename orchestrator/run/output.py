@@ -7,8 +7,7 @@ import threading
 import time
 
 from orchestrator.store.files import open_log
-from orchestrator.store.runs import LOG_FILE as LOG_FILE
-from orchestrator.store.runs import RunFolder
+from orchestrator.store.runs import LOG_FILE, RunFolder
 
 MAX_LOG_BYTES = 256 << 20
 # Of a log that has reached its limit, and for a look at its start and its end.

@@ -12,12 +12,11 @@ from functools import cached_property
 from orchestrator import supervisor
 from orchestrator.errors import Interrupted, OrchestratorError, OutOfTime, WorkerLost
 from orchestrator.run.events import Event, Notice, Output, WorkerResources
-from orchestrator.run.output import LOG_FILE
 from orchestrator.run.recorder import End, Epoch, Recorder
 from orchestrator.run.runner import Runner
 from orchestrator.script import channel
 from orchestrator.store.files import remove_folder, working_copy
-from orchestrator.store.runs import FILES, Cause, StopRequest
+from orchestrator.store.runs import FILES, LOG_FILE, Cause, StopRequest
 from orchestrator.trainables.script.attempt import CONFIGS, Attempt
 from orchestrator.trainables.script.config import REPORTED_STEP, ScriptConfig
 from orchestrator.trainables.script.history import History

@@ -18,6 +18,11 @@ _SOURCE_SUFFIXES = (
 )
 # Files of these types are as often data or results.
 _CONFIG_FILE = re.compile(r"(?i).*(conf|cfg|settings|hparams).*\.json|.*\.(ini|cfg)")
+# In a command, with the flag before it. A script's only argument counts too, as `Trainer`'s is.
+_CONFIG_ARGUMENT = re.compile(
+    r"(?i)(?!.*(out|save|result|best))"
+    r"(-c |.*(?<![a-z])(arg|param|opt|hyp|recipe|deepspeed)).*\.json"
+)
 _HYDRA_FOLDER = re.compile(r"""config[_-](?:path|dir)\s*[= ]\s*["']?([\w./-]+)""")
 _TARGET = re.compile(r"""(?:_target_|class_path)["']?\s*:\s*["']?(\w+)\.""")
 _MOST_CONFIGS = 2000
@@ -117,7 +122,11 @@ def named_files(words: Sequence[str], directory: str) -> list[Path]:
         for name in names:
             is_program = not before and os.sep in name
             path = os.path.abspath(os.path.join(directory, name))
-            if (is_program or _is_source(name, flag + word)) and os.path.isfile(path):
+            is_only = before.endswith(".py") and name == words[-1]
+            is_config = (is_only and name.endswith(".json")) or _CONFIG_ARGUMENT.fullmatch(
+                f"{flag} {word}".strip()
+            )
+            if (is_program or is_config or _is_source(name, flag + word)) and os.path.isfile(path):
                 files.append(Path(path))
     return files
 

@@ -9,6 +9,7 @@ import pytest
 
 from orchestrator.errors import Interrupted
 from orchestrator.store.runs import RunFolder
+from orchestrator.trainables.script.scripts import named_files
 from orchestrator.trainables.script.shared_files import Sighting, require_unshared
 from tests.trainables.script.support import LOCAL, LOSS, curve, fails, log_of, succeeds
 
@@ -100,6 +101,24 @@ def test_whose_model_it_is_when_trials_run_at_once(cli, sightings, is_shared):
     with pytest.raises(Interrupted) if is_shared else nullcontext():
         for trial, seen in zip(trials, sightings, strict=True):
             require_unshared(RunFolder(Path(trial["dir"])), Sighting(*seen, needs_one=True))
+
+
+@pytest.mark.parametrize(
+    ("words", "is_kept"),
+    [
+        ("a.json", True),
+        ("-c a.json --lr 1", True),
+        ("--deepspeed=a.json", True),
+        ("--params a.json", True),
+        ("--save-params a.json", False),
+        ("--data a.json", False),
+        ("--target a.json", False),
+    ],
+)
+def test_a_json_file_is_kept_where_the_command_gives_it_as_settings(tmp_path, words, is_kept):
+    (tmp_path / "a.json").write_text("{}")
+    found = named_files(["python", "train.py", *words.split()], str(tmp_path))
+    assert found == ([tmp_path / "a.json"] if is_kept else [])
 
 
 def test_a_late_edit_reaches_neither_the_next_program_nor_its_config(cli):
