@@ -14,7 +14,7 @@ from transformers import pytorch_utils
 # Below these, preparing a product for its shape takes longer than it saves.
 _LEAST_WEIGHTS, _LEAST_ROWS = 1 << 16, 32
 # Of oneDNN's cache of kernels, and of the one that PyTorch keeps before it.
-_CAPACITIES, _KERNELS_KEPT = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), 32
+_CAPACITIES, _KERNELS_KEPT = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), 6
 
 
 def _is_faster() -> bool:

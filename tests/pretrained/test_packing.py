@@ -1,5 +1,8 @@
 """Packed rows and chunks of logits give the loss and the gradient of padded batches."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -116,3 +119,21 @@ def test_a_run_learns_the_same_packed_or_not(cli, language, models, files):
     same = (*language, f"model.hub={models}/llama", f"data.path={files}/pairs.jsonl", "optim=sgd")
     packed, padded = (weights(cli.ok(*same, f"data.pack={pack}")) for pack in ("true", "false"))
     torch.testing.assert_close(packed, padded, atol=1e-7, rtol=1e-4)
+
+
+def test_batches_of_many_lengths_do_not_fill_the_memory_with_kernels():
+    program = """
+import os, psutil, torch
+from orchestrator.pretrained.cpu_linear import keep_few_kernels, speed_up_linear_layers
+keep_few_kernels()
+speed_up_linear_layers(layer := torch.nn.Linear(384, 384).requires_grad_(False))
+before = psutil.Process().memory_info().rss
+for length in range(40, 340):
+    layer(torch.ones(length, 384))
+print((psutil.Process().memory_info().rss - before) >> 20, "LRU_CACHE_CAPACITY" in os.environ)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
+    megabytes, is_inherited = done.stdout.split()
+    assert int(megabytes) < 80 and is_inherited == "False"
