@@ -76,8 +76,9 @@ def _suits(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    outputs: Tensor = _Product.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
-    return outputs
+    # Reshaped out here, since a view that a Function makes cannot be changed in place.
+    outputs: Tensor = _Product.apply(inputs.flatten(0, -2), weight, bias)  # type: ignore[no-untyped-call]
+    return outputs.view(*inputs.shape[:-1], len(weight))
 
 
 class _Product(torch.autograd.Function):
@@ -90,9 +91,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *outer: Tensor) -> Any:
         (inputs, weight), needs = context.saved_tensors, context.needs_input_grad
-        rows = outer[0].flatten(0, -2)
         return (
             _linear(outer[0], weight.T) if needs[0] else None,
-            _linear(rows.T, inputs.flatten(0, -2).contiguous().T) if needs[1] else None,
-            rows.sum(0) if needs[2] else None,
+            _linear(outer[0].T, inputs.contiguous().T) if needs[1] else None,
+            outer[0].sum(0) if needs[2] else None,
         )

@@ -137,3 +137,15 @@ print((psutil.Process().memory_info().rss - before) >> 20, "LRU_CACHE_CAPACITY" 
     )
     megabytes, is_inherited = done.stdout.split()
     assert int(megabytes) < 80 and is_inherited == "False"
+
+
+@pytest.mark.parametrize("shape", [(40, 256), (5, 8, 256), (2, 4, 5, 256)])
+def test_a_faster_linear_layer_gives_what_the_plain_one_does(shape):
+    torch.manual_seed(0)
+    layer, found = torch.nn.Linear(256, 300), []
+    inputs = torch.randn(shape[::-1]).permute(*reversed(range(len(shape)))).requires_grad_()
+    for _ in range(2):
+        outputs = layer(inputs).relu_()
+        found.append([outputs, *torch.autograd.grad(outputs.sum(), [inputs, *layer.parameters()])])
+        cpu_linear.speed_up_linear_layers(layer)
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
