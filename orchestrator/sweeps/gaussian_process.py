@@ -35,11 +35,6 @@ def _distances(first: Array, second: Array) -> Array:
     return np.asarray(np.sqrt(np.maximum(squares, 0)))
 
 
-def expected_kernel(columns: int) -> Kernel:
-    """Before any data. Points lie further apart in more dimensions, so its lengths grow too."""
-    return Kernel(np.full(columns, 0.4 * columns**0.5), signal=1.0, noise=0.1)
-
-
 def fitted_kernel(x: Array, y: Array) -> Kernel:
     """The most probable one. The same data is fitted only once."""
     return _fitted(x.tobytes(), y.tobytes(), x.shape[1])
@@ -48,8 +43,8 @@ def fitted_kernel(x: Array, y: Array) -> Kernel:
 @lru_cache(64)
 def _fitted(x_bytes: bytes, y_bytes: bytes, columns: int) -> Kernel:
     x, y = np.frombuffer(x_bytes).reshape(-1, columns), np.frombuffer(y_bytes)
-    expected = expected_kernel(columns)
-    prior = np.log([*expected.lengths, expected.signal, expected.noise])
+    # Points lie further apart in more dimensions, so the lengths that are expected grow too.
+    prior = np.log([0.4 * columns**0.5] * columns + [1.0, 0.1])
     spread = np.array([0.8] * columns + [0.7, 1.5])
 
     def cost(logs: Array) -> tuple[float, Array]:

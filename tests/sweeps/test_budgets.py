@@ -74,12 +74,6 @@ def test_a_promoted_trial_equals_one_that_never_paused(cli):
     assert winner["metrics"]["test_loss"] == alone["metrics"]["test_loss"]
 
 
-def test_auto_has_closer_rungs_unless_the_user_spaces_them(cli):
-    words = ("train.epochs=6", "sweep.search=auto", "sweep.trials=9", "sweep.baseline=false")
-    assert set(epochs(cli.ok(*SWEEP, *words))) - {4} == {1, 2, 6}
-    assert set(epochs(cli.ok(*SWEEP, *words, "sweep.promote.reduction=3"))) - {3} == {1, 6}
-
-
 def test_a_larger_budget_takes_up_the_trials_that_were_left_paused(cli):
     space = ("optim.lr=0.001,0.003,0.01,0.03,0.1", "sweep.scheduler=promote", "train.epochs=6")
     short = cli.ok("-m", *SMALL, *space, "sweep.budget_epochs=14")

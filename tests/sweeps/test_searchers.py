@@ -3,7 +3,6 @@
 import math
 import subprocess
 import sys
-from itertools import islice
 
 import pytest
 
@@ -114,30 +113,20 @@ def test_searchers_and_schedulers_import_neither_pytorch_nor_ray():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def first_draws(search):
-    return list(islice(SEARCHERS.classes()["random"]().propose(search), 3))
-
-
-def test_auto_lets_its_model_roam_after_whole_trainings():
+@pytest.mark.parametrize(("length", "twin"), [(1, "gp"), (50, "random")])
+def test_auto_asks_its_model_about_whole_trainings_and_not_about_first_epochs(length, twin):
     def points(name):
-        return [seen.params for seen in searched(name, space_for(name), 14).observations]
+        search = searched(name, space_for(name), 14, after_one_epoch_of(length))
+        return [seen.params for seen in search.observations]
 
-    assert points("auto") == points("gp") != points("random")
-
-
-def test_on_first_epochs_the_model_of_auto_only_picks_among_three_draws():
-    search = searched("auto", space_for("auto"), 40, after_one_epoch_of(50))
-    gains = []
-    for count, seen in enumerate(search.observations):
-        draws = first_draws(Search(search.space, 0, search.observations[:count]))
-        assert seen.params in draws
-        gains.append(score(seen.params) - score(draws[0]))
-    assert sum(gains[:8]) == 0 and sum(gains[8:]) > 16
+    assert points("auto") == points(twin)
+    assert points("gp") != points("random")
 
 
-@pytest.mark.parametrize(("count", "steered"), [(18, True), (20, False)])
-def test_earlier_sweeps_steer_only_the_first_points_of_auto(count, steered):
+@pytest.mark.parametrize(("count", "twin"), [(18, "gp"), (20, "random")])
+def test_earlier_sweeps_steer_only_the_first_points_of_auto(count, twin):
     search = searched("random", space_for("auto"), count, after_one_epoch_of(50))
     search.earlier = [searched("random", search.space, 12).observations]
-    ours, models = (first_new(SEARCHERS.classes()[name](), search) for name in ("auto", "gp"))
-    assert (ours == models, ours in first_draws(search)) == (steered, not steered)
+    points = {n: first_new(SEARCHERS.classes()[n](), search) for n in ("auto", "gp", "random")}
+    assert points["auto"] == points[twin]
+    assert points["gp"] != points["random"]

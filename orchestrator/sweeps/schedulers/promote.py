@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.sweeps.schedulers import SCHEDULERS, NextTrials, Scheduler, StudyState
 from orchestrator.sweeps.searchers import Curve, Observation, View
-from orchestrator.sweeps.searchers.choosing import searcher_of
 from orchestrator.sweeps.standings import Ladder, standings
 
 # With this many trainings' worth of epochs left, finishing trials comes before starting more.
@@ -146,16 +145,15 @@ class Promote(Scheduler):
 
     @classmethod
     def fitted(cls, settings: SweepConfig, length: int | None) -> SweepConfig:
-        promote, preferred = settings.promote, searcher_of(settings).REDUCTION
-        if preferred and "reduction" not in promote.model_fields_set:
-            promote = promote.model_copy(update={"reduction": preferred})
-        length, factor = length or 0, promote.reduction
+        if settings.promote.grace_epochs:
+            return settings
+        length, factor = length or 0, settings.promote.reduction
         # About a third of a budget goes to the first rung.
         epochs = (settings.budget_epochs or 0) / settings.repeats / 3
         wanted, first = max(length * _SHORTEST_SHARE, epochs / _MOST_CONFIGURATIONS), 1
         while first < wanted and first * factor**2 <= length:
             first *= factor
-        promote = promote.model_copy(update={"grace_epochs": promote.grace_epochs or first})
+        promote = settings.promote.model_copy(update={"grace_epochs": first})
         return settings.model_copy(update={"promote": promote})
 
     def next_trials(self) -> NextTrials | None:

@@ -215,8 +215,6 @@ class Searcher(ABC):
     EXHAUSTIVE: ClassVar[bool] = False
     # The scheduler that it gets unless the user names one.
     SCHEDULER: ClassVar[str] = "none"
-    # Likewise its sweep.promote.reduction, if that is not the usual one.
-    REDUCTION: ClassVar[int | None] = None
     # The user's own settings come before its points, and no scheduler cuts them short.
     FROM_BASELINE: ClassVar[bool] = False
 

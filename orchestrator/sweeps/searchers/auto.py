@@ -1,15 +1,15 @@
-"""`sweep.search=auto`: draws near what works and at random, of which a model picks the best."""
+"""`sweep.search=auto`: draws near what works and at random, and later asks `gp` too."""
 
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
-from orchestrator.config.space import Point
+from orchestrator.config.space import Point, Space
 from orchestrator.seeds import derive_seed
 from orchestrator.sweeps.cube import Cube, reflected
 from orchestrator.sweeps.searchers import SEARCHERS, Observation, Search, View
-from orchestrator.sweeps.searchers.gp import NEAR, START, Gp, middle_places, one_thread
+from orchestrator.sweeps.searchers.gp import NEAR, START, Gp
 from orchestrator.sweeps.searchers.random import Random
 from orchestrator.sweeps.standings import ByResult, ByScore, best_and_latest
 
@@ -20,11 +20,10 @@ _LEAST_NEAR, _MOST_NEAR = 0.08, 0.8
 _LEADERS = 3
 # How often a draw near a point takes any one of a key's choices.
 _ANY_CHOICE = 0.25
-# The model picks among so many draws. With more, quick starters would crowd the rungs.
-_DRAWS = 3
-_BEST, _LATEST = 30, 70
-# Under a time limit, a draw that is e times as slow must be better by so many deviations.
-_THRIFT = 0.4
+# Under a time limit, a draw's chance falls with this power of the seconds that it will take.
+_THRIFT = 0.5
+# One of so many draws is picked that way, by the paces of so many configurations.
+_DRAWS, _PACES = 8, 100
 
 
 class _Settled(View):
@@ -56,10 +55,12 @@ class _Arrived(View):
 
 @SEARCHERS.register("auto")
 class Auto(Gp):
-    """The model roams freely only as far as whole trainings or earlier sweeps stand behind it."""
+    """It asks the model only as far as whole trainings or earlier sweeps stand behind it.
+
+    On first epochs alone, the model seeks out quick starters, and these then crowd the rungs.
+    """
 
     SCHEDULER = "promote"
-    REDUCTION = 2
     FROM_BASELINE = True
 
     def propose(self, search: Search) -> Iterator[Point]:
@@ -67,54 +68,52 @@ class Auto(Gp):
         is_trusted = len(settled.whole) >= START or (search.earlier and count < _WARM_POINTS)
         if is_trusted and (count % 2 == 0 or not settled.cut_short):
             return super().propose(search)
-        at_random = Random().propose(search)
-        if search.objectives > 1 or not search.space.dimensions:
-            return at_random
-        cube = Cube(search.space)
-        return chain(self._best_first(_draws(search, cube, at_random), search, cube), at_random)
+        draws = _draws(search)
+        if search.is_timed and search.space.dimensions:
+            return chain(self._thrifty(list(islice(draws, _DRAWS)), search), draws)
+        return draws
 
-    def _best_first(self, draws: list[Point], search: Search, cube: Cube) -> list[Point]:
-        known = [s for s in best_and_latest(search, _BEST, _LATEST) if s.has_result]
-        if len(known) < START:
+    def _thrifty(self, draws: list[Point], search: Search) -> list[Point]:
+        """A ridge regression foresees the logarithm of each one's pace."""
+        timed = [seen for seen in best_and_latest(search, 0, _PACES) if seen.pace]
+        if len(timed) < START:
             return draws
-        from scipy.special import ndtri
-
-        from orchestrator.sweeps.gaussian_process import Posterior, expected_kernel
-
-        merit = -ndtri((middle_places(known, None) + 0.5) / len(known))
-        if search.is_timed and (paces := np.array([seen.pace for seen in known])).any():
-            logs = np.log(paces[paces > 0])
-            merit[paces > 0] -= _THRIFT * (logs - logs.mean())
-        x = cube.features(self._located(known, cube))
-        drawn = cube.features(np.array(list(map(cube.position, draws))))
-        with one_thread():
-            model = Posterior(expected_kernel(x.shape[1]), x, merit, np.zeros((len(x), 1)))
-            expected = model.mean(drawn, np.zeros((len(drawn), 1)))
-        return [draws[index] for index in np.argsort(-expected, kind="stable")]
+        cube, logs = Cube(search.space), np.log([seen.pace for seen in timed])
+        x = cube.features(self._located(timed, cube))
+        x -= x.mean(0)
+        slopes = np.linalg.solve(x.T @ x + 0.3 * np.eye(x.shape[1]), x.T @ logs)
+        slowness = cube.features(np.array(list(map(cube.position, draws)))) @ slopes
+        rng = np.random.default_rng(derive_seed(search.seed, "thrift", len(search.observations)))
+        order = np.argsort(_THRIFT * slowness - rng.gumbel(size=len(draws)))
+        return [draws[index] for index in order]
 
 
-def _draws(search: Search, cube: Cube, at_random: Iterator[Point]) -> list[Point]:
+def _draws(search: Search) -> Iterator[Point]:
     """Some lie near the baseline or a leader, as in PriorBand (Mallik and others).
 
     Those pay only after a good baseline, so their share follows its place at the first rung.
     """
-    if (baseline := search.baseline) is None:
-        return [next(at_random) for _ in range(_DRAWS)]
-    standing = _standing(search, baseline)
+    if (baseline := search.baseline) is None or search.objectives > 1:
+        yield from Random().propose(search)
+        return
+    cube, standing = Cube(search.space), _standing(search, baseline)
     best = search.view(ByResult).worst_first.entries[-_LEADERS:]
     leaders = [index for _, index in best if search.observations[index].reached] or [baseline]
     rng = np.random.default_rng(derive_seed(search.seed, "near", len(search.observations)))
+    for at_random in Random().propose(search):
+        if rng.random() < _LEAST_NEAR + (_MOST_NEAR - _LEAST_NEAR) * standing**4:
+            centre = baseline if rng.random() < standing / 2 else rng.choice(leaders)
+            yield _near(search.observations[centre].params, cube, search.space, rng)
+        else:
+            yield at_random
+    yield from Random().propose(search)  # Those that were passed over may be the last of a space.
 
-    def near_a_good_point() -> Point:
-        centre = baseline if rng.random() < standing / 2 else leaders[rng.integers(len(leaders))]
-        near = cube.position(search.observations[centre].params) + rng.normal(0, NEAR, cube.size)
-        anew = [
-            d.choices is not None and rng.random() < _ANY_CHOICE for d in search.space.dimensions
-        ]
-        return cube.point(np.where(np.isnan(near) | anew, rng.random(cube.size), reflected(near)))
 
-    share = _LEAST_NEAR + (_MOST_NEAR - _LEAST_NEAR) * standing**4
-    return [near_a_good_point() if rng.random() < share else next(at_random) for _ in range(_DRAWS)]
+def _near(centre: Point, cube: Cube, space: Space, rng: np.random.Generator) -> Point:
+    # A point of sweep.first may lie outside the space.
+    near = np.clip(cube.position(centre), 0, 1) + rng.normal(0, NEAR, cube.size)
+    anew = [d.choices is not None and rng.random() < _ANY_CHOICE for d in space.dimensions]
+    return cube.point(np.where(np.isnan(near) | anew, rng.random(cube.size), reflected(near)))
 
 
 def _standing(search: Search, baseline: int) -> float:

@@ -6,7 +6,6 @@ sweeps on other data inform one model.
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -53,11 +52,11 @@ def normal_scores(known: Sequence[Observation]) -> Array:
         field = np.flatnonzero(judged_at >= epoch)
         until = None if epoch in (0, math.inf) else int(epoch)
         # Those that got further are ranked again.
-        ranks[field] = middle_places([known[index] for index in field.tolist()], until)
+        ranks[field] = _middle_places([known[index] for index in field.tolist()], until)
     return np.asarray(-ndtri((ranks + 0.5) / len(known)))
 
 
-def middle_places(observations: Sequence[Observation], epoch: int | None) -> Array:
+def _middle_places(observations: Sequence[Observation], epoch: int | None) -> Array:
     """Equals share the middle of their places."""
     found = places([seen.result(epoch) for seen in observations])
     return np.asarray(found + (np.bincount(found)[found] - 1) / 2)
@@ -70,12 +69,6 @@ def _thread_pools() -> "ThreadpoolController":
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()
-
-
-def one_thread() -> AbstractContextManager[object]:
-    """More would take the trials' cores, and make the rounding depend on the machine."""
-    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1)
-    return limit
 
 
 @SEARCHERS.register("gp")
@@ -93,7 +86,8 @@ class Gp(Searcher):
         yield from Random().propose(search)
 
     def _shortlist(self, search: Search, oldest: list[Observation]) -> list[Point]:
-        with one_thread():
+        # Threads would take the trials' cores, and make the rounding depend on the machine.
+        with _thread_pools().limit(limits=1):
             return self._most_promising(search, oldest)
 
     def _most_promising(self, search: Search, oldest: list[Observation]) -> list[Point]:
@@ -150,7 +144,7 @@ class Gp(Searcher):
         if not (oldest := known[:count]):
             return x, np.empty(0)
         epoch = min((seen.reached for seen in oldest if not seen.broken), default=math.inf)
-        ranks = middle_places(oldest, None if epoch == math.inf else int(epoch))
+        ranks = _middle_places(oldest, None if epoch == math.inf else int(epoch))
         return x[:count], -ndtri((ranks + 0.5) / count)
 
     def _transferred(self, search: Search, cube: Cube, x: Array) -> tuple[Array, Array]:
