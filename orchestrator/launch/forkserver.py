@@ -21,11 +21,11 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NoReturn, Self, TypeVar
 
 from orchestrator import supervisor
-from orchestrator.launch.interpreter import collect_seldom
+from orchestrator.launch import interpreter
 
 ResultT = TypeVar("ResultT")
 
@@ -69,7 +69,10 @@ class ForkServer:
             gc.freeze()
             sys.stdout.flush()
             if not (pid := os.fork()):
-                _start_afresh(theirs.fileno())
+                try:
+                    _start_afresh(theirs.fileno())
+                finally:  # An early Ctrl-C must not unwind the caller's work a second time.
+                    os._exit(1)
 
         def reap(seconds: float) -> int:
             os.kill(pid, signal.SIGKILL)
@@ -134,9 +137,11 @@ def own_connection() -> Connection:
 
 
 def _start_afresh(descriptor: int) -> NoReturn:
-    """Lets go of the caller's files, locks and pipes, and of the folder where it was started."""
+    """Lets go of the caller's files, locks and pipes, its command line and its first folder."""
     os.setpgid(0, 0)
-    atexit._clear()
+    interpreter.disown_finalisers()
+    interpreter.is_the_command = False
+    sys.argv, sys.modules["__main__"] = ["-c"], ModuleType("__main__")
     # Closing them would free their numbers, which objects of the caller's still hold.
     nothing = os.open(os.devnull, os.O_RDWR)
     for number in set(map(int, os.listdir("/dev/fd"))) - {2, descriptor, nothing}:
@@ -153,7 +158,7 @@ def _serve(descriptor: int) -> NoReturn:
     global _connection, _is_working
     os.set_inheritable(descriptor, False)
     _connection, _is_working = Connection(descriptor), False
-    collect_seldom()
+    interpreter.collect_seldom()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _on_signal)
     try:
@@ -211,6 +216,7 @@ def _fork(group: int) -> int:
         os.close(own)
         return pid
     atexit._clear()  # They would remove files that later copies need.
+    interpreter.disown_finalisers()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     _serve(own)
 

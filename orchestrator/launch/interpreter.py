@@ -4,8 +4,9 @@ import atexit
 import gc
 import os
 import sys
+import weakref
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 # False in a program that uses the Python interface, and goes on afterwards.
 is_the_command = False
@@ -20,6 +21,14 @@ def become_the_command() -> None:
 def collect_seldom() -> None:
     """Importing PyTorch or MLflow makes millions of objects, which need no rescanning."""
     gc.set_threshold(100_000)
+
+
+def disown_finalisers() -> None:
+    """For a fork, whose exit must remove its own temporary folders, and not its parent's."""
+    finalize: Any = weakref.finalize
+    for inherited in list(finalize._registry):
+        inherited.atexit = False
+    finalize._registered_with_atexit = False
 
 
 def exit_quickly(status: int) -> NoReturn:

@@ -181,7 +181,8 @@ def _import_runner(config: Tree, variables: dict[str, str]) -> None:
 
 def obey_thread_variable() -> None:
     """For a fork, whose NumPy was imported before it was known how many cores it may use."""
-    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+    threads = os.environ.get("OPENBLAS_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS", "")
+    if threads.isdecimal():
         threadpool_limits(int(threads), "blas")
 
 

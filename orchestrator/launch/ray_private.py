@@ -96,6 +96,19 @@ def renew_settings() -> None:
     importlib.reload(_find("ray._private.ray_constants"))
 
 
+def on_thread_limit(obey: Callable[[], None]) -> None:
+    """Ray sets OMP_NUM_THREADS for a task or an actor, and of loaded libraries tells only some."""
+    utils = _find("ray._private.utils")
+    set_limit = _find("set_num_threads_env_vars_if_unset", utils)
+
+    def set_and_obey() -> Any:
+        if names := set_limit():
+            obey()
+        return names
+
+    utils.set_num_threads_env_vars_if_unset = set_and_obey
+
+
 def set_title(title: str) -> None:
     """What `ps` shows. Ray can set it later only if it was set before the environment changed."""
     _find("ray._raylet:setproctitle")(title)

@@ -6,6 +6,7 @@ started without site-packages, which takes about 15 ms.
 
 import marshal
 import os
+import resource
 import signal
 import socket
 import sys
@@ -17,7 +18,8 @@ STREAMS = (0, 1, 2)
 def _run_in_fork(address: str, words: list[str]) -> bool:
     """Returns False if there is no template, or it makes no forks."""
     blocked = [int(number) for number in signal.pthread_sigmask(signal.SIG_BLOCK, [])]
-    request = (words, dict(os.environ), os.getcwd(), os.getpid(), blocked)
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    request = (words, dict(os.environ), os.getcwd(), os.getpid(), blocked, open_files)
     with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
         socket.send_fds(connection, [b"."], STREAMS)

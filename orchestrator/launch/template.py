@@ -4,11 +4,11 @@ It is itself a fork of the driver where that is still safe, so PyTorch and Ray a
 held in memory, once on a machine. Ray asks it for a worker by starting `stub.py`.
 """
 
-import atexit
 import gc
 import importlib
 import marshal
 import os
+import resource
 import runpy
 import signal
 import socket
@@ -24,6 +24,7 @@ from typing import NoReturn
 from orchestrator.launch import forkserver, interpreter, stub
 from orchestrator.launch.forkserver import Died, ForkServer
 from orchestrator.launch.isolation import preloader
+from orchestrator.launch.preload import obey_thread_variable
 from orchestrator.trainables import trainable_of
 from orchestrator.trees import Tree
 from orchestrator.usercode.bundle import users_targets
@@ -39,7 +40,8 @@ class Template:
     def __init__(self, config: Tree, of_driver: bool) -> None:
         if of_driver:
             _import_libraries(config)
-        is_safe = of_driver and threading.active_count() == 1
+        # A debugger would stop the forks, which have no terminal.
+        is_safe = of_driver and threading.active_count() == 1 and not sys.gettrace()
         self._process = ForkServer.split() if is_safe else ForkServer.spawn()
         self._config = config
 
@@ -75,7 +77,9 @@ def foresee(config: Tree) -> None:
 
     The config need not be valid yet. A wrong guess costs only time.
     """
-    address = (config.get("cluster") or {}).get("address") or os.environ.get("RAY_ADDRESS")
+    cluster = config.get("cluster")
+    given = cluster.get("address") if isinstance(cluster, dict) else None
+    address = given or os.environ.get("RAY_ADDRESS")
     is_private = config.get("launcher") == "ray" and address in (None, "", "local")
     if _early == [None] and is_private and CAN_FORK and interpreter.is_the_command:
         _early[0] = Template(config, of_driver=not active_code())
@@ -135,12 +139,17 @@ def _become(connection: socket.socket, isolates: bool) -> NoReturn:
     """Runs the stub's script as if the stub had."""
     status = 1
     try:
-        script = _take_place_of_stub(connection)
-        from orchestrator.launch.ray_private import renew_settings
+        try:
+            script = _take_place_of_stub(connection)
+        except (OSError, EOFError):  # The stub is dead, or will now run the script itself.
+            os._exit(1)
+        from orchestrator.launch.ray_private import on_thread_limit, renew_settings
 
+        _seed_afresh()
         if isolates and script.name == "default_worker.py":
             preloader.keep_a_fork()  # Now, while this process has no threads.
         renew_settings()
+        on_thread_limit(obey_thread_variable)
         runpy.run_path(str(script), run_name="__main__")
         status = 0
     except SystemExit as error:
@@ -151,15 +160,25 @@ def _become(connection: socket.socket, isolates: bool) -> NoReturn:
         interpreter.exit_quickly(status)
 
 
+def _seed_afresh() -> None:
+    """Or else all forks would draw the same numbers. Python's own generator sees to itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
 def _take_place_of_stub(connection: socket.socket) -> Path:
-    atexit._clear()
+    interpreter.disown_finalisers()
     streams = socket.recv_fds(connection, 1, len(stub.STREAMS))[1]
     with connection.makefile("rb") as request:
-        sys.argv, variables, directory, pid, blocked = marshal.load(request)
+        sys.argv, variables, directory, pid, blocked, open_files = marshal.load(request)
     for stream, number in zip(streams, stub.STREAMS, strict=True):
         os.dup2(stream, number)
         os.close(stream)
     os.setpgid(0, os.getpgid(pid))
+    # Ray raises it as it starts, and a DataLoader takes a file for each tensor.
+    resource.setrlimit(resource.RLIMIT_NOFILE, open_files)
     os.chdir(directory)
     set_environment(variables)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)

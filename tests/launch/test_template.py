@@ -1,6 +1,7 @@
 """A private Ray's workers are forks of one process, which has their libraries imported."""
 
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,45 @@ def train(config, context):
     blas = max(pool["num_threads"] for pool in pools if pool["user_api"] == "blas")
     waits = os.system("exit 3") >> 8
     return {"val_loss": config["optim"]["lr"], "blas": blas, "status": waits}
+"""
+PARSES_ITS_ARGUMENTS = """
+import argparse, resource, sys
+def train(config, context):
+    from orchestrator.launch import interpreter
+    argparse.ArgumentParser().parse_args()
+    return {
+        "val_loss": config["optim"]["lr"],
+        "files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        "is_command": int(interpreter.is_the_command),
+        "has_main": int(hasattr(sys.modules["__main__"], "__file__")),
+    }
+"""
+STARTS_ACTORS = """
+import os, ray, tempfile
+kept = []
+def train(config, context):
+    kept.append(tempfile.TemporaryDirectory(prefix="scratch", dir=os.getcwd()))
+    @ray.remote(num_cpus=0, scheduling_strategy="DEFAULT")
+    class Sampler:
+        def draw(self):
+            import numpy, threadpoolctl, torch
+            pools = threadpoolctl.threadpool_info()
+            blas = max(pool["num_threads"] for pool in pools if pool["user_api"] == "blas")
+            return numpy.random.rand(), torch.rand(1).item(), blas
+    samplers = [Sampler.remote(), Sampler.remote()]
+    numpy, torch, blas = zip(*ray.get([sampler.draw.remote() for sampler in samplers]))
+    return {"val_loss": 1, "numpy": len(set(numpy)), "torch": len(set(torch)), "blas": max(blas)}
+"""
+INTERRUPTED_SPLIT = """
+import os
+from orchestrator.launch.forkserver import ForkServer
+def interrupt(*arguments):
+    raise KeyboardInterrupt
+os.setpgid = interrupt
+try:
+    ForkServer.split()
+finally:
+    print("unwound", flush=True)
 """
 
 
@@ -84,3 +124,37 @@ def test_without_a_template_the_stub_is_the_script(tmp_path):
     (script := tmp_path / "script.py").write_text("import psutil, sys; print(sys.argv[1:])")
     words = [sys.executable, "-I", "-S", stub.__file__, tmp_path / "none", script, "a b"]
     assert subprocess.check_output(words, text=True, cwd=Path("/")) == "['a b']\n"
+
+
+def test_an_isolated_trial_has_nothing_of_the_commands(shell, tmp_path):
+    (tmp_path / "job.py").write_text(PARSES_ITS_ARGUMENTS)
+
+    def few_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    words = (*SWEEP, "--config-dir", ".", "trainer._target_=job.train", "--json")
+    done = shell.finish(shell.start(*words, preexec_fn=few_files))
+
+    assert done.status == 0, done.err
+    for trial in done.json["trials"]:
+        assert trial["metrics"]["files"] >= min(hard, 4096)
+        assert trial["metrics"]["is_command"] == trial["metrics"]["has_main"] == 0
+
+
+def test_the_users_actors_are_as_fresh_processes_and_a_worker_tidies_up(shell, tmp_path):
+    (tmp_path / "job.py").write_text(STARTS_ACTORS)
+
+    run = shell.ok(*SWEEP[1:3], SWEEP[-1], "--config-dir", ".", "trainer._target_=job.train")
+
+    assert [run["metrics"][name] for name in ("numpy", "torch", "blas")] == [2, 2, 1]
+    assert not list(tmp_path.glob("scratch*"))
+
+
+def test_a_sweep_refuses_a_cluster_that_is_no_mapping(shell):
+    assert "cluster: should be a mapping" in shell.refused(*SWEEP, "cluster=foo")
+
+
+def test_an_interrupted_split_does_not_unwind_the_caller():
+    printed = subprocess.check_output([sys.executable, "-c", INTERRUPTED_SPLIT], text=True)
+    assert printed == "unwound\n"
