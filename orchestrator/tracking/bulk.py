@@ -9,7 +9,7 @@ import secrets
 import sqlite3
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
@@ -18,6 +18,7 @@ from orchestrator.tracking.changes import Changes, Logged, milliseconds
 from orchestrator.tracking.view import NAME_TAG, MetricPoint
 
 _TESTED_SCHEMA = "f4a9b2c7d1e6"
+_PAIR = "(key, value, run_uuid) VALUES (?, ?, ?)"
 _METRIC = "(key, value, timestamp, step, is_nan, run_uuid) VALUES (?, ?, ?, ?, ?, ?)"
 _LATER = "(excluded.step, excluded.timestamp, excluded.value) > (step, timestamp, value)"
 _ID_LENGTH, _SHARED_LENGTH = 32, 3
@@ -48,8 +49,10 @@ class BulkWriter:
             self._connection.execute("BEGIN IMMEDIATE")
             yield
 
-    def create(self, experiment_id: str, created: float, user: str | None) -> Logged | None:
-        """None if the experiment has been deleted."""
+    def create(
+        self, experiment_id: str, created: float, user: str | None, moved: Callable[[str], str]
+    ) -> Logged | None:
+        """None if the experiment has been deleted. `moved` has a say in where its artifacts go."""
         found = self._connection.execute(
             "SELECT artifact_location FROM experiments "
             "WHERE experiment_id = ? AND lifecycle_stage = 'active'",
@@ -58,7 +61,7 @@ class BulkWriter:
         if found is None:
             return None
         run_id = (self._prefix + secrets.token_hex(_ID_LENGTH))[:_ID_LENGTH]
-        place = f"{found[0].rstrip('/')}/{run_id}/artifacts"
+        place = moved(f"{found[0].rstrip('/')}/{run_id}/artifacts")
         self._connection.execute(
             "INSERT INTO runs (run_uuid, experiment_id, user_id, start_time, artifact_uri, status, "
             "lifecycle_stage, source_type, source_name, entry_point_name, source_version) "
@@ -77,8 +80,8 @@ class BulkWriter:
         def rows(values: Mapping[str, str]) -> list[tuple[str, str, str]]:
             return [(key, value, run_id) for key, value in values.items()]
 
-        each("INSERT INTO params (key, value, run_uuid) VALUES (?, ?, ?)", rows(changes.params))
-        each("REPLACE INTO tags (key, value, run_uuid) VALUES (?, ?, ?)", rows(changes.tags))
+        each(f"INSERT OR IGNORE INTO params {_PAIR}", rows(changes.params))
+        each(f"REPLACE INTO tags {_PAIR}", rows(changes.tags))
         each(
             "DELETE FROM tags WHERE key = ? AND run_uuid = ?",
             [(key, run_id) for key in changes.dropped_tags],

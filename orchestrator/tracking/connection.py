@@ -26,7 +26,7 @@ from mlflow.version import VERSION
 from sqlalchemy import NullPool, create_engine, func, select, text
 from sqlalchemy.exc import OperationalError
 
-__all__ = ["MlflowClient", "connect", "own_artifacts"]
+__all__ = ["MlflowClient", "connect", "own_artifacts", "own_location"]
 
 _ADVISORY_LOCK = int.from_bytes(b"orch")
 _LONGEST_TURN = "120s"
@@ -64,16 +64,20 @@ def connect(target: Target) -> MlflowClient:
     return MlflowClient(uri)
 
 
-def own_artifacts(target: Target, table: str, id_: str, location: str) -> str:
-    """Points a new run or model at this target's artifacts, and returns its location.
+def own_location(target: Target, location: str) -> str:
+    """Where the artifacts of a new run or model go.
 
     MLflow gives it a place in its experiment's folder, which in a shared database may be in
     another user's `output_dir`. A place that an administrator chose stays.
     """
     _, is_ours, rest = location.rpartition(f"/{ARTIFACTS}/")
-    if not (is_ours and (root := target.artifact_root)):
-        return location
-    if (own := f"{root.as_uri()}/{rest}") != location:
+    root = target.artifact_root
+    return f"{root.as_uri()}/{rest}" if is_ours and root else location
+
+
+def own_artifacts(target: Target, table: str, id_: str, location: str) -> str:
+    """Points a run or model that MLflow has just made at its `own_location`, and returns that."""
+    if (own := own_location(target, location)) != location:
         column, key = _ARTIFACT_COLUMNS[table], _KEYS[table]
         with create_engine(with_escaped_password(target.uri), poolclass=NullPool).begin() as store:
             statement = text(f"UPDATE {table} SET {column} = :own WHERE {key} = :id")

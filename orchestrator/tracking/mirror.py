@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import NamedTuple
 
 from orchestrator.config.objective import Objective
@@ -18,7 +19,7 @@ from orchestrator.store.runs import LOG_FILE, RunFolder
 from orchestrator.store.sweeps import SweepFolder
 from orchestrator.sweeps.analysis.leaderboard import fate
 
-from orchestrator.tracking.connection import connect, own_artifacts  # isort: skip  (quiets MLflow)
+from orchestrator.tracking.connection import connect, own_artifacts, own_location  # isort: skip  (quiets MLflow)
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
@@ -71,6 +72,8 @@ class Mirror:
         self._ranks: dict[SweepFolder, LiveRanks] = {}
         self._ranks_due = 0.0
         self._views: dict[AnyPath, View] = {}
+        # Those that `prepare` has made a run for.
+        self._created: set[AnyPath] = set()
         self._recalled: set[AnyPath] = set()
 
     def prepare(self, due: Sequence[Due], live: bool) -> None:
@@ -85,21 +88,20 @@ class Mirror:
             except Exception as error:
                 if not concerns_one_folder(error):  # If it does, its `sync` meets it again.
                     raise
-        written = []
+        written, moved = [], partial(own_location, self._target)
         with self._bulk.transaction() if ready else nullcontext():
             for folder, view, tags, experiment in ready:
                 logged = self._logged.get(folder.path) or self._bulk.create(
-                    experiment, view.record.created, tags.get("mlflow.user")
+                    experiment, view.record.created, tags.get("mlflow.user"), moved
                 )
                 if logged and self._bulk.apply(logged.run_id, changes := logged.lacks(view, tags)):
                     written.append((folder, view, logged, changes))
-        created = [each for each in written if each[0].path not in self._logged]
+        self._created = {folder.path for folder, *_ in written} - self._logged.keys()
         for folder, _, logged, changes in written:
             logged.take(changes)
             self._logged[folder.path] = logged
-        for folder, view, logged, _ in created:
-            self._settle_artifacts(logged)
-            if not view.outcome:
+        for folder, view, logged, _ in written:
+            if folder.path in self._created and not view.outcome:
                 self._link(folder, logged.run_id, logged.experiment_id)
 
     def _ready(self, due: Due, live: bool) -> Iterator[tuple[Stored, View, dict[str, str], str]]:
@@ -117,7 +119,7 @@ class Mirror:
         view = self._views.pop(folder.path, None) or self._view(folder, live)
         status = _status(view, live, idle)
         try:
-            self._update(folder, view, status, live, new)
+            self._update(folder, view, status, live, new and folder.path not in self._created)
         except MlflowException as error:
             if not was_refused(error):
                 raise
@@ -234,11 +236,8 @@ class Mirror:
             latest={point.key: (point.step, point.value) for point in data.to_proto().metrics},
         )
         if is_created:
-            self._settle_artifacts(logged)
+            logged.artifact_uri = own_artifacts(self._target, "runs", run_id, logged.artifact_uri)
         return logged
-
-    def _settle_artifacts(self, new: Logged) -> None:
-        new.artifact_uri = own_artifacts(self._target, "runs", new.run_id, new.artifact_uri)
 
     def _link(
         self, folder: Stored, run: str, experiment: str, settled: float | None = None

@@ -139,8 +139,8 @@ class Service:
             self._unfinished.clear()
         with self._mutex:
             paths = iter(list(self._changed))
-        while batch := list(islice(self._take(paths, live), _BATCH_FOLDERS)):
-            self._sync_batch(self._mirror, deque(batch), live)
+        while self._sync_batch(self._mirror, self._take(paths, live), live):
+            pass
         if live:
             self._mirror.log_live_ranks()
 
@@ -163,8 +163,13 @@ class Service:
             (self._unfinished.add if live and not ended else self._unfinished.discard)(path)
             yield Due(folder, new, path in self._idle)
 
-    def _sync_batch(self, mirror: "Mirror", batch: deque["Due"], live: bool) -> None:
+    def _sync_batch(self, mirror: "Mirror", waiting: Iterator["Due"], live: bool) -> bool:
+        """Returns whether any was due. After a failure, all that it took are waiting again."""
+        batch: deque[Due] = deque()
         try:
+            batch.extend(islice(waiting, _BATCH_FOLDERS))
+            if not batch:
+                return False
             for owner, group in groupby(list(batch), lambda due: due.folder.owner.path):
                 self._lock(owner)
                 mirror.prepare(own := list(group), live)
@@ -177,6 +182,7 @@ class Service:
             for due in batch:
                 self._enqueue(str(due.folder.path))
             raise
+        return True
 
     def _sync(self, mirror: "Mirror", due: "Due", live: bool) -> None:
         """One folder's fault must not hold up the others. That of the store is raised."""

@@ -3,12 +3,16 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
+from orchestrator.errors import StorageError
 from orchestrator.store.runs import RunFolder
+from orchestrator.tracking import service
 from orchestrator.tracking.bulk import BulkWriter
 from orchestrator.tracking.connection import connect
 from orchestrator.tracking.mirror import Due, Mirror
 from orchestrator.tracking.target import Target
-from tests.support import QUICK
+from tests.support import QUICK, mlflow_runs
 
 
 def stored_rows(target):
@@ -65,3 +69,61 @@ def test_a_run_that_was_deleted_in_mlflow_is_logged_anew(cli, tmp_path):
     assert run.mlflow_run != first
     assert client.get_run(run.mlflow_run).info.status == "FINISHED"
     assert len(client.get_metric_history(run.mlflow_run, "val_loss")) == 3
+
+
+def test_a_deleted_run_does_not_double_the_others_of_its_batch(cli, tmp_path):
+    deleted, other = (RunFolder(Path(cli.ok(*QUICK)["dir"])) for _ in range(2))
+    (deleted.path / "outcome.json").rename(aside := tmp_path / "aside")
+    (other.path / "mlflow.json").unlink(missing_ok=True)
+    mirror, client = Mirror(target := Target(tmp_path / "store"), print), connect(target)
+    mirror.sync(deleted, live=True)
+    client.delete_run(deleted.mlflow_run)
+    aside.rename(deleted.path / "outcome.json")
+
+    mirror.prepare(batch := [Due(deleted), Due(other, new=True)], live=True)
+    for due in batch:
+        mirror.sync(due.folder, live=True, new=due.new)
+
+    logged = sorted(run.info.run_id for run in mlflow_runs(client))
+    assert logged == sorted([deleted.mlflow_run, other.mlflow_run])
+
+
+def test_a_param_that_someone_else_logged_does_not_stop_the_writer(cli, tmp_path):
+    run = RunFolder(Path(cli.ok(*QUICK)["dir"]))
+    (run.path / "outcome.json").rename(aside := tmp_path / "aside")
+    mirror, client = Mirror(target := Target(tmp_path / "store"), print), connect(target)
+    mirror.sync(run, live=True)
+    client.log_param(run.mlflow_run, "vars.late", "1")
+    record = run.record()
+    record.model_copy(update={"config": record.config | {"vars": {"late": 1}}}).write(run.path)
+    aside.rename(run.path / "outcome.json")
+
+    mirror.prepare([Due(run)], live=True)
+    mirror.sync(run, live=True)
+
+    assert client.get_run(run.mlflow_run).info.status == "FINISHED"
+
+
+def test_an_outage_while_a_batch_is_gathered_loses_none_of_it(cli, tmp_path, monkeypatch):
+    runs = [RunFolder(Path(cli.ok(*QUICK)["dir"])) for _ in range(2)]
+    stored_at, outages = service.stored_at, [runs[1].path]
+
+    def failing_once(path):
+        if path in outages:
+            outages.clear()
+            raise StorageError("The storage does not answer.")
+        return stored_at(path)
+
+    monkeypatch.setattr(service, "stored_at", failing_once)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.dup2", lambda *descriptors: None)
+        writer = service.Service(target := Target(tmp_path / "store"))
+    for run in runs:
+        writer._enqueue(str(run.path))
+
+    with pytest.raises(StorageError):
+        writer._sync_changed(live=True, closing=False)
+    writer._sync_changed(live=True, closing=False)
+    writer._unlock()
+
+    assert len(mlflow_runs(connect(target))) == 2
