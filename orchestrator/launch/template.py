@@ -40,8 +40,9 @@ class Template:
     def __init__(self, config: Tree, of_driver: bool) -> None:
         if of_driver:
             _import_libraries(config)
-        # A debugger would stop the forks, which have no terminal.
-        is_safe = of_driver and threading.active_count() == 1 and not sys.gettrace()
+        # Forks would keep a debugger's breakpoints, and lack the streams that the driver lacks.
+        is_plain = not sys.gettrace() and all((sys.stdin, sys.stdout, sys.stderr))
+        is_safe = of_driver and is_plain and threading.active_count() == 1
         self._process = ForkServer.split() if is_safe else ForkServer.spawn()
         self._config = config
 

@@ -158,3 +158,12 @@ def test_a_sweep_refuses_a_cluster_that_is_no_mapping(shell):
 def test_an_interrupted_split_does_not_unwind_the_caller():
     printed = subprocess.check_output([sys.executable, "-c", INTERRUPTED_SPLIT], text=True)
     assert printed == "unwound\n"
+
+
+def test_a_driver_without_standard_input_is_not_forked(shell, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import sys\ndef train(config, context):\n    return {'val_loss': sys.stdin.isatty() + 1}"
+    )
+    words = (*SWEEP[1:3], "--config-dir", ".", "trainer._target_=job.train")
+    done = shell(*words, preexec_fn=lambda: os.close(0))
+    assert done.status == 0, done.err
