@@ -20,9 +20,11 @@ SMALL_FILES = (
 
 def fetch(name: str, revision: str | None, download: bool) -> Path:
     """The folder of the model's snapshot. The network is used only if that is not whole."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+    from huggingface_hub import constants, errors, get_cached_repo_tree, snapshot_download
 
+    # The client reads the variable only as it is imported, which may have been long ago.
+    if os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1") == "1":
+        constants.HF_HUB_DISABLE_TELEMETRY = True
     wanted = [*WEIGHTS, WEIGHT_INDEX, *SMALL_FILES, *VOCABULARIES]
     snapshot = partial(
         snapshot_download, name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"
