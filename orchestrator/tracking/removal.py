@@ -1,5 +1,6 @@
 """Takes runs out of MLflow."""
 
+import re
 import shutil
 import sqlite3
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from orchestrator.tracking.pages import SAVED_VIEW_TAG
 from orchestrator.tracking.target import Target
 from orchestrator.tracking.view import ID_TAG
 
+_ARTIFACT_FOLDER = re.compile(r"(models/)?[\w-]+")
 _NAMING_A_RUN = (
     'SELECT t.name, k."from" FROM sqlite_master t, pragma_foreign_key_list(t.name) k '
     "WHERE t.type = 'table' AND k.\"table\" = 'runs'"
@@ -61,7 +63,7 @@ def _purge(client: MlflowClient, ids: set[str], target: Target) -> None:
         for model in models:
             client._tracking_client.store._hard_delete_logged_model(model)
         for name in (*runs, *(f"models/{model}" for model in models)):
-            if ".." not in name:
+            if _ARTIFACT_FOLDER.fullmatch(name):  # Only an id can be part of a path.
                 shutil.rmtree(str(target.artifact_root / name), ignore_errors=True)
         with database:
             for table, column in [*database.execute(_NAMING_A_RUN), ("runs", "run_uuid")]:

@@ -11,6 +11,7 @@ from orchestrator.tracking import service
 from orchestrator.tracking.bulk import BulkWriter
 from orchestrator.tracking.connection import connect
 from orchestrator.tracking.mirror import Due, Mirror
+from orchestrator.tracking.removal import delete_runs
 from orchestrator.tracking.target import Target
 from tests.support import QUICK, mlflow_runs
 
@@ -127,3 +128,15 @@ def test_an_outage_while_a_batch_is_gathered_loses_none_of_it(cli, tmp_path, mon
     writer._unlock()
 
     assert len(mlflow_runs(connect(target))) == 2
+
+
+def test_a_purge_removes_no_folder_that_a_damaged_store_names(cli, tmp_path):
+    run = RunFolder(Path(cli.ok(*QUICK)["dir"]))
+    Mirror(target := Target(tmp_path / "store"), print).sync(run, live=False)
+    (kept := tmp_path / "kept").mkdir()
+    with closing(sqlite3.connect(target.sqlite_file)) as store, store:
+        store.execute("UPDATE tags SET run_uuid = ?", [str(kept)])
+
+    delete_runs([run], target)
+
+    assert kept.is_dir()
