@@ -76,17 +76,19 @@ def comparison_of(
 
 def _row(folder: Stored) -> Row:
     record = folder.record()
+    chosen = record.tuning.params if record.tuning else {}
     if isinstance(folder, SweepFolder):
         sweep = SweepResult.read(folder)
         if not sweep.standings:
             raise BadInput(f"Sweep {folder.id} has no trial yet.")
         params, runs, rivals = best_of(sweep.standings, sweep.objective)
+        params = params or chosen
         return Row(
             record.name, record.config["name"], folder.id, params, runs, sweep.tuning, rivals
         )
     run = StoredRun.read(folder)
     tuning = RunResult.of(run).tuning or Tuning(epochs=len(run.history))
-    row = Row(record.name, record.config["name"], folder.id, {}, [run], tuning)
+    row = Row(record.name, record.config["name"], folder.id, chosen, [run], tuning)
     if run.record.trial is None:
         return row
     return replace(row, name=f"{record.config['name']}-{folder.id}", params=run.params)

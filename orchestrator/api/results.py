@@ -277,6 +277,14 @@ class SweepResult:
         return mean_metrics(self._behind_score)
 
     @property
+    def best_params(self) -> Tree:
+        """The winner's swept values. Those of a retraining come from the sweep that chose them."""
+        if self.best is None or self.space:
+            return (self.best and self.best.params) or {}
+        earlier = SweepFolder(self.dir).record().tuning
+        return earlier.params if earlier else {}
+
+    @property
     def tuning(self) -> Tuning:
         return tuning_of(self.standings, SweepFolder(self.dir).record().tuning)
 
@@ -345,7 +353,7 @@ class SweepResult:
             "objective": _objective_json(self.objective),
             "best": self.best and self.best.run,
             **({"pareto": [trial.run for trial in self.pareto]} if self.objective.others else {}),
-            "best_params": (self.best and self.best.params) or {},
+            "best_params": self.best_params,
             "score": estimate_json(self._estimate),
             "last_score": self.best and self.best.last_metrics.get(self.objective.metric),
             "files": (files := self.best and self.best.files) and str(files),

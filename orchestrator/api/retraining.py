@@ -1,5 +1,6 @@
 """`retrain`: a stored config with fresh weights, as one run or on several seeds or folds."""
 
+import math
 import statistics
 from dataclasses import replace
 
@@ -7,9 +8,11 @@ from orchestrator.api.request import Request
 from orchestrator.api.results import RunResult, SweepResult, result_of
 from orchestrator.api.sweeping import sweep
 from orchestrator.api.training import Listener, train
+from orchestrator.config.space import Point
 from orchestrator.errors import BadInput
 from orchestrator.redact import MASK
 from orchestrator.run.events import Notice
+from orchestrator.run.stored import StoredRun
 from orchestrator.store.lookup import stored_at
 from orchestrator.store.runs import RunFolder, steps_done
 from orchestrator.store.sweeps import SweepFolder
@@ -50,7 +53,9 @@ def retrain(
     code = trainable_of(saved).stored_code(folder, saved)
     if not kept_its_values(record):
         listener(Notice(f"The values of {folder.id} changed as it trained. It gets the last ones."))
-    request = replace(request, saved=saved, code=code, tuning=source.tuning)
+    chosen = {"params": _chosen_values(folder, runs[0], request)}
+    tuning = source.tuning and source.tuning.model_copy(update=chosen)
+    request = replace(request, saved=saved, code=code, tuning=tuning)
     if not any(override.key in ("sweep.seeds", "sweep.folds") for override in request.overrides):
         return train(request, listener)
     if all_data:
@@ -58,6 +63,15 @@ def retrain(
             "--all-data: sweep.seeds and sweep.folds need the validation split. Give just one."
         )
     return sweep(replace(request, saved=_repeated(saved, source)), listener)
+
+
+def _chosen_values(folder: RunFolder, run: RunResult, request: Request) -> Point:
+    """What sweeps chose for it, apart from the seed and what this command changes."""
+    earlier = stored_at(folder.owner.path).record().tuning
+    swept = StoredRun.read(folder).params_at(math.inf) if run.params else {}
+    changed = ("seed.", *(f"{override.key}." for override in request.overrides))
+    values = (earlier.params if earlier else {}) | swept
+    return {key: value for key, value in values.items() if not f"{key}.".startswith(changed)}
 
 
 def _repeated(saved: Tree, source: RunResult | SweepResult) -> Tree:

@@ -142,7 +142,7 @@ def conclude_sweep(folder: SweepFolder, stopped: bool) -> None:
         status="stopped" if stopped else "finished" if any_trained else "failed",
         time=time.time(),
         best=best and best.run,
-        best_params=(best and best.params) or {},
+        best_params=result.best_params,
         best_metrics=result.metrics,
         verdict=result.verdict,
         trials=len(result.trials),

@@ -41,8 +41,9 @@ def print_details(call: Call, found: Tree) -> None:
         },
     )
     if is_sweep:
-        _heading(call, "Space")
-        _say_facts(call, found["space"])
+        if found["space"]:
+            _heading(call, "Space")
+            _say_facts(call, found["space"])
         _heading(call, "Scores")
         say_leaderboard(call, found, _LEADERS, f"`runs {own_id}` shows them.")
         say_conclusion(call, found)

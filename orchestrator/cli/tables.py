@@ -96,7 +96,8 @@ def say_conclusion(call: Call, sweep: Tree) -> None:
             beside |= tested
         scores = [f"{metric} {estimate_text(sweep['score'])}"]
         scores += [f"{name} {cell(value)}" for name, value in beside.items() if value is not None]
-        call.say(printable(f"Winner: {label(sweep['best_params'])}".strip()), "bold")
+        values = label(sweep["best_params"])
+        call.say(printable(f"Winner: {values}" if values else "Result:"), "bold")
         of = f"Means of {seeds} runs" if seeds > 1 else f"Run {sweep['best']}"
         call.say(printable(f"  {of}: {', '.join(scores)}"))
         best = next(trial for trial in sweep["trials"] if trial["run"] == sweep["best"])

@@ -48,6 +48,8 @@ class Tuning(Part):
     configurations: int = 1
     # Of all of them, each counted once however many seeds it had.
     epochs: int = 0
+    # The values that it chose, as far as a retraining has kept them.
+    params: dict[str, Any] = {}
 
 
 class FolderRecord(Record):

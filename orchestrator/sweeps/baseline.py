@@ -1,5 +1,7 @@
 """The baseline: the point of a sweep that trains what the user had before it."""
 
+import json
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -7,23 +9,41 @@ from dataclasses import replace
 from orchestrator.config.interpolation import resolve
 from orchestrator.config.objective import Objective
 from orchestrator.config.parameters import value_at
-from orchestrator.config.space import Point, Space, Variant
+from orchestrator.config.space import Point, Space, Variant, label
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import BadInput
 from orchestrator.sweeps.analysis.ranking import RankedConfig
-from orchestrator.sweeps.first import first_points
+from orchestrator.sweeps.first import first_points, values_outside
 from orchestrator.sweeps.points import PointChecker, identity
 from orchestrator.trees import ABSENT, Tree
 
 
-def baseline_in(space: Space, own: Callable[[], Tree], settings: SweepConfig) -> Point | None:
-    """`own` gives the config without the sweep. Where it lacks a key, sweep.first stands for it."""
+def baseline_in(
+    space: Space, own: Callable[[], Tree], settings: SweepConfig
+) -> tuple[Point | None, str | None]:
+    """The baseline, or else what keeps the user's settings from being one.
+
+    `own` gives the config without the sweep. Where it lacks a key, sweep.first stands for it.
+    """
     firsts = first_points(settings, space)
     with suppress(BadInput):  # It may make sense only with the swept keys.
         for point in _twins(space, own()):
-            inside = all(d.holds(point[d.key]) for d in space.dimensions if d.key in point)
-            return point if inside or point in firsts else None
-    return firsts[0] if firsts and firsts[0].keys() <= settings.first[0].keys() else None
+            if point in firsts or not (outside := values_outside(point, space)):
+                return point, None
+            return None, (
+                f"There is no baseline, since your own {label(outside)} lies outside the space. "
+                f"To train it all the same, add {_as_first(point)}"
+            )
+    if not firsts:
+        return None, None
+    if drawn := [key for key in firsts[0] if key not in settings.first[0]]:
+        return None, f"There is no baseline, since sweep.first gives no {', '.join(drawn)}."
+    return firsts[0], None
+
+
+def _as_first(point: Point) -> str:
+    values = ",".join(f"{key}:{json.dumps(value)}" for key, value in point.items())
+    return shlex.quote(f"sweep.first=[{{{values}}}]")
 
 
 def grown_baseline(old: Space, new: Space) -> Point | None:

@@ -66,13 +66,15 @@ class Design:
     # Names the keys that change nothing, and counts the points that they make equal.
     repeats: str | None = None
     warm_start: WarmStart | None = None
+    # Says why a searcher that starts from the baseline has none.
+    no_baseline: str | None = None
 
     @property
     def notices(self) -> list[str]:
         """What the user should know before it starts."""
         outside = outside_the_space(self.config.sweep.first, self.space)
         warnings = [self.config.objective.warning(), self.candidates[0].warning]
-        return list(filter(None, [*warnings, self.repeats, outside]))
+        return list(filter(None, [*warnings, self.repeats, outside, self.no_baseline]))
 
     @property
     def config(self) -> TrialConfig:
@@ -131,9 +133,12 @@ def design_sweep(request: Request) -> Design:
     earlier = None
     if settings.warm_start:
         earlier = read_warm_start(settings.warm_start, request.store(), space, config.objective)
+    no_baseline = None
     if settings.baseline and dimensions:
-        space = with_baseline(space, baseline_in(space, request.tree, settings))
-    design = Design(space, candidates, faults, code, repeats, earlier)
+        baseline, no_baseline = baseline_in(space, request.tree, settings)
+        space = with_baseline(space, baseline)
+    no_baseline = no_baseline if searcher.FROM_BASELINE else None
+    design = Design(space, candidates, faults, code, repeats, earlier, no_baseline)
     fitted = rule.fitted(settings, design.config.epochs)
     return design if fitted == settings else _with_settings(design, fitted)
 

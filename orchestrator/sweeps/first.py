@@ -35,12 +35,16 @@ def first_points(settings: SweepConfig, space: Space) -> list[Point]:
     return list(completed(settings.first, space, settings.seed))
 
 
+def values_outside(point: Point, space: Space) -> Point:
+    present = (dimension for dimension in space.dimensions if dimension.key in point)
+    return {d.key: point[d.key] for d in present if not d.holds(point[d.key])}
+
+
 def outside_the_space(guesses: list[Point], space: Space) -> str | None:
     outside = [
-        label({d.key: guess[d.key]})
+        label({key: value})
         for guess in guesses
-        for d in space.dimensions
-        if d.key in guess and not d.holds(guess[d.key])
+        for key, value in values_outside(guess, space).items()
     ]
     if not outside:
         return None

@@ -115,7 +115,7 @@ def from_guesses(results, tasks, family):
 
 def from_a_guess(regrets):
     # The quick ones differ by little.
-    many = 2 * options.seeds
+    many = 4 * options.seeds
     optuna = partial(run_optuna, pruner="halving")
     methods = {
         "Optuna: random, halving": (partial(optuna, sampler="random"), many),
@@ -137,7 +137,7 @@ def from_a_guess(regrets):
 def compared(regrets, methods):
     """Two ways of running `auto`, from cold and from a sensible guess."""
     rows = {
-        name: [regrets(name, method, kind, options.seeds) for kind in ("cold", "sensible")]
+        name: [regrets(name, method, kind, 2 * options.seeds) for kind in ("cold", "sensible")]
         for name, method in methods.items()
     }
     share = ["The first as a share of the second", *map(ratio_text, *rows.values())]
@@ -198,7 +198,7 @@ with tempfile.TemporaryDirectory() as scratch:
             print_table([f"{family.name}, 5 trainings", *starts[1:]], from_a_guess(regrets))
         if "workers" in options.parts:
             print_table([f"{family.name}, 5 trainings", *starts[:2]], with_workers(regrets))
-        if "time" in options.parts and tasks[0].has_costs:
+        if "time" in options.parts:
             heading = f"{family.name}, the time of 10 average trainings"
             print_table([heading, *starts[:2]], in_time(regrets))
     for name in ("digits", "diabetes") if "trained" in options.parts else ():

@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.config.space import label
 from orchestrator.data.in_memory import ArraySplit
 from orchestrator.data.shards import Shard
 from tests.support import QUICK, assert_same_run, history
@@ -35,6 +36,19 @@ def test_a_winner_is_retrained_on_seeds_that_had_no_part_in_the_choice(cli):
     other = cli.ok("retrain", sweep["ranking"][1]["runs"][0], "sweep.seeds=2")
     assert [trial["seed"] for trial in other["trials"]] == seeds[:2]
     assert "--all-data" in cli.refused("retrain", "last", "sweep.seeds=2", "--all-data")
+
+
+def test_a_retrained_winner_shows_the_values_that_were_chosen(cli):
+    words = ("optim.lr=0.001,0.05", "optim.momentum=0.5,0.8", "train.epochs=1")
+    chosen = cli.ok("-m", *QUICK, *words)["best_params"]
+    done = cli("retrain", "last", "sweep.seeds=2")
+    assert f"Winner: {label(chosen)}\n" in done.out
+    changed = cli.ok("retrain", "last", "sweep.seeds=2", "optim.momentum=0.1")
+    assert changed["best_params"] == {"optim.lr": chosen["optim.lr"]}
+    single = cli.ok("retrain", "last")
+    rows = cli.ok("compare", changed["sweep"], single["run"])["rows"]
+    assert [row["params"] for row in rows] == [changed["best_params"]] * 2
+    assert "Winner" not in cli("-m", *QUICK, "train.epochs=1", "sweep.seeds=2").out
 
 
 def test_a_winner_over_folds_is_not_retrained_on_its_luckiest_fold_alone(cli):

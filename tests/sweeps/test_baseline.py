@@ -1,5 +1,7 @@
 """A sweep is measured against the settings that the user had, and `auto` starts from them."""
 
+import re
+import shlex
 import sys
 
 import numpy as np
@@ -51,6 +53,23 @@ def test_there_is_none_outside_the_space_or_against_the_users_will(cli, slow, wo
     sweep = cli.ok(*SWEEP, *slow, *words, "sweep.search=auto", "sweep.trials=1")
     assert sweep["baseline"] is None
     assert sweep["trials"][0]["params"]["optim.lr"] != 0.0000123456
+
+
+def test_auto_says_why_it_has_no_baseline_and_how_to_get_one(cli):
+    words = (*SWEEP, "optim=sgd,adamw", "optim.weight_decay=tag(log,interval(1e-6,1))", *AUTO)
+    said = " ".join(cli("check", *words).out.split())
+    assert "no baseline, since your own optim.weight_decay=0 lies outside" in said
+    (first,) = shlex.split(re.search(r"'sweep.first=.*'", said)[0])
+    baseline = cli.ok(*words, first, "sweep.trials=1")["baseline"]
+    assert baseline["params"] == {"optim": "sgd", "optim.weight_decay": 0}
+    script = ("x=interval(0,1)", "y=1,2", "--metric", "loss=(.+)", "--", "echo", "{x}", "{y}")
+    said = cli("check", "-m", *AUTO, "sweep.first={x:1}", *script).out
+    assert "no baseline, since sweep.first gives no y" in said
+
+
+def test_the_suggested_sweep_of_digits_starts_from_its_own_settings(cli):
+    sweep = cli.ok(*SWEEP, "sweep.trials=1")
+    assert sweep["baseline"]["runs"] == [sweep["trials"][0]["run"]]
 
 
 def test_a_scripts_baseline_is_its_first_guess(cli):

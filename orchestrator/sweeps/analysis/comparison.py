@@ -91,7 +91,7 @@ class Comparison:
                     "pairs": self.pairs(row),
                     "epochs": row.epochs,
                     "seconds": row.seconds,
-                    "tuning": row.tuning.model_dump(),
+                    "tuning": row.tuning.model_dump(exclude={"params"}),
                     "runs": [run.folder.id for run in row.runs],
                 }
             )

@@ -39,7 +39,7 @@ class Task:
         self._places = self._warped(configs) / self._widths
         lowest = np.nan_to_num(self.curves, nan=np.inf).min(axis=1)
         self._bests, self._ranks = np.sort(lowest), np.sort(lowest).searchsorted(lowest)
-        self._configs, self.has_costs = configs, "batch_size" in self.keys
+        self._configs = configs
 
     def guesses(self, others):
         """The best configuration on the other tasks, and one that nine in ten beat there."""
@@ -56,10 +56,11 @@ class Task:
     def seconds(self, params):
         """Of one epoch, and 1 on average. The curves have no times, so this is a model.
 
-        Each step has a fixed cost for each layer, and each row one for each weight.
+        In LCBench, a step has a fixed cost for each layer and a row one for each weight, so the
+        best are slow. No key of TaskSet changes the cost, so one that matters little is given one.
         """
-        if not self.has_costs:
-            return 1.0
+        if "batch_size" not in params:
+            return 20 ** self.dimensions[-1].position(params[self.keys[-1]]) / 6.34
         layers, width = params["num_layers"], params["max_units"] / 512
         return (0.5 + (1 + layers) * 64 / params["batch_size"] + 2 * layers * width**2) / 9.3
 
