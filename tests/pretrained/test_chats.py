@@ -107,6 +107,11 @@ CALLED = '<u>Q<e><a>[f{"x": 1}<e>]'
         ({"prompt": "Q", "answer": {"role": "cook"}}, '<u>Q<e><a>[{"role": "cook"}<e>]'),
         ({"prompt": "Q", "answer": None, "output": "A", "rejected": False}, ONE),
         ({"prompt": "Q", "answer": "A", "rejected": True}, ""),
+        ({"prompt": {"content": "Q"}, "answer": TEXT}, ONE),
+        (
+            chat(USER, GOOD, {"role": "tool_call", "content": CALL, "thinking": "T"}),
+            '<u>Q<e><a>[<think>T</think>Af{"x": 1}<e>]',
+        ),
         (chat(USER, GOOD | {"loss_scale": 0}, USER, GOOD), LAST),
         (chat(USER, GOOD | {"content": [TEXT | {"train": False}]}, USER, GOOD), LAST),
         (

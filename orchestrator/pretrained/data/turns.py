@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from orchestrator.errors import BadInput
 from orchestrator.pretrained.data.records import (
     Fields,
+    is_turn,
     keys_with_text,
     parsed,
     present,
@@ -60,8 +61,10 @@ class TurnReader:
         if isinstance(value, dict):
             if role == "system" and "parts" in value:  # Gemini's role for it means nothing.
                 value = [value | {"role": role}]
-            elif _role(take(dict(value), _ROLE_KEYS)):
+            elif is_turn(value) or _role(take(dict(value), _ROLE_KEYS)):
                 value = [value]
+            elif _is_plain_text(value):
+                value = [{"role": role, "content": [value]}]
             else:  # A model may be taught to read or to write JSON.
                 value = [{"role": role, "content": _as_text(value)}]
         elif not isinstance(value, list) or (value and _is_part(value[0])):
@@ -69,8 +72,10 @@ class TurnReader:
         turns: list[Turn] = []
         for turn in (t for entry in value for given in _unpaired(entry) for t in self._turn(given)):
             # Calls that are listed one by one belong to one answer.
-            if turn.pop("is_call", False) and turns and turns[-1]["role"] == "assistant":
-                turns[-1].setdefault("tool_calls", []).extend(turn.get("tool_calls", ()))
+            is_call = turn.pop("is_call", False) and "tool_calls" in turn
+            if is_call and turns and turns[-1]["role"] == "assistant":
+                for key in turn.keys() & {"tool_calls", *REASONING_KEYS}:
+                    turns[-1][key] = turns[-1][key] + turn[key] if key in turns[-1] else turn[key]
                 turns[-1]["wanted"] = self._agreed([turns[-1]["wanted"], turn["wanted"]])
             else:
                 turns.append(turn)
