@@ -1,6 +1,9 @@
 """How good a search's winner is for the training spent, on stored learning curves.
 
 `auto` was tuned on every other task of each family, and this reports the rest.
+
+Syne Tune runs if it is installed. Its own requirements bring an NCCL library, which could replace
+PyTorch's, so install it with: pip install --no-deps syne-tune==0.16.0 xgboost-cpu sortedcontainers
 """
 
 import argparse
@@ -9,6 +12,7 @@ import sys
 import tempfile
 import time
 from functools import cache, partial
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
@@ -22,7 +26,6 @@ from search.trained import Trained
 
 from orchestrator.config.sweep import SweepConfig
 
-TRAININGS = (5, 10, 20)
 PARTS = ("cold", "warm", "guess", "workers", "time", "trained", "proposals")
 EARLIER_SWEEPS, EARLIER_TRAININGS = 3, 10
 
@@ -30,9 +33,10 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--curves", type=Path, help="a folder for each family of tasks")
 parser.add_argument("--families", nargs="*", help="by default, all")
 parser.add_argument("--parts", nargs="*", default=PARTS, choices=PARTS)
+parser.add_argument("--trainings", nargs="*", type=int, default=(5, 10, 20), choices=(5, 10, 20))
 parser.add_argument("--seeds", type=int, default=10)
 parser.add_argument("--slow-seeds", type=int, default=3, help="for Optuna's TPE and GP")
-parser.add_argument("--cqr-seeds", type=int, default=1, help="0 leaves out Syne Tune")
+parser.add_argument("--cqr-seeds", type=int, default=1, help="for Syne Tune, which is slow")
 parser.add_argument("--samplers", nargs="*", default=SAMPLERS, choices=SAMPLERS)
 parser.add_argument("--keep", type=Path, help="a file that keeps the results, to go on later")
 options = parser.parse_args()
@@ -70,10 +74,12 @@ def cold(results, tasks):
         name = f"Optuna: {sampler}, {pruner}"
         method = partial(run_optuna, sampler=sampler, pruner=pruner)
         seeds = options.seeds if sampler == "random" else options.slow_seeds
-        rows[name] = [results.regrets(name, method, tasks, seeds, n, 20) for n in TRAININGS]
+        rows[name] = [results.regrets(name, method, tasks, seeds, n, 20) for n in options.trainings]
     best = [min(column, key=np.mean) for column in zip(*rows.values(), strict=True)]
     name = "`auto`"
-    rows[name] = [results.regrets(name, run_ours, tasks, options.seeds, n) for n in TRAININGS]
+    rows[name] = [
+        results.regrets(name, run_ours, tasks, options.seeds, n) for n in options.trainings
+    ]
     ratios = ["`auto` as a share of Optuna's best", *map(ratio_text, rows[name], best)]
     return [[name, *map(mean_text, found)] for name, found in rows.items()] + [ratios]
 
@@ -95,8 +101,8 @@ def warm(results, tasks, others):
         return [name, *map(mean_text, found)]
 
     return [
-        row("`auto`, warm, with half the epochs", False, [n / 2 for n in TRAININGS]),
-        row("`auto`, warm from shuffled results", True, TRAININGS),
+        row("`auto`, warm, with half the epochs", False, [n / 2 for n in options.trainings]),
+        row("`auto`, warm from shuffled results", True, options.trainings),
     ]
 
 
@@ -120,7 +126,7 @@ def from_a_guess(regrets):
     methods = {
         "Optuna: random, halving": (partial(optuna, sampler="random"), many),
         "Optuna: TPE, halving": (partial(optuna, sampler="TPE"), options.slow_seeds),
-        "Syne Tune: CQR, halving": (run_cqr, options.cqr_seeds),
+        "Syne Tune: CQR, halving": (run_cqr, options.cqr_seeds if find_spec("syne_tune") else 0),
         "One epoch each, then the best three": (run_best_three, many),
         "`auto`": (run_ours, many),
     }
@@ -191,7 +197,7 @@ with tempfile.TemporaryDirectory() as scratch:
         rows = cold(results, reported) if "cold" in options.parts else []
         rows += warm(results, reported, tuned_on) if "warm" in options.parts else []
         if rows:
-            print_table([family.name, *(f"{n} trainings" for n in TRAININGS)], rows)
+            print_table([family.name, *(f"{n} trainings" for n in options.trainings)], rows)
         regrets = from_guesses(results, reported, tasks)
         starts = ["From cold", "From a sensible guess", "From a bad one"]
         if "guess" in options.parts:

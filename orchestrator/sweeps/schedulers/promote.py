@@ -274,7 +274,9 @@ class Promote(Scheduler):
             return (self._length - seen.reached) * self._seconds(seen.pace)
 
         goes_on = needs(leaders[0]) <= 2 * left or self._length * self._least_seconds() > left
-        return next((i for i in leaders if needs(i) <= left), leaders[0] if goes_on else None)
+        # Without the margin, which a leader that has waited for its turn may just have used up.
+        in_time = (index for index in leaders if needs(index) / _SLOWER <= left)
+        return next(in_time, leaders[0] if goes_on else None)
 
     def _awaited(self) -> dict[int, int]:
         """How many trials are on their way to each rung."""
