@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator.store.runs import Outcome, RunFolder
 from orchestrator.sweeps.plan import OUT_OF_TIME, SweepPlan
-from tests.support import QUICK, assert_same_run, history, write_experiment
+from tests.support import QUICK, assert_same_run, write_experiment
 
 SMALL = (*QUICK, "data.limit=40", "model.layers.1.nop=4")
 SWEEP = ("-m", *SMALL, "optim.lr=tag(log,interval(1e-4,0.3))")
@@ -69,7 +69,8 @@ def test_the_scheduler_knows_the_seconds_of_each_trial_and_the_time_left(cli, mo
     monkeypatch.setattr(SweepPlan, "save_clock", lambda plan: studies.append(plan._study))
     words = ("train.epochs=6", "sweep.search=auto", "sweep.trials=4", "sweep.max_minutes=9")
     trials = cli.ok(*SWEEP, *words, "sweep.fuse=off")["trials"]
-    recorded = [sum(line["epoch_seconds"] for line in history(trial)) for trial in trials]
+    histories = [RunFolder(Path(trial["dir"])).history() for trial in trials]
+    recorded = [sum(line["epoch_seconds"] for line in lines) for lines in histories]
     assert [curve.seconds for curve in studies[-1].trial_of] == pytest.approx(recorded)
     assert studies[-1].search.is_timed and 0 < studies[-1].clock.seconds_left < 9 * 60
 
