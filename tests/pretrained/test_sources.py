@@ -238,8 +238,8 @@ def test_weights_in_bf16_are_mapped_from_one_copy_in_fp32(models, tmp_path):
     assert all(any(weight.data_ptr() in part for part in mapped) for weight in model.parameters())
 
 
-def test_a_widened_copy_follows_the_models_code_and_goes_once_unused(models):
-    folder = Path("half").absolute()
+def test_a_widened_copy_follows_the_models_code_and_goes_once_unused(models, tmp_path):
+    folder = tmp_path / "half"
     transformers.AutoModel.from_pretrained(models / "gpt2", dtype="bfloat16").save_pretrained(
         folder
     )
