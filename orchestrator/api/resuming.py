@@ -13,6 +13,7 @@ from orchestrator.config.overrides import Override
 from orchestrator.config.sweep import SPENDING_KEYS
 from orchestrator.config.trial import with_absolute_paths
 from orchestrator.errors import BadInput, nearest
+from orchestrator.launch.template import foresee
 from orchestrator.run.events import Notice
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.damage import mend_below
@@ -58,6 +59,7 @@ def resume(
     swept = [o for o in request.overrides if o.dimension and isinstance(folder, SweepFolder)]
     changes = _changes([o for o in request.overrides if o not in swept], folder)
     changes["output_dir"] = str(folder.output_dir or store.path)
+    foresee(merged(folder.record().config, changes))  # The lock starts a thread.
     with folder.owned(lambda text: listener(Notice(text))):
         _mend(folder)
         trainable = trainable_of(folder.record().config)

@@ -8,10 +8,8 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from orchestrator.cards import hide_cards
 from orchestrator.config.trial import ClusterConfig, TrialConfig
 from orchestrator.errors import BadInput, WorkerLost
-from orchestrator.launch import interpreter
 from orchestrator.launch.dispatch import Dispatcher
 from orchestrator.launch.isolation import preloader, run_job
 from orchestrator.launch.placement import Cards, Orders
@@ -42,9 +40,6 @@ class Launcher(ExitStack):
         self._config = config
         self._on_slurm = config.launcher == "slurm"
         self._pool: Pool | None = None
-        # CUDA reads this only once, so a program that called us would lose its cards for good.
-        if not self._uses_ray and config.resources.gpus == 0 and interpreter.is_the_command:
-            hide_cards()
         if self._on_slurm:  # A trial that fits no job is refused before one is submitted.
             choose_allocation(config, self.machines())
 

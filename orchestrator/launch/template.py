@@ -21,12 +21,13 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import NoReturn
 
+from orchestrator.cards import hide_cards
 from orchestrator.launch import forkserver, interpreter, stub
 from orchestrator.launch.forkserver import Died, ForkServer
 from orchestrator.launch.isolation import preloader
 from orchestrator.launch.preload import obey_thread_variable
 from orchestrator.trainables import trainable_of
-from orchestrator.trees import Tree
+from orchestrator.trees import ABSENT, Tree, lookup
 from orchestrator.usercode.bundle import users_targets
 from orchestrator.usercode.importing import active_code
 from orchestrator.usercode.settings import set_environment
@@ -74,15 +75,17 @@ def made_early() -> Iterator[None]:
 
 
 def foresee(config: Tree) -> None:
-    """Comes before data is loaded, CUDA is started or the user's code runs, which no fork survives.
+    """Prepares the command's process, before it loads data, starts CUDA or runs the user's code.
 
     The config need not be valid yet. A wrong guess costs only time.
     """
-    cluster = config.get("cluster")
-    given = cluster.get("address") if isinstance(cluster, dict) else None
-    address = given or os.environ.get("RAY_ADDRESS")
-    is_private = config.get("launcher") == "ray" and address in (None, "", "local")
-    if _early == [None] and is_private and CAN_FORK and interpreter.is_the_command:
+    if not interpreter.is_the_command:  # A program that called us goes on, with its cards.
+        return
+    launcher, address = config.get("launcher"), lookup(config, "cluster.address")
+    if launcher == "local" and lookup(config, "resources.gpus") == 0:
+        hide_cards()
+    address = os.environ.get("RAY_ADDRESS") if address in (None, ABSENT) else address
+    if _early == [None] and launcher == "ray" and address in (None, "", "local") and CAN_FORK:
         _early[0] = Template(config, of_driver=not active_code())
 
 

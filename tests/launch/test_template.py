@@ -80,8 +80,14 @@ def test_pytorch_and_ray_are_imported_once_even_for_isolated_trials(shell, tmp_p
 
     sweep = shell.ok(*SWEEP, "--config-dir", ".", "trainer._target_=job.train", env=variables)
 
-    importers = set((tmp_path / "imports").read_text().splitlines())
-    assert sorted(line.split()[0] for line in importers) == ["ray", "torch"]
+    def imported():
+        importers = set((tmp_path / "imports").read_text().splitlines())
+        (tmp_path / "imports").unlink()
+        return sorted(line.split()[0] for line in importers)
+
+    assert imported() == ["ray", "torch"]
+    shell.ok("resume", "last", "train.epochs=11", env=variables)
+    assert imported() == ["ray", "torch"]
     found = {(t["metrics"]["blas"], t["metrics"]["status"]) for t in sweep["trials"]}
     assert found == {(1, 3)}
 

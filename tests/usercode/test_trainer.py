@@ -186,4 +186,7 @@ def test_with_no_gpu_asked_for_its_code_sees_no_card(shell):
         "    return {'val_loss': seen}\n"
     )
     words = ("--config-dir", ".", "+exp=digits", TRAIN, "launcher=local", "resources.gpus=0")
-    assert shell.ok(*words, env={"CUDA_VISIBLE_DEVICES": "0"})["metrics"]["val_loss"] == 0
+    swept = shell.ok(
+        "-m", *words, "trial.isolate=false", "seed=1,2", env={"CUDA_VISIBLE_DEVICES": "0"}
+    )
+    assert swept["metrics"]["val_loss"] == 0
