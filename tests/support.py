@@ -17,6 +17,7 @@ import psutil
 import torch
 from safetensors.torch import load
 
+from orchestrator.run.checkpointer import Checkpointer
 from orchestrator.store.paths import parse_path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -181,7 +182,13 @@ def crash_states(folder, destination, every=1):
 
         return wrapper
 
+    def save_and_wait(checkpointer, *arguments, save=Checkpointer.save):
+        """A copy cannot be made while other threads write."""
+        save(checkpointer, *arguments)
+        checkpointer.wait()
+
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Checkpointer, "save", save_and_wait))
         for name in ("fsync", "rename", "replace", "rmdir"):
             stack.enter_context(mock.patch.object(os, name, copy_first(getattr(os, name))))
         yield states

@@ -1,6 +1,5 @@
 """What may be ranked and claimed, what typed keys do, and what the limits keep."""
 
-import itertools
 import time
 from pathlib import Path
 
@@ -112,12 +111,19 @@ def test_the_sweeps_time_limit_ends_a_hung_trial(cli, own_code, monkeypatch):
 
 
 @pytest.mark.parametrize("jump", [3600, -3600])
-def test_the_pace_ignores_the_wall_clock(monkeypatch, jump):
-    pace, ticks = plan._Pace(), itertools.count()
-    monkeypatch.setattr(time, "monotonic", lambda: next(ticks))
-    for epoch in range(101):
-        pace.count(time.time() + (jump if epoch < 50 else 0))
-    assert pace.seconds == pytest.approx(1, abs=0.02)
+def test_the_pace_ignores_the_wall_clock(cli, monkeypatch, jump):
+    real, calls = time.time, Path("calls").absolute()
+    calls.touch()
+    monkeypatch.setattr(time, "time", lambda: real() + jump * (calls.stat().st_size >= 4))
+    script = f"printf x >> {calls}; for n in 3 2 1; do echo loss $n.$0; done"
+    words = (
+        "x=int(interval(1,999))",
+        "sweep.search=auto",
+        "sweep.max_minutes=3",
+        "sweep.trials=12",
+    )
+    done = cli("-m", *HERE, *words, *LOSS, "sh", "-c", script, "{x}")
+    assert len(done.json["trials"]) == 12
 
 
 def test_the_disk_limit_spares_the_pareto_front(cli):
