@@ -12,7 +12,6 @@ from pathlib import Path
 from orchestrator.cards import find_cards
 from orchestrator.config.trial import TrialConfig
 from orchestrator.errors import BadInput
-from orchestrator.nvml import use_of
 from orchestrator.run.events import WorkerResources
 from orchestrator.trainables import trainable_of
 
@@ -94,6 +93,8 @@ def this_machine(for_pytorch: bool = True, wants_gpu: bool = False) -> Machine:
 
 
 def _visible_cards(is_wanted: bool) -> int:
+    from orchestrator.nvml import use_of  # scripts/train_bare.py does without its libraries.
+
     present = len(find_cards())
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return present
