@@ -1,6 +1,5 @@
 """A search space, and the configs that its points stand for."""
 
-import copy
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from typing import Any, TypeAlias
 from orchestrator.config.parameters import set_value, value_at
 from orchestrator.errors import BadInput
 from orchestrator.schema import Config
-from orchestrator.trees import ABSENT, Tree, as_text
+from orchestrator.trees import ABSENT, Tree, as_text, copied
 
 MAX_GRID_POINTS = 100_000
 _MANY_POINTS = 4096
@@ -136,7 +135,7 @@ class Space:
 
     def tree(self, point: Point) -> Tree:
         """The point's config, with its interpolations still to be resolved."""
-        tree = copy.deepcopy(self._variant(point))
+        tree = copied(self._variant(point))
         for dimension in self.dimensions:
             if dimension.key in point and not dimension.selects_files:
                 set_value(tree, dimension.key, point[dimension.key])

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import cached_property
 
 from orchestrator.config.composer import to_yaml
 from orchestrator.config.objective import PARAMETERS
@@ -152,13 +153,16 @@ class Study(StudyState):
         is_paused = self.scheduler.PAUSES and curve.state == "waiting" and curve.epochs
         return bool(trial.outcome or is_paused)
 
+    @cached_property
+    def _needs(self) -> Needs:
+        return Needs(Store.at(self.config.output_dir))
+
     def keep_within_disk_limit(self) -> None:
         """Removes the worst configurations' checkpoints first, and never their metrics."""
-        limit, needs = self.settings.max_disk_gb * 1e9, None
-        if self._all_bytes <= limit:
+        if self._all_bytes <= (limit := self.settings.max_disk_gb * 1e9):
             return
         for trials in self._expendable.worst_first(self._is_settled):
-            needs = needs or Needs(Store.at(self.config.output_dir))
+            (needs := self._needs).refresh()
             for trial in sorted(trials, key=lambda trial: -trial.score(self.config.objective)):
                 if needs.who_needs(trial.folder.models, self.folder.id, copies_count=True):
                     continue
