@@ -14,6 +14,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -170,7 +172,8 @@ def init_local(
 ) -> None:
     """Starts a Ray of one node. Others can join it at `host`, with `token`."""
     node = _find("ray._private.node:Node")
-    start_raylet = _find("start_raylet", node)
+    start_raylet, module = _find("start_raylet", node), _find("ray._private.node")
+    wait_for_port = _find("wait_for_persisted_port", module)
 
     def start_raylet_and_import_tune(self: Any, *arguments: Any, **settings: Any) -> None:
         start_raylet(self, *arguments, **settings)
@@ -180,7 +183,7 @@ def init_local(
         head, deadline = _find("get_gcs_client", self)(), time.monotonic() + _EAGER_SECONDS
         with suppress(RpcError):
             while not head.get_all_node_info(_EAGER_SECONDS) and time.monotonic() < deadline:
-                time.sleep(0.02)
+                time.sleep(0.005)
 
     # Ray would write one into the home folder, which may be read-only.
     if not (token or os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}):
@@ -192,6 +195,12 @@ def init_local(
         _replaced(
             _find("ray._private.worker"), **({"listen_error_messages": _skip} if host else {})
         ),
+        # Ray would sleep for a tenth of a second at each of these.
+        _replaced(
+            module,
+            wait_for_persisted_port=partial(wait_for_port, poll_interval_ms=5),
+            time=SimpleNamespace(**vars(time) | {"sleep": _sleep_unless_brief}),
+        ),
         _replaced(
             node,
             start_raylet=start_raylet_and_import_tune,
@@ -202,6 +211,11 @@ def init_local(
         ),
     ):
         ray.init("local", _temp_dir=temp_dir, _node_ip_address=host, **options)
+
+
+def _sleep_unless_brief(seconds: float) -> None:
+    """The long sleeps add up to a time limit, so they stay."""
+    time.sleep(seconds if seconds > 0.1 else seconds / 20)
 
 
 def through_stub(command: list[str], stub: list[str]) -> list[str]:
