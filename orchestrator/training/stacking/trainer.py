@@ -126,12 +126,21 @@ class _StackedMeter(Meter):
     def __init__(self, task: Task, stack: StackedModel, members: int) -> None:
         self._task, self._stack, self._given = task, stack, nn.Identity()
         self._meters = [task.start(self._given, True) for _ in range(members)]
-        self._losses = torch.vmap(lambda *batch: self._meters[0].measure(Batch(*batch), None)[0])
+        # Only then does a member's gradient round alike however many others there are.
+        is_plain = isinstance(task, Classification) and not task.label_smoothing
+        self._is_one_mean = is_plain and self._meters[0].divides_by_examples
         self._pending: list[tuple[Tensor, Any]] = []
 
     def measure(self, batch: Batch, memory: None) -> tuple[Tensor, Any]:
         outputs = self._stack(batch.inputs)
-        return self._losses(outputs, batch.targets).sum(), (outputs.detach(), batch.targets)
+        if self._is_one_mean:  # Under vmap, cross-entropy runs in Python and imports SymPy.
+            loss = self._loss(outputs.flatten(0, 1), batch.targets.flatten(0, 1)) * len(outputs)
+        else:
+            loss = torch.vmap(self._loss)(outputs, batch.targets).sum()
+        return loss, (outputs.detach(), batch.targets)
+
+    def _loss(self, outputs: Tensor, targets: Any) -> Tensor:
+        return self._meters[0].measure(Batch(outputs, targets), None)[0]
 
     def count(self, loss: Tensor, record: Any) -> None:
         if len(self._pending) * record[0].numel() > _PENDING_OUTPUTS:
