@@ -4,7 +4,7 @@ import fcntl
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -27,8 +27,12 @@ def exclusive(
     refusal: str,
     wait_seconds: float,
     notify: Callable[[str], None] = lambda text: None,
+    is_brief: bool = False,
 ) -> Iterator[None]:
-    """Holds `path`, or raises `refusal` once it has been taken for `wait_seconds`."""
+    """Holds `path`, or raises `refusal` once it has been taken for `wait_seconds`.
+
+    A brief hold is over before a watcher would first look, and so spares that thread.
+    """
     with ExitStack() as stack:
         if is_local(path):
             path.open("ab").close()  # FileLock would make a missing folder anew.
@@ -37,7 +41,7 @@ def exclusive(
             except Timeout:
                 raise Locked(refusal) from None
             if not _is_marked(path):
-                with _leased_once_marked(path):
+                with nullcontext() if is_brief else _leased_once_marked(path):
                     yield
                 return
         with leased(path, refusal, wait_seconds, notify):

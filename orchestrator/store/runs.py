@@ -192,11 +192,11 @@ class RunFolder(Folder):
         return Outcome.read_if_present(self.path)
 
     def writing(
-        self, notify: Callable[[str], None] = lambda text: None
+        self, notify: Callable[[str], None] = lambda text: None, is_brief: bool = False
     ) -> AbstractContextManager[None]:
         """Held by the worker, which can outlive a killed driver by a few seconds."""
         refusal = f"A worker is still writing to {self.path}. Try again when it has ended."
-        return exclusive(self.path / "worker.lock", refusal, 60, notify)
+        return exclusive(self.path / "worker.lock", refusal, 60, notify, is_brief)
 
     def history(self, outcome: Outcome | None = None) -> list[EpochLine]:
         """A line that a crash cut short is left out; its checkpoint still has it.

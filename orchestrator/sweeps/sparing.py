@@ -47,8 +47,9 @@ class Expendable:
         leaders = set(islice(settled, max(self._settings.keep_top, self._settings.confirm)))
         for position in reversed(range(len(self._unseen.entries))):
             point = self._unseen.entries[position][1]
-            if point not in leaders and not self._front.is_on_front(point) and counts(point):
-                if _may_go(self._by_point[point]):
+            if point not in leaders and not self._front.is_on_front(point):
+                # One that is under way comes back with the change that settles it.
+                if counts(point) and _may_go(self._by_point[point]):
                     yield self._by_point[point]
                 self._unseen.put(point, None)
 

@@ -114,6 +114,7 @@ class Study(StudyState):
 
     def pause(self, trial: StoredRun) -> None:
         self.curves[trial.folder].state = "waiting"
+        self._expendable.changed.add(trial.info.point)
         self._weigh(trial)
         self.keep_within_disk_limit()
 
@@ -125,7 +126,7 @@ class Study(StudyState):
         else:
             request.write(trial.folder.path)
         if now:
-            with trial.folder.writing():
+            with trial.folder.writing(is_brief=True):
                 if trial.folder.outcome() is None:
                     stopped = Outcome(
                         status="stopped",

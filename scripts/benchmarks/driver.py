@@ -20,6 +20,7 @@ import numpy as np
 from peers.harness import print_table
 
 from orchestrator.cli.main import main
+from orchestrator.launch.interpreter import collect_seldom
 from orchestrator.launch.launcher import Launcher
 from orchestrator.run.events import EpochSaved, Job, RunEnded
 from orchestrator.store.folders import TrackingLink
@@ -129,6 +130,7 @@ class Drive:
 
 words = ["-m", "+exp=digits", "launcher=local", "sweep.fuse=off", f"train.epochs={EPOCHS}"]
 words += ["optim.lr=tag(log,interval(1e-4,1))", f"sweep.trials={options.trials}"]
+collect_seldom()  # As the command does.
 drive, printed = Drive(), io.StringIO()
 with tempfile.TemporaryDirectory() as store, mock.patch.object(Launcher, "run", drive):
     with redirect_stdout(printed), redirect_stderr(printed):

@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -130,3 +131,19 @@ def test_earlier_sweeps_steer_only_the_first_points_of_auto(count, twin):
     points = {n: first_new(SEARCHERS.classes()[n](), search) for n in ("auto", "gp", "random")}
     assert points["auto"] == points[twin]
     assert points["gp"] != points["random"]
+
+
+@pytest.mark.parametrize(("outstanding", "fits"), [(16, 8), (200, 2)])
+def test_a_crowd_of_workers_shares_the_models_fits(outstanding, fits):
+    search, searcher = (
+        searched("random", space_for("gp"), 20 + outstanding),
+        SEARCHERS.named("gp", "")(),
+    )
+    for seen in search.observations[20:]:
+        seen.curves[0].record([], -math.inf, after=0)
+        seen.curves[0].state = "running"
+    with mock.patch.object(searcher, "_shortlist", wraps=searcher._shortlist) as fitted:
+        for _ in range(8):
+            search.observations.append(Observation(first_new(searcher, search), [Curve(0)]))
+    assert fitted.call_count == fits
+    assert len({repr(seen.params) for seen in search.observations[-8:]}) == 8

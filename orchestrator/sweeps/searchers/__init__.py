@@ -124,6 +124,8 @@ class Observation:
 
     @property
     def has_result(self) -> bool:
+        if len(self.curves) == 1:  # Each proposal asks this of all that are under way.
+            return bool(self.curves[0].scores) or self.curves[0].state == "broken"
         return bool(self.reached or self.broken)
 
     @property

@@ -37,6 +37,8 @@ _BEST, _LATEST = 60, 140
 # The kernel is fitted again whenever the results have grown by this factor.
 _REFIT = 1.3
 _SHORTLIST = 12
+# With so many results outstanding one fit is as good as the next, and serves several proposals.
+_CROWD, _PROPOSALS_PER_FIT = 128, 4
 
 
 def normal_scores(known: Sequence[Observation]) -> Array:
@@ -74,15 +76,21 @@ def _thread_pools() -> "ThreadpoolController":
 @SEARCHERS.register("gp")
 class Gp(Searcher):
     def __init__(self) -> None:
-        # Both only spare work: a proposal depends on nothing but the search.
+        # These only spare work: outside a crowd, a proposal depends on nothing but the search.
         self._positions: dict[Observation, list[float]] = {}
         self._earlier: list[Posterior] | None = None
+        self._spares: list[Point] = []
 
     def propose(self, search: Search) -> Iterator[Point]:
+        while self._spares:
+            yield self._spares.pop(0)
         known = (seen for seen in search.observations if seen.has_result)
         oldest = list(islice(known, _BEST + _LATEST))
         if search.space.dimensions and (search.earlier or len(oldest) >= START):
-            yield from self._shortlist(search, oldest)
+            shortlist = self._shortlist(search, oldest)
+            if sum(not seen.has_result for seen in search.observations[-2 * _CROWD :]) >= _CROWD:
+                self._spares = shortlist[1:_PROPOSALS_PER_FIT]
+            yield from shortlist
         yield from Random().propose(search)
 
     def _shortlist(self, search: Search, oldest: list[Observation]) -> list[Point]:
