@@ -45,6 +45,7 @@ def test_ids_are_stable_and_tell_columns_and_values_apart(tmp_path):
         (CSV.encode("utf-16"), {}),
         (CSV.replace("\n", "\r\n").encode("utf-8-sig"), {}),
         (CSV.replace(",", "\t"), {}),
+        ("sep=;\r\n" + CSV.replace(",", ";"), {}),
         (CSV.replace(",", " ; ") + "\n;;\n", {}),
         (',Label,N,site\n0,1.0,0.0,"a9f"\n\n1,0.0,,0\n2,0.0,7.0,', {}),
         (CSV.partition("\n")[2], {"columns": ["y", "n", "site"], "label": "y"}),
@@ -53,6 +54,12 @@ def test_ids_are_stable_and_tell_columns_and_values_apart(tmp_path):
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content, options):
     assert examples(load(tmp_path / "b", content, **options)) == examples(load(tmp_path / "a", CSV))
+
+
+@pytest.mark.parametrize("title", ["Clicks of March", "Exported today, by me"])
+def test_a_title_is_named_as_a_likely_cause(tmp_path, title):
+    with pytest.raises(BadInput, match=r"line 1.*a title above the header"):
+        load(tmp_path / "log", f"{title}\n{CSV}")
 
 
 def test_an_accent_has_one_id_however_it_is_composed(tmp_path):

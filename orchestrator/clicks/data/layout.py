@@ -16,6 +16,7 @@ _CRITEO = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1
 _USUAL_LABELS = ("label", "click", "clicked")
 # Row numbers, as Criteo and pandas write them.
 _USUALLY_IGNORED = ("id", "")
+_IF_A_TITLE = "If this line is a title above the header, delete it."
 _NUMBER = re.compile(r"[+-]?[\d.]+")
 
 
@@ -116,7 +117,8 @@ class LayoutOptions(Config):
         if self.columns:
             return _require_distinct(self.columns, "data.columns")
         if not (sizes := _slot_sizes(lines)):
-            lines.fail(0, "slot0", "this is neither CSV nor MultiSlot, which starts with a count.")
+            fault = "this is neither CSV nor MultiSlot, which starts with a count."
+            lines.fail(0, "slot0", f"{fault} {_IF_A_TITLE}")
         return _numbered(len(sizes))
 
     def _label(self, lines: Lines, names: list[str], ignored: list[str], by_position: bool) -> str:
@@ -124,7 +126,8 @@ class LayoutOptions(Config):
         if by_position:
             found += [name for name in names if name not in ignored]
         if not found:
-            lines.fail(0, None, f"none of the columns {names} is a label. Name it with data.label.")
+            fault = f"none of the columns {names} is a label. Name it with data.label."
+            lines.fail(0, None, f"{fault} {_IF_A_TITLE}")
         return found[0]
 
 

@@ -24,6 +24,7 @@ _BLANK = f" \n\x1a{DELIMITERS}"
 _BLOCK_CHARACTERS = 4 << 20
 _SAMPLE_BYTES = 4096
 _ESCAPED = re.compile(r"\\x[89a-f]")
+_EXCELS_HINT = re.compile(r'"?sep=.?"?\s*', re.IGNORECASE)
 
 # Reports the cell at a position, given what is wrong with it.
 Blame = Callable[[int, str], NoReturn]
@@ -73,6 +74,8 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[Lines]:
                     block = io.StringIO(whole).readlines()
                 elif _ESCAPED.search(whole):
                     tell(str(path), f"{path} is not {codec} throughout. {NAME_THE_ENCODING}")
+                if not done and _EXCELS_HINT.fullmatch(block[0]):
+                    block[0] = "\n"
                 kept = [row for row, line in enumerate(block) if line.lstrip(_BLANK)]
                 if kept:
                     empty = False
