@@ -28,6 +28,8 @@ print("card", card, "company", company, "loss", size, flush=True)
 # The first trial of a sweep in company stays until another has run out of memory.
 while size == 30 and not os.path.exists("tried"):
     time.sleep(0.05)
+if size == 30:
+    time.sleep(3)  # The card is sampled once a second.
 if size == 1:
     try:
         pynvml.allocate(70)
