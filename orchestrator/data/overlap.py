@@ -187,8 +187,8 @@ def _scored(dataset: Dataset, validates: bool) -> Iterator[tuple[str, Split]]:
 
 
 def _key_of(data: DataConfig, split: str) -> str:
-    keys = (key for key in (f"{split}_path", split) if getattr(data, key, None) is not None)
-    return f"data.{next(keys, 'path')}"
+    keys = (f"{split}_path", split, "path")
+    return next((f"data.{key}" for key in keys if getattr(data, key, None) is not None), "data")
 
 
 def _is_training_file(data: DataConfig, dataset: Dataset, name: str, validates: bool) -> bool:

@@ -241,9 +241,10 @@ def test_a_queued_driver_is_a_job_that_outlasts_a_kill(cli, slurm, tmp_path):
         if p.cmdline()[:2] == [sys.executable, "-P"] and "resume" in p.cmdline()
     }
     driver.kill()
+    # Or else its worker could finish the run before it notices.
+    wait_until(lambda: cli("logs", queued["dir"]).out.count("in Slurm jobs") == 2, seconds=200)
     hold.unlink()
     assert cli.ok("wait", queued["dir"])["status"] == "finished"
-    assert cli("logs", queued["dir"]).out.count("in Slurm jobs") == 2
     wait_until(lambda: not slurm.jobs())
 
 

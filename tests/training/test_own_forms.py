@@ -78,6 +78,8 @@ def bert():
 def test_datasets_lightning_and_transformers(cli, mine):
     Path("project/theirs.py").write_text(LIBRARIES)
     words = (*mine, "model._target_=theirs.bert", "train.batch_size=8")
+    assert "training split too" in cli.refused(*words, "data._target_=theirs.splits")
+    words += ("data.allow_overlap=true",)
     run = cli.ok(*words, "data._target_=theirs.splits")
     assert_close_run(run, cli.ok(*words, "data._target_=theirs.Module", "train.eval_batch_size=3"))
     by_name = cli.ok(*words, "data._target_=theirs.splits", "task.class_weights={odd:1}")
