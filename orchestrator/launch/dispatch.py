@@ -51,9 +51,7 @@ def end_as_stopped(run: RunFolder, request: StopRequest) -> bool:
     """For a run that has no worker to hear of the request. False if it had ended."""
     if run.outcome():
         return False
-    stopped = Outcome(
-        status="stopped", time=time.time(), reason=request.reason, cause=request.cause
-    )
+    stopped = Outcome.stopped_by(request)
     with run.writing():
         stopped.after(run.history()).write(run.path)
     return True

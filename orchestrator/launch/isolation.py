@@ -131,8 +131,7 @@ def _run_job(job: Job, resources: WorkerResources) -> _Events:
 def _stopped_with_sweep(run: Assignment) -> Event:
     if not (folder := run.folder).outcome():
         stop = StopRequest.read_if_present(folder.path) or OUT_OF_TIME
-        outcome = Outcome(status="stopped", time=time.time(), reason=stop.reason, cause=stop.cause)
-        outcome.after(folder.history()).write(folder.path)
+        Outcome.stopped_by(stop).after(folder.history()).write(folder.path)
     return RunEnded(folder)
 
 

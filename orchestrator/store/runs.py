@@ -1,6 +1,7 @@
 """A run's folder: its records, per-epoch metrics and checkpoints."""
 
 import json
+import time
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from enum import StrEnum
@@ -123,6 +124,10 @@ class Outcome(FolderOutcome):
     lines: list[EpochLine] = []
     # The secrets in its log, which a `sync` from another shell would not know for such.
     printed: list[str] = Field(default=[], exclude_if=lambda secrets: not secrets)
+
+    @classmethod
+    def stopped_by(cls, request: "StopRequest") -> Self:
+        return cls(status="stopped", time=time.time(), reason=request.reason, cause=request.cause)
 
     def write(self, folder: AnyPath) -> None:
         log = folder / LOG_FILE

@@ -128,13 +128,7 @@ class Study(StudyState):
         if now:
             with trial.folder.writing(is_brief=True):
                 if trial.folder.outcome() is None:
-                    stopped = Outcome(
-                        status="stopped",
-                        time=time.time(),
-                        reason=request.reason,
-                        cause=request.cause,
-                    )
-                    stopped.after(trial.history).write(trial.folder.path)
+                    Outcome.stopped_by(request).after(trial.history).write(trial.folder.path)
             trial.outcome = trial.folder.outcome()
             self.update(trial, unchanged=curve.epochs)
             self.on_changed(trial.folder, False)
