@@ -1,7 +1,6 @@
 """What a worker does with a job: lock its runs, train them, record failures."""
 
 import gc
-import os
 import socket
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -34,6 +33,7 @@ from orchestrator.store.runs import RunFolder, gpu_seconds
 from orchestrator.trainables import trainable_of
 from orchestrator.usercode.bundle import Code
 from orchestrator.usercode.importing import activate, in_code_directory
+from orchestrator.usercode.settings import default_variables
 from orchestrator.waiting import Waiting
 
 # A full collection takes about a tenth of a second. A short trial's objects are still young.
@@ -50,7 +50,7 @@ def work(job: Job, resources: WorkerResources) -> Generator[Event, None, None]:
         return job.clock() if job.clock else time.monotonic() * resources.gpus * resources.workers
 
     with (
-        _by_default(_SPARING if job.is_sparing else {}),
+        default_variables(_SPARING if job.is_sparing else {}),
         trainable_of(job.runs[0].config).runner_class().claim(resources) as device,
         closing(Worker(job, resources, device, gpu_clock).train()) as events,
     ):
@@ -150,17 +150,6 @@ class Worker:
                 if restarts > first.config.cluster.max_restarts:
                     raise
                 yield Notice(f"{error} Run {first.folder.id} goes on from its last checkpoint.")
-
-
-@contextmanager
-def _by_default(variables: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in variables.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
 
 
 @contextmanager

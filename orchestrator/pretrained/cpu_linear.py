@@ -3,13 +3,14 @@
 PyTorch multiplies fp32 matrices with MKL, which leaves AVX-512 unused on AMD's processors.
 """
 
-import os
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import pytorch_utils
+
+from orchestrator.usercode.settings import default_variables
 
 # Below these, preparing a product for its shape takes longer than it saves.
 _LEAST_WEIGHTS, _LEAST_ROWS = 1 << 16, 32
@@ -30,13 +31,8 @@ def keep_few_kernels() -> None:
     """
     if not _is_faster():
         return
-    unset = [name for name in _CAPACITIES if name not in os.environ]
-    os.environ.update(dict.fromkeys(unset, str(_KERNELS_KEPT)))
-    try:
+    with default_variables(dict.fromkeys(_CAPACITIES, str(_KERNELS_KEPT))):
         _linear(torch.ones(1, 1), torch.ones(1, 1))
-    finally:
-        for name in unset:
-            del os.environ[name]
 
 
 def speed_up_linear_layers(model: nn.Module) -> None:

@@ -58,6 +58,18 @@ def exits_raised() -> Iterator[None]:
         os._exit = leave
 
 
+@contextmanager
+def default_variables(variables: dict[str, str]) -> Iterator[None]:
+    """Sets those that are unset, for the block."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
 def set_environment(variables: dict[str, str]) -> None:
     for name in os.environ.keys() - variables.keys():
         del os.environ[name]
